@@ -1,0 +1,24 @@
+"""Proves a hand-written PyTorch training step equivalent to its autograd reference, or shows where it differs."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from structeq.errors import StructeqError
+
+if TYPE_CHECKING:
+    from structeq.api import Report, assert_equivalent, capture, compare, compare_files, reference_for
+
+__all__ = ["Report", "StructeqError", "assert_equivalent", "capture", "compare", "compare_files", "reference_for"]
+
+
+def __getattr__(name: str) -> Any:
+    """Import torch only when it is needed, so that `structeq --help` answers at once."""
+    if name in __all__:
+        return getattr(importlib.import_module("structeq.api"), name)
+    raise AttributeError(f"module 'structeq' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from structeq.cli import main
+
+main()

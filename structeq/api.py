@@ -1,0 +1,99 @@
+"""The Python interface."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from structeq.core.options import Level, Options
+from structeq.core.program import Bounds, Hooks
+from structeq.core.references import reference_for
+from structeq.core.settings import preserved_settings
+from structeq.loading import FilePair, ObjectPair
+from structeq.loading.objects import checked_hooks
+from structeq.pipeline import capture_one, compare_pair
+from structeq.report import Report
+from structeq.tracing import to_graph_module
+
+__all__ = ["Report", "assert_equivalent", "capture", "compare", "compare_files", "reference_for"]
+
+PathLike = str | os.PathLike[str]
+Arguments = Sequence[Any] | Callable[[], Sequence[Any]] | None
+
+
+def compare(
+    reference: Any,
+    production: Any,
+    inputs: Arguments = None,
+    *,
+    ranges: Mapping[str, Bounds] | None = None,
+    convert_inputs: Callable[..., Any] | None = None,
+    convert_state_dict: Callable[[dict[str, torch.Tensor]], Mapping[str, torch.Tensor]] | None = None,
+    convert_outputs: Callable[[Any], Any] | None = None,
+    donated: Sequence[str] = (),
+    level: Level = "algebraic",
+    forward_only: bool = False,
+    eval: bool = False,
+    ignore_kinks: bool = False,
+) -> Report:
+    """Compare two programs: functions, modules, GraphModules, ExportedPrograms, or objects with an explicit backward.
+
+    `inputs` holds the reference's positional arguments. It may be a function that returns them, in which case
+    nothing is allocated, and may be left out for an exported reference. The other arguments mean what the names in
+    a production file and the command's flags do.
+    """
+    hooks = checked_hooks(convert_inputs, convert_state_dict, convert_outputs, donated)
+    pair = ObjectPair(reference, production, inputs, hooks, ranges)
+    return Report(compare_pair(pair, Options(level, forward_only, eval, ignore_kinks)))
+
+
+def compare_files(
+    reference: PathLike,
+    production: PathLike,
+    *,
+    with_files: Sequence[PathLike] = (),
+    overrides: Mapping[str, Any] | None = None,
+    level: Level = "algebraic",
+    forward_only: bool = False,
+    eval: bool = False,
+    ignore_kinks: bool = False,
+) -> Report:
+    """Compare two files, as `structeq compare` does. `with_files` is `--with`, and `overrides` is `--set`."""
+    extras = [with_files] if isinstance(with_files, str | os.PathLike) else with_files
+    pair = FilePair(reference, production, extras, overrides or {})
+    return Report(compare_pair(pair, Options(level, forward_only, eval, ignore_kinks)))
+
+
+def assert_equivalent(
+    reference: Any, production: Any, inputs: Arguments = None, *, svg: PathLike | None = None, **options: Any
+) -> Report:
+    """Raise an AssertionError, with the report as its `report` attribute, unless `compare` proves the programs equal.
+
+    On failure, `svg` names a file for the drawing. The other options are those of `compare`.
+    """
+    __tracebackhide__ = True
+    report = compare(reference, production, inputs, **options)
+    if report.verdict == "equivalent":
+        return report
+    drawing = f"\n\nThe graphs are drawn in {report.save_svg(svg)}" if svg is not None else ""
+    error = AssertionError(f"{report}{drawing}")
+    error.report = report  # type: ignore[attr-defined]
+    raise error
+
+
+def capture(
+    program: Any, inputs: Arguments = None, *, forward_only: bool = False, eval: bool = False
+) -> torch.fx.GraphModule:
+    """The program's functional joint graph.
+
+    It takes the input tensors, the parameters and buffers, and then the output gradients, and returns a dict of the
+    outputs, the gradients and the final values of whatever the program mutates.
+    """
+    with preserved_settings():
+        loaded = ObjectPair(program, program, inputs, Hooks(), None).reference()
+        graph, signature = capture_one(*loaded, Options(forward_only=forward_only, evaluation_mode=eval))
+    cotangents = [] if signature.loss_only else signature.cotangents.values()
+    return to_graph_module(graph, [*signature.variables, *cotangents])

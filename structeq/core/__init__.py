@@ -1,0 +1,1 @@
+"""What the stages share: the graph vocabulary, evaluation, running programs, and torch's private API."""

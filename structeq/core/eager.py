@@ -1,0 +1,130 @@
+"""Running a program's own code on real tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+
+import torch
+
+from structeq.core import private
+from structeq.core.graph import GENERATOR, Meta, Variable
+from structeq.core.precision import Float64, Noise, widened
+from structeq.core.program import Instance, Program
+from structeq.core.settings import preserved_settings
+from structeq.core.source import Phase
+from structeq.core.step import Layout, Outcome, Signature, Tensors, expected_finals, final_name, matches_any, run_step, with_layout
+
+Values = Callable[[Variable], torch.Tensor]
+
+
+@dataclass
+class Run:
+    """What one side gave, under the names that a graph's results have."""
+
+    results: Tensors
+    outcome: Outcome = field(default_factory=Outcome)
+    overflowed: bool = False
+    underflowed: bool = False
+
+
+class Runner:
+    """Runs one program again and again, each time from the state in which it was constructed."""
+
+    def __init__(self, program: Program, signature: Signature, in_float64: bool) -> None:
+        self.program, self.signature, self.in_float64 = program, signature, in_float64
+        self._instance: Instance | None = None
+
+    @contextmanager
+    def _running(self, noise: Noise | None = None) -> Iterator[tuple[Instance, Float64]]:
+        mode = Float64(noise)
+        with preserved_settings(), self.program.environment(), private.eager_compiler():
+            if self._instance is None:
+                with Float64() if self.in_float64 else nullcontext():
+                    self._instance = self.program.build(self.signature.evaluation_mode)
+            with _restored(self._instance), mode if self.in_float64 else nullcontext():
+                yield self._instance, mode
+
+    def run(self, calls: Sequence[Values], seed: int, layout: Layout = "contiguous", noise: Noise | None = None) -> Run:
+        """Call the program once for each set of values, and return what the last call gave."""
+        with self._running(noise) as (instance, mode):
+            for values in calls:
+                world = _RealWorld(values, seed, layout, self.signature.loss_only, self.in_float64)
+                outcome = run_step(instance, self.signature, world)
+            results = {name: value for name, value in outcome.outputs.items() if isinstance(value, torch.Tensor)}
+            for name, gradient in outcome.gradients.items():
+                meta = self.signature.named_variables[name].meta
+                results[f"{name}.grad"] = torch.zeros(meta.shape, dtype=meta.dtype) if gradient is None else gradient.clone()
+        return Run(results | {GENERATOR: world.generator}, outcome, mode.overflowed, mode.underflowed)
+
+    def add_finals(self, reference: Run, production: Run) -> None:
+        """Give both runs their final values in this program's layout, which is production's."""
+        with self._running() as (instance, _):
+            expected = expected_finals(instance, self.signature, reference.outcome.finals)
+            for name, value in production.outcome.finals.items():
+                is_unchanged = torch.equal(expected[name].to(value.dtype), production.outcome.initials[name])
+                if not (is_unchanged and matches_any(name, self.program.hooks.donated)):
+                    reference.results[final_name(name)] = expected[name].to(value.dtype)
+                    production.results[final_name(name)] = value
+
+
+@contextmanager
+def _restored(instance: Instance) -> Iterator[None]:
+    """The instance may be the caller's own module, so put back everything that a run changes."""
+    snapshot = instance.snapshot()
+    tensors = {id(t): t for t in (*snapshot.tensors.values(), *instance.state().values()) if type(t.data) is torch.Tensor}
+    with ExitStack() as stack:
+        stack.callback(snapshot.restore)
+        for tensor in tensors.values():
+            if tensor.is_leaf and not tensor.is_meta and 0 not in tensor.stride():
+                stack.callback(_put_back, tensor, tensor.data, tensor.data.clone(), tensor.grad)
+                tensor.grad = None
+        yield
+
+
+def _put_back(tensor: torch.Tensor, data: torch.Tensor, value: torch.Tensor, gradient: torch.Tensor | None) -> None:
+    tensor.grad = None
+    tensor.data = data.copy_(value)
+    tensor.grad = gradient
+
+
+class _RealWorld:
+    def __init__(self, values: Values, seed: int, layout: Layout, loss_only: bool, in_float64: bool) -> None:
+        self._values, self._seed, self._layout = values, seed, layout
+        self._loss_only, self._in_float64 = loss_only, in_float64
+        self.generator: torch.Tensor
+
+    def tensor_for(self, variable: Variable) -> torch.Tensor:
+        meta = variable.meta
+        return _laid_out(self._values(variable), meta._replace(dtype=widened(meta.dtype)) if self._in_float64 else meta)
+
+    def cotangent_for(self, variable: Variable) -> torch.Tensor:
+        tensor = self.tensor_for(variable)
+        return torch.ones_like(tensor) if self._loss_only else with_layout(tensor, self._layout)
+
+    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        return _laid_out(tensor.detach(), Meta.of(tensor))
+
+    def assign(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
+        tensor.grad = None
+        if self._in_float64 and tensor.dtype != widened(tensor.dtype):
+            tensor.data = tensor.data.to(widened(tensor.dtype))
+        tensor.data.copy_(value)
+
+    def enter(self, phase: Phase) -> None:
+        """Only tracing cares which pass is running."""
+
+    def before_call(self) -> None:
+        torch.default_generator.manual_seed(self._seed)
+
+    def after_call(self) -> None:
+        self.generator = torch.get_rng_state()
+
+
+def _laid_out(value: torch.Tensor, meta: Meta) -> torch.Tensor:
+    with private.outside_modes():
+        tensor = torch.empty_strided(meta.shape, meta.strides, dtype=meta.dtype, device="cpu")
+        distinct = tuple(slice(None) if stride else slice(1) for stride in meta.strides)
+        tensor[distinct].copy_(value[distinct])
+    return tensor

@@ -1,0 +1,95 @@
+"""What the stages find, as the report receives it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+
+from structeq.core.graph import Graph, Node, Variable
+from structeq.core.source import Site
+from structeq.core.step import Layout
+
+
+@dataclass(frozen=True)
+class Case:
+    """Two graphs that must agree, and the circumstances in which they are the programs' graphs."""
+
+    reference: Graph
+    production: Graph
+    description: str = ""  # empty for an ordinary first call
+    layout: Layout = "contiguous"
+    calls: int = 1
+
+
+@dataclass(frozen=True)
+class Gap:
+    """An element at which the programs differ by far more than rounding."""
+
+    result: str
+    index: tuple[int, ...]
+    reference: float
+    production: float
+    count: int  # of such elements in this result
+    size: int
+
+
+@dataclass
+class Counterexample:
+    description: str
+    calls: list[dict[Variable, torch.Tensor]]  # the inputs of each call; the last one shows the gaps
+    seed: int
+    layout: Layout
+    gaps: list[Gap]
+    error: str | None = None  # what production raises, where that is the difference
+    replayed: bool = False  # on the programs' own code
+    at_kink: bool = False
+
+
+@dataclass
+class Divergence:
+    """One root cause."""
+
+    outputs: list[str]
+    reference: Site | None = None
+    production: Site | None = None
+    problem: str = ""
+    formulas: tuple[str, str] | None = None  # the reference's, then production's
+    repeats: int = 1
+    nodes: tuple[Node | None, Node | None] = (None, None)
+
+
+@dataclass(frozen=True)
+class Imprecision:
+    """A place where production's rounding or range is worse than the reference's."""
+
+    kind: Literal["rounding", "overflow", "cancellation"]
+    production: Site
+    problem: str
+    reference: Site | None = None
+    instead: str = ""  # what the reference does there
+    severity: float = 0.0
+
+
+@dataclass
+class Obstacle:
+    """Why a verdict is `unknown`."""
+
+    reason: str
+    next_step: str | None = None
+    where: str | None = None
+    equation: tuple[str, str] | None = None
+    outputs: list[str] = field(default_factory=list)
+
+
+Status = Literal["matched", "proved", "open"]
+
+
+@dataclass
+class Picture:
+    """The two graphs, with what became of each node that computes something."""
+
+    reference: Graph
+    production: Graph
+    status: dict[Node, Status]

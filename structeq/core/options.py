@@ -1,0 +1,22 @@
+"""The settings of one comparison."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from structeq.errors import LoadError
+
+Level = Literal["structural", "algebraic"]
+
+
+@dataclass(frozen=True)
+class Options:
+    level: Level = "algebraic"
+    forward_only: bool = False
+    evaluation_mode: bool = False
+    ignore_kinks: bool = False
+
+    def __post_init__(self) -> None:
+        if self.level not in ("structural", "algebraic"):
+            raise LoadError(f"there is no level {self.level!r}", fix='use "structural" or "algebraic"')

@@ -1,0 +1,130 @@
+"""Running anything in float64, optionally disturbed by as much as rounding could disturb it."""
+
+from __future__ import annotations
+
+import random
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from structeq.core import private
+from structeq.core.evaluate import UNINITIALISED, poison_
+
+aten = torch.ops.aten
+
+_NARROW = (torch.float16, torch.bfloat16, torch.float32)
+CONSTANT_SLACK = 2 * 2.0**-23
+RESULT_SLACK = 2.0**-42
+
+# These move or choose elements, so they round nothing, and their scalars are thresholds.
+_SELECTING = frozenset(
+    """
+    gt ge lt le eq ne clamp clamp_min clamp_max maximum minimum max min amax amin aminmax relu hardtanh threshold
+    hardtanh_backward threshold_backward abs neg sign sgn floor ceil trunc round where masked_fill clone copy _to_copy
+    cat stack gather index index_select embedding topk sort constant_pad_nd flip roll repeat tril triu zeros ones
+    zeros_like ones_like new_zeros new_ones zero arange as_strided_scatter slice_backward select_backward
+    max_pool2d_with_indices max_pool3d_with_indices lift_fresh _unsafe_view scatter index_put nan_to_num
+    full full_like new_full fill scalar_tensor bernoulli median kthvalue cummax cummin eye
+    """.split()
+)
+_EXACT_ON_A_GRID = frozenset("add sub rsub mul div mm bmm addmm sum mean pow dot convolution addcmul".split())
+_GROWING = frozenset("exp exp2 expm1 sinh cosh mul pow mm bmm sum addmm prod".split())
+_VANISHING = frozenset("exp exp2 _softmax sigmoid erfc softplus".split())
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype in _NARROW else torch.complex128 if dtype == torch.complex64 else dtype
+
+
+@dataclass
+class Noise:
+    """Nudges constants within their tolerance, and results by a thousand times their rounding error."""
+
+    seed: int
+    result_slack: float = RESULT_SLACK
+    spares_exact_results: bool = False  # for inputs on a coarse grid, whose sums and products do not round
+
+    def factor(self, key: object, slack: float) -> float:
+        chance = random.Random(f"{self.seed} {key}")
+        return 1 + slack * chance.choice((-1, 1)) * chance.uniform(0.5, 1)
+
+    def constant(self, value: float) -> float:
+        return value if (value * 4096) % 1 == 0 or value != value else value * self.factor(abs(value), CONSTANT_SLACK)
+
+    def tensor(self, value: torch.Tensor, slack: float, spare_exact: bool) -> torch.Tensor:
+        """The nudge depends on the element's magnitude alone, so that ties stay ties."""
+        bits = value.abs().contiguous().view(torch.int64)
+        mixed = (bits ^ (bits >> 29)) * (0x5851F42D4C957F2D + 2 * self.seed * 0x1F123BB5)
+        nudged = value * (1 + slack * ((mixed >> 40).to(torch.float64) / 2**23))
+        return torch.where(value.float().double() == value, value, nudged) if spare_exact else nudged
+
+
+class Float64(private.DispatchMode):
+    """Every float type of 16 bits or more becomes float64, and uninitialised memory holds NaN."""
+
+    def __init__(self, noise: Noise | None = None) -> None:
+        super().__init__()
+        self.noise = noise
+        self.overflowed = self.underflowed = False
+
+    def __enter__(self) -> Float64:
+        self._default_dtype = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float64)
+        super().__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        torch.set_default_dtype(self._default_dtype)
+        super().__exit__(*error)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.is_view or op.namespace == "profiler":
+            return op(*args, **(kwargs or {}))
+        name = op.overloadpacket.__name__
+        name = name if name.endswith("__") else name.removesuffix("_")
+        nudges = self.noise is not None and name not in _SELECTING
+        is_mutable = private.schema(op).is_mutable
+
+        def prepare(value: Any) -> Any:
+            if isinstance(value, torch.Tensor):
+                return value.to(widened(value.dtype)) if value.dtype in _NARROW and not is_mutable else value
+            if type(value) in (list, tuple):
+                return type(value)(map(prepare, value))
+            if type(value) is float and nudges and self.noise:
+                return self.noise.constant(value)
+            return widened(value) if isinstance(value, torch.dtype) else value
+
+        args, kwargs = prepare(args), {key: prepare(value) for key, value in (kwargs or {}).items()}
+        result = _scaled_mm(*args, **kwargs) if op is aten._scaled_mm.default else op(*args, **kwargs)
+        if op in UNINITIALISED:
+            return poison_(result)
+        if name in _GROWING or name in _VANISHING:
+            self._watch_range(name, args, result)
+        if nudges and self.noise:
+            is_exact = self.noise.spares_exact_results and name in _EXACT_ON_A_GRID
+            slack = self.noise.result_slack if op.namespace in ("aten", "prims") else CONSTANT_SLACK
+            for value in result if isinstance(result, tuple | list) else (result,):
+                if isinstance(value, torch.Tensor) and value.dtype == torch.float64 and 0 not in value.stride():
+                    value.copy_(self.noise.tensor(value, slack, is_exact))
+        return result
+
+    def _watch_range(self, name: str, args: Any, result: Any) -> None:
+        if not isinstance(result, torch.Tensor) or not result.is_floating_point() or result.dtype.itemsize < 2:
+            return
+        operands = [argument for argument in args if isinstance(argument, torch.Tensor) and argument is not result]
+        if name in _GROWING and result.isinf().any():
+            is_pole = name == "pow" and any(bool((operand == 0).any()) for operand in operands)
+            has_infinity = any(bool(torch.as_tensor(a).isinf().any()) for a in args if a is not result and isinstance(a, torch.Tensor | float))
+            if name.startswith("exp") and operands:
+                has_infinity = not (result.isinf() & operands[0].isfinite()).any()
+            self.overflowed |= not (is_pole or has_infinity)
+        if name in _VANISHING:
+            vanished = result.abs() < 1e-150
+            self.underflowed |= bool((vanished & operands[0].isfinite() if operands else vanished).any())
+
+
+def _scaled_mm(left: Any, right: Any, left_scale: Any, right_scale: Any, bias: Any = None, *rest: Any) -> torch.Tensor:
+    product: torch.Tensor = left.double() @ right.double() * left_scale * right_scale
+    dtype = rest[1] if len(rest) > 1 and rest[1] is not None else left.dtype
+    return (product if bias is None else product + bias).to(dtype)

@@ -1,0 +1,190 @@
+"""Every use of torch's private API, behind names of ours, so that a new release breaks this module alone."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeAlias
+
+import torch
+from torch._library.custom_ops import OPDEFS, CustomOpDef
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses import fake_tensor
+from torch.utils import _mode_utils, _python_dispatch, _pytree
+
+Op: TypeAlias = OpOverload
+HigherOrderOp: TypeAlias = HigherOrderOperator
+Schema: TypeAlias = torch._C.FunctionSchema
+tree_leaves = _pytree.tree_leaves
+tree_map = _pytree.tree_map
+no_torch_function = torch._C._disabled_torch_function_impl
+NEEDS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+NO_SHAPE_RULE = fake_tensor.UnsupportedOperatorException
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """A dispatch mode without Dynamo's wrapper: programs run under `force_eager`, which makes it pure overhead."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+@contextmanager
+def outside_modes() -> Iterator[None]:
+    """Run real kernels on real tensors, whatever modes are active."""
+    with (
+        _python_dispatch._disable_current_modes(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableAutocast(),
+    ):
+        yield
+
+
+def set_layout(tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int, span: int) -> None:
+    """Change a wrapper tensor's own sizes and strides."""
+    storage = torch._C._construct_storage_from_data_pointer(0, _CPU, span * tensor.element_size())
+    with _mode_utils.no_dispatch(), torch.no_grad():
+        tensor.set_(storage, offset, shape, strides)  # type: ignore[call-overload]
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+
+
+def eager_compiler() -> AbstractContextManager[Any]:
+    """Make `torch.compile`-wrapped code run as it is written."""
+    return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
+
+
+def active_modes() -> list[Any]:
+    return list(_python_dispatch._get_current_dispatch_mode_stack())
+
+
+def schema(op: Op) -> Schema:
+    return op._schema
+
+
+def is_composite(op: Op) -> bool:
+    """Whether the op is defined by other ops and has no CPU kernel of its own."""
+    name = op.name()
+    if not torch._C._dispatch_has_kernel(name):
+        return False
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return has_kernel(name, torch._C.DispatchKey.CompositeImplicitAutograd) and not has_kernel(
+        name, torch._C.DispatchKey.CPU
+    )
+
+
+def run_composite(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def overloads_of(target: object) -> list[Op]:
+    """The overloads that a packet, an overload or a `custom_op` stands for. Empty for anything else."""
+    if isinstance(target, CustomOpDef):
+        return [target._opoverload]
+    if isinstance(target, OpOverloadPacket):
+        return [getattr(target, name) for name in target.overloads()]
+    return [target] if isinstance(target, OpOverload) else []
+
+
+def implementation_of(op: Op) -> object:
+    """An object that changes when a library op is defined again under the same name."""
+    return OPDEFS.get(op.name(), op)
+
+
+def torch_decomposition(op: Op) -> Callable[..., Any] | None:
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(op)
+
+
+def wrapper_tensor(
+    cls: type[torch.Tensor], shape: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype
+) -> Any:
+    """A CPU tensor with sizes and strides but no memory. Asking for its address raises."""
+    tensor = torch.Tensor._make_wrapper_subclass(
+        cls, shape, strides=strides, storage_offset=offset, dtype=dtype, device=_CPU
+    )
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+_CPU = torch.device("cpu")
+
+
+def set_data(tensor: torch.Tensor, source: torch.Tensor) -> None:
+    """`tensor.data = source`, past any override."""
+    torch._C.TensorBase.data.__set__(tensor, source)  # type: ignore[attr-defined]
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+@functools.cache
+def fake_mode() -> AbstractContextManager[Any]:
+    mode = fake_tensor.FakeTensorMode(allow_fallback_kernels=True)
+    mode.cache_enabled = False
+    return mode
+
+
+def next_sequence_number() -> int:
+    """The number that autograd will give to the next node it creates."""
+    return int(torch.autograd._get_sequence_nr())
+
+
+def running_sequence_number() -> int | None:
+    """The number of the autograd node whose backward is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+BACKWARD_ENTRY = torch.autograd.graph._engine_run_backward.__code__
+
+
+def unwrap_compiled(module: Any) -> Any:
+    """The module inside `torch.compile(module)`, whose parameters have their own names."""
+    return getattr(module, "_orig_mod", module) if isinstance(module, torch.nn.Module) else module
+
+
+def default_device() -> torch.device | None:
+    """What `torch.set_default_device` was last given."""
+    context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    return None if context is None else torch.device(context.device)
+
+
+def _precision_setting(backend: str, op: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    return (
+        functools.partial(torch._C._get_fp32_precision_getter, backend, op),
+        functools.partial(torch._C._set_fp32_precision_setter, backend, op),
+    )
+
+
+def _matmul_precision() -> str | None:
+    try:
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:  # the per-backend settings contradict each other
+        return None
+
+
+BACKEND_SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
+    (_matmul_precision, lambda value: value and torch.set_float32_matmul_precision(value)),
+    _precision_setting("generic", "all"),
+    _precision_setting("cuda", "matmul"),
+    _precision_setting("mkldnn", "matmul"),
+    (torch._C._get_cudnn_benchmark, torch._C._set_cudnn_benchmark),
+    (torch._C._get_cudnn_deterministic, torch._C._set_cudnn_deterministic),
+    (torch._C._get_flash_sdp_enabled, torch._C._set_sdp_use_flash),
+    (torch._C._get_math_sdp_enabled, torch._C._set_sdp_use_math),
+    (torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled),
+]
+"""Readers and writers of the backend switches that training scripts set."""
+
+
+def dtype_from_number(number: int) -> torch.dtype:
+    """The dtype that a schema's default value stands for."""
+    return {3: torch.int32, 4: torch.int64, 6: torch.float32, 7: torch.float64}[number]

@@ -1,0 +1,68 @@
+"""The registry behind `reference_for`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from structeq.core import private
+from structeq.core.source import Frame
+from structeq.errors import LoadError
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True, eq=False)
+class Registration:
+    target: Any
+    reference: Callable[..., Any]
+    frame: Frame
+
+    @property
+    def name(self) -> str:
+        if overloads := private.overloads_of(self.target):
+            return str(overloads[0].overloadpacket)
+        return str(getattr(self.target, "__name__", self.target))
+
+
+_registrations: list[Registration] = []
+
+
+def reference_for(target: Any) -> Callable[[Function], Function]:
+    """Declare that the decorated function computes what `target` does, in plain PyTorch.
+
+    `target` is a `torch.library` op, an `autograd.Function` subclass or any other callable. The reference takes
+    the target's arguments and mutates what the target mutates. Proofs trust it, and say so.
+    """
+    caller = sys._getframe(1)
+    frame = Frame(caller.f_code.co_filename, caller.f_lineno, caller.f_code.co_name)
+    if not callable(target):
+        raise LoadError(
+            f"reference_for needs an op, an autograd.Function or a callable, and got {target!r}",
+            where=frame.excerpt(),
+            fix="pass the object itself, as in reference_for(torch.ops.mylib.my_op)",
+        )
+
+    def register(reference: Function) -> Function:
+        _registrations.append(Registration(target, reference, frame))
+        return reference
+
+    return register
+
+
+def registrations() -> list[Registration]:
+    """Those in force, oldest first. Of two for one target, the later counts."""
+    return list(_registrations)
+
+
+@contextmanager
+def scoped_registrations(is_temporary: Callable[[str], bool]) -> Iterator[None]:
+    """Forget afterwards the registrations that files picked by `is_temporary` make meanwhile."""
+    count = len(_registrations)
+    try:
+        yield
+    finally:
+        _registrations[count:] = [entry for entry in _registrations[count:] if not is_temporary(entry.frame.file)]

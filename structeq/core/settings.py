@@ -1,0 +1,52 @@
+"""Process-wide settings that a user's file may change, and that a comparison must put back."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from structeq.core import private
+
+_SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
+    (torch.get_default_dtype, torch.set_default_dtype),
+    (private.default_device, torch.set_default_device),
+    (torch.is_grad_enabled, torch.set_grad_enabled),
+    (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+    (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+    (torch.get_num_threads, torch.set_num_threads),
+    *private.BACKEND_SETTINGS,
+]
+
+
+def read_settings() -> list[Any]:
+    return [read() for read, _ in _SETTINGS]
+
+
+def write_settings(values: list[Any]) -> None:
+    for (read, write), value in zip(_SETTINGS, values):
+        if read() != value:
+            write(value)
+
+
+@contextmanager
+def preserved_settings() -> Iterator[None]:
+    """Restore torch's settings and the global random generators on the way out."""
+    settings, generators = read_settings(), (torch.get_rng_state(), random.getstate(), np.random.get_state())
+    try:
+        yield
+    finally:
+        write_settings(settings)
+        torch.set_rng_state(generators[0])
+        random.setstate(generators[1])
+        np.random.set_state(generators[2])
+
+
+def seed_generators(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)

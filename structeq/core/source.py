@@ -1,0 +1,79 @@
+"""Places in the user's source."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+import sysconfig
+import traceback
+from typing import Literal, NamedTuple
+
+import torch
+
+Phase = Literal["setup", "convert", "forward", "backward"]
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        return f"{short_path(self.file)}:{self.line}"
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.line).rstrip()
+
+    def excerpt(self) -> str:
+        return f"{self}: {self.text.strip()}" if self.text else str(self)
+
+
+class Site(NamedTuple):
+    """Where a node was made. One that autograd derived has the stack of its forward op."""
+
+    stack: tuple[Frame, ...] = ()  # innermost first
+    module: str = ""
+    phase: Phase = "setup"
+    derived: bool = False
+    fused: str = ""  # the fused op whose registered reference made the node
+
+    @property
+    def frame(self) -> Frame | None:
+        """The line that a person would edit: the innermost one outside installed packages, if there is one."""
+        own = (frame for frame in self.stack if not is_installed(frame.file))
+        return next(own, self.stack[0] if self.stack else None)
+
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
+
+
+def is_installed(file: str) -> bool:
+    return "site-packages" in file or "dist-packages" in file
+
+
+@functools.cache
+def is_users(file: str) -> bool:
+    """Whether a file is the user's or a library's that they chose, as opposed to Python's, torch's or ours."""
+    if file.startswith((_PACKAGE, _TORCH, "<frozen", "<structeq")):
+        return False
+    return is_installed(file) or not file.startswith(_STANDARD_LIBRARY)
+
+
+def short_path(file: str) -> str:
+    here = os.getcwd() + os.sep
+    return file.removeprefix(here)
+
+
+def users_line(error: BaseException) -> str | None:
+    """The user's line at which an exception was raised."""
+    frames = [
+        Frame(frame.f_code.co_filename, line, frame.f_code.co_name)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if is_users(frame.f_code.co_filename)
+    ]
+    frame = Site(tuple(reversed(frames))).frame
+    return frame.excerpt() if frame else None

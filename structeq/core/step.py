@@ -1,0 +1,398 @@
+"""One training step of a program: bind the variables, run forward and backward, and collect what is compared.
+
+The same code drives tracing and eager runs, so that a counterexample is replayed on exactly what was captured.
+"""
+
+from __future__ import annotations
+
+import fnmatch
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+import torch
+
+from structeq.core import trees
+from structeq.core.graph import Meta, Variable
+from structeq.core.program import Instance, running_users_code
+from structeq.core.source import Frame, Phase
+from structeq.errors import LoadError
+
+Tensors = dict[str, torch.Tensor]
+Layout = Literal["contiguous", "expanded", "transposed"]
+
+
+@dataclass
+class Signature:
+    """What both programs are given. The reference defines it."""
+
+    arguments: dict[str, Any]  # by the reference's names, with a Variable for each tensor
+    state: dict[str, Variable]  # a tied tensor has one variable under several names
+    forward_only: bool = False
+    evaluation_mode: bool = False
+    loss_only: bool = False  # the first output is a loss whose gradient is 1, and the others get none
+    cotangents: dict[str, Variable] = field(default_factory=dict)  # by output; the reference's first step fills it
+    pairing: dict[str, str] = field(default_factory=dict)  # production's state names to the reference's
+
+    @property
+    def named_variables(self) -> dict[str, Variable]:
+        leaves = (trees.named_leaves(tree, name) for name, tree in self.arguments.items())
+        inputs = {leaf.name: leaf for group in leaves for leaf in group.values() if isinstance(leaf, Variable)}
+        return inputs | {name if name not in inputs else f"self.{name}": v for name, v in self.state.items()}
+
+    @property
+    def variables(self) -> list[Variable]:
+        return list(dict.fromkeys(self.named_variables.values()))
+
+
+class World(Protocol):
+    """What differs between tracing and running."""
+
+    def tensor_for(self, variable: Variable) -> torch.Tensor:
+        """A new tensor that holds the variable's value."""
+
+    def cotangent_for(self, variable: Variable) -> torch.Tensor:
+        """Likewise, for the gradient that arrives at an output."""
+
+    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The same value and strides in memory of its own, detached."""
+
+    def assign(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
+        """Give a parameter or buffer its value for this step."""
+
+    def enter(self, phase: Phase) -> None: ...
+
+    def before_call(self) -> None:
+        """Everything is bound, and the program is about to start."""
+
+    def after_call(self) -> None:
+        """The program has finished its forward and backward."""
+
+
+@dataclass
+class Outcome:
+    outputs: dict[str, Any] = field(default_factory=dict)  # tensors and Python values
+    gradients: dict[str, torch.Tensor | None] = field(default_factory=dict)  # by the reference's names
+    finals: Tensors = field(default_factory=dict)  # in the program's own layout, by its own names
+    initials: Tensors = field(default_factory=dict)  # likewise
+    misfits: dict[str, str] = field(default_factory=dict)  # gradients of the wrong shape or type, in words
+    given: Tensors = field(default_factory=dict)  # the very tensors that the program worked on
+    returned: dict[str, Any] = field(default_factory=dict)  # the very objects that the program handed back
+    has_backward: bool = True
+
+
+def run_step(instance: Instance, signature: Signature, world: World) -> Outcome:
+    return _Step(instance, signature, world).run()
+
+
+def convert(instance: Instance, signature: Signature, values: Mapping[Variable, torch.Tensor]) -> tuple[Any, Tensors]:
+    """The arguments by name and the state that the program gets, when the variables hold the given values."""
+    hooks = instance.program.hooks
+    arguments = [
+        trees.map_leaves(tree, lambda leaf: values[leaf] if isinstance(leaf, Variable) else leaf)
+        for tree in signature.arguments.values()
+    ]
+    state = {name: values[variable] for name, variable in signature.state.items()}
+    if hooks.convert_inputs:
+        with running_users_code("convert_inputs"):
+            converted = hooks.convert_inputs(*arguments)
+        arguments = list(converted) if isinstance(converted, list | tuple) else [converted]
+    if hooks.convert_state_dict:
+        with running_users_code("convert_state_dict"):
+            state = _checked_state(hooks.convert_state_dict(state), instance)
+    elif instance.program.role == "production":
+        state = {own: state[name] for own, name in signature.pairing.items()}
+    return dict(zip(instance.argument_names(len(arguments)), arguments)), state
+
+
+def expected_finals(production: Instance, signature: Signature, reference_finals: Tensors) -> Tensors:
+    """The reference's final values, in production's layout and by production's names."""
+    values = {variable: reference_finals[name] for name, variable in signature.named_variables.items()}
+    with torch.no_grad():
+        return named_tensors(*convert(production, signature, values))
+
+
+def final_name(name: str) -> str:
+    return f"{name} (final value)"
+
+
+def with_layout(cotangent: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """An output gradient as autograd may hand it over: after `output.sum()`, or after `output.T`."""
+    if layout == "expanded" and cotangent.numel() > 1:
+        return cotangent.reshape(-1)[0].clone().expand(cotangent.shape)
+    if layout == "transposed":
+        backwards = list(range(cotangent.dim()))[::-1]
+        return cotangent.permute(backwards).contiguous().permute(backwards)
+    return cotangent
+
+
+def named_tensors(arguments: Mapping[str, Any], state: Tensors) -> Tensors:
+    leaves = (trees.named_leaves(tree, name) for name, tree in arguments.items())
+    inputs = {name: leaf for group in leaves for name, leaf in group.items() if isinstance(leaf, torch.Tensor)}
+    return inputs | {name if name not in inputs else f"self.{name}": tensor for name, tensor in state.items()}
+
+
+def matches_any(name: str, patterns: Any) -> bool:
+    """Whether a glob names this tensor, or the list or dict that holds it."""
+    return any(fnmatch.fnmatchcase(name, glob) or fnmatch.fnmatchcase(name, f"{glob}.*") for glob in patterns)
+
+
+def definition_of(function: Callable[..., Any]) -> Frame | None:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return Frame(code.co_filename, code.co_firstlineno, code.co_name) if code else None
+
+
+def _at(function: Callable[..., Any] | None) -> str | None:
+    frame = definition_of(function) if function else None
+    return frame.excerpt() if frame else None
+
+
+def _checked_state(converted: Any, instance: Instance) -> Tensors:
+    where, own = _at(instance.program.hooks.convert_state_dict), instance.state()
+    if not isinstance(converted, Mapping):
+        raise LoadError(
+            f"convert_state_dict returned a {type(converted).__name__}", where=where, fix="return a dict of tensors"
+        )
+    if unknown := [name for name in converted if name not in own]:
+        raise LoadError(
+            f"convert_state_dict returned {', '.join(map(str, unknown[:5]))}, which production does not have",
+            where=where,
+            fix=f"use production's names: {', '.join(list(own)[:8])}",
+        )
+    given = {id(own[name]) for name in converted}
+    if missing := [name for name, t in own.items() if isinstance(t, torch.nn.Parameter) and id(t) not in given]:
+        raise LoadError(
+            f"convert_state_dict gives no value for {', '.join(missing[:5])}",
+            where=where,
+            fix="return an entry for each of production's parameters",
+        )
+    for name, value in converted.items():
+        if not isinstance(value, torch.Tensor) or value.shape != own[name].shape:
+            found = list(value.shape) if isinstance(value, torch.Tensor) else type(value).__name__
+            raise LoadError(
+                f"convert_state_dict gives {found} for {name}, which has shape {list(own[name].shape)}",
+                where=where,
+                fix="return each tensor in production's shape",
+            )
+    return dict(converted)
+
+
+class _Step:
+    def __init__(self, instance: Instance, signature: Signature, world: World) -> None:
+        self.instance, self.signature, self.world = instance, signature, world
+        self.role = instance.program.role
+        self.outcome = Outcome()
+
+    def run(self) -> Outcome:
+        world, instance = self.world, self.instance
+        world.enter("convert")
+        sources = {v: world.tensor_for(v).requires_grad_(v.requires_grad) for v in self.signature.variables}
+        with torch.enable_grad():
+            arguments, state = convert(instance, self.signature, sources)
+        converted = named_tensors(arguments, state)
+        self.arguments = {name: trees.map_leaves(tree, self._own_copy) for name, tree in arguments.items()}
+        self.tensors = self.outcome.given = named_tensors(self.arguments, self._load(state))
+        self.outcome.initials = {name: world.copy(tensor) for name, tensor in self.tensors.items()}
+
+        world.before_call()
+        world.enter("forward")
+        run = {"autograd": self._run_autograd, "explicit": self._run_explicit, "loss": self._run_loss}[instance.form]
+        gradients = run()
+        world.enter("convert")
+        current = named_tensors(self.arguments, instance.state())  # the program may have rebound some
+        self.outcome.finals = {name: world.copy(current.get(name, t)) for name, t in self.tensors.items()}
+        world.after_call()
+
+        if not self.signature.forward_only:
+            self._pull_back(gradients, converted, sources)
+        return self.outcome
+
+    def _own_copy(self, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        return self.world.copy(leaf).requires_grad_(leaf.requires_grad)
+
+    def _load(self, state: Tensors) -> Tensors:
+        own = self.instance.state()
+        for name, value in state.items():
+            self.world.assign(own[name], value.detach())
+        return {name: own[name] for name in state}
+
+    def _call(self) -> Any:
+        with running_users_code(f"the {self.role}'s {'forward_backward' if self.instance.form == 'loss' else 'forward'}"):
+            returned = self.instance.entry(*self.arguments.values())
+        is_pair = self.instance.form != "autograd" and isinstance(returned, tuple | list) and len(returned) == 2
+        self.outcome.returned = _named_outputs(returned[0] if is_pair else returned)
+        return returned
+
+    def _call_for_pair(self, second: str) -> tuple[Any, Any]:
+        with torch.no_grad():
+            returned = self._call()
+        if not isinstance(returned, tuple | list) or len(returned) != 2:
+            raise LoadError(
+                f"the {self.role} must return the pair (outputs, {second})",
+                where=_at(self.instance.function),
+                fix=f"end it with `return outputs, {second}`, with several outputs in a tuple of their own",
+            )
+        return returned[0], returned[1]
+
+    def _publish(self, outputs: Any) -> dict[str, Any]:
+        """Note the outputs in the reference's layout, before the backward can overwrite them."""
+        if hook := self.instance.program.hooks.convert_outputs:
+            self.world.enter("convert")
+            with running_users_code("convert_outputs"), torch.enable_grad():
+                outputs = hook(outputs)
+        named = _named_outputs(outputs)
+        self.outcome.outputs = {
+            name: self.world.copy(leaf) if isinstance(leaf, torch.Tensor) else leaf for name, leaf in named.items()
+        }
+        return named
+
+    def _cotangents(self, outputs: dict[str, Any]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        self.world.enter("backward")
+        if self.signature.loss_only:
+            outputs = dict(list(outputs.items())[:1])
+        pairs = []
+        for name, output in outputs.items():
+            if not isinstance(output, torch.Tensor) or not output.requires_grad:
+                continue
+            if self.role == "reference" and name not in self.signature.cotangents:
+                meta = Meta.contiguous(output.shape, output.dtype)
+                self.signature.cotangents[name] = Variable(f"{name}.grad", "cotangent", meta)
+            variable = self.signature.cotangents.get(name)
+            if variable and variable.meta.shape == output.shape:
+                pairs.append((output, self.world.cotangent_for(variable)))
+        return pairs
+
+    def _run_autograd(self) -> dict[str, Any]:
+        with torch.enable_grad():
+            outputs = self._publish(self._call())
+        if self.signature.forward_only:
+            return {}
+        pairs = self._cotangents(outputs)
+        self.outcome.has_backward = bool(pairs)
+        if pairs:
+            with running_users_code(f"the {self.role}'s backward"):
+                torch.autograd.backward([output for output, _ in pairs], [cotangent for _, cotangent in pairs])
+        return {name: tensor.grad for name, tensor in self.tensors.items() if tensor.requires_grad and tensor.is_leaf}
+
+    def _run_explicit(self) -> dict[str, Any]:
+        outputs, saved = self._call_for_pair("saved")
+        outputs = trees.map_leaves(outputs, self._differentiable_copy)
+        published = self._publish(outputs)
+        if self.signature.forward_only:
+            return {}
+        pairs = self._cotangents(published)
+        if not pairs:
+            return {}
+        floats = [leaf for leaf in trees.named_leaves(outputs, "").values() if getattr(leaf, "requires_grad", False)]
+        cotangents = torch.autograd.grad([o for o, _ in pairs], floats, [c for _, c in pairs], allow_unused=True)
+        backward = self.instance.target.backward
+        given = [self.world.copy(cotangent.contiguous()) for cotangent in cotangents if cotangent is not None]
+        if not _accepts(backward, 1 + len(given)) and _accepts(backward, 1 + len(floats)):
+            given = [torch.zeros_like(o) if c is None else self.world.copy(c) for o, c in zip(floats, cotangents)]
+        if not _accepts(backward, 1 + len(given)):
+            raise LoadError(
+                f"backward must take `saved` and {len(given)} output gradient(s)",
+                where=_at(backward),
+                fix="give it one argument for each output of the reference that requires grad",
+            )
+        with running_users_code(f"the {self.role}'s backward"), torch.no_grad():
+            gradients = backward(saved, *given)
+        return self._name_gradients(gradients, backward)
+
+    def _differentiable_copy(self, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        return self.world.copy(leaf).requires_grad_(leaf.is_floating_point() or leaf.is_complex())
+
+    def _run_loss(self) -> dict[str, Any]:
+        outputs, gradients = self._call_for_pair("grads")
+        self._publish(outputs)
+        return self._name_gradients(gradients, self.instance.function)
+
+    def _name_gradients(self, gradients: Any, function: Callable[..., Any]) -> dict[str, Any]:
+        if not isinstance(gradients, Mapping):
+            entries = list(gradients) if isinstance(gradients, tuple | list) else [gradients]
+            if len(entries) != len(self.arguments):
+                raise LoadError(
+                    f"the {self.role} returned {len(entries)} gradient(s) for {len(self.arguments)} input(s)",
+                    where=_at(function),
+                    fix=f"return one entry for each of {', '.join(self.arguments)}, with None for those that have "
+                    "no gradient, or a dict keyed by argument and parameter names",
+                )
+            gradients = dict(zip(self.arguments, entries))
+        named = {}
+        for key, tree in gradients.items():
+            named |= {name: leaf for name, leaf in trees.named_leaves(tree, key).items() if leaf is not None}
+        for name, gradient in named.items():
+            if name not in self.tensors or not isinstance(gradient, torch.Tensor):
+                problem = "is not a tensor" if name in self.tensors else "names no tensor argument or parameter"
+                raise LoadError(
+                    f"the gradient for {name!r} {problem}",
+                    where=_at(function),
+                    fix=f"return tensors or None for these names: {', '.join(list(self.tensors)[:8])}",
+                )
+        return named
+
+    def _pull_back(self, gradients: dict[str, Any], converted: Tensors, sources: dict[Variable, Any]) -> None:
+        """Express the program's gradients as gradients of the reference's variables."""
+        usable = {}
+        for name, gradient in gradients.items():
+            if gradient is not None and converted[name].requires_grad:
+                self.outcome.returned[f"{name}.grad"] = gradient
+                if misfit := _misfit(gradient, self.tensors[name]):
+                    self.outcome.misfits[f"{name}.grad"] = misfit
+                else:
+                    usable[name] = gradient.detach()
+        direct = self._direct_names(converted, sources)
+        through = {name: gradient for name, gradient in usable.items() if name not in direct}
+        if self.instance.program.hooks.convert_state_dict:  # a tied tensor's gradient counts once
+            through = dict({id(self.tensors[name]): (name, g) for name, g in through.items()}.values())
+        if through:
+            torch.autograd.backward([converted[name] for name in through], list(through.values()))
+        by_tensor = {id(self.tensors[name]): gradient for name, gradient in usable.items()}
+        own_name = {theirs: own for own, theirs in direct.items()}
+        for name, variable in self.signature.named_variables.items():
+            if variable.requires_grad:
+                gradient = by_tensor.get(id(self.tensors[own_name[name]])) if name in own_name else None
+                self.outcome.gradients[name] = sources[variable].grad if gradient is None else gradient
+        for name, variable in self.signature.named_variables.items():
+            if variable.requires_grad and name not in own_name and variable.name in own_name:
+                self.outcome.gradients[name] = self.outcome.gradients[variable.name]
+
+    def _direct_names(self, converted: Tensors, sources: dict[Variable, Any]) -> dict[str, str]:
+        """The reference's name for each of the program's tensors that no hook stands between."""
+        hooks = self.instance.program.hooks
+        variable_of = {id(tensor): variable for variable, tensor in sources.items()}
+        inputs = named_tensors(self.arguments, {})
+        direct = {} if hooks.convert_inputs else {name: variable_of[id(converted[name])].name for name in inputs}
+        if not hooks.convert_state_dict:
+            names = {name.removeprefix("self."): name for name in self.signature.named_variables}
+            pairing = self.signature.pairing if self.role == "production" else {}
+            for name in converted.keys() - inputs.keys():
+                own = name.removeprefix("self.")
+                direct[name] = names[pairing.get(own, own)]
+        return direct
+
+
+def _named_outputs(outputs: Any) -> dict[str, Any]:
+    is_single = isinstance(outputs, tuple | list) and len(outputs) == 1
+    return trees.named_leaves(outputs[0] if is_single else outputs, "output")
+
+
+def _accepts(function: Callable[..., Any], count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    return True
+
+
+def _misfit(gradient: torch.Tensor, tensor: torch.Tensor) -> str | None:
+    if gradient.shape != tensor.shape:
+        return f"has shape {list(gradient.shape)}, where {list(tensor.shape)} is expected"
+    if torch.promote_types(gradient.dtype, tensor.dtype) != gradient.dtype:
+        return f"is {gradient.dtype}, which is narrower than the {tensor.dtype} that is expected"
+    return None

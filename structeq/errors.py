@@ -1,0 +1,37 @@
+"""The errors that structeq raises."""
+
+
+class StructeqError(Exception):
+    """Base class. The message gives the cause, then the user's line and the fix where they are known."""
+
+    def __init__(self, cause: str, *, where: str | None = None, fix: str | None = None) -> None:
+        super().__init__(cause)
+        self.cause, self.where, self.fix = cause, where, fix
+
+    def __str__(self) -> str:
+        lines = [self.cause]
+        if self.where:
+            lines.append(f"  --> {self.where}")
+        if self.fix:
+            lines.append(f"  fix: {self.fix}")
+        return "\n".join(lines)
+
+
+class LoadError(StructeqError):
+    """A file or an argument does not follow the convention."""
+
+
+class ProgramError(StructeqError):
+    """The user's code raised an exception."""
+
+
+class CaptureError(StructeqError):
+    """The program does something that a graph cannot represent."""
+
+
+class OutputError(StructeqError):
+    """An output file could not be written."""
+
+
+class InternalError(StructeqError):
+    """One of structeq's checks on itself failed. This is a bug in structeq, not in the programs."""

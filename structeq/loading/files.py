@@ -1,0 +1,149 @@
+"""The two-file convention."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+
+from structeq.core.program import Inputs, Program, Role, running_users_code
+from structeq.core.references import scoped_registrations
+from structeq.core.source import short_path
+from structeq.errors import LoadError
+from structeq.loading.environment import Environment
+from structeq.loading.objects import checked_hooks, checked_ranges, example_inputs, program_from_object
+from structeq.loading.script import Script, existing_file
+
+PathLike = str | os.PathLike[str]
+
+
+class FilePair:
+    """Loads each side on demand, so that the reference can be traced before production is imported."""
+
+    def __init__(
+        self, reference: PathLike, production: PathLike, with_files: Sequence[PathLike], overrides: Mapping[str, Any]
+    ) -> None:
+        self._paths = {"reference": existing_file(reference), "production": existing_file(production)}
+        self._scripts = {role: Script(path) for role, path in self._paths.items() if path.suffix != ".pt2"}
+        self._extras = [Script(existing_file(path)) for path in with_files]
+        self._overrides = overrides
+        self._environments: list[Environment] = []
+        self._init_inputs: Callable[[], Any] = list
+        constants = {name for script in self._scripts.values() for name in script.constants}
+        if unknown := sorted(overrides.keys() - constants):
+            raise LoadError(
+                f"cannot set {', '.join(unknown)}: neither file assigns it at module level",
+                fix=f"choose among {', '.join(sorted(constants))}" if constants else None,
+            )
+
+    @property
+    def files(self) -> list[Path]:
+        """Every file that was read, and that an output must not replace."""
+        modules = (module for environment in self._environments for module in environment.modules.values())
+        siblings = [Path(file) for module in modules if (file := vars(module).get("__file__"))]
+        return [*self._paths.values(), *(script.path for script in self._extras), *siblings]
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        """The reference's module-level integers, which are usually its sizes."""
+        script = self._scripts.get("reference")
+        values = vars(self._reference_module) if script else {}
+        return {name: value for name, value in values.items() if script and name in script.constants and type(value) is int}
+
+    @property
+    def expects_loss_form(self) -> bool:
+        """A guess, made without running production's file."""
+        return "production" in self._scripts and self._scripts["production"].defines("forward_backward")
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        with scoped_registrations(lambda file: any(environment.owns(file) for environment in self._environments)):
+            yield
+
+    def reference(self) -> tuple[Program, Inputs]:
+        path = self._paths["reference"]
+        if "reference" not in self._scripts:
+            exported = _load_archive(path)
+            return _archived(exported, "reference", path), Inputs(lambda: example_inputs(exported))
+        module, environment = self._import(self._scripts["reference"])
+        self._reference_module = module
+        if not callable(getattr(module, "get_inputs", None)):
+            raise LoadError(
+                f"{short_path(str(path))} has no get_inputs()",
+                fix="add `def get_inputs(): return [...]`, with an example of each argument of the program",
+            )
+        if hasattr(module, "get_init_inputs"):
+            self._init_inputs = module.get_init_inputs
+        inputs = Inputs(module.get_inputs, checked_ranges(getattr(module, "RANGES", {})))
+        return self._program(module, environment, "reference", ("Model",)), inputs
+
+    def production(self) -> Program:
+        if "production" not in self._scripts:
+            return _archived(_load_archive(self._paths["production"]), "production", self._paths["production"])
+        module, environment = self._import(self._scripts["production"])
+        for script in self._extras:
+            environment.folders += [folder for folder in script.environment().folders if folder not in environment.folders]
+            script.run(environment, {})
+        hooks = checked_hooks(
+            *(getattr(module, name, None) for name in ("convert_inputs", "convert_state_dict", "convert_outputs")),
+            donated=getattr(module, "DONATED", ()),
+        )
+        return dataclasses.replace(self._program(module, environment, "production", ("ModelNew", "Model")), hooks=hooks)
+
+    def _import(self, script: Script) -> tuple[ModuleType, Environment]:
+        environment = script.environment()
+        for earlier in self._environments:
+            environment.share_modules_of(earlier)
+        self._environments.append(environment)
+        return script.run(environment, self._overrides), environment
+
+    def _program(self, module: ModuleType, environment: Environment, role: Role, classes: Sequence[str]) -> Program:
+        name = short_path(str(self._paths[role]))
+        functions = {key: vars(module).get(key) for key in ("forward", "backward", "forward_backward")}
+        cls = next((vars(module)[key] for key in classes if key in vars(module)), None)
+        has_functions = functions["forward"] or functions["forward_backward"]
+        if cls is None and not has_functions:
+            raise LoadError(
+                f"{name} defines no program",
+                fix=f"define a class {classes[0]}, or a function `forward` or `forward_backward`",
+            )
+        is_imported = getattr(cls, "__module__", None) != module.__name__
+        uses_functions = cls is None or (has_functions and is_imported and "ModelNew" not in vars(module))
+
+        def construct() -> Any:
+            if uses_functions:
+                return SimpleNamespace(**functions)
+            assert cls is not None
+            return cls(*self._constructor_arguments())
+
+        namespaces = [vars(own) for own in environment.modules.values()]
+        return Program(role, name, construct, environment=environment.active, namespaces=namespaces)
+
+    def _constructor_arguments(self) -> Sequence[Any]:
+        with running_users_code("get_init_inputs"):
+            arguments = self._init_inputs()
+        if not isinstance(arguments, list | tuple):
+            raise LoadError(
+                f"get_init_inputs() returned a {type(arguments).__name__}", fix="return a list of Model's arguments"
+            )
+        return [copy.copy(argument) if type(argument) in (list, dict) else argument for argument in arguments]
+
+
+def _load_archive(path: Path) -> torch.export.ExportedProgram:
+    try:
+        return torch.export.load(path)
+    except Exception as error:
+        raise LoadError(
+            f"{short_path(str(path))} is not an exported program: {error}", fix="write it with torch.export.save"
+        ) from error
+
+
+def _archived(exported: torch.export.ExportedProgram, role: Role, path: Path) -> Program:
+    return dataclasses.replace(program_from_object(exported, role), name=short_path(str(path)))

@@ -1,0 +1,100 @@
+"""Importing one Python file, with some of its constants overridden."""
+
+from __future__ import annotations
+
+import ast
+import importlib
+import linecache
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from structeq.core.program import running_users_code
+from structeq.core.source import short_path
+from structeq.errors import LoadError
+from structeq.loading.environment import Environment
+
+_OVERRIDES = "__structeq_overrides__"
+
+
+def existing_file(path: str | os.PathLike[str]) -> Path:
+    file = Path(os.path.abspath(path))
+    if not file.is_file():
+        problem = "is a folder, not a file" if file.is_dir() else "does not exist"
+        raise LoadError(f"{os.fspath(path)} {problem}", fix="give the path of a Python file or a .pt2 archive")
+    return file
+
+
+class Script:
+    """A parsed file that has not run yet."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        linecache.cache.pop(str(path), None)
+        try:
+            self.tree = ast.parse(path.read_bytes(), str(path))
+        except SyntaxError as error:
+            place = f"{short_path(str(path))}:{error.lineno or 1}: {(error.text or '').strip()}".rstrip(": ")
+            raise LoadError(f"syntax error: {error.msg}", where=place, fix="make it a valid Python file") from error
+        except (OSError, ValueError) as error:
+            raise LoadError(f"{path} cannot be read: {error}", fix="give a readable Python source file") from error
+        self.root = path.parent
+        while (self.root / "__init__.py").is_file() and self.root.name.isidentifier():
+            self.root = self.root.parent
+
+    @property
+    def constants(self) -> set[str]:
+        return {name for statement in self.tree.body for name in _assigned_by(statement)}
+
+    def defines(self, function: str) -> bool:
+        return any(isinstance(node, ast.FunctionDef) and node.name == function for node in ast.walk(self.tree))
+
+    def environment(self) -> Environment:
+        environment = Environment(self.path, self.path.parent)
+        if self.root != self.path.parent:
+            environment.folders.append(str(self.root))
+        return environment
+
+    def run(self, environment: Environment, overrides: Mapping[str, Any]) -> ModuleType:
+        package = ".".join(self.path.parent.relative_to(self.root).parts)
+        name = f"{package}.{self.path.stem}" if package else self.path.stem
+        with environment.importing(), running_users_code(f"importing {short_path(str(self.path))}"):
+            if package:
+                importlib.import_module(package)
+            taken = sys.modules.get(name)
+            if taken is not None and environment.modules.get(name) is taken and not overrides:
+                if taken.__file__ == str(self.path):
+                    return taken
+            if taken is not None or name in sys.stdlib_module_names:
+                name = f"{name}_{len(environment.modules)}"
+            module = ModuleType(name)
+            vars(module).update({"__file__": str(self.path), "__package__": package, _OVERRIDES: overrides})
+            sys.modules[name] = environment.modules[name] = module
+            exec(compile(self._overridden(overrides), str(self.path), "exec", dont_inherit=True), vars(module))
+        return module
+
+    def _overridden(self, overrides: Mapping[str, Any]) -> ast.Module:
+        body = []
+        for statement in self.tree.body:
+            body.append(statement)
+            for name in sorted(_assigned_by(statement) & overrides.keys()):
+                value = ast.Subscript(ast.Name(_OVERRIDES, ast.Load()), ast.Constant(name), ast.Load())
+                body.append(ast.copy_location(ast.Assign([ast.Name(name, ast.Store())], value), statement))
+        return ast.fix_missing_locations(ast.Module(body, []))
+
+
+def _assigned_by(statement: ast.stmt) -> set[str]:
+    if isinstance(statement, ast.If | ast.Try | ast.With):
+        inner = (child for child in ast.iter_child_nodes(statement) if isinstance(child, ast.stmt))
+        return {name for child in inner for name in _assigned_by(child)}
+    if isinstance(statement, ast.Assign):
+        targets = statement.targets
+    elif isinstance(statement, ast.AnnAssign):
+        targets = [statement.target]
+    else:
+        return set()
+    names = (node for target in targets for node in ast.walk(target) if isinstance(node, ast.Name))
+    return {node.id for node in names if isinstance(node.ctx, ast.Store)}

@@ -1,0 +1,245 @@
+"""Making nodes of the normal form. A node that already exists is reused, which merges common subexpressions."""
+
+from __future__ import annotations
+
+import functools
+import math
+import zlib
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+
+from structeq.core.graph import Node, Table, Variable, contiguous_strides
+from structeq.core.strided import Box, are_disjoint, locate
+from structeq.normalise import folding, loops
+from structeq.normalise.constants import Constants
+from structeq.normalise.nest import COMMUTATIVE, Access, Call, IndexUse, Nest
+from structeq.normalise.value import Number, Value
+
+Windows = Literal["selected", "sliced"]
+
+_MAX_PIECES = 512  # of one mosaic; more writes start another on top of it
+
+
+def broadcast(values: Sequence[Value]) -> list[Value]:
+    shape = _broadcast_shape(tuple(value.shape for value in values))
+    return [value.expand(shape) for value in values]
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _broadcast_shape(shapes: tuple[tuple[int, ...], ...]) -> tuple[int, ...]:
+    rank = max(map(len, shapes))
+    padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
+    return tuple(next((size for size in sizes if size != 1), 1) for sizes in zip(*padded))
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _checksum(*parts: Any) -> int:
+    return zlib.crc32(repr(parts).encode())
+
+
+def _attr_label(attr: Any) -> Any:
+    if isinstance(attr, Variable):
+        return attr.name
+    if isinstance(attr, Table):
+        return id(attr) if attr.value.is_meta else attr.digest
+    if isinstance(attr, Call):
+        return str(getattr(attr.function, "op", attr.function)), getattr(attr.function, "after", ""), repr(attr[1:])
+    return attr
+
+
+class Builder:
+    def __init__(self, constants: Constants, windows: Windows = "selected") -> None:
+        self.constants, self.windows = constants, windows
+        self.origin: Node | None = None  # the raw node that is being translated
+        self.index_uses: list[IndexUse] = []
+        self._nodes: dict[Any, Nest] = {}
+
+    def node(
+        self,
+        op: str,
+        attr: Any,
+        dtype: torch.dtype,
+        sizes: tuple[int, ...],
+        inner: tuple[int, ...] = (),
+        operands: tuple[Access, ...] = (),
+    ) -> Nest:
+        key = (op, attr, dtype, sizes, inner, operands)
+        node = self._nodes.get(key)
+        if node is None:
+            edges = [(operand.node.label, operand.offset, operand.strides) for operand in operands]
+            label = hash((_checksum(op, _attr_label(attr), dtype), sizes, inner, *edges))
+            node = self._nodes[key] = Nest(op, attr, dtype, sizes, inner, operands, label)
+        if self.origin is not None and operands and (not node.origins or node.origins[-1] is not self.origin):
+            node.origins.append(self.origin)
+        return node
+
+    def _filled(
+        self, op: str, attr: Any, dtype: torch.dtype, shape: Sequence[int], operands: tuple[Access, ...] = ()
+    ) -> Value:
+        """A node whose buffer is a contiguous tensor of the given shape."""
+        numel = math.prod(shape)
+        if not numel:
+            return self.constant(0, dtype, shape)
+        node = self.node(op, attr, dtype, (numel,) if numel > 1 else (), (), operands)
+        if self.origin is not None and not node.origins:
+            node.origins.append(self.origin)
+        return Value(self, node, 0, loops.dims_of(shape, contiguous_strides(tuple(shape))), dtype)
+
+    # Leaves.
+
+    def variable(self, variable: Variable) -> Value:
+        return self._filled("variable", variable, variable.meta.dtype, variable.meta.shape)
+
+    def table(self, table: Table) -> Value:
+        return self._filled("table", self.constants.table(table), table.value.dtype, table.value.shape)
+
+    def blank(self, shape: Sequence[int], dtype: torch.dtype) -> Value:
+        return self._filled("blank", object(), dtype, shape)
+
+    def constant(self, value: Number, dtype: torch.dtype, shape: Sequence[int] = ()) -> Value:
+        """A number as an operand of an op in `dtype`. Floats are not rounded to it, and integers wrap."""
+        if dtype == torch.bool:
+            value = bool(value)
+        elif dtype.is_floating_point:
+            value = self.constants.number(float(value), dtype)
+        else:
+            limits = torch.iinfo(dtype)
+            value = (int(value) - limits.min) % (limits.max - limits.min + 1) + limits.min
+        kind = torch.float64 if dtype.is_floating_point else torch.bool if dtype == torch.bool else torch.int64
+        node = self.node("const", (repr(value), value if value == value else math.nan), kind, ())
+        return Value(self, node, 0, loops.dims_of(shape, [0] * len(shape)), dtype)
+
+    def iota(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Value:
+        """The integers `offset + sum(stride * index)`."""
+        if math.prod(shape) <= 1:
+            return self.constant(offset, torch.int64, shape)
+        return Value(self, self.node("iota", None, torch.int64, ()), offset, loops.dims_of(shape, strides), torch.int64)
+
+    # Computation.
+
+    def cast(self, value: Value, dtype: torch.dtype) -> Value:
+        number = value.number
+        if number is not None and math.isfinite(number) or number is not None and dtype.is_floating_point:
+            is_narrow = dtype.is_floating_point and dtype.itemsize < 4
+            if not is_narrow or folding.is_representable(number, dtype):
+                return self.constant(number, dtype, value.shape)
+        elif folding.embeds(value.dtype, dtype) or folding.embeds(value.node.dtype, dtype):
+            return Value(self, value.node, value.offset, value.dims, dtype)
+        elif dtype == torch.bool:
+            return ~value.equals(0)
+        return self.pointwise("cast", [value], dtype)
+
+    def pointwise(self, op: str, operands: Sequence[Value], dtype: torch.dtype, attr: Any = None) -> Value:
+        operands = broadcast(operands)
+        if not operands[0].numel:
+            return self.constant(0, dtype, operands[0].shape)
+        return folding.fold(op, operands, dtype) or self._loop_nest(op, attr, dtype, operands, ())
+
+    def reduce(self, op: str, operands: Sequence[Value], axes: Sequence[int], attr: Any = None) -> Value:
+        operands = broadcast(operands)
+        first = operands[0]
+        reduced = tuple(sorted({first.axis(axis) for axis in axes if first.ndim and first.shape[axis] != 1}))
+        shape = [1 if axis in reduced else size for axis, size in enumerate(first.shape)]
+        if not first.numel or (op in ("sum", "any") and first.number == 0):
+            return self.constant(0, first.dtype, shape)
+        if not reduced:
+            return first * operands[1] if op == "contract" else first
+        return self._loop_nest(op, attr, first.dtype, operands, reduced)
+
+    def row(self, function: tuple[Any, ...], value: Value, dim: int, count: int) -> Value:
+        """The first `count` indices that a function such as `argsort` gives for each row along `dim`."""
+        rows = value.movedim(dim, -1).unsqueeze(-2)
+        if rows.shape[-1] == 1 or not value.numel:
+            return self.constant(0, torch.int64, (*rows.shape[:-2], count)).movedim(-1, dim)
+        if len(rows.dims[-1]) > 1:
+            rows = self.copy(rows)
+        operands = broadcast([rows, self.iota([count, 1], [1, 0])])
+        return self._loop_nest("row", function, torch.int64, operands, (rows.ndim - 1,)).squeeze([-1]).movedim(-1, dim)
+
+    def _loop_nest(self, op: str, attr: Any, dtype: torch.dtype, operands: list[Value], reduced: tuple[int, ...]) -> Value:
+        order = sorted(range(len(operands)), key=lambda position: _rank(operands[position]))
+        plan = loops.plan(tuple(operands[position].dims for position in order), reduced, op == "row")
+        if isinstance(plan, int):
+            copied = [self.copy(value) if position == order[plan] else value for position, value in enumerate(operands)]
+            return self._loop_nest(op, attr, dtype, copied, reduced)
+        if op in COMMUTATIVE and len(operands) == 2 and _rank(operands[0]) == _rank(operands[1]):  # as in x * x.T
+            swapped = loops.plan((operands[1].dims, operands[0].dims), reduced)
+            if not isinstance(swapped, int) and swapped[:3] < plan[:3]:
+                order, plan = [1, 0], swapped
+        accesses = {
+            position: Access(operands[position].node, operands[position].offset + address.offset, address.strides)
+            for position, address in zip(order, plan.operands)
+        }
+        ordered = tuple(accesses[position] for position in (order if op in COMMUTATIVE else sorted(order)))
+        node = self.node(op, attr, dtype, plan.sizes, plan.inner, ordered)
+        return Value(self, node, plan.result_offset, plan.result_dims, dtype)
+
+    def call(self, call: Call, operands: Sequence[Value], shape: Sequence[int], dtype: torch.dtype) -> Value:
+        accesses = tuple(Access(self.copy(operand).node, 0, ()) for operand in operands)
+        return self._filled("call", call, dtype, shape, accesses)
+
+    # Memory.
+
+    def copy(self, value: Value) -> Value:
+        """The same tensor, as the whole of some node's buffer."""
+        if value.is_whole or not value.numel:
+            return value
+        source = value.region.box
+        access = Access(value.node, source.offset, source.strides)
+        node = self.node("copy", None, value.node.dtype, source.sizes, (), (access,))
+        return Value(self, node, 0, loops.dims_of(value.shape, contiguous_strides(value.shape)), value.dtype)
+
+    def overwrite(self, base: Value, writes: Sequence[tuple[Value, Sequence[int], int]]) -> Value:
+        """`base` after `as_strided_scatter` of each (value, strides, offset), were it contiguous."""
+        if not base.numel:
+            return base
+        if base.node.op == "mosaic" and base.is_whole and len(base.node.operands) < _MAX_PIECES:
+            pieces = list(zip(base.node.attr, base.node.operands))
+        else:
+            pieces = [_piece(base, contiguous_strides(base.shape), 0)]
+        for value, strides, offset in writes:
+            if value.numel:
+                _add_piece(pieces, _piece(value, strides, offset))
+        upper = [box for box, _ in pieces[1:]]
+        if sum(box.numel for box in upper) == base.numel and _are_all_disjoint(upper):
+            del pieces[0]
+        boxes, operands = zip(*pieces)
+        return self._filled("mosaic", boxes, base.dtype, base.shape, operands).forwarded()
+
+    def use_as_index(self, indices: Value, low: int, high: int, ignored: int | None = None) -> None:
+        if indices.numel and self.origin is not None:
+            self.index_uses.append(IndexUse(indices.region, low, high, ignored, self.origin))
+
+
+def _rank(value: Value) -> tuple[bool, int, int, int]:
+    """The operand that decides the order of loops comes first: the largest that depends on a variable."""
+    return not value.node.varies, -_touched(value.dims), value.node.label, value.offset
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _touched(dims: loops.Dims) -> int:
+    return math.prod(size for dim in dims for size, stride in dim if stride)
+
+
+def _piece(value: Value, strides: Sequence[int], offset: int) -> tuple[Box, Access]:
+    found = loops.common_loops([loops.dims_of(value.shape, strides), value.dims])
+    assert not isinstance(found, int), "a dimension with one factor can be split to suit any other"
+    merged = loops.merged_loops(sorted(found, key=lambda loop: loop.strides, reverse=True))
+    box = Box(offset, tuple(loop.size for loop in merged), tuple(loop.strides[0] for loop in merged))
+    return box, Access(value.node, value.offset, tuple(loop.strides[1] for loop in merged))
+
+
+def _add_piece(pieces: list[tuple[Box, Access]], piece: tuple[Box, Access]) -> None:
+    """Drop what the new piece hides, and keep pieces that do not overlap in the order of their offsets."""
+    box = piece[0]
+    pieces[:] = [old for old in pieces if old[0] != box and type(locate(old[0], box)) is not tuple]
+    position = len(pieces)
+    while position and pieces[position - 1][0] > box and are_disjoint(pieces[position - 1][0], box):
+        position -= 1
+    pieces.insert(position, piece)
+
+
+def _are_all_disjoint(boxes: Sequence[Box]) -> bool:
+    return all(are_disjoint(box, other) for position, box in enumerate(boxes) for other in boxes[:position])

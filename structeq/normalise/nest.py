@@ -1,0 +1,147 @@
+"""The normal form.
+
+Each node is a loop nest that fills a flat buffer in row-major order, reading its operands' buffers at strided
+addresses. Views, broadcasting and layout are therefore labels on edges, not nodes.
+
+| op | meaning |
+| --- | --- |
+| `variable`, `table`, `const`, `blank` | leaves; `blank` is uninitialised memory |
+| `iota` | the leaf whose value at each address is that address |
+| `add`, `mul`, `exp`, `where`, `gt`, ... | elementwise; an operand of a narrower dtype is widened exactly |
+| `cast` | a conversion that may lose something |
+| `shift` | an amount that its users add and subtract again, such as the maximum in a softmax |
+| `fn` | an elementwise ATen op with no rule |
+| `sum`, `contract`, `max`, `any` | reductions over the `inner` loops; `contract` sums a product |
+| `row` | a function of a whole row, such as its sorting order, at the position that the second operand gives |
+| `mosaic` | operands written into boxes of the buffer, later ones on top |
+| `call` | one result of an op with no rule, on whole tensors |
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from structeq.core.graph import Meta, Node, contiguous_strides
+from structeq.core.strided import Box
+
+REDUCTIONS = frozenset({"sum", "contract", "max", "any"})
+COMMUTATIVE = frozenset({"add", "mul", "contract", "maximum", "minimum", "eq", "and", "or", "xor"})
+
+
+class Access(NamedTuple):
+    """An edge. It has one stride for each loop of the reader: `sizes`, then `inner`, or a mosaic's box."""
+
+    node: Nest
+    offset: int
+    strides: tuple[int, ...]
+
+
+_serials = itertools.count()
+
+
+class Nest:
+    __slots__ = ("attr", "dtype", "inner", "label", "op", "operands", "origins", "serial", "sizes", "varies")
+
+    def __init__(
+        self,
+        op: str,
+        attr: Any,
+        dtype: torch.dtype,
+        sizes: tuple[int, ...],
+        inner: tuple[int, ...],
+        operands: tuple[Access, ...],
+        label: int,
+    ) -> None:
+        self.op, self.attr, self.dtype, self.sizes, self.inner, self.operands = op, attr, dtype, sizes, inner, operands
+        self.label = label  # a hash of the whole computation, equal for equal nodes of both programs
+        self.serial = next(_serials)
+        self.varies: bool = op in ("variable", "blank", "call") or any(operand.node.varies for operand in operands)
+        self.origins: list[Node] = []
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.sizes)
+
+    @property
+    def box(self) -> Box:
+        return Box(0, self.sizes, contiguous_strides(self.sizes))
+
+    def reads(self, position: int) -> Box:
+        """The addresses that the node reads from one operand."""
+        operand = self.operands[position]
+        if self.op == "call":
+            return operand.node.box
+        loops = self.attr[position].sizes if self.op == "mosaic" else self.sizes + self.inner
+        return Box(operand.offset, loops, operand.strides)
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {list(self.sizes)}>"
+
+
+class Slot(NamedTuple):
+    """Where an operand goes in the arguments of a `call` or an `fn`."""
+
+    position: int
+    meta: Meta
+
+
+class Literal(NamedTuple):
+    """A Python number as an argument. Unlike the number, it tells `1` from `1.0` and `True`."""
+
+    kind: type
+    value: Any
+
+
+class Call(NamedTuple):
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...]
+    result: tuple[int, ...] = ()  # the path to this tensor among the results
+
+
+class Region(NamedTuple):
+    """Some of a node's elements, in an order."""
+
+    node: Nest
+    box: Box
+
+
+class IndexUse(NamedTuple):
+    """The program raises unless these integers lie in `[low, high)`, or equal `ignored`."""
+
+    indices: Region
+    low: int
+    high: int
+    ignored: int | None
+    origin: Node
+
+
+@dataclass
+class NormalGraph:
+    results: dict[str, Region]
+    requirements: list[Region] = field(default_factory=list)
+    index_uses: list[IndexUse] = field(default_factory=list)
+
+    @functools.cached_property
+    def nodes(self) -> list[Nest]:
+        return nests_under(region.node for region in (*self.results.values(), *self.requirements))
+
+
+def nests_under(roots: Iterable[Nest]) -> list[Nest]:
+    """The roots and all that they read, operands first."""
+    seen = set(roots)
+    pending = list(seen)
+    while pending:
+        for operand in pending.pop().operands:
+            if operand.node not in seen:
+                seen.add(operand.node)
+                pending.append(operand.node)
+    return sorted(seen, key=operator.attrgetter("serial"))

@@ -1,0 +1,19 @@
+"""What each ATen op means, in terms of the primitives. Importing a module adds its rules to the table."""
+
+from structeq.normalise.rules import attention, convolution, indexing, layout, norms, pointwise, reductions
+from structeq.normalise.rules.borrowed import decomposition_for
+from structeq.normalise.rules.table import RULES, Context, NoRule
+
+__all__ = [
+    "RULES",
+    "Context",
+    "NoRule",
+    "attention",
+    "convolution",
+    "decomposition_for",
+    "indexing",
+    "layout",
+    "norms",
+    "pointwise",
+    "reductions",
+]

@@ -1,0 +1,201 @@
+"""Convolutions and their relatives: sliding windows, then a contraction.
+
+The builder's `windows` setting picks between two equal forms of a window. `selected` is a sum over the mask
+`position == start + tap`, whose size does not grow with the kernel or with depth. `sliced` is one shifted slice
+for each tap, which is how people write short convolutions by hand.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from structeq.normalise.builder import Builder
+from structeq.normalise.rules.indexing import take
+from structeq.normalise.rules.layout import concatenate, place_along
+from structeq.normalise.rules.table import Context, NoRule, rule
+from structeq.normalise.value import Value
+
+
+class Slide(NamedTuple):
+    """One spatial axis: `count` windows of `taps` elements over `length` positions."""
+
+    length: int
+    count: int
+    taps: int
+    stride: int
+    padding: int
+    dilation: int
+
+    def positions(self, builder: Builder) -> Value:
+        return builder.iota([self.count, self.taps], [self.stride, self.dilation], -self.padding)
+
+    def inside(self, tap: int) -> tuple[range, int]:
+        """The windows whose tap is not in the padding, and the position that the first of them reads."""
+        start = tap * self.dilation - self.padding
+        first = max(-(start // self.stride), 0)
+        return range(first, min((self.length - 1 - start) // self.stride + 1, self.count)), start + first * self.stride
+
+
+def _slides(lengths: Sequence[int], counts: Sequence[int], *settings: Sequence[int]) -> list[Slide]:
+    per_axis = [list(setting) * len(lengths) if len(setting) == 1 else setting for setting in settings]
+    return [Slide(*values) for values in zip(lengths, counts, *per_axis)]
+
+
+def _windows(builder: Builder, x: Value, slides: Sequence[Slide]) -> Value:
+    """[..., *lengths] to [..., *counts, *taps]."""
+    first = x.ndim - len(slides)
+    for axis, slide in enumerate(slides, first):
+        x = x.movedim(axis, -1)
+        if builder.windows == "selected" and slide.taps > 1:
+            x = take(builder, x.unsqueeze(-2).unsqueeze(-2), slide.positions(builder), "window")
+        else:
+            x = concatenate(builder, [_tap(builder, x, slide, tap).unsqueeze(-1) for tap in range(slide.taps)], -1)
+        x = x.movedim(-2, axis)
+    return x
+
+
+def _tap(builder: Builder, x: Value, slide: Slide, tap: int) -> Value:
+    windows, start = slide.inside(tap)
+    zeros = builder.constant(0, x.dtype, (*x.shape[:-1], slide.count))
+    return place_along(builder, zeros, -1, [(x.narrow(-1, start, len(windows), slide.stride), windows.start)])
+
+
+def _overlap_add(builder: Builder, x: Value, slides: Sequence[Slide]) -> Value:
+    """The adjoint of `_windows`."""
+    first = x.ndim - 2 * len(slides)
+    for axis, slide in reversed(list(enumerate(slides, first))):
+        x = x.movedim(axis, -2)
+        if builder.windows == "selected" and slide.taps > 1:
+            hit = slide.positions(builder).equals(builder.iota([slide.length, 1, 1], [1, 0, 0]))
+            x = hit.where(x.unsqueeze(-3), 0).sum([-2, -1], "scatter").squeeze([-2, -1])
+        else:
+            x = functools.reduce(operator.add, [_untap(builder, x, slide, tap) for tap in range(slide.taps)])
+        x = x.movedim(-1, axis)
+    return x
+
+
+def _untap(builder: Builder, x: Value, slide: Slide, tap: int) -> Value:
+    windows, start = slide.inside(tap)
+    zeros = builder.constant(0, x.dtype, (*x.shape[:-2], slide.length))
+    return place_along(builder, zeros, -1, [(x.select(-1, tap).narrow(-1, windows.start, len(windows)), start)], slide.stride)
+
+
+class _Convolution:
+    """The three faces of one trilinear form, over the axes [batch, group, out, in, *counts, *taps]."""
+
+    def __init__(self, builder: Builder, wide: Sequence[int], narrow: Sequence[int], kernel: Sequence[int], *settings: Any) -> None:
+        if 0 in (*wide, *narrow):
+            raise NoRule
+        *geometry, self.groups = settings
+        self.builder, self.rank = builder, len(kernel) - 2
+        self.wide, self.narrow = wide, narrow
+        self.slides = _slides(wide[2:], narrow[2:], kernel[2:], *geometry)
+        self.counts = list(range(4, 4 + self.rank))
+        self.taps = [axis + self.rank for axis in self.counts]
+
+    def _grouped(self, x: Value, dim: int) -> Value:
+        return x.widened().unflatten(dim, [self.groups, x.shape[dim] // self.groups])
+
+    def _input(self, x: Value) -> Value:
+        return _windows(self.builder, self._grouped(x, 1), self.slides).unsqueeze(2)
+
+    def _output(self, y: Value) -> Value:
+        y = self._grouped(y, 1).unsqueeze(3)
+        return y.with_dims((*y.dims, *[()] * self.rank))
+
+    def _kernel(self, weight: Value) -> Value:
+        weight = self._grouped(weight, 0)
+        return weight.with_dims(((), *weight.dims[:3], *[()] * self.rank, *weight.dims[3:]))
+
+    def output(self, x: Value, weight: Value) -> Value:
+        return self._input(x).contract(self._kernel(weight), [3, *self.taps]).reshape(self.narrow)
+
+    def input(self, y: Value, weight: Value) -> Value:
+        spread = self._output(y).contract(self._kernel(weight), [2]).squeeze([2])
+        return _overlap_add(self.builder, spread, self.slides).reshape(self.wide)
+
+    def kernel(self, x: Value, y: Value) -> Value:
+        return self._input(x).contract(self._output(y), [0, *self.counts])
+
+
+@rule("convolution")
+def convolution(c: Context, x: Value, weight: Value, bias: Value | None, *settings: Any) -> Value:
+    stride, padding, dilation, transposed, _, groups = settings
+    wide, narrow = (c.shape, x.shape) if transposed else (x.shape, c.shape)
+    form = _Convolution(c.builder, wide, narrow, weight.shape, stride, padding, dilation, groups)
+    result = form.input(x, weight) if transposed else form.output(x, weight)
+    return result if bias is None else result + bias.reshape([bias.numel, *[1] * form.rank])
+
+
+@rule("convolution_backward")
+def convolution_backward(c: Context, grad: Value, x: Value, weight: Value, *settings: Any) -> list[Value | None]:
+    _, stride, padding, dilation, transposed, _, groups, wanted = settings
+    wide, narrow = (grad, x) if transposed else (x, grad)
+    form = _Convolution(c.builder, wide.shape, narrow.shape, weight.shape, stride, padding, dilation, groups)
+    return [
+        (form.output if transposed else form.input)(grad, weight) if wanted[0] else None,
+        form.kernel(wide, narrow) if wanted[1] else None,
+        grad.widened().sum([0, *range(2, grad.ndim)]) if wanted[2] else None,
+    ]
+
+
+def _column_slides(lengths: Sequence[int], *settings: Sequence[int]) -> list[Slide]:
+    kernel, dilation, padding, stride = settings
+    counts = [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, d, p, s in zip(lengths, *settings)]
+    return _slides(lengths, counts, kernel, stride, padding, dilation)
+
+
+@rule("im2col")
+def im2col(c: Context, x: Value, *settings: Sequence[int]) -> Value:
+    if not x.numel:
+        raise NoRule
+    return _windows(c.builder, x, _column_slides(x.shape[-2:], *settings)).movedim(-4, -1).movedim(-4, -1)
+
+
+@rule("col2im")
+def col2im(c: Context, x: Value, lengths: Sequence[int], *settings: Sequence[int]) -> Value:
+    if not x.numel:
+        raise NoRule
+    slides = _column_slides(lengths, *settings)
+    x = x.widened().reshape([*c.shape[:-2], *(slide.taps for slide in slides), *(slide.count for slide in slides)])
+    return _overlap_add(c.builder, x.movedim(-4, -1).movedim(-4, -1), slides)
+
+
+def _pool(
+    wide: Sequence[int],
+    narrow: Sequence[int],
+    rank: int,
+    kernel: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    ceil_mode: bool = False,
+    counts_padding: bool = True,
+    divisor: int | None = None,
+) -> tuple[list[Slide], int]:
+    if ceil_mode or (any(padding) and not counts_padding) or 0 in wide:
+        raise NoRule
+    slides = _slides(wide[-rank:], narrow[-rank:], kernel, stride or kernel, padding, [1])
+    return slides, divisor or math.prod(slide.taps for slide in slides)
+
+
+def _average_pool(rank: int, c: Context, x: Value, *settings: Any) -> Value:
+    slides, divisor = _pool(x.shape, c.shape, rank, *settings)
+    if not x.dtype.is_floating_point:
+        raise NoRule
+    return _windows(c.builder, x.widened(), slides).sum(range(-rank, 0)) / divisor
+
+
+def _average_pool_backward(rank: int, c: Context, grad: Value, x: Value, *settings: Any) -> Value:
+    slides, divisor = _pool(x.shape, grad.shape, rank, *settings)
+    share = grad.widened() / divisor
+    spread = share.with_dims((*share.dims, *[()] * rank)).expand((*grad.shape, *(slide.taps for slide in slides)))
+    return _overlap_add(c.builder, spread, slides)
+
+
+for _rank in (2, 3):
+    rule(f"avg_pool{_rank}d")(functools.partial(_average_pool, _rank))
+    rule(f"avg_pool{_rank}d_backward")(functools.partial(_average_pool_backward, _rank))

@@ -1,0 +1,57 @@
+"""What a verdict takes on trust."""
+
+from __future__ import annotations
+
+from structeq.core.graph import Node, Opaque
+from structeq.core.step import matches_any
+from structeq.normalise import Constants
+from structeq.pipeline.capture import Capture
+
+_MOVES = frozenset(
+    """
+    cat stack clone copy flip roll repeat zeros new_zeros zeros_like constant_pad_nd slice_backward select_backward
+    as_strided_scatter empty_strided empty index index_select _unsafe_view
+    """.split()
+)
+
+
+def assumptions_of(capture: Capture, constants: Constants) -> list[str]:
+    assert capture.traces is not None
+    reference, production = capture.traces
+    nodes = [node for trace in capture.traces for node in trace.graph.nodes]
+    found = [
+        f"{entry.name} computes what its reference at {entry.frame} does"
+        for entry in dict.fromkeys([*reference.references, *production.references])
+    ]
+    opaque = dict.fromkeys(node.name for node in nodes if isinstance(node.op, Opaque))
+    found += [f"{name} is pure: equal arguments give equal results" for name in opaque]
+    found += _conversions(production.graph.nodes)
+    for variable in capture.signature.variables:
+        if variable.bounds != (None, None):
+            low, high = variable.bounds
+            found.append(f"{variable.name} lies in [{'-inf' if low is None else low}, {'inf' if high is None else high}]")
+    donated = capture.instances[1].program.hooks.donated
+    found += [f"production may overwrite {name}" for name in sorted(production.changed) if matches_any(name, donated)]
+    found += [
+        f"nobody minds that {first} and {second} share memory in production"
+        for first, second in sorted(production.aliases - reference.aliases)
+        if first not in reference.outcome.given or first not in production.changed or not matches_any(first, donated)
+    ]
+    found += [f"{first!r} and {second!r} are the same constant" for first, second in constants.identified]
+    found += [
+        f"two tables of {table.value.numel()} numbers that differ only in their last bits are the same"
+        for table in constants.identified_tables
+    ]
+    return list(dict.fromkeys([*found, *reference.assumptions, *production.assumptions]))
+
+
+def _conversions(nodes: list[Node]) -> list[str]:
+    computing = (
+        node
+        for node in nodes
+        if node.site.phase == "convert" and node.site.stack and not node.site.derived and isinstance(node.meta, tuple)
+        if not getattr(node.op, "is_view", False) and node.inputs and node.name not in _MOVES and node.varies
+        if not getattr(node.inputs[0].op, "is_view", False) or node.name != node.inputs[0].name
+    )
+    frames = dict.fromkeys(node.site.frame for node in computing)
+    return [f"the conversion at {frame} is right: it does more than move elements" for frame in frames]

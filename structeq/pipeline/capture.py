@@ -1,0 +1,96 @@
+"""Loading and tracing, in the order that keeps one file from changing the meaning of the other."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from structeq.core import private
+from structeq.core.findings import Case
+from structeq.core.graph import Graph, Opaque
+from structeq.core.options import Options
+from structeq.core.program import Inputs, Instance, Program
+from structeq.core.references import registrations
+from structeq.core.step import Signature
+from structeq.errors import CaptureError, ProgramError
+from structeq.loading import FilePair, ObjectPair
+from structeq.tracing import Trace, Tracer
+
+Pair = FilePair | ObjectPair
+Failure = CaptureError | ProgramError
+
+
+@dataclass
+class Capture:
+    tracer: Tracer
+    signature: Signature
+    instances: tuple[Instance, Instance]
+    traces: tuple[Trace, Trace] | None
+    failure: Failure | None  # why there are no traces
+
+    @property
+    def programs(self) -> tuple[Program, Program]:
+        return self.instances[0].program, self.instances[1].program
+
+    def variants(self) -> Iterator[tuple[Case, Case]]:
+        """The other ways of calling the programs, each with the ordinary call on the same inputs."""
+        assert self.traces is not None
+        reference, production = self.traces
+        first = Case(reference.graph, production.graph)
+        for variant in production.variants:
+            if variant.calls == 1:
+                graphs = (reference.graph, production.graph)
+                if variant.layout == "expanded":
+                    graphs = (self.tracer.with_expanded_cotangents(graphs[0]), self.tracer.with_expanded_cotangents(graphs[1]))
+                yield Case(graphs[0], variant.graph, variant.description, variant.layout), Case(*graphs)
+        later = [next((v.graph for v in trace.variants if v.calls > 1), trace.graph) for trace in self.traces]
+        if later[0] is not reference.graph or later[1] is not production.graph:
+            yield Case(later[0], later[1], "the programs are called a second time", calls=2), first
+
+
+def _attempt(job: Callable[[], Trace]) -> Trace | Failure:
+    try:
+        return job()
+    except (CaptureError, ProgramError) as error:
+        return error
+
+
+def capture_pair(pair: Pair, options: Options) -> Capture:
+    tracer = Tracer(options)
+    program, inputs = pair.reference()
+    reference = tracer.build(program)
+    signature = tracer.signature(reference, inputs)
+    signature.loss_only = pair.expects_loss_form or reference.form == "loss"
+    expected = _attempt(lambda: tracer.trace(reference, signature))
+
+    known = len(registrations())
+    production = tracer.build(pair.production())
+    loss_only = "loss" in (reference.form, production.form)
+    if loss_only != signature.loss_only or _is_outdated(expected, known):
+        signature.loss_only, signature.cotangents = loss_only, {}
+        expected = _attempt(lambda: tracer.trace(reference, signature))
+    signature = tracer.paired(production, signature)
+    actual = _attempt(lambda: tracer.trace(production, signature)) if isinstance(expected, Trace) else expected
+    if not isinstance(actual, Trace):
+        return Capture(tracer, signature, (reference, production), None, actual)
+    assert isinstance(expected, Trace)
+    tracer.align(expected, actual, production)
+    return Capture(tracer, signature, (reference, production), (expected, actual), None)
+
+
+def _is_outdated(trace: Trace | Failure, known: int) -> bool:
+    """Whether production's file registered a reference that the reference's trace could have used."""
+    added = registrations()[known:]
+    if not isinstance(trace, Trace):
+        return bool(added)
+    called = {node.op for node in trace.graph.nodes if isinstance(node.op, Opaque)}
+    targets = {op for entry in added for op in private.overloads_of(entry.target)}
+    return any(call.op in targets and call.implementation is private.implementation_of(call.op) for call in called)
+
+
+def capture_one(program: Program, inputs: Inputs, options: Options) -> tuple[Graph, Signature]:
+    tracer = Tracer(options)
+    instance = tracer.build(program)
+    signature = tracer.signature(instance, inputs)
+    signature.loss_only = instance.form == "loss"
+    return tracer.trace(instance, signature).graph, signature

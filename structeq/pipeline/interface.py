@@ -1,0 +1,50 @@
+"""Differences that need no input to show: in which outputs there are, their shapes and their dtypes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from structeq.core.findings import Divergence
+from structeq.core.graph import Graph, ancestors, describe_tensor
+from structeq.core.program import Instance
+from structeq.core.source import Site
+from structeq.core.step import Outcome, definition_of
+
+
+def interface_differences(
+    outcomes: tuple[Outcome, Outcome], instances: tuple[Instance, Instance], graphs: tuple[Graph, Graph] | None
+) -> list[Divergence]:
+    expected, actual = outcomes
+    problems: dict[str, str] = {}
+    for name in dict.fromkeys([*expected.outputs, *actual.outputs]):
+        wanted, given = (_describe(outcome.outputs.get(name)) for outcome in outcomes)
+        if wanted != given:
+            problems[name] = f"{name} is {given}, where the reference gives {wanted}"
+    problems |= {name: f"{name} {misfit}" for name, misfit in actual.misfits.items()}
+    for name, final in actual.finals.items():
+        if _describe(final) != _describe(actual.initials[name]) and name in expected.finals:
+            if _describe(final) != _describe(expected.finals[name]):
+                problems[name] = f"{name} becomes {_describe(final)}, where the reference has {_describe(expected.finals[name])}"
+
+    def site(side: int, name: str) -> Site:
+        root = graphs[side].results.get(name) if graphs else None
+        sites = (node.site for node in reversed(ancestors([root])) if node.site.stack) if root else ()
+        frame = definition_of(instances[side].function)
+        return next(iter(sites), Site((frame,) if frame else (), phase="forward"))
+
+    return [Divergence([name], site(0, name), site(1, name), problem) for name, problem in problems.items()]
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        return describe_tensor(value.shape, value.dtype)
+    if value is None:
+        return "nothing"
+    return repr(value) if isinstance(value, int | float | str | torch.dtype | torch.device) else f"a {type(value).__name__}"
+
+
+def opaque_outputs(outcome: Outcome) -> list[str]:
+    """Outputs that are neither tensors nor plain values, and so cannot be compared."""
+    return [name for name, value in outcome.outputs.items() if _describe(value).startswith("a ")]

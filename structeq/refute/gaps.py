@@ -1,0 +1,106 @@
+"""Telling a real difference from rounding."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import torch
+
+from structeq.core.eager import Run
+from structeq.core.findings import Gap
+
+Runs = tuple[Run, Run]
+
+NOISY_RUNS = 5
+_MARGIN = 8  # a gap must be this many times what the noise can do
+_FLOOR = 1e-6  # and this large, relative to the values
+
+
+def is_in_domain(reference: Run) -> bool:
+    return not reference.overflowed and not any(_has_nan(value) for value in reference.results.values())
+
+
+def _has_nan(value: torch.Tensor) -> bool:
+    return bool((value != value).any())
+
+
+def real_gaps(runs: Runs, disturbed: Callable[[int], Runs | None], on_grid: bool) -> list[Gap]:
+    """The differences that are far larger than what `disturbed` runs, with nudged constants and results, produce."""
+    reference, production = runs
+    if production.overflowed:
+        return []
+    pairs = {name: _comparable(runs, name) for name in reference.results if name in production.results}
+    suspects = {name: _differs(*pair, on_grid) for name, pair in pairs.items() if pair[0].shape == pair[1].shape}
+    if reference.underflowed or production.underflowed:  # 0 / 0 and log(0) may be artefacts then
+        suspects = {name: mask & pairs[name][0].isfinite() & pairs[name][1].isfinite() for name, mask in suspects.items()}
+    for attempt in range(NOISY_RUNS):
+        suspects = {name: mask for name, mask in suspects.items() if mask.any()}
+        noisy = disturbed(attempt) if suspects else None
+        if noisy is None:
+            return []
+        for name in suspects:
+            suspects[name] &= _survives(pairs[name], _comparable(noisy, name))
+    return [gap_in(name, *pairs[name], mask) for name, mask in suspects.items() if mask.any()]
+
+
+def _comparable(runs: Runs, name: str) -> tuple[torch.Tensor, torch.Tensor]:
+    first, second = (run.results[name] for run in runs)
+    if first.is_complex() or second.is_complex():
+        return torch.view_as_real(first.cdouble().resolve_conj()), torch.view_as_real(second.cdouble().resolve_conj())
+    return (first.double(), second.double()) if first.is_floating_point() or second.is_floating_point() else (first, second)
+
+
+def _differs(expected: torch.Tensor, actual: torch.Tensor, on_grid: bool) -> torch.Tensor:
+    if not expected.is_floating_point() or not expected.numel():
+        return expected != actual
+    # On a grid, exact-looking results are not disturbed, so `1 + tiny` could pass for exact.
+    smallest = 1e-9 * max(float(expected.nan_to_num(0, 0, 0).abs().max()), 1e-3) if on_grid else 1e-100
+    return ~torch.isclose(actual, expected, rtol=_FLOOR, atol=smallest)
+
+
+def _survives(pair: tuple[torch.Tensor, torch.Tensor], noisy: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
+    if any(old.shape != new.shape for old, new in zip(pair, noisy)):
+        return torch.zeros_like(pair[0], dtype=torch.bool)
+    if not pair[0].is_floating_point():
+        return (pair[0] == noisy[0]) & (pair[1] == noisy[1])
+    is_steady = [(old == new) | (old.isnan() & new.isnan()) | (old.isfinite() & new.isfinite()) for old, new in zip(pair, noisy)]
+    movement = sum(((new - old).abs().nan_to_num(0) for old, new in zip(pair, noisy)), torch.zeros(()))
+    gap = (pair[0] - pair[1]).abs().nan_to_num(torch.inf, torch.inf)
+    return is_steady[0] & is_steady[1] & (gap > _MARGIN * movement)
+
+
+def gap_in(name: str, expected: torch.Tensor, actual: torch.Tensor, mask: torch.Tensor) -> Gap:
+    distance = (expected.double() - actual.double()).abs().nan_to_num(torch.inf, torch.inf)
+    flat = int(torch.where(mask, distance, -1).argmax())
+    index = tuple(int(position) for position in np.unravel_index(flat, tuple(expected.shape)))
+    return Gap(name, index, expected[index].item(), actual[index].item(), int(mask.sum()), mask.numel())
+
+
+def shown_natively(gaps: Iterable[Gap], native: Runs) -> list[Gap]:
+    """The gaps that the programs show in their own dtypes too."""
+    shown = []
+    for gap in gaps:
+        if all(gap.result in run.results for run in native):
+            expected, actual = (float(value[gap.index]) for value in _comparable(native, gap.result))
+            size = abs(gap.reference - gap.production)
+            if size != size or size == torch.inf:
+                if repr((expected, actual)) == repr((gap.reference, gap.production)) or (actual != actual) != (expected != expected):
+                    shown.append(gap)
+            elif max(abs(expected - gap.reference), abs(actual - gap.production)) < size / 4:
+                shown.append(gap)
+    return shown
+
+
+def gross_gaps(exact: Run, native: Runs) -> list[Gap]:
+    """For kernels that cannot run in float64: errors far beyond both the reference's own and the dtype's."""
+    gaps = []
+    for name, truth in exact.results.items():
+        if all(name in run.results and run.results[name].shape == truth.shape for run in native) and truth.numel():
+            expected, actual = _comparable(native, name)
+            if truth.dtype == torch.float64 and truth.isfinite().all() and actual.isfinite().all():
+                precision = max(torch.finfo(run.results[name].dtype).eps for run in native)
+                allowed = 32 * (expected - truth).abs().max() + max(32 * precision, 1e-2) * truth.abs().max()
+                if (mask := (actual - truth).abs() > allowed + 1e-3).any():
+                    gaps.append(gap_in(name, expected, actual, mask))
+    return gaps

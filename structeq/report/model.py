@@ -1,0 +1,137 @@
+"""The public report."""
+
+from __future__ import annotations
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from rich.text import Text
+
+from structeq.core.findings import Counterexample, Divergence, Imprecision, Obstacle
+from structeq.core.options import Level
+from structeq.core.source import Site, short_path
+from structeq.report import svg, terminal
+from structeq.report.result import Result, Verdict
+
+FORMAT_VERSION = 1
+
+
+class Report:
+    """The outcome of a comparison. `str(report)` is the text that the command prints."""
+
+    def __init__(self, result: Result) -> None:
+        self._result = result
+
+    @property
+    def verdict(self) -> Verdict:
+        """`"equivalent"`, `"different"` or `"unknown"`."""
+        return self._result.verdict
+
+    @property
+    def level(self) -> Level | None:
+        """`"structural"` or `"algebraic"` where the verdict is `"equivalent"`, and otherwise None."""
+        return self._result.level
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        result = self._result
+        return {
+            "format": FORMAT_VERSION,
+            "verdict": result.verdict,
+            "level": result.level,
+            "divergences": [_divergence(entry) for entry in result.divergences],
+            "numerics": [_imprecision(entry) for entry in result.numerics],
+            "assumptions": list(result.assumptions),
+            "shapes": {variable.name: str(variable.meta) for variable in result.variables},
+            "compared": list(result.compared),
+            "proved": list(result.proved),
+            "counterexample": _counterexample(result.counterexample) if result.counterexample else None,
+            "obstacles": [_obstacle(entry) for entry in result.obstacles],
+            "samples": result.samples or None,
+            "hints": list(result.hints),
+        }
+
+    def save_svg(self, path: str | os.PathLike[str]) -> Path:
+        """Draw both graphs, and return the file's path. Without Graphviz, that is a `.dot` file beside `path`."""
+        return svg.save(self._result, Path(path))
+
+    def __rich__(self) -> Text:
+        return terminal.render(self._result)
+
+    def __str__(self) -> str:
+        return self.__rich__().plain
+
+    def __repr__(self) -> str:
+        return f"<Report {self.verdict}{f' ({self.level})' if self.level else ''}>"
+
+
+def _place(site: Site | None) -> dict[str, Any] | None:
+    if site is None or site.frame is None:
+        return None
+    return {
+        "file": short_path(site.frame.file),
+        "line": site.frame.line,
+        "source": site.frame.text.strip(),
+        "module": site.module,
+        "pass": site.phase,
+        "stack": [{"file": short_path(f.file), "line": f.line, "function": f.function} for f in site.stack],
+    }
+
+
+def _divergence(entry: Divergence) -> dict[str, Any]:
+    return {
+        "outputs": list(entry.outputs),
+        "reference": _place(entry.reference),
+        "production": _place(entry.production),
+        "problem": entry.problem,
+        "formulas": dict(zip(("reference", "production"), entry.formulas)) if entry.formulas else None,
+        "repeats": entry.repeats,
+    }
+
+
+def _imprecision(entry: Imprecision) -> dict[str, Any]:
+    return {
+        "kind": entry.kind,
+        "production": _place(entry.production),
+        "reference": _place(entry.reference),
+        "problem": entry.problem,
+        "instead": entry.instead,
+    }
+
+
+def _obstacle(entry: Obstacle) -> dict[str, Any]:
+    return {
+        "reason": entry.reason,
+        "where": entry.where,
+        "equation": dict(zip(("reference", "production"), entry.equation)) if entry.equation else None,
+        "outputs": list(entry.outputs),
+        "next_step": entry.next_step,
+    }
+
+
+def _number(value: float) -> float | str:
+    """JSON has no NaN and no infinity."""
+    return value if math.isfinite(value) else str(value)
+
+
+def _counterexample(found: Counterexample) -> dict[str, Any]:
+    return {
+        "input": found.description,
+        "calls": len(found.calls),
+        "gradient_layout": found.layout,
+        "replayed": found.replayed,
+        "at_kink": found.at_kink,
+        "error": found.error,
+        "gaps": [
+            {
+                "output": gap.result,
+                "index": list(gap.index),
+                "reference": _number(gap.reference),
+                "production": _number(gap.production),
+                "elements": gap.count,
+            }
+            for gap in found.gaps
+        ],
+    }

@@ -1,0 +1,180 @@
+"""The report as text. Everything is appended as plain text, so nothing of the user's is read as markup."""
+
+from __future__ import annotations
+
+import linecache
+import re
+import textwrap
+from collections.abc import Sequence
+
+from rich.text import Text
+
+from structeq.core.findings import Counterexample, Divergence, Gap, Imprecision, Obstacle
+from structeq.core.graph import GENERATOR
+from structeq.core.source import Site
+from structeq.report.result import Result
+
+_STYLES = {"equivalent": "bold green", "different": "bold red", "unknown": "bold yellow"}
+_LEVELS = {
+    "structural": "the same operations, rounding at the same points",
+    "algebraic": "equal over the real numbers",
+}
+_WIDTH = 110
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def headline(result: Result) -> str:
+    if result.level:
+        return f"({result.level}): {_LEVELS[result.level]}"
+    if result.verdict == "unknown":
+        return "neither proved nor refuted"
+    outputs = list(dict.fromkeys(name for entry in result.divergences for name in entry.outputs))
+    return f"in {listed(outputs)}" if outputs else ""
+
+
+def listed(names: Sequence[str], most: int = 6) -> str:
+    """Names, with those of repeated layers as one pattern."""
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        groups.setdefault(re.sub(r"(?<=\.)\d+(?=\.)", "*", name), []).append(name)
+    shown = [members[0] if len(members) == 1 else f"{pattern} ({len(members)})" for pattern, members in groups.items()]
+    return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")
+
+
+def render(result: Result) -> Text:
+    page = _Page()
+    page.add(result.verdict, _STYLES[result.verdict], end=" " if result.verdict != "unknown" else ": ")
+    page.add(headline(result), "bold")
+    for number, divergence in enumerate(result.divergences):
+        _divergence(page, divergence, is_first=number == 0)
+    if result.counterexample:
+        _counterexample(page, result.counterexample, result.circumstances)
+    for obstacle in result.obstacles:
+        _obstacle(page, obstacle)
+    for entry in result.numerics:
+        _imprecision(page, entry)
+    page.add("")
+    _scope(page, result)
+    page.text.rstrip()
+    return page.text
+
+
+class _Page:
+    def __init__(self) -> None:
+        self.text = Text()
+
+    def add(self, words: str, style: str = "", end: str = "\n") -> None:
+        self.text.append(_CONTROL.sub("?", words), style)
+        self.text.append(end)
+
+    def field(self, label: str, words: str, style: str = "") -> None:
+        self.add(f"{label:>12}  ", "cyan", end="")
+        lines = [
+            wrapped
+            for line in words.splitlines()
+            for wrapped in ([line] if line.startswith(" ") else textwrap.wrap(line, _WIDTH - 14, break_long_words=False, break_on_hyphens=False) or [""])
+        ]
+        self.add(("\n" + " " * 14).join(lines), style)
+
+    def excerpt(self, label: str, site: Site | None) -> None:
+        frame = site.frame if site else None
+        if site is None or frame is None:
+            return
+        context = [f"in {frame.function}", site.module, "autograd's backward of this line" if site.derived else site.phase]
+        if site.fused:
+            context.append(f"through the reference for {site.fused}")
+        self.field(label, f"{frame}  ({', '.join(dict.fromkeys(filter(None, context)))})")
+        lines = {n: linecache.getline(frame.file, n).rstrip() for n in (frame.line - 1, frame.line, frame.line + 1)}
+        numbers = [number for number, line in lines.items() if line.strip()]
+        indent = min((len(lines[n]) - len(lines[n].lstrip()) for n in numbers), default=0)
+        for number in numbers:
+            is_blamed = number == frame.line
+            self.add(f"{'>' if is_blamed else '':>13}{number:>5} | ", "bold" if is_blamed else "dim", end="")
+            self.add(lines[number][indent:], "bold" if is_blamed else "dim")
+        for caller in site.stack[site.stack.index(frame) + 1 :][:4]:
+            self.add(f"{'':14}called from {caller}, in {caller.function}", "dim")
+
+
+def _divergence(page: _Page, entry: Divergence, is_first: bool) -> None:
+    page.add("")
+    page.add("cause: " if is_first else "also possible: ", "bold red" if is_first else "bold", end="")
+    page.add(entry.problem + (f" (at {entry.repeats} places in the graph)" if entry.repeats > 1 else ""), "bold")
+    page.excerpt("production", entry.production)
+    page.excerpt("reference", entry.reference)
+    if entry.formulas:
+        page.field("expected", entry.formulas[0])
+        page.field("computed", entry.formulas[1])
+    if not is_first:
+        page.field("reaches", listed(entry.outputs))
+
+
+def _gap(gap: Gap) -> str:
+    if gap.result == GENERATOR:
+        return "the random generator ends in another state"
+    index = f"[{', '.join(map(str, gap.index))}]" if gap.index else ""
+    digits = 6 if f"{gap.reference:.3g}" != f"{gap.production:.3g}" else 10
+    values = f"{gap.reference:.{digits}g} in the reference, {gap.production:.{digits}g} in production"
+    return f"{gap.result}{index} is {values}" + (f" ({gap.count} of {gap.size} differ)" if gap.size > 1 else "")
+
+
+def _counterexample(page: _Page, found: Counterexample, circumstances: str) -> None:
+    page.add("")
+    page.add("counterexample: ", "bold", end="")
+    page.add(found.description + (f", when {circumstances}" if circumstances else ""))
+    if found.error:
+        page.field("raises", found.error)
+    if found.gaps:
+        more = [f"and {len(found.gaps) - 3} more"] if len(found.gaps) > 3 else []
+        page.field("gap", "\n".join([*map(_gap, found.gaps[:3]), *more]))
+    replay = "by running both programs" if found.replayed else "on the captured graphs only: the programs cannot run here"
+    page.field("confirmed", replay)
+    if found.at_kink:
+        page.field("kink", "the programs differ only exactly at a kink or a tie; --ignore-kinks waives this")
+
+
+def _obstacle(page: _Page, entry: Obstacle) -> None:
+    page.add("")
+    page.add("open: ", "bold yellow", end="")
+    page.add(entry.reason, "bold")
+    if entry.where:
+        page.field("at", entry.where)
+    if entry.equation:
+        page.field("reference", entry.equation[0])
+        page.field("production", entry.equation[1])
+    if entry.outputs:
+        page.field("reaches", listed(entry.outputs))
+    if entry.next_step:
+        page.field("next", entry.next_step)
+
+
+def _imprecision(page: _Page, entry: Imprecision) -> None:
+    page.add("")
+    page.add(f"{entry.kind}: ", "bold yellow", end="")
+    page.add(entry.problem, "bold")
+    if frame := entry.production.frame:
+        page.field("production", frame.excerpt())
+    if entry.instead:
+        frame = entry.reference.frame if entry.reference else None
+        page.field("reference", entry.instead + (f", at {frame.excerpt()}" if frame else ""))
+
+
+def _scope(page: _Page, result: Result) -> None:
+    inputs = [f"{v.name} {v.meta}" for v in result.variables if v.kind == "input"]
+    state = [variable for variable in result.variables if variable.kind != "input"]
+    shapes = ", ".join(inputs[:8]) + (f" and {len(inputs) - 8} more" if len(inputs) > 8 else "")
+    if state:
+        shapes += f"{'; ' if inputs else ''}{len(state)} parameters and buffers, {sum(v.meta.numel for v in state):,} elements"
+    page.field("shapes", shapes or "no tensor arguments")
+    if result.verdict == "equivalent":
+        page.field("compared", listed([name for name in result.compared if name != GENERATOR], 10) or "nothing")
+    elif proved := [name for name in result.proved if name != GENERATOR]:
+        page.field("proved", listed(proved, 10))
+    if result.compared and not result.gradients:
+        page.field("backward", "no backward was compared")
+    if result.samples:
+        page.field("samples", result.samples)
+    if result.verdict != "different":
+        for number, assumption in enumerate(result.assumptions):
+            page.field("" if number else "assuming", assumption)
+    for hint in result.hints:
+        page.field("hint", hint)

@@ -1,0 +1,78 @@
+"""Finding the user's line, call stack, module and pass for the op that is being recorded."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import CodeType, FrameType
+
+import torch
+
+from structeq.core import private, step
+from structeq.core.source import Frame, Phase, Site, is_users
+
+_MAX_DEPTH = 12
+
+
+class Provenance:
+    def __init__(self) -> None:
+        self.phase: Phase = "setup"
+        self._module_paths: dict[int, str] = {}
+        self._forward_sites: dict[int, Site] = {}
+        self._last_number, self._last_site = private.next_sequence_number() - 1, Site()
+        self._pinned: Site | None = None
+        self._stacks: dict[tuple[tuple[CodeType, int], ...], tuple[Frame, ...]] = {}
+
+    def name_modules(self, root: torch.nn.Module | None) -> None:
+        modules = root.named_modules() if root is not None else ()
+        self._module_paths = {id(module): path for path, module in modules}
+
+    @contextmanager
+    def inside_reference(self, fused: str) -> Iterator[None]:
+        """Ops of a registered reference belong to the line that called the fused op."""
+        outer = self._pinned
+        self._pinned = outer or self.site()._replace(fused=fused)
+        try:
+            yield
+        finally:
+            self._pinned = outer
+
+    def site(self) -> Site:
+        site = self._pinned or self._walk()
+        number = private.next_sequence_number() - 1
+        if number > self._last_number:
+            # Autograd numbers some nodes after their op has run, such as that of a write to a view.
+            for skipped in range(max(self._last_number + 1, number - 8), number):
+                self._forward_sites[skipped] = self._last_site
+            self._forward_sites[number], self._last_number = site, number
+        self._last_site = site
+        return site
+
+    def _walk(self) -> Site:
+        lines, module = [], None
+        frame: FrameType | None = sys._getframe(2)
+        while frame is not None and len(lines) < _MAX_DEPTH:
+            code = frame.f_code
+            if code is private.BACKWARD_ENTRY or code.co_filename == step.__file__:
+                break
+            if is_users(code.co_filename):
+                lines.append((code, frame.f_lineno))
+            if module is None and self._module_paths and code.co_argcount and _may_be_a_module_method(code):
+                module = self._module_paths.get(id(frame.f_locals.get("self")))
+            frame = frame.f_back
+        key = tuple(lines)
+        if key not in self._stacks:
+            self._stacks[key] = tuple(Frame(code.co_filename, line, code.co_name) for code, line in lines)
+        stack, number = self._stacks[key], private.running_sequence_number()
+        if number is None:
+            return Site(stack, module or "", self.phase)
+        forward = self._forward_sites.get(number, Site())
+        phase: Phase = "convert" if self.phase == "convert" else "backward"
+        if stack:
+            return Site(stack, forward.module if module is None else module, phase)
+        return forward._replace(phase=phase, derived=True)
+
+
+def _may_be_a_module_method(code: CodeType) -> bool:
+    return (code.co_name == "forward" or is_users(code.co_filename)) and code.co_varnames[0] == "self"

@@ -1,0 +1,444 @@
+"""The dispatch mode that turns a running program into functional nodes."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from structeq.core import private
+from structeq.core.evaluate import UNINITIALISED, constant_value, elements_in
+from structeq.core.graph import Meta, Node, Opaque, Table, Variable, ancestors
+from structeq.core.source import Site
+from structeq.core.strided import are_disjoint
+from structeq.errors import CaptureError
+from structeq.tracing import draws
+from structeq.tracing.memory import Memory, Window, box_of, fills, same_window
+from structeq.tracing.provenance import Provenance
+from structeq.tracing.rewrites import rewrite_for
+from structeq.tracing.schemas import Kind, NeedsData, OpInfo, infer, info_of
+from structeq.tracing.symbolic import Symbolic
+
+aten = torch.ops.aten
+
+_MAX_COMPUTED = 1 << 31  # elements, for a constant whose value the program asks for
+_MAX_COPIED = 1 << 22  # elements, for a real tensor that might change behind our back
+_REINTERPRETING = {aten.view.dtype, aten.view_as_real.default, aten.view_as_complex.default}
+_REINTERPRETING |= {aten._conj.default, aten._neg_view.default}
+_RESHAPES = {aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default}
+_ASSERTS = {aten._assert_async.default, aten._assert_async.msg}
+_rewrite_for = functools.cache(rewrite_for)
+
+
+class Recorder(private.DispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.provenance, self.draws = Provenance(), draws.Draws()
+        self.replacements: dict[private.Op, Callable[..., Any]] = {}  # fused ops that have a reference
+        self.requirements: list[Node] = []
+        self.refusal: CaptureError | None = None  # kept, in case the user's code catches it
+        self.elements_made = 0
+        self.real_gradients: list[tuple[torch.Tensor, torch.Tensor | None]] = []
+        self._real_windows: dict[int, tuple[torch.Tensor, Window]] = {}
+        self._real_memories: dict[int, Memory] = {}
+        self._site = Site()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind is not Symbolic and kind is not torch.Tensor for kind in types):
+            return NotImplemented  # a tensor subclass unwraps itself, and calls us again
+        try:
+            return self._dispatch(op, args, kwargs or {})
+        except CaptureError as error:
+            raise self.refuse(error) from None
+
+    def refuse(self, error: CaptureError) -> CaptureError:
+        if error.where is None and (frame := self.provenance.site().frame):
+            error.where = frame.excerpt()
+        self.refusal = self.refusal or error
+        return error
+
+    def _dispatch(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op.namespace == "profiler":
+            return op(*args, **kwargs)
+        if replacement := self.replacements.get(op) or _rewrite_for(op):
+            with self:
+                return replacement(*args, **kwargs)
+        info = info_of(op)
+        if info.kind is Kind.COMPOSITE:
+            with self:
+                return private.run_composite(op, args, kwargs)
+        self._site = self.provenance.site()
+        if "device" in kwargs or "pin_memory" in kwargs:
+            kwargs = {name: value for name, value in kwargs.items() if name not in ("device", "pin_memory")}
+            kwargs |= {"device": torch.device("cpu")} if op.namespace == "prims" else {}
+        if info.kind is Kind.VIEW:
+            return self._view(op, args, kwargs)
+        if info.kind is Kind.RESHAPING:
+            return self._reshape_in_place(op, info, args, kwargs)
+        if info.kind is Kind.MUTATING:
+            return self._mutate(op, info, args, kwargs)
+        if op in _ASSERTS:
+            return self.requirements.append(self._cast(self.read(args[0]), torch.bool))
+        return self._wrap(self._call(op, info, args, kwargs))
+
+    # Tensors and nodes.
+
+    def emit(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], meta: Any) -> Node:
+        return Node(op, args, kwargs, meta, self._site)
+
+    def window(self, tensor: torch.Tensor) -> Window:
+        if type(tensor) is Symbolic:
+            return tensor.window
+        if id(tensor) not in self._real_windows:
+            self._real_windows[id(tensor)] = tensor, self._lift(tensor)
+        return self._real_windows[id(tensor)][1]
+
+    def read(self, tensor: torch.Tensor) -> Node:
+        return self.window(tensor).read(self.emit)
+
+    def write(self, tensor: torch.Tensor, value: Node) -> None:
+        window = self.window(tensor)
+        if value.meta.shape != window.meta.shape:
+            shape = window.meta.shape
+            if value.meta.numel == window.meta.numel:
+                value = self.emit(aten.reshape.default, (value, list(shape)), {}, value.meta._replace(shape=shape))
+            else:
+                value = self.emit(aten.expand.default, (value, list(shape)), {}, value.meta._replace(shape=shape))
+        window.write(self._cast(value, window.meta.dtype), self.emit)
+
+    def tensor(self, node: Node, meta: Meta | None = None) -> Symbolic:
+        """A tensor in memory of its own that holds the node's value."""
+        return Symbolic.over(Window.fresh(node, meta or node.meta))
+
+    def written_value(self, tensor: torch.Tensor) -> Node | None:
+        """The value of the tensor's memory. None for a real tensor that has not been written."""
+        if type(tensor) is Symbolic:
+            return tensor.window.memory.node
+        memory = self._real_memories.get(private.storage_identity(tensor)) if tensor.layout == torch.strided else None
+        return memory.node if memory and memory.version else None
+
+    def leave_site(self) -> None:
+        """What is emitted from now until the next op belongs to no line of the user's."""
+        self._site = Site(phase=self.provenance.phase)
+
+    def forget_real_tensors(self) -> None:
+        for tensor, gradient in self.real_gradients:
+            tensor.grad = gradient
+        self.real_gradients, self._real_windows, self._real_memories = [], {}, {}
+
+    def _lift(self, tensor: torch.Tensor) -> Window:
+        """A real tensor is a table. Writes to it are recorded, and never reach it."""
+        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+            raise CaptureError("sparse, nested and quantized tensors cannot be captured")
+        with private.outside_modes():
+            if tensor.requires_grad and tensor.is_leaf:
+                self.real_gradients.append((tensor, tensor.grad))
+                tensor.grad = None
+            meta, storage = Meta.of(tensor), private.storage_identity(tensor)
+            memory = self._real_memories.get(storage)
+            if memory is None or memory.layout.dtype != meta.dtype:
+                size = tensor.untyped_storage().nbytes() // tensor.element_size()
+                whole = tensor.detach() if fills(meta, size) else tensor.detach().as_strided([size], [1], 0)
+                table = Table(whole.clone() if size <= _MAX_COPIED else whole)
+                node = self.emit(table, (), {}, Meta.of(whole))
+                memory = self._real_memories[storage] = Memory(node, node.meta)
+        return Window(memory, meta, None)
+
+    def _cast(self, node: Node, dtype: torch.dtype) -> Node:
+        if node.meta.dtype == dtype:
+            return node
+        return self.emit(aten._to_copy.default, (node,), {"dtype": dtype}, node.meta._replace(dtype=dtype))
+
+    def _arguments(self, values: Any, part: Callable[[torch.Tensor], Any]) -> Any:
+        if isinstance(values, torch.Tensor):
+            return part(values)
+        if isinstance(values, list | tuple):
+            return (tuple if type(values) is tuple else list)([self._arguments(value, part) for value in values])
+        if type(values) is dict:
+            return {name: self._arguments(value, part) for name, value in values.items()}
+        return values
+
+    def _infer(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            return infer(op, *self._arguments((args, kwargs), lambda tensor: self.window(tensor).meta))
+        except (RuntimeError, NotImplementedError) as error:
+            if info_of(op).is_library and ("fake" in str(error).lower() or isinstance(error, private.NO_SHAPE_RULE)):
+                raise CaptureError(
+                    f"{op.overloadpacket} has neither a reference nor a fake implementation",
+                    fix=registration_stub(op),
+                ) from None
+            raise
+
+    def _unpack(self, node: Node, meta: Any) -> Any:
+        """One node for each tensor that an op returns."""
+        if isinstance(meta, Meta):
+            return node
+        if not isinstance(meta, list | tuple):
+            return meta
+        items = (self.emit(operator.getitem, (node, index), {}, item) for index, item in enumerate(meta))
+        return type(meta)([self._unpack(item, item.meta) for item in items])
+
+    def _wrap(self, result: Any) -> Any:
+        if type(result) is Node:
+            self.elements_made += result.meta.numel
+            return self.tensor(result)
+        return type(result)(map(self._wrap, result)) if isinstance(result, list | tuple) else result
+
+    # The kinds of op.
+
+    def _call(self, op: private.Op, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            meta = self._infer(op, args, kwargs)
+        except NeedsData:
+            return self._compute(op, args, kwargs)
+        node_args, node_kwargs = self._arguments((args, kwargs), self.read)
+        target: Any = op
+        if info.is_library:
+            target = Opaque(op, private.implementation_of(op))
+            node_args, node_kwargs = self._arguments((args, kwargs), self._read_with_strides)
+        elif info.is_random and draws.really_draws(op, node_args, node_kwargs):
+            return self._draw(op, node_args, node_kwargs, meta)
+        elif op in UNINITIALISED:
+            return self._blank(meta)
+        return self._unpack(self.emit(target, node_args, node_kwargs, meta), meta)
+
+    def _blank(self, meta: Meta) -> Node:
+        return self.emit(aten.empty_strided.default, (list(meta.shape), list(meta.strides)), {"dtype": meta.dtype}, meta)
+
+    def _read_with_strides(self, tensor: torch.Tensor) -> Node:
+        """A kernel that we cannot see may read strides, so its argument's node states them."""
+        node, meta = self.read(tensor), self.window(tensor).meta
+        return node if node.meta.strides == meta.strides else self.emit(aten.alias.default, (node,), {}, meta)
+
+    def _draw(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any], meta: Any) -> Any:
+        if draws.takes_template(op):
+            args = (self._blank(meta), *args[1:])
+        draw = self.draws.draw(op, args, kwargs, meta)
+        node = self.emit(draw, args, kwargs | ({"generator": None} if "generator" in kwargs else {}), meta)
+        self.draws.nodes.append(node)
+        return self._unpack(node, meta)
+
+    def _compute(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run an op that needs data, which is possible where its arguments are constants."""
+        use = "a Python number or branch" if op is aten._local_scalar_dense.default else str(op.overloadpacket)
+        args, kwargs = self._arguments((args, kwargs), lambda tensor: self.value_of(tensor, use))
+        with private.outside_modes():
+            result = op(*args, **kwargs)
+        return self._arguments(result, lambda value: self.emit(Table(value), (), {}, Meta.of(value)))
+
+    def _view(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        base = self.window(args[0])
+        if op is aten.detach.default or op is aten.alias.default or op is aten.lift_fresh.default:
+            node = base.read(self.emit)
+            return Symbolic.over(Window(base.memory, base.meta, node, base.replay))
+        windows = self._windows(base, op, args, kwargs)
+        return Symbolic.over(windows) if isinstance(windows, Window) else [Symbolic.over(w) for w in windows]
+
+    def _windows(self, base: Window, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op is aten.as_strided.default:
+            return self._strided_window(base, *args[1:], **kwargs)
+        meta = self._infer(op, args, kwargs)
+        if op in _RESHAPES:  # the graph promises values, not strides, and `reshape` is valid for any
+            op, args = aten.reshape.default, args[:2]
+
+        def replay() -> Any:
+            return self._unpack(self.emit(op, (base.read(self.emit), *args[1:]), kwargs, meta), meta)
+
+        needs_replay = base.replay is not None or op in _REINTERPRETING
+        if isinstance(meta, Meta):
+            return Window(base.memory, meta, replay(), replay if needs_replay else None)
+        return [
+            Window(base.memory, node.meta, node, functools.partial(lambda i: replay()[i], index) if needs_replay else None)
+            for index, node in enumerate(replay())
+        ]
+
+    def _strided_window(
+        self, base: Window, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
+    ) -> Window:
+        offset = base.meta.offset if storage_offset is None else storage_offset
+        meta = Meta(tuple(size), tuple(stride), offset, base.meta.dtype)
+        if base.replay:
+            raise CaptureError("as_strided on a view of another dtype cannot be captured")
+        if meta.span > base.memory.size or min(stride, default=0) < 0:
+            raise RuntimeError(f"as_strided: {meta} with strides {list(stride)} is out of bounds for its storage")
+        window = Window(base.memory, meta, None)
+        window.read(self.emit)
+        return window
+
+    def _reshape_in_place(self, op: private.Op, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tensor, name = args[0], op.overloadpacket.__name__
+        if name == "detach_":
+            return tensor
+        if name in ("resize_", "resize_as_"):
+            self._resize(tensor, self._infer(op, args, kwargs))
+        elif info.twin is not None and info_of(info.twin).kind is Kind.VIEW:
+            self._retarget(tensor, self._windows(self.window(tensor), info.twin, args, kwargs))
+        else:
+            raise CaptureError(f"Tensor.{name} swaps a tensor's memory, which cannot be captured", fix="use copy_")
+        return tensor
+
+    def _resize(self, tensor: torch.Tensor, meta: Meta) -> None:
+        window = self.window(tensor)
+        if meta.span <= window.memory.size:
+            self._retarget(tensor, Window(window.memory, meta, None))
+        elif window.memory.size == 0:
+            self._retarget(tensor, Window.fresh(self._blank(meta), meta))
+        else:
+            raise CaptureError("growing a tensor in place cannot be captured", fix="allocate it at its final size")
+
+    def _retarget(self, tensor: torch.Tensor, window: Window) -> None:
+        if type(tensor) is not Symbolic:
+            raise CaptureError("changing the shape of a captured tensor in place cannot be captured")
+        private.set_layout(tensor, window.meta.shape, window.meta.strides, window.meta.offset, window.meta.span)
+        tensor.window = window
+
+    def _mutate(self, op: private.Op, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        named = dict(zip(info.names, args)) | kwargs
+        targets = [named.get(name) for name in info.written]
+        self._check_overlap(op, named, info)
+        if info.twin is None:
+            return self._mutate_opaquely(op, info, args, kwargs, targets)
+        if op is aten.copy_.default:
+            self._infer(op, args, kwargs)
+            self.write(args[0], self._broadcast(self.read(args[1]), args[0]))
+        elif info.is_out:
+            self._write_out(info, args, {k: v for k, v in kwargs.items() if k not in info.written}, targets)
+        else:
+            self._write_in_place(op, info.twin, args, kwargs)
+        return _returned(op, targets)
+
+    def _broadcast(self, node: Node, like: torch.Tensor) -> Node:
+        if node.meta.numel == like.numel():
+            return node
+        shape = [1] * (like.dim() - len(node.meta.shape)) + list(node.meta.shape[-like.dim() :])
+        return self.emit(aten.reshape.default, (node, shape), {}, Meta.contiguous(shape, node.meta.dtype))
+
+    def _write_in_place(self, op: private.Op, twin: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        target = args[0]
+        if op in (aten.bernoulli_.float, aten.uniform_.default):  # these fill memory in order
+            order = sorted(range(target.dim()), key=lambda axis: -target.stride(axis))
+            target = self._view(aten.permute.default, (target, order), {}) if order != sorted(order) else target
+        if op is aten.bernoulli_.float and len(args) == 1:
+            args = (*args, 0.5)
+        with self:
+            result = twin(target, *args[1:], **kwargs)
+        if result.shape != target.shape or not torch.can_cast(result.dtype, target.dtype):
+            raise RuntimeError(f"{op}: a result of {Meta.of(result)} cannot be written to {Meta.of(target)}")
+        self.write(target, self.read(result))
+
+    def _write_out(self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any], targets: list[Any]) -> None:
+        assert info.twin is not None
+        if "dtype" in info_of(info.twin).names and kwargs.get("dtype") is None and len(targets) == 1:
+            if targets[0].is_floating_point() or not any(isinstance(argument, torch.Tensor) for argument in args):
+                kwargs = kwargs | {"dtype": targets[0].dtype}
+        with self:
+            results = info.twin(*args, **kwargs)
+        for target, result in zip(private.tree_leaves(targets), private.tree_leaves(results), strict=True):
+            if target.shape != result.shape:
+                self._resize(target, Meta.of(result)._replace(dtype=target.dtype, offset=target.storage_offset()))
+            self.write(target, self.read(result))
+
+    def _mutate_opaquely(
+        self, op: private.Op, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any], targets: list[Any]
+    ) -> Any:
+        if op.namespace in ("c10d", "_c10d_functional") or (info.is_random and draws.really_draws(op, args, kwargs)):
+            raise CaptureError(f"{op.overloadpacket} cannot be captured")
+        returned = self._infer(op, args, kwargs)
+        meta = (returned, self._arguments(targets, lambda tensor: self.window(tensor).meta))
+        target = Opaque(op, private.implementation_of(op), info.written)
+        results, written = self._unpack(self.emit(target, *self._arguments((args, kwargs), self._read_with_strides), meta), meta)
+        for tensor, node in zip(private.tree_leaves(targets), private.tree_leaves(written)):
+            if tensor is not None:
+                self.write(tensor, node)
+        returns = private.schema(op).returns
+        return _returned(op, targets) if returns and returns[0].alias_info else self._wrap(results)
+
+    def _check_overlap(self, op: private.Op, named: dict[str, Any], info: OpInfo) -> None:
+        """Where an op reads what it is writing, the result depends on the kernel's order of work."""
+        windows = [
+            (name, self.window(leaf))
+            for name, value in named.items()
+            for leaf in (value if isinstance(value, list | tuple) else [value])
+            if isinstance(leaf, torch.Tensor)
+        ]
+        twin = info.twin
+        is_elementwise = twin is not None and (torch.Tag.pointwise in twin.tags or twin in _ELEMENTWISE)
+        for position, (name, written) in enumerate(windows):
+            if name not in info.written:
+                continue
+            if any(size > 1 and not stride for size, stride in zip(written.meta.shape, written.meta.strides)):
+                if op.overloadpacket not in (aten.fill_, aten.zero_) and written.meta.numel:
+                    raise RuntimeError(f"{op}: more than one element of the written-to tensor is one memory location")
+            for other_position, (other_name, other) in enumerate(windows):
+                if other_position == position or other.memory is not written.memory:
+                    continue
+                if same_window(other.meta, written.meta) and (is_elementwise or (info.is_out and other_name == "self" and twin in _ACCUMULATING)):
+                    continue
+                if not are_disjoint(box_of(written.meta), box_of(other.meta)):
+                    raise CaptureError(
+                        f"{op.overloadpacket} writes `{name}` while it reads the same memory as `{other_name}`",
+                        fix="clone one of the two",
+                    )
+
+    # What `observed_tensors` calls.
+
+    def value_of(self, tensor: torch.Tensor, use: str) -> torch.Tensor:
+        node = self.read(tensor)
+        if node.varies:
+            fix = "use tensor operations such as torch.where, or register a reference for the function that does this"
+            raise self.refuse(NeedsData(f"{use} depends on a tensor's data, which a graph cannot follow", fix=fix))
+        if elements_in(ancestors([node])) > _MAX_COMPUTED:
+            raise self.refuse(NeedsData(f"{use} needs the value of a constant that is too large to compute"))
+        return constant_value(node)
+
+    def python_scalar(self, tensor: torch.Tensor) -> Any:
+        value = self.value_of(tensor, "Tensor.item()")
+        with private.outside_modes():
+            return value.item()
+
+    def rebind(self, tensor: torch.Tensor, source: torch.Tensor) -> None:
+        window = self.window(source)
+        if self.window(tensor).memory is window.memory and same_window(self.window(tensor).meta, window.meta):
+            return  # `t.data += v` assigns the tensor to itself
+        if self.provenance.phase != "setup" or type(tensor) is not Symbolic:
+            message = "`tensor.data = value` changes a tensor behind autograd's back, and cannot be captured"
+            raise self.refuse(CaptureError(message, fix="use `tensor.data.copy_(value)`"))
+        private.set_data(tensor, Symbolic.over(window))
+        tensor.window = Window(window.memory, window.meta, window.read(self.emit), window.replay)
+
+
+_ELEMENTWISE = {aten.copy.default, aten.masked_fill.Scalar, aten.masked_fill.Tensor, aten.floor_divide.default}
+_ELEMENTWISE |= {aten._softmax.default, aten._log_softmax.default, aten.cumsum.default, aten.gelu.default}
+_ACCUMULATING = {aten.addmm.default, aten.baddbmm.default, aten.addmv.default, aten.index_add.default}
+
+
+def _returned(op: private.Op, targets: list[Any]) -> Any:
+    count = len(private.schema(op).returns)
+    return None if count == 0 else targets[0] if count == 1 else tuple(targets)
+
+
+def registration_stub(op: private.Op) -> str:
+    names = ", ".join(parameter.name for parameter in private.schema(op).arguments)
+    return (
+        f"say what it computes, in plain PyTorch:\n\n    @structeq.reference_for(torch.ops.{op.overloadpacket})\n"
+        f"    def _({names}):\n        ..."
+    )
+
+
+def trace_function(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[list[Node], Any]:
+    """Record a function whose tensor arguments are given as `Meta`s. Returns their nodes, and its results'."""
+    recorder, leaves = Recorder(), []
+
+    def stand_in(value: Any) -> Any:
+        if isinstance(value, Meta):
+            leaves.append(Node(Variable("argument", "input", value), (), {}, value, Site()))
+            return recorder.tensor(leaves[-1])
+        return type(value)(map(stand_in, value)) if type(value) in (list, tuple) else value
+
+    args, kwargs = stand_in(args), {name: stand_in(value) for name, value in kwargs.items()}
+    with private.outside_modes(), torch.no_grad(), recorder:
+        results = function(*args, **kwargs)
+    return leaves, recorder._arguments(results, recorder.read)

@@ -1,0 +1,65 @@
+"""Ops that are recorded as other ops, because their schema hides a write or bundles many calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from structeq.core import private
+from structeq.tracing.schemas import with_defaults
+
+aten = torch.ops.aten
+
+
+def rewrite_for(op: private.Op) -> Callable[..., Any] | None:
+    name = op.overloadpacket.__name__
+    if op.namespace != "aten":
+        return None
+    if op in (aten.native_batch_norm.default, aten._native_batch_norm_legit.default):
+        return _batch_norm
+    if op is aten._batch_norm_with_update.default:
+        return _batch_norm_with_update
+    if name.startswith("_foreach_") and "out" not in op.name().rpartition(".")[2]:
+        return lambda *args, **kwargs: _one_by_one(op, name.removeprefix("_foreach_"), args, kwargs)
+    return None
+
+
+def _batch_norm(x: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, momentum: float, eps: float) -> Any:
+    if mean is None:
+        return aten._native_batch_norm_legit.no_stats(x, weight, bias, training, momentum, eps)
+    if not training:
+        return aten._native_batch_norm_legit_no_training(x, weight, bias, mean, var, momentum, eps)
+    *results, new_mean, new_var = aten._native_batch_norm_legit_functional(x, weight, bias, mean, var, True, momentum, eps)
+    mean.copy_(new_mean)
+    var.copy_(new_var)
+    return tuple(results)
+
+
+def _batch_norm_with_update(x: Any, weight: Any, bias: Any, mean: Any, var: Any, momentum: float, eps: float) -> Any:
+    return *_batch_norm(x, weight, bias, mean, var, True, momentum, eps), x.new_empty(0, dtype=torch.uint8)
+
+
+_FOREACH_METHODS = {"maximum": "clamp_min", "minimum": "clamp_max", "maximum_": "clamp_min_", "minimum_": "clamp_max_"}
+
+
+def _one_by_one(op: private.Op, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    positional, keywords = with_defaults(op, args, kwargs)
+    count = next(len(argument) for argument in positional if isinstance(argument, list | tuple))
+    if method.startswith("addc") and isinstance(positional[3], torch.Tensor):
+        positional[3] = positional[3].tolist()
+    results = []
+    for index in range(count):
+        first, *rest = (argument[index] if isinstance(argument, list | tuple) else argument for argument in positional)
+        if method == "norm":
+            results.append(torch.linalg.vector_norm(first, rest[0], dtype=rest[1]))
+        elif method == "powsum":
+            results.append(first.to(rest[1] or first.dtype).abs().pow(rest[0]).sum())
+        elif method.startswith("addc"):
+            results.append(getattr(first, method)(rest[0], rest[1], value=rest[2]))
+        elif method == "pow":
+            results.append(torch.pow(first, rest[0]))
+        else:
+            results.append(getattr(first, _FOREACH_METHODS.get(method, method))(*rest, **keywords))
+    return None if method.endswith("_") else results

@@ -1,0 +1,278 @@
+"""Tracing both programs against one set of variables."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+import torch
+
+from structeq.core import private
+from structeq.core.graph import GENERATOR, Graph, Meta, Node, Variable, ancestors
+from structeq.core.options import Options
+from structeq.core.program import BUILD_SEED, Inputs, Instance, Program, running_users_code
+from structeq.core.references import Registration
+from structeq.core.settings import seed_generators
+from structeq.core.snapshot import Snapshot
+from structeq.core.source import Phase, Site
+from structeq.core.step import Layout, Outcome, Signature, convert, expected_finals, final_name, matches_any, run_step, with_layout
+from structeq.errors import CaptureError, LoadError, ProgramError
+from structeq.tracing.fused import References
+from structeq.tracing.hidden import HiddenState
+from structeq.tracing.memory import Memory
+from structeq.tracing.recorder import Recorder
+from structeq.tracing.symbolic import observed_tensors
+from structeq.tracing.variables import declare_signature, pair_state, recipe_digest, value_digest
+
+aten = torch.ops.aten
+T = TypeVar("T")
+
+_MAX_ALLOCATED = 1 << 28  # elements, for a constructor that has to run on real tensors
+
+
+@dataclass
+class Variant:
+    """Another way in which the program may be called, which must agree too."""
+
+    description: str
+    graph: Graph
+    layout: Layout = "contiguous"
+    calls: int = 1
+
+
+@dataclass
+class Trace:
+    graph: Graph  # holds outputs and gradients; `Tracer.align` adds final values
+    outcome: Outcome
+    finals: dict[str, Node]
+    changed: set[str]  # the names in `finals` that the program wrote
+    aliases: set[tuple[str, str]]
+    references: list[Registration]
+    variants: list[Variant] = field(default_factory=list)
+    drifting_state: list[str] = field(default_factory=list)  # hidden state that changes at every call
+    assumptions: list[str] = field(default_factory=list)
+
+
+class Tracer:
+    """Also the `World` in which traced steps run."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._recorder = Recorder()
+        self._leaves: dict[Variable, Node] = {}
+        self._layout: Layout = "contiguous"
+        self._signature: Signature
+        self._generator: Node
+
+    @contextmanager
+    def _recording(self, program: Program) -> Iterator[None]:
+        recorder = self._recorder
+        recorder.refusal = None
+        with ExitStack() as stack:
+            stack.enter_context(program.environment())
+            stack.enter_context(private.eager_compiler())
+            stack.enter_context(observed_tensors(recorder))
+            stack.callback(recorder.forget_real_tensors)
+            stack.enter_context(recorder)
+            try:
+                yield
+            except ProgramError:
+                if recorder.refusal is None:
+                    raise
+            if recorder.refusal is not None:
+                raise recorder.refusal
+
+    def _set_up(self, program: Program, make: Callable[[], T]) -> T:
+        """Run a constructor without allocating. One that cannot be traced runs for real, if it is small."""
+        self.enter("setup")
+        self._recorder.elements_made = 0
+        try:
+            with self._recording(program):
+                return make()
+        except (CaptureError, ProgramError):
+            if self._recorder.elements_made > _MAX_ALLOCATED:
+                raise
+        with program.environment():
+            return make()
+
+    def build(self, program: Program) -> Instance:
+        return self._set_up(program, lambda: program.build(self._options.evaluation_mode))
+
+    def signature(self, reference: Instance, inputs: Inputs) -> Signature:
+        def make_inputs() -> Any:
+            seed_generators(BUILD_SEED + 1)
+            with running_users_code("get_inputs"):
+                return inputs.make()
+
+        examples = self._set_up(reference.program, make_inputs)
+        if not isinstance(examples, list | tuple):
+            raise LoadError(
+                f"get_inputs() returned a {type(examples).__name__}", fix="return a list of the program's arguments"
+            )
+        with self._recording(reference.program):
+            return declare_signature(self._recorder, reference, examples, inputs.ranges, self._options)
+
+    def paired(self, production: Instance, signature: Signature) -> Signature:
+        self.enter("setup")
+        with self._recording(production.program):
+            if production.program.hooks.convert_state_dict:
+                _, state = convert(production, signature, {v: self.tensor_for(v) for v in signature.variables})
+                return dataclasses.replace(signature, pairing=dict.fromkeys(state, ""))
+            return pair_state(self._recorder, production, signature)
+
+    def trace(self, instance: Instance, signature: Signature) -> Trace:
+        """The first call's graph, and the variants that production's code makes necessary."""
+        self._signature = signature
+        trace = self._trace_calls(instance, "contiguous")
+        runs_own_backward = any(n.site.phase == "backward" and not n.site.derived for n in trace.graph.nodes if n.site.stack)
+        if instance.program.role == "production" and instance.form == "autograd" and runs_own_backward:
+            for layout in _other_layouts(signature):
+                try:
+                    graph = self._trace_calls(instance, layout).graph
+                except ProgramError as error:
+                    trace.assumptions.append(
+                        f"output gradients never arrive {layout}: production's backward then raises, at {error.where}"
+                    )
+                else:
+                    trace.variants.append(Variant(f"output gradients arrive {layout}", graph, layout))
+        return trace
+
+    def _trace_calls(self, instance: Instance, layout: Layout) -> Trace:
+        """Trace one call. If it leaves state behind, trace the next too, with that state unknown."""
+        self._layout = layout
+        bound = self._signature.pairing if instance.program.role == "production" else self._signature.state
+        with self._recording(instance.program), HiddenState(self._recorder, instance, bound) as hidden:
+            trace = self._trace_call(instance, hidden)
+            if hidden.advance():
+                hidden.forget_values()
+                later = self._trace_call(instance, hidden)
+                trace.drifting_state = hidden.advance()
+                trace.variants.append(Variant("a later call", later.graph, calls=2))
+                trace.changed |= later.changed
+        return trace
+
+    def _trace_call(self, instance: Instance, hidden: HiddenState) -> Trace:
+        recorder, references = self._recorder, References(self._recorder)
+        recorder.provenance.name_modules(instance.module)
+        recorder.requirements = []
+        with references.installed():
+            outcome = run_step(instance, self._signature, self)
+        results = {name: recorder.read(t) for name, t in outcome.outputs.items() if isinstance(t, torch.Tensor)}
+        for name, gradient in outcome.gradients.items():
+            meta = self._signature.named_variables[name].meta
+            results[f"{name}.grad"] = zeros(meta) if gradient is None else recorder.read(gradient.to(meta.dtype))
+        results |= {name: recorder.read(outcome.returned[name]) for name in outcome.misfits}
+        results |= hidden.gradients()
+        results[GENERATOR] = self._generator
+        finals = {name: recorder.read(tensor) for name, tensor in outcome.finals.items()}
+        changed = {name for name, node in finals.items() if node is not recorder.read(outcome.initials[name])}
+        results |= {final_name(name): finals[name] for name in finals if name in changed}
+        graph = Graph(results, list(recorder.requirements))
+        return Trace(graph, outcome, finals, changed, self._aliases(outcome), list(references.used))
+
+    def _aliases(self, outcome: Outcome) -> set[tuple[str, str]]:
+        sharing: dict[Memory, list[str]] = {}
+        for name, tensor in (outcome.given | outcome.returned).items():
+            if isinstance(tensor, torch.Tensor):
+                sharing.setdefault(self._recorder.window(tensor).memory, []).append(name)
+        pairs = (pair for names in sharing.values() for pair in itertools.pairwise(names))
+        return {(first, second) for first, second in pairs if second in outcome.returned}
+
+    def align(self, reference: Trace, production: Trace, instance: Instance) -> None:
+        """Make both sides' graphs hold the same final values, in production's layout."""
+        signature, recorder = self._signature, self._recorder
+        initials = {name: recorder.read(tensor) for name, tensor in production.outcome.initials.items()}
+        written = {signature.named_variables[name] for name in reference.changed}
+        sources = {name: {n.op for n in ancestors([node])} for name, node in initials.items()} if written else {}
+        affected = [name for name in sources if written & sources[name]]
+        overwritten = [name for name in production.changed if not matches_any(name, instance.program.hooks.donated)]
+        compared = [name for name in initials if name in affected or name in overwritten]
+        lost = {v.name: self.leaf(v) for v in signature.variables if v in written.difference(*sources.values())}
+
+        for variant in (production, *production.variants):
+            own = _split_off_finals(variant.graph)
+            finals = {name: own.get(name, initials[name]) for name in compared} | lost
+            variant.graph = _with_finals(variant.graph, finals)
+        for variant in (reference, *reference.variants):
+            own = _split_off_finals(variant.graph)
+            finals = {name: initials[name] for name in compared} | {name: own.get(name, lost[name]) for name in lost}
+            if affected:
+                self.enter("convert")
+                with self._recording(instance.program), References(recorder).installed():
+                    values = {n: recorder.tensor(own.get(n, node)) for n, node in reference.finals.items()}
+                    expected = expected_finals(instance, signature, values)
+                    finals |= {name: recorder.read(expected[name].to(initials[name].meta.dtype)) for name in affected}
+            variant.graph = _with_finals(variant.graph, finals)
+
+    def with_expanded_cotangents(self, graph: Graph) -> Graph:
+        """The graph for output gradients that are one value throughout, as those of `output.sum()` are."""
+        replacements = {}
+        for variable in self._signature.cotangents.values():
+            leaf, meta = self.leaf(variable), variable.meta
+            if meta.numel > 1:
+                corner = Node(aten.as_strided.default, (leaf, [], [], 0), {}, Meta((), (), 0, meta.dtype), Site())
+                replacements[leaf] = Node(aten.expand.default, (corner, list(meta.shape)), {}, meta, Site())
+        return graph.replacing(replacements)
+
+    def leaf(self, variable: Variable) -> Node:
+        if variable not in self._leaves:
+            self._leaves[variable] = Node(variable, (), {}, variable.meta, Site())
+        return self._leaves[variable]
+
+    # The `World` protocol.
+
+    def tensor_for(self, variable: Variable) -> torch.Tensor:
+        node, meta = self.leaf(variable), variable.meta
+        if not any(size > 1 and not stride for size, stride in zip(meta.shape, meta.strides)):
+            return self._recorder.tensor(node)
+        tensor: torch.Tensor = self._recorder.tensor(node, Meta.contiguous(meta.shape, meta.dtype))
+        corner = tensor[tuple(slice(None) if stride else slice(1) for stride in meta.strides)]
+        return self.copy(corner.contiguous().expand(meta.shape))
+
+    def cotangent_for(self, variable: Variable) -> torch.Tensor:
+        if self._signature.loss_only:
+            return torch.ones(variable.meta.shape, dtype=variable.meta.dtype)
+        return with_layout(self.tensor_for(variable), self._layout)
+
+    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._recorder.tensor(self._recorder.read(tensor), Meta.of(tensor)._replace(offset=0))
+
+    def assign(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
+        self._recorder.write(tensor, self._recorder.read(value))
+        tensor.grad = None
+
+    def enter(self, phase: Phase) -> None:
+        self._recorder.provenance.phase = phase
+        self._recorder.leave_site()
+
+    def before_call(self) -> None:
+        self._recorder.draws.start_call()
+
+    def after_call(self) -> None:
+        draws = self._recorder.draws
+        meta = Meta.contiguous([0], torch.uint8)
+        self._generator = Node(draws.position(), draws.nodes, {}, meta, draws.nodes[-1].site if draws.nodes else Site())
+
+
+def _split_off_finals(graph: Graph) -> dict[str, Node]:
+    suffix = final_name("")
+    return {name.removesuffix(suffix): node for name, node in graph.results.items() if name.endswith(suffix)}
+
+
+def _with_finals(graph: Graph, finals: dict[str, Node]) -> Graph:
+    results = {name: node for name, node in graph.results.items() if not name.endswith(final_name(""))}
+    return Graph(results | {final_name(name): node for name, node in finals.items()}, graph.requirements)
+
+
+def zeros(meta: Meta) -> Node:
+    return Node(aten.zeros.default, (list(meta.shape),), {"dtype": meta.dtype}, meta, Site(phase="backward"))
+
+
+def _other_layouts(signature: Signature) -> list[Layout]:
+    axes = [sum(size > 1 for size in variable.meta.shape) for variable in signature.cotangents.values()]
+    layouts: list[Layout] = ["expanded", "transposed"]
+    return layouts[: max(axes, default=0)]
