@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import random
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +30,12 @@ _SELECTING = frozenset(
     """.split()
 )
 _EXACT_ON_A_GRID = frozenset("add sub rsub mul div mm bmm addmm sum mean pow dot convolution addcmul".split())
+_SUMMING = frozenset(
+    """
+    sum mean cumsum _softmax_backward_data _log_softmax_backward_data native_layer_norm_backward
+    native_group_norm_backward native_batch_norm_backward _scaled_dot_product_flash_attention_for_cpu_backward
+    """.split()
+)
 _GROWING = frozenset("exp exp2 expm1 sinh cosh mul pow mm bmm sum addmm prod".split())
 _VANISHING = frozenset("exp exp2 _softmax sigmoid erfc softplus".split())
 
@@ -52,11 +59,14 @@ class Noise:
     def constant(self, value: float) -> float:
         return value if (value * 4096) % 1 == 0 or value != value else value * self.factor(abs(value), CONSTANT_SLACK)
 
-    def tensor(self, value: torch.Tensor, slack: float, spare_exact: bool) -> torch.Tensor:
-        """The nudge depends on the element's magnitude alone, so that ties stay ties."""
-        bits = value.abs().contiguous().view(torch.int64)
+    def tensor(
+        self, value: torch.Tensor, slack: float, spare_exact: bool, terms: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """A sum is nudged in proportion to its `terms`. The nudge depends on magnitudes alone, so ties stay ties."""
+        size = value if terms is None else torch.where(value < 0, -terms, terms)
+        bits = size.abs().contiguous().view(torch.int64)
         mixed = (bits ^ (bits >> 29)) * (0x5851F42D4C957F2D + 2 * self.seed * 0x1F123BB5)
-        nudged = value * (1 + slack * ((mixed >> 40).to(torch.float64) / 2**23))
+        nudged = value + size.nan_to_num(0, 0, 0) * slack * ((mixed >> 40).to(torch.float64) / 2**23)
         return torch.where(value.float().double() == value, value, nudged) if spare_exact else nudged
 
 
@@ -96,6 +106,7 @@ class Float64(private.DispatchMode):
             return widened(value) if isinstance(value, torch.dtype) else value
 
         args, kwargs = prepare(args), {key: prepare(value) for key, value in (kwargs or {}).items()}
+        terms = _size_of_terms(name, args) if nudges else None
         result = _scaled_mm(*args, **kwargs) if op is aten._scaled_mm.default else op(*args, **kwargs)
         if op in UNINITIALISED:
             return poison_(result)
@@ -106,7 +117,8 @@ class Float64(private.DispatchMode):
             slack = self.noise.result_slack if op.namespace in ("aten", "prims") else CONSTANT_SLACK
             for value in result if isinstance(result, tuple | list) else (result,):
                 if isinstance(value, torch.Tensor) and value.dtype == torch.float64 and 0 not in value.stride():
-                    value.copy_(self.noise.tensor(value, slack, is_exact))
+                    size = None if terms is None else torch.maximum(terms, value.abs())
+                    value.copy_(self.noise.tensor(value, slack, is_exact, size))
         return result
 
     def _watch_range(self, name: str, args: Any, result: Any) -> None:
@@ -122,6 +134,18 @@ class Float64(private.DispatchMode):
         if name in _VANISHING:
             vanished = result.abs() < 1e-150
             self.underflowed |= bool((vanished & operands[0].isfinite() if operands else vanished).any())
+
+
+def _size_of_terms(name: str, args: Any) -> torch.Tensor | None:
+    """For an op that adds, how large its terms are. In `(a + tiny) - a` the error is a share of `a`, not of 0."""
+    sizes = [a.abs().nan_to_num(0, 0, 0) for a in args if isinstance(a, torch.Tensor) and a.dtype == torch.float64]
+    if not sizes or not all(size.numel() for size in sizes):
+        return None
+    if name in ("add", "sub", "rsub"):
+        return functools.reduce(torch.maximum, sizes)
+    if name in ("mm", "bmm", "mv", "dot", "addmm", "baddbmm"):
+        return sizes[-1].max() * sizes[-2].max()
+    return sizes[0].max() if name in _SUMMING else None
 
 
 def _scaled_mm(left: Any, right: Any, left_scale: Any, right_scale: Any, bias: Any = None, *rest: Any) -> torch.Tensor:

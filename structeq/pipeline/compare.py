@@ -42,6 +42,16 @@ def compare_pair(pair: Pair, options: Options) -> Result:
             n1, n2 = normalise(case.reference, constants), normalise(case.production, constants)
             m = match(n1, n2)
             if not m.is_complete:
+                from structeq.prove import prove
+                proof = prove(n1, n2, m, options.ignore_kinks)
+                if not proof.open:
+                    result.level = "algebraic"
+                    continue
+                result.obstacles = [Obstacle(f"{o.cause} {o.results[:3]} {[(n, n.origins and str(n.origins[0].site.frame)[-12:]) for n in (o.reference, o.production) if n]}") for o in proof.open]
+                import os
+                if os.environ.get("NOSEARCH"):
+                    result.verdict, result.level = "unknown", None
+                    break
                 result.verdict, result.level = "unknown", None
                 found = search.in_graphs(case)
                 if found.counterexample:

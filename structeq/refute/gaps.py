@@ -55,7 +55,7 @@ def _differs(expected: torch.Tensor, actual: torch.Tensor, on_grid: bool) -> tor
     if not expected.is_floating_point() or not expected.numel():
         return expected != actual
     # On a grid, exact-looking results are not disturbed, so `1 + tiny` could pass for exact.
-    smallest = 1e-9 * max(float(expected.nan_to_num(0, 0, 0).abs().max()), 1e-3) if on_grid else 1e-100
+    smallest = 1e-11 * max(float(expected.nan_to_num(0, 0, 0).abs().clamp(max=1e6).max()), 1e-1 if on_grid else 1e-30)
     return ~torch.isclose(actual, expected, rtol=_FLOOR, atol=smallest)
 
 

@@ -1,0 +1,196 @@
+"""Rebuilding both programs as one graph, in order, merging each block into an earlier one that is provably equal.
+
+A lemma says that two blocks are equal wherever both are defined. So each block carries its doubt, the condition
+under which it may be undefined, and only a block without one can be merged into.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from structeq.prove.blocks import BOOLEAN, REAL, UNINTERPRETED, Block, Blocks, Ref, blocks_under, renamed, whole
+from structeq.prove.candidates import Candidates
+from structeq.prove.fingerprints import Fingerprints
+from structeq.prove.lemmas import BUDGET, Lemmas
+
+_PATIENCE = 8 * BUDGET  # of wasted work; after that, a pair whose samples agree is assumed, to see what else holds
+_MAX_WASTE = 40 * BUDGET
+_SMALL = BUDGET // 15
+_KEEP_NAN = frozenset({"add", "mul", "pow", "fn", "sum", "max", "maximum", "peak", "require"})
+
+
+class Doubt(NamedTuple):
+    condition: Ref
+    origin: Block  # the `require` that it comes from
+    is_nan: bool  # the value is then NaN, as opposed to a comparison or an index made from a NaN
+
+
+@dataclass(eq=False)
+class OpenPair:
+    """Two blocks whose samples agree, but which were not proved equal."""
+
+    new: Block
+    old: Block
+    ran_out: bool
+
+
+class Sweep:
+    def __init__(self, blocks: Blocks, fingerprints: Fingerprints, lemmas: Lemmas) -> None:
+        self._blocks, self._fingerprints, self._lemmas = blocks, fingerprints, lemmas
+        self._candidates = Candidates(fingerprints)
+        self.image: dict[Block, Ref] = {}  # from the lowered blocks to the merged ones
+        self.doubts: dict[Block, Doubt] = {}
+        self.assumed: dict[Block, OpenPair] = {}  # lowered blocks whose image rests on an unproved merge
+        self.open_pairs: list[OpenPair] = []
+        self.in_reference: set[Block] = set()  # merged blocks
+        self._merged: dict[Block, tuple[Ref, OpenPair | None]] = {}
+        self._targets: set[Block] = set()
+        self._facts: set[Block] = set()  # conditions that hold throughout the domain
+        self._is_reference = True
+
+    def add_reference(self, results: list[Block], requirements: list[Block]) -> None:
+        strict = _nan_reaches(results)
+        for block in blocks_under([*requirements, *results], self.image):
+            self._visit(block, block in strict)
+        for block in requirements:
+            self._learn(self.image[block])
+        self.in_reference = set(self._merged)
+        self._is_reference = False
+
+    def add_production(self, roots: list[Block]) -> None:
+        for block in blocks_under(roots, self.image):
+            self._visit(block, is_strict=False)
+
+    def merged(self, ref: Ref) -> Ref:
+        return renamed(self.image[ref[0]], ref[1])
+
+    def holds(self, condition: Ref) -> bool:
+        """Whether a merged condition is true throughout the domain."""
+        block = condition[0]
+        if condition == self._blocks.one or block in self._facts:
+            return True
+        if block.op == "and":
+            return all(map(self.holds, block.operands))
+        if block.op == "or" and any(operand in self._facts for operand, _ in block.operands):
+            return True
+        if not block.operands or self._lemmas.wasted > _MAX_WASTE:
+            return False
+        return self._is_equal(whole(block), self._blocks.one, probe=False, budget=_SMALL)
+
+    def _learn(self, condition: Ref) -> None:
+        block = condition[0]
+        if block.op != "const":
+            self._facts.add(block)
+        for operand in block.operands if block.op == "and" else ():
+            self._learn(operand)
+
+    def _visit(self, block: Block, is_strict: bool) -> None:
+        operands = [renamed(self.image[operand], args) for operand, args in block.operands]
+        doubt = self._doubt(block, operands) if block.doubtful or block.op == "call" or self.doubts else None
+        if doubt is not None and is_strict and doubt.is_nan:  # the reference would give NaN: not in the domain
+            self._learn(self._blocks.not_(doubt.condition))
+        elif doubt is not None:
+            self.doubts[block] = doubt
+        if self.assumed and (pair := next((self.assumed[o] for o, _ in block.operands if o in self.assumed), None)):
+            self.assumed[block] = pair
+        new, args = operands[0] if block.op == "require" else self._blocks.rebuild(block, operands)
+        if new not in self._merged:
+            self._merged[new] = self._merge(new)
+        target, pair = self._merged[new]
+        if pair is not None:
+            self.assumed.setdefault(block, pair)
+        elif target[0] is new and new not in self._targets and block not in self.doubts:
+            self._targets.add(new)
+            self._candidates.add(new, as_multiple=self._is_reference and not _is_scaled(new))
+        self.image[block] = renamed(target, args)
+
+    # Definedness.
+
+    def _doubt(self, block: Block, operands: list[Ref]) -> Doubt | None:
+        blocks, op = self._blocks, block.op
+        inherited = [(self.doubts.get(operand), args) for operand, args in block.operands]
+        parts = [renamed(doubt.condition, args) if doubt else blocks.zero for doubt, args in inherited]
+        found = [doubt for doubt, _ in inherited if doubt]
+        if op == "require" and not self.holds(condition := blocks.holds(block.attr, operands[1])):
+            parts.append(blocks.not_(condition))
+            found.append(Doubt(parts[-1], block, is_nan=condition != blocks.zero or operands[0] == blocks.zero))
+        if op == "call" and not self._is_reference and blocks.rebuild(block, operands)[0] not in self.in_reference:
+            return Doubt(blocks.one, block, is_nan=False)  # it could cancel out, and hide a NaN
+        if not found:
+            return None
+        condition = blocks.or_(parts[0], blocks.where(operands[0], *parts[1:])) if op == "where" else blocks.or_(*parts)
+        condition = blocks.reduce("any", None, [condition], dict(enumerate(block.inner, len(block.sizes))))
+        if condition == blocks.zero or blocks.not_(condition)[0] in self._facts or (op == "where" and self.holds(blocks.not_(condition))):
+            return None
+        keeps_nan = op == "where" or (op in _KEEP_NAN and block.kind == REAL) or op == "require"
+        return Doubt(condition, found[0].origin, keeps_nan and all(doubt.is_nan for doubt in found))
+
+    # Merging.
+
+    def _merge(self, block: Block) -> tuple[Ref, OpenPair | None]:
+        own = whole(block)
+        if not block.operands or block.op in UNINTERPRETED:
+            return own, None
+        self._fingerprints[block]
+        if block in self._fingerprints.cancelled:
+            return self._settle(block, [self._blocks.zero]) or (own, None)
+        if found := self._settle(block, list(self._candidates.equal_to(block))):
+            return found
+        if not self._is_reference and not _is_scaled(block):
+            for other, scale, scalar, exponent in itertools.islice(self._candidates.multiples(block), 2):
+                if scalar is not None:
+                    if exponent < 0 and not self.holds(self._blocks.holds("nonzero", whole(scalar))):
+                        continue
+                    other = self._blocks.mul(self._blocks.power(whole(scalar), exponent), other)
+                ratio = self._lemmas.recall(own, other, scale)
+                if ratio is None and self._lemmas.wasted < _PATIENCE:
+                    ratio = self._lemmas.prove(own, other, scale, budget=BUDGET // 3)
+                if ratio is not None:
+                    self._fingerprints.forget(block)
+                    return self._blocks.mul(self._blocks.constant(ratio), other), None
+        return own, None
+
+    def _settle(self, block: Block, candidates: list[Ref]) -> tuple[Ref, OpenPair | None] | None:
+        own, lemmas = whole(block), self._lemmas
+        chosen = next((other for other in candidates if lemmas.recall(own, other)), None)
+        is_discrete = block.kind != REAL or block.flat and len(candidates) > 1
+        if chosen is None and lemmas.wasted < _MAX_WASTE:
+            budget = _SMALL if is_discrete else BUDGET
+            chosen = next((other for other in candidates if lemmas.prove(own, other, probe=block.kind != BOOLEAN, budget=budget)), None)
+        if chosen is not None:
+            self._fingerprints.forget(block)
+            return chosen, None
+        if candidates and not self._is_reference and not is_discrete and candidates[0][0] in self.in_reference:
+            self.open_pairs.append(OpenPair(block, candidates[0][0], lemmas.ran_out))
+            if lemmas.wasted > _PATIENCE:
+                return candidates[0], self.open_pairs[-1]
+        return None
+
+    def _is_equal(self, left: Ref, right: Ref, probe: bool, budget: int) -> bool:
+        return bool(self._lemmas.recall(left, right) or self._lemmas.prove(left, right, probe=probe, budget=budget))
+
+    def are_equal(self, expected: Ref, actual: Ref) -> bool:
+        """For two results. Samples miss some equalities, so the algebra gets a last try, whatever they say."""
+        left, right = self.merged(actual), self.merged(expected)
+        return left == right or (self._lemmas.wasted < _PATIENCE and self._is_equal(left, right, probe=False, budget=BUDGET))
+
+
+def _is_scaled(block: Block) -> bool:
+    return block.op == "mul" and any(not operand.sizes for operand, _ in block.operands)
+
+
+def _nan_reaches(results: Iterable[Block]) -> set[Block]:
+    """The blocks in which a NaN, anywhere, would make a NaN in a result."""
+    strict = set(results)
+    pending = list(strict)
+    while pending:
+        block = pending.pop()
+        if block.op in _KEEP_NAN and (block.kind == REAL or block.op == "require") and not (block.op == "fn" and isinstance(block.attr, tuple)):
+            for operand, _ in block.operands[:1] if block.op == "require" else block.operands:
+                if operand not in strict:
+                    strict.add(operand)
+                    pending.append(operand)
+    return strict
