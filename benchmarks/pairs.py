@@ -20,7 +20,11 @@ class Pair:
 
     @property
     def name(self) -> str:
-        parts = [f"{self.case.parent.name}/{self.case.name}", "large" if self.enlargement else "", self.edit.get("name")]
+        parts = [
+            f"{self.case.parent.name}/{self.case.name}",
+            "large" if self.enlargement else "",
+            self.edit.get("name"),
+        ]
         return ":".join(part for part in parts if part)
 
     @property

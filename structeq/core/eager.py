@@ -14,7 +14,17 @@ from structeq.core.precision import Float64, Noise, widened
 from structeq.core.program import Instance, Program
 from structeq.core.settings import preserved_settings
 from structeq.core.source import Phase
-from structeq.core.step import Layout, Outcome, Signature, Tensors, expected_finals, final_name, matches_any, run_step, with_layout
+from structeq.core.step import (
+    Layout,
+    Outcome,
+    Signature,
+    Tensors,
+    expected_finals,
+    final_name,
+    matches_any,
+    run_step,
+    with_layout,
+)
 
 Values = Callable[[Variable], torch.Tensor]
 
@@ -55,7 +65,9 @@ class Runner:
             results = {name: value for name, value in outcome.outputs.items() if isinstance(value, torch.Tensor)}
             for name, gradient in outcome.gradients.items():
                 meta = self.signature.named_variables[name].meta
-                results[f"{name}.grad"] = torch.zeros(meta.shape, dtype=meta.dtype) if gradient is None else gradient.clone()
+                results[f"{name}.grad"] = (
+                    torch.zeros(meta.shape, dtype=meta.dtype) if gradient is None else gradient.clone()
+                )
         return Run(results | {GENERATOR: world.generator}, outcome, mode.overflowed, mode.underflowed)
 
     def add_finals(self, reference: Run, production: Run) -> None:
@@ -73,7 +85,9 @@ class Runner:
 def _restored(instance: Instance) -> Iterator[None]:
     """The instance may be the caller's own module, so put back everything that a run changes."""
     snapshot = instance.snapshot()
-    tensors = {id(t): t for t in (*snapshot.tensors.values(), *instance.state().values()) if type(t.data) is torch.Tensor}
+    tensors = {
+        id(t): t for t in (*snapshot.tensors.values(), *instance.state().values()) if type(t.data) is torch.Tensor
+    }
     with ExitStack() as stack:
         stack.callback(snapshot.restore)
         for tensor in tensors.values():

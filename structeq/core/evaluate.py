@@ -64,9 +64,7 @@ def evaluate(
     return [known[root] for root in roots]
 
 
-def _apply(
-    node: Node, args: Any, kwargs: Any, values: Mapping[Variable, torch.Tensor], generator: _Generator
-) -> Any:
+def _apply(node: Node, args: Any, kwargs: Any, values: Mapping[Variable, torch.Tensor], generator: _Generator) -> Any:
     op = node.op
     if isinstance(op, Variable):
         return values[op]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -92,4 +93,4 @@ class Picture:
 
     reference: Graph
     production: Graph
-    status: dict[Node, Status]
+    status: Callable[[], dict[Node, Status]]

@@ -20,24 +20,14 @@ RESULT_SLACK = 2.0**-42
 
 # These move or choose elements, so they round nothing, and their scalars are thresholds.
 _SELECTING = frozenset(
-    """
-    gt ge lt le eq ne clamp clamp_min clamp_max maximum minimum max min amax amin aminmax relu hardtanh threshold
-    hardtanh_backward threshold_backward abs neg sign sgn floor ceil trunc round where masked_fill clone copy _to_copy
-    cat stack gather index index_select embedding topk sort constant_pad_nd flip roll repeat tril triu zeros ones
-    zeros_like ones_like new_zeros new_ones zero arange as_strided_scatter slice_backward select_backward
-    max_pool2d_with_indices max_pool3d_with_indices lift_fresh _unsafe_view scatter index_put nan_to_num
-    full full_like new_full fill scalar_tensor bernoulli median kthvalue cummax cummin eye
-    """.split()
+    ["gt", "ge", "lt", "le", "eq", "ne", "clamp", "clamp_min", "clamp_max", "maximum", "minimum", "max", "min", "amax", "amin", "aminmax", "relu", "hardtanh", "threshold", "hardtanh_backward", "threshold_backward", "abs", "neg", "sign", "sgn", "floor", "ceil", "trunc", "round", "where", "masked_fill", "clone", "copy", "_to_copy", "cat", "stack", "gather", "index", "index_select", "embedding", "topk", "sort", "constant_pad_nd", "flip", "roll", "repeat", "tril", "triu", "zeros", "ones", "zeros_like", "ones_like", "new_zeros", "new_ones", "zero", "arange", "as_strided_scatter", "slice_backward", "select_backward", "max_pool2d_with_indices", "max_pool3d_with_indices", "lift_fresh", "_unsafe_view", "scatter", "index_put", "nan_to_num", "full", "full_like", "new_full", "fill", "scalar_tensor", "bernoulli", "median", "kthvalue", "cummax", "cummin", "eye"]
 )
-_EXACT_ON_A_GRID = frozenset("add sub rsub mul div mm bmm addmm sum mean pow dot convolution addcmul".split())
+_EXACT_ON_A_GRID = frozenset(["add", "sub", "rsub", "mul", "div", "mm", "bmm", "addmm", "sum", "mean", "pow", "dot", "convolution", "addcmul"])
 _SUMMING = frozenset(
-    """
-    sum mean cumsum _softmax_backward_data _log_softmax_backward_data native_layer_norm_backward
-    native_group_norm_backward native_batch_norm_backward _scaled_dot_product_flash_attention_for_cpu_backward
-    """.split()
+    ["sum", "mean", "cumsum", "_softmax_backward_data", "_log_softmax_backward_data", "native_layer_norm_backward", "native_group_norm_backward", "native_batch_norm_backward", "_scaled_dot_product_flash_attention_for_cpu_backward"]
 )
-_GROWING = frozenset("exp exp2 expm1 sinh cosh mul pow mm bmm sum addmm prod".split())
-_VANISHING = frozenset("exp exp2 _softmax sigmoid erfc softplus".split())
+_GROWING = frozenset(["exp", "exp2", "expm1", "sinh", "cosh", "mul", "pow", "mm", "bmm", "sum", "addmm", "prod"])
+_VANISHING = frozenset(["exp", "exp2", "_softmax", "sigmoid", "erfc", "softplus"])
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:
@@ -127,7 +117,11 @@ class Float64(private.DispatchMode):
         operands = [argument for argument in args if isinstance(argument, torch.Tensor) and argument is not result]
         if name in _GROWING and result.isinf().any():
             is_pole = name == "pow" and any(bool((operand == 0).any()) for operand in operands)
-            has_infinity = any(bool(torch.as_tensor(a).isinf().any()) for a in args if a is not result and isinstance(a, torch.Tensor | float))
+            has_infinity = any(
+                bool(torch.as_tensor(a).isinf().any())
+                for a in args
+                if a is not result and isinstance(a, torch.Tensor | float)
+            )
             if name.startswith("exp") and operands:
                 has_infinity = not (result.isinf() & operands[0].isfinite()).any()
             self.overflowed |= not (is_pole or has_infinity)

@@ -220,7 +220,9 @@ class _Step:
         return {name: own[name] for name in state}
 
     def _call(self) -> Any:
-        with running_users_code(f"the {self.role}'s {'forward_backward' if self.instance.form == 'loss' else 'forward'}"):
+        with running_users_code(
+            f"the {self.role}'s {'forward_backward' if self.instance.form == 'loss' else 'forward'}"
+        ):
             returned = self.instance.entry(*self.arguments.values())
         is_pair = self.instance.form != "autograd" and isinstance(returned, tuple | list) and len(returned) == 2
         self.outcome.returned = _named_outputs(returned[0] if is_pair else returned)

@@ -78,9 +78,10 @@ def locate(inner: Box, outer: Box) -> tuple[Affine, ...] | Split | None:
     (low, high), (first, last) = inner.bounds, outer.bounds
     if high < first or low > last:
         return None
-    coordinates = []
-    rest = inner._replace(offset=inner.offset - outer.offset)
-    for size, stride in (*zip(outer.sizes, outer.strides), (1, 1)):
+    coordinates, straddle = [], None
+    base, corner = _corner(outer)
+    rest = inner._replace(offset=inner.offset - base)
+    for size, stride, origin in zip((*outer.sizes, 1), (*outer.strides, 1), corner):
         steps = tuple(abs(step) // stride * (1 if step > 0 else -1) for step in rest.strides)
         rest = rest._replace(strides=tuple(old - step * stride for old, step in zip(rest.strides, steps)))
         low, high = rest.bounds
@@ -88,14 +89,29 @@ def locate(inner: Box, outer: Box) -> tuple[Affine, ...] | Split | None:
         if high // stride != start:
             return _split_at_carry(rest, stride)
         rest = rest._replace(offset=rest.offset - start * stride)
-        coordinate = Box(start, inner.sizes, steps)
+        coordinate = Box(start - origin, inner.sizes, steps)
         low, high = coordinate.bounds
         if high < 0 or low >= size:
             return None
-        if low < 0 or high >= size:
-            return _split_at_edge(coordinate, 0 if low < 0 else size)
-        coordinates.append(Affine(start, steps))
-    return tuple(coordinates[:-1])
+        if straddle is None and (low < 0 or high >= size):  # a later coordinate may still rule the whole box out
+            straddle = _split_at_edge(coordinate, 0 if low < 0 else size)
+        coordinates.append(Affine(start - origin, steps))
+    return straddle or tuple(coordinates[:-1])
+
+
+def _corner(box: Box) -> tuple[int, list[int]]:
+    """An address to count from, and the box's first coordinates from there.
+
+    Counting from 0 keeps a neighbour that starts before the box from borrowing across rows. That works unless the
+    box itself runs over the end of a row.
+    """
+    corner, rest = [], box.offset
+    for axis, stride in enumerate(box.strides):
+        digit, rest = divmod(rest, stride)
+        corner.append(digit)
+        if Box(rest, box.sizes[axis + 1 :], box.strides[axis + 1 :]).bounds[1] >= stride:
+            return box.offset, [0] * (len(box.sizes) + 1)
+    return 0, [*corner, rest]
 
 
 def _widest_axis(box: Box) -> int:

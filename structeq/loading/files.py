@@ -55,7 +55,9 @@ class FilePair:
         """The reference's module-level integers, which are usually its sizes."""
         script = self._scripts.get("reference")
         values = vars(self._reference_module) if script else {}
-        return {name: value for name, value in values.items() if script and name in script.constants and type(value) is int}
+        return {
+            name: value for name, value in values.items() if script and name in script.constants and type(value) is int
+        }
 
     @property
     def expects_loss_form(self) -> bool:
@@ -89,7 +91,9 @@ class FilePair:
             return _archived(_load_archive(self._paths["production"]), "production", self._paths["production"])
         module, environment = self._import(self._scripts["production"])
         for script in self._extras:
-            environment.folders += [folder for folder in script.environment().folders if folder not in environment.folders]
+            environment.folders += [
+                folder for folder in script.environment().folders if folder not in environment.folders
+            ]
             script.run(environment, {})
         hooks = checked_hooks(
             *(getattr(module, name, None) for name in ("convert_inputs", "convert_state_dict", "convert_outputs")),

@@ -57,7 +57,11 @@ def match(reference: NormalGraph, production: NormalGraph) -> Matching:
         return partners.get(region.node), region.box
 
     matched = [name for name, region in production.results.items() if in_reference(region) == reference.results[name]]
-    unmatched = [name for name in production.results if name not in set(matched)] if len(matched) < len(production.results) else []
+    unmatched = (
+        [name for name in production.results if name not in set(matched)]
+        if len(matched) < len(production.results)
+        else []
+    )
     requirements = [region for region in production.requirements if in_reference(region) not in reference.requirements]
     return Matching(partners, matched, unmatched, requirements)
 
@@ -72,7 +76,12 @@ def _regions(graph: NormalGraph, proposed: dict[Nest, Nest]) -> list[list[Nest]]
             members: list[Nest] = []
             for operand in node.operands:
                 inner = regions.get(operand.node)
-                if inner and operand.node.operands and users[operand.node] == 1 and len(members) + len(inner) < _MAX_REGION:
+                if (
+                    inner
+                    and operand.node.operands
+                    and users[operand.node] == 1
+                    and len(members) + len(inner) < _MAX_REGION
+                ):
                     members += regions.pop(operand.node)
             regions[node] = [*members, node]
     return list(regions.values())

@@ -121,7 +121,7 @@ class Builder:
 
     def cast(self, value: Value, dtype: torch.dtype) -> Value:
         number = value.number
-        if number is not None and math.isfinite(number) or number is not None and dtype.is_floating_point:
+        if (number is not None and math.isfinite(number)) or (number is not None and dtype.is_floating_point):
             is_narrow = dtype.is_floating_point and dtype.itemsize < 4
             if not is_narrow or folding.is_representable(number, dtype):
                 return self.constant(number, dtype, value.shape)
@@ -158,14 +158,17 @@ class Builder:
         operands = broadcast([rows, self.iota([count, 1], [1, 0])])
         return self._loop_nest("row", function, torch.int64, operands, (rows.ndim - 1,)).squeeze([-1]).movedim(-1, dim)
 
-    def _loop_nest(self, op: str, attr: Any, dtype: torch.dtype, operands: list[Value], reduced: tuple[int, ...]) -> Value:
+    def _loop_nest(
+        self, op: str, attr: Any, dtype: torch.dtype, operands: list[Value], reduced: tuple[int, ...]
+    ) -> Value:
         order = sorted(range(len(operands)), key=lambda position: _rank(operands[position]))
-        plan = loops.plan(tuple(operands[position].dims for position in order), reduced, op == "row")
+        directing = 0 if op == "row" else sum(operand.node.varies for operand in operands)
+        plan = loops.plan(tuple(operands[position].dims for position in order), reduced, directing)
         if isinstance(plan, int):
             copied = [self.copy(value) if position == order[plan] else value for position, value in enumerate(operands)]
             return self._loop_nest(op, attr, dtype, copied, reduced)
         if op in COMMUTATIVE and len(operands) == 2 and _rank(operands[0]) == _rank(operands[1]):  # as in x * x.T
-            swapped = loops.plan((operands[1].dims, operands[0].dims), reduced)
+            swapped = loops.plan((operands[1].dims, operands[0].dims), reduced, directing)
             if not isinstance(swapped, int) and swapped[:3] < plan[:3]:
                 order, plan = [1, 0], swapped
         accesses = {

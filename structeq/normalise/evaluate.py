@@ -38,7 +38,9 @@ def work_to_evaluate(nodes: Iterable[Nest]) -> int:
 def _read(node: Nest, box: Box, buffers: dict[Nest, torch.Tensor]) -> torch.Tensor:
     if node.op == "iota":
         return _addresses(box)
-    view = buffers[node].as_strided(box.sizes, [abs(stride) for stride in box.strides], box.bounds[0] + buffers[node].storage_offset())
+    view = buffers[node].as_strided(
+        box.sizes, [abs(stride) for stride in box.strides], box.bounds[0] + buffers[node].storage_offset()
+    )
     backwards = [axis for axis, stride in enumerate(box.strides) if stride < 0]
     return view.flip(backwards) if backwards else view
 

@@ -99,10 +99,10 @@ class Plan(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def plan(operands: tuple[Dims, ...], reduced: tuple[int, ...], keeps_direction: bool = False) -> Plan | int:
+def plan(operands: tuple[Dims, ...], reduced: tuple[int, ...], directing: int) -> Plan | int:
     """The loops of an op, in an order that depends on the operands' buffers and not on how they were viewed.
 
-    Earlier operands have more say. Loops along which nothing moves are left out, so broadcasting commutes with
+    Earlier operands have more say, and the first `directing` of them are read forwards. Loops along which nothing moves are left out, so broadcasting commutes with
     the op. A reduced dimension keeps size 1. An integer result is the position of an operand to copy first.
     """
     loops = common_loops(operands)
@@ -110,12 +110,14 @@ def plan(operands: tuple[Dims, ...], reduced: tuple[int, ...], keeps_direction: 
         return loops
     offsets, reversed_loops = [0] * len(operands), set()
     for position, loop in enumerate(loops):
-        if next(filter(None, loop.strides), 0) < 0 and not (keeps_direction and loop.dim in reduced):
+        if next(filter(None, loop.strides[:directing]), 0) < 0:
             offsets = [offset + (loop.size - 1) * stride for offset, stride in zip(offsets, loop.strides)]
             loops[position] = loop._replace(strides=tuple(-stride for stride in loop.strides))
             reversed_loops.add(position)
 
-    order = sorted(range(len(loops)), key=lambda position: (loops[position].strides, loops[position].size), reverse=True)
+    order = sorted(
+        range(len(loops)), key=lambda position: (loops[position].strides, loops[position].size), reverse=True
+    )
     outer = [position for position in order if loops[position].dim not in reduced and any(loops[position].strides)]
     steps = dict(zip(outer, contiguous_strides(tuple(loops[position].size for position in outer))))
     result_offset = 0

@@ -75,7 +75,13 @@ class _Translator:
 
     def _table(self, table: Table) -> Value:
         builder, value = self._builder, table.value
-        if value.is_meta or value.is_complex() or not value.numel() or value.dtype.itemsize == 1 and value.is_floating_point():
+        if (
+            value.is_meta
+            or value.is_complex()
+            or not value.numel()
+            or (value.dtype.itemsize == 1
+            and value.is_floating_point())
+        ):
             return builder.table(table)
         with private.outside_modes():
             flat = value.reshape(-1)
@@ -92,7 +98,9 @@ class _Translator:
         operands = _values_in((args[takes_template(node.op.op) :], kwargs))
         position = Position(node.op.after, None)
         if node.op.op is aten.bernoulli.p:  # the same mask in any dtype
-            return self._builder.call(Call(position, ("draw",), ()), [], node.meta.shape, torch.bool).to(node.meta.dtype)
+            return self._builder.call(Call(position, ("draw",), ()), [], node.meta.shape, torch.bool).to(
+                node.meta.dtype
+            )
         return self._results(Call(position, ("draw",), ()), operands, node.meta)
 
     def _decomposition(self, node: Node) -> tuple[list[Node], list[Node], Any] | None:
@@ -142,7 +150,9 @@ class _Translator:
 
         slots = (template(node.args), {name: template(value) for name, value in node.kwargs.items()})
         positional, keywords = with_defaults(op, *slots)
-        call = Call(node.op, _with_literals(positional), tuple(sorted((k, _with_literals(v)) for k, v in keywords.items())))
+        call = Call(
+            node.op, _with_literals(positional), tuple(sorted((k, _with_literals(v)) for k, v in keywords.items()))
+        )
         if is_elementwise and operands and node.meta.numel:
             return self._builder.pointwise("fn", operands, node.meta.dtype, call).expand(node.meta.shape)
         return self._results(call, operands, node.meta)
@@ -183,7 +193,9 @@ def _conformed(result: Any, meta: Any, node: Node) -> Any:
     if isinstance(meta, Meta) and isinstance(result, Value):
         if result.shape != meta.shape:
             if result.numel and result.numel != meta.numel:
-                raise InternalError(f"the rule for {node.op} gives shape {result.shape}, where torch gives {meta.shape}")
+                raise InternalError(
+                    f"the rule for {node.op} gives shape {result.shape}, where torch gives {meta.shape}"
+                )
             result = result.reshape(meta.shape) if result.numel else result.factory.constant(0, meta.dtype, meta.shape)
         return result.to(meta.dtype)
     if isinstance(meta, list | tuple):
@@ -216,7 +228,9 @@ def _accumulate(node: Node, values: dict[Node, Any], continues: list[bool]) -> V
     terms: list[Value] = []
     for parent, is_sum in zip(node.inputs, continues):
         value = values[parent]
-        can_open = is_sum and value.node.op == "add" and value.node.dtype == value.dtype and len(value.node.operands) < 16
+        can_open = (
+            is_sum and value.node.op == "add" and value.node.dtype == value.dtype and len(value.node.operands) < 16
+        )
         terms += (can_open and folding.operands_of(value)) or [value]
     terms = [term for term in terms if term.number != 0] or terms[:1]
     return terms[0] if len(terms) == 1 else terms[0].factory.pointwise("add", terms, node.meta.dtype)

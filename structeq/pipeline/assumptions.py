@@ -4,18 +4,15 @@ from __future__ import annotations
 
 from structeq.core.graph import Node, Opaque
 from structeq.core.step import matches_any
-from structeq.normalise import Constants
 from structeq.pipeline.capture import Capture
+from structeq.pipeline.proving import Attempt
 
 _MOVES = frozenset(
-    """
-    cat stack clone copy flip roll repeat zeros new_zeros zeros_like constant_pad_nd slice_backward select_backward
-    as_strided_scatter empty_strided empty index index_select _unsafe_view
-    """.split()
+    ["cat", "stack", "clone", "copy", "flip", "roll", "repeat", "zeros", "new_zeros", "zeros_like", "constant_pad_nd", "slice_backward", "select_backward", "as_strided_scatter", "empty_strided", "empty", "index", "index_select", "_unsafe_view"]
 )
 
 
-def assumptions_of(capture: Capture, constants: Constants) -> list[str]:
+def assumptions_of(capture: Capture, attempts: list[Attempt]) -> list[str]:
     assert capture.traces is not None
     reference, production = capture.traces
     nodes = [node for trace in capture.traces for node in trace.graph.nodes]
@@ -29,7 +26,9 @@ def assumptions_of(capture: Capture, constants: Constants) -> list[str]:
     for variable in capture.signature.variables:
         if variable.bounds != (None, None):
             low, high = variable.bounds
-            found.append(f"{variable.name} lies in [{'-inf' if low is None else low}, {'inf' if high is None else high}]")
+            found.append(
+                f"{variable.name} lies in [{'-inf' if low is None else low}, {'inf' if high is None else high}]"
+            )
     donated = capture.instances[1].program.hooks.donated
     found += [f"production may overwrite {name}" for name in sorted(production.changed) if matches_any(name, donated)]
     found += [
@@ -37,11 +36,13 @@ def assumptions_of(capture: Capture, constants: Constants) -> list[str]:
         for first, second in sorted(production.aliases - reference.aliases)
         if first not in reference.outcome.given or first not in production.changed or not matches_any(first, donated)
     ]
-    found += [f"{first!r} and {second!r} are the same constant" for first, second in constants.identified]
-    found += [
-        f"two tables of {table.value.numel()} numbers that differ only in their last bits are the same"
-        for table in constants.identified_tables
-    ]
+    for attempt in attempts:
+        found += [f"{first!r} and {second!r} are the same constant" for first, second in attempt.constants.identified]
+        found += [
+            f"two tables of {table.value.numel()} numbers that differ only in their last bits are the same"
+            for table in attempt.constants.identified_tables
+        ]
+        found += attempt.proof.assumptions if attempt.proof else []
     return list(dict.fromkeys([*found, *reference.assumptions, *production.assumptions]))
 
 

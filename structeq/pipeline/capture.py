@@ -9,8 +9,9 @@ from structeq.core import private
 from structeq.core.findings import Case
 from structeq.core.graph import Graph, Opaque
 from structeq.core.options import Options
-from structeq.core.program import Inputs, Instance, Program
+from structeq.core.program import Inputs, Instance, Program, Role
 from structeq.core.references import registrations
+from structeq.core.source import Site
 from structeq.core.step import Signature
 from structeq.errors import CaptureError, ProgramError
 from structeq.loading import FilePair, ObjectPair
@@ -27,10 +28,16 @@ class Capture:
     instances: tuple[Instance, Instance]
     traces: tuple[Trace, Trace] | None
     failure: Failure | None  # why there are no traces
+    failed_role: Role | None = None
 
     @property
     def programs(self) -> tuple[Program, Program]:
         return self.instances[0].program, self.instances[1].program
+
+    @property
+    def failure_site(self) -> Site | None:
+        """Production's line that could not be captured, for want of a better place to blame."""
+        return self.tracer.refusal_site if self.failed_role == "production" else None
 
     def variants(self) -> Iterator[tuple[Case, Case]]:
         """The other ways of calling the programs, each with the ordinary call on the same inputs."""
@@ -41,7 +48,10 @@ class Capture:
             if variant.calls == 1:
                 graphs = (reference.graph, production.graph)
                 if variant.layout == "expanded":
-                    graphs = (self.tracer.with_expanded_cotangents(graphs[0]), self.tracer.with_expanded_cotangents(graphs[1]))
+                    graphs = (
+                        self.tracer.with_expanded_cotangents(graphs[0]),
+                        self.tracer.with_expanded_cotangents(graphs[1]),
+                    )
                 yield Case(graphs[0], variant.graph, variant.description, variant.layout), Case(*graphs)
         later = [next((v.graph for v in trace.variants if v.calls > 1), trace.graph) for trace in self.traces]
         if later[0] is not reference.graph or later[1] is not production.graph:
@@ -72,7 +82,14 @@ def capture_pair(pair: Pair, options: Options) -> Capture:
     signature = tracer.paired(production, signature)
     actual = _attempt(lambda: tracer.trace(production, signature)) if isinstance(expected, Trace) else expected
     if not isinstance(actual, Trace):
-        return Capture(tracer, signature, (reference, production), None, actual)
+        return Capture(
+            tracer,
+            signature,
+            (reference, production),
+            None,
+            actual,
+            "reference" if actual is expected else "production",
+        )
     assert isinstance(expected, Trace)
     tracer.align(expected, actual, production)
     return Capture(tracer, signature, (reference, production), (expected, actual), None)

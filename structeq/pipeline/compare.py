@@ -2,69 +2,154 @@
 
 from __future__ import annotations
 
-from structeq.core.findings import Case, Divergence, Obstacle, Picture, Status
-from structeq.core.graph import GENERATOR, Graph, Node, Opaque
+from structeq.core.findings import Case, Counterexample, Divergence, Obstacle, Picture
 from structeq.core.options import Options
 from structeq.core.settings import preserved_settings
-from structeq.errors import CaptureError, ProgramError, StructeqError
-from structeq.match import Matching, match
-from structeq.normalise import Constants, NormalGraph, normalise
+from structeq.errors import CaptureError, ProgramError
 from structeq.pipeline.assumptions import assumptions_of
 from structeq.pipeline.capture import Capture, Pair, capture_pair
-from structeq.pipeline.interface import interface_differences, opaque_outputs
-from structeq.refute import Search, SearchResult
+from structeq.pipeline.interface import interface_differences, missing_backward, opaque_outputs
+from structeq.pipeline.obstacles import describe_search, obstacles_of
+from structeq.pipeline.proving import Attempt, are_isomorphic, attempt_proof
+from structeq.refute import Search
+from structeq.refute.blame import blame
 from structeq.report.result import Result
-from structeq.tracing.recorder import registration_stub
+
+_BUG = "structeq proved these graphs equal and then saw them disagree. That is a bug in structeq: please report it"
 
 
 def compare_pair(pair: Pair, options: Options) -> Result:
+    result = Result()
     with preserved_settings(), pair.opened():
-        capture = capture_pair(pair, options)
-        reference, production = capture.programs
-        result = Result(reference=reference.name, production=production.name, variables=capture.signature.variables)
-        result.input_files = pair.files
-        search = Search(reference, production, capture.signature, options.ignore_kinks)
+        _Comparison(capture_pair(pair, options), options, result).run()
+    result.input_files = pair.files
+    return result
+
+
+class _Comparison:
+    def __init__(self, capture: Capture, options: Options, result: Result) -> None:
+        self._capture, self._options, self._result = capture, options, result
+        self._search = Search(*capture.programs, capture.signature, options.ignore_kinks)
+        result.reference, result.production = (program.name for program in capture.programs)
+        result.variables = capture.signature.variables
+
+    def run(self) -> None:
+        capture, result = self._capture, self._result
         if capture.traces is None:
-            _compare_by_running(capture, search, result)
-            return result
-        a, b = capture.traces
-        result.divergences = interface_differences((a.outcome, b.outcome), capture.instances, (a.graph, b.graph))
+            return self._compare_by_running()
+        first = Case(capture.traces[0].graph, capture.traces[1].graph)
+        if self._has_another_interface(first):
+            return None
+        variants = [
+            case
+            for case, usual in capture.variants()
+            if case.reference is not usual.reference or not are_isomorphic(case, usual)
+        ]
+        attempts = []
+        for case in (first, *variants):
+            attempts.append(attempt_proof(case, self._options))
+            self._note(attempts)
+            if not (attempts[-1].level and self._withstands_a_sample(case)):
+                return self._refute(case, attempts[-1])
+        if self._has_unsettled_state():
+            return None
+        result.verdict = "equivalent"
+        result.level = "algebraic" if any(attempt.level == "algebraic" for attempt in attempts) else "structural"
+        return None
+
+    def _note(self, attempts: list[Attempt]) -> None:
+        result = self._result
+        result.compared = list(attempts[0].production.results)
+        proved = set.intersection(*(set(attempt.proved) for attempt in attempts))
+        result.proved = [name for name in result.compared if name in proved]
+        result.assumptions = assumptions_of(self._capture, attempts)
+        if len(attempts) == 1 or not attempts[-1].level:
+            result.picture = Picture(attempts[-1].case.reference, attempts[-1].case.production, attempts[-1].status)
+
+    def _has_another_interface(self, case: Case) -> bool:
+        assert self._capture.traces is not None
+        result, instances = self._result, self._capture.instances
+        outcomes = (self._capture.traces[0].outcome, self._capture.traces[1].outcome)
+        result.divergences = interface_differences(outcomes, instances, (case.reference, case.production))
+        if not result.divergences and (divergence := missing_backward(outcomes, instances)):
+            result.divergences = [divergence]
+            result.hints.append("to compare the forward pass alone, use --forward-only")
         if result.divergences:
-            result.verdict = "different"
-            return result
-        constants = Constants()
-        cases = [Case(a.graph, b.graph)]
-        for case, usual in capture.variants():
-            if case.reference is not usual.reference or not match(normalise(usual.production, constants), normalise(case.production, constants)).is_complete:
-                cases.append(case)
-        result.verdict, result.level = "equivalent", "structural"
-        for case in cases:
-            n1, n2 = normalise(case.reference, constants), normalise(case.production, constants)
-            m = match(n1, n2)
-            if not m.is_complete:
-                from structeq.prove import prove
-                proof = prove(n1, n2, m, options.ignore_kinks)
-                if not proof.open:
-                    result.level = "algebraic"
-                    continue
-                result.obstacles = [Obstacle(f"{o.cause} {o.results[:3]} {[(n, n.origins and str(n.origins[0].site.frame)[-12:]) for n in (o.reference, o.production) if n]}") for o in proof.open]
-                import os
-                if os.environ.get("NOSEARCH"):
-                    result.verdict, result.level = "unknown", None
-                    break
-                result.verdict, result.level = "unknown", None
-                found = search.in_graphs(case)
-                if found.counterexample:
-                    result.verdict = "different"
-                    result.counterexample = found.counterexample
-                    break
-        result.assumptions = assumptions_of(capture, constants)
-        return result
+            result.verdict, result.picture = "different", Picture(case.reference, case.production, dict)
+        return bool(result.divergences)
 
+    def _withstands_a_sample(self, case: Case) -> bool:
+        if not self._options.checks_proofs or case.calls > 1 or not self._search.contradicts_proof(case):
+            return True
+        self._result.hints.append(_BUG)
+        self._result.proved = []
+        return False
 
-def _compare_by_running(capture: Capture, search: Search, result: Result) -> None:
-    search.run_examples()
-    found = search.in_programs()
-    if found.counterexample:
-        result.verdict = "different"
-    result.obstacles.append(Obstacle(str(capture.failure)))
+    def _refute(self, case: Case, attempt: Attempt) -> None:
+        result, found = self._result, self._search.in_graphs(case)
+        if found.counterexample is not None:
+            self._conclude_different(found.counterexample, case.description)
+            result.divergences = blame(case, found.counterexample, attempt.status()) or result.divergences
+            return
+        result.obstacles, result.samples = obstacles_of(attempt), describe_search(found)
+        for obstacle in result.obstacles if case.description else ():
+            obstacle.reason = f"when {case.description}, {obstacle.reason}"
+
+    def _conclude_different(self, found: Counterexample, circumstances: str = "") -> None:
+        result = self._result
+        result.verdict, result.counterexample, result.circumstances = "different", found, circumstances
+        outputs = [gap.result for gap in found.gaps]
+        result.proved = [name for name in result.proved if name not in outputs]
+        result.divergences = [Divergence(outputs, problem="production raises" if found.error else "the values differ")]
+
+    def _has_unsettled_state(self) -> bool:
+        """State that changes at every call, or outputs that cannot be looked into, leave the verdict open."""
+        assert self._capture.traces is not None
+        result = self._result
+        if names := [name for trace in self._capture.traces for name in opaque_outputs(trace.outcome)]:
+            fix = "return tensors and plain values, in lists, dicts or dataclasses, or define convert_outputs"
+            result.obstacles.append(
+                Obstacle(f"{names[0]} is an object that cannot be compared", fix, outputs=names[:1])
+            )
+        if paths := [path for trace in self._capture.traces for path in trace.drifting_state]:
+            for calls in (3, 12):
+                found = self._search.in_programs(calls, trials=4)
+                if found.counterexample is not None:
+                    self._conclude_different(found.counterexample, f"the programs are called {calls} times")
+                    return True
+            fix = "make it a persistent buffer on both sides, so that it is compared, or take it out of the program"
+            result.obstacles.append(
+                Obstacle(f"{paths[0]} changes at every call, and a later call may depend on it", fix)
+            )
+            result.samples = describe_search(found)
+        return bool(result.obstacles)
+
+    def _compare_by_running(self) -> None:
+        capture, result, failure = self._capture, self._result, self._capture.failure
+        assert failure is not None
+        runs = None
+        if self._search.can_run:
+            try:
+                runs = self._search.run_examples()
+            except ProgramError:
+                if not isinstance(failure, CaptureError):
+                    raise
+        elif isinstance(failure, ProgramError):
+            raise failure
+        if runs is not None:
+            result.divergences = interface_differences((runs[0].outcome, runs[1].outcome), capture.instances, None)
+            if result.divergences:
+                result.verdict = "different"
+                return
+        found = self._search.in_programs()
+        if found.counterexample is not None:
+            self._conclude_different(found.counterexample)
+            result.divergences[0].production = capture.failure_site
+            return
+        reason = (
+            failure.cause
+            if isinstance(failure, CaptureError)
+            else f"the program runs, but under capture {failure.cause}"
+        )
+        result.obstacles = [Obstacle(reason, failure.fix if isinstance(failure, CaptureError) else None, failure.where)]
+        result.samples = describe_search(found)

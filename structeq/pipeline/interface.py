@@ -26,15 +26,29 @@ def interface_differences(
     for name, final in actual.finals.items():
         if _describe(final) != _describe(actual.initials[name]) and name in expected.finals:
             if _describe(final) != _describe(expected.finals[name]):
-                problems[name] = f"{name} becomes {_describe(final)}, where the reference has {_describe(expected.finals[name])}"
+                problems[name] = (
+                    f"{name} becomes {_describe(final)}, where the reference has {_describe(expected.finals[name])}"
+                )
 
     def site(side: int, name: str) -> Site:
         root = graphs[side].results.get(name) if graphs else None
         sites = (node.site for node in reversed(ancestors([root])) if node.site.stack) if root else ()
-        frame = definition_of(instances[side].function)
-        return next(iter(sites), Site((frame,) if frame else (), phase="forward"))
+        return next(iter(sites), _definition(instances[side]))
 
     return [Divergence([name], site(0, name), site(1, name), problem) for name, problem in problems.items()]
+
+
+def missing_backward(outcomes: tuple[Outcome, Outcome], instances: tuple[Instance, Instance]) -> Divergence | None:
+    gradients = [f"{name}.grad" for name, gradient in outcomes[0].gradients.items() if gradient is not None]
+    if outcomes[1].has_backward or not gradients:
+        return None
+    problem = "production has no backward: none of its outputs requires grad"
+    return Divergence(gradients, *(_definition(instance) for instance in instances), problem)
+
+
+def _definition(instance: Instance) -> Site:
+    frame = definition_of(instance.function)
+    return Site((frame,) if frame else (), phase="forward")
 
 
 def _describe(value: Any) -> str:
@@ -42,7 +56,11 @@ def _describe(value: Any) -> str:
         return describe_tensor(value.shape, value.dtype)
     if value is None:
         return "nothing"
-    return repr(value) if isinstance(value, int | float | str | torch.dtype | torch.device) else f"a {type(value).__name__}"
+    return (
+        repr(value)
+        if isinstance(value, int | float | str | torch.dtype | torch.device)
+        else f"a {type(value).__name__}"
+    )
 
 
 def opaque_outputs(outcome: Outcome) -> list[str]:

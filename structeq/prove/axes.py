@@ -50,7 +50,9 @@ def _joined(parts: Sequence[Axis]) -> Axis:
 
 
 class Axes:
-    def __init__(self, nodes: Sequence[Nest], same: Callable[[Nest], Nest], pairs: Sequence[tuple[Region, Region]]) -> None:
+    def __init__(
+        self, nodes: Sequence[Nest], same: Callable[[Nest], Nest], pairs: Sequence[tuple[Region, Region]]
+    ) -> None:
         """`same` maps a node to the one that stands for it, and `pairs` are results that are compared."""
         self._same = same
         for self._ignores_margins in (False, True):
@@ -83,13 +85,21 @@ class Axes:
             elif axis.is_product:
                 rows, columns = axis.parts
                 boxes = [
-                    Box(a.offset * columns.size + b.offset, a.sizes + b.sizes, (*(s * columns.size for s in a.strides), *b.strides))
+                    Box(
+                        a.offset * columns.size + b.offset,
+                        a.sizes + b.sizes,
+                        (*(s * columns.size for s in a.strides), *b.strides),
+                    )
                     for a in self._pieces(rows)
                     for b in self._pieces(columns)
                 ]
             else:
                 starts = itertools.accumulate([0, *(part.size for part in axis.parts)])
-                boxes = [box._replace(offset=box.offset + start) for start, part in zip(starts, axis.parts) for box in self._pieces(part)]
+                boxes = [
+                    box._replace(offset=box.offset + start)
+                    for start, part in zip(starts, axis.parts)
+                    for box in self._pieces(part)
+                ]
             self._boxes[axis] = boxes
         return self._boxes[axis]
 
@@ -102,8 +112,15 @@ class Axes:
             loops = self._loops[node] = [Axis(size) for size in node.sizes + node.inner]
             self._buffers[node] = _product(loops[: len(node.sizes)])
             if node.op == "call":
-                self._attempt(_MAX_SLIVERS, self._relate_calls, node, calls.setdefault(node.attr._replace(result=()), node))
-                self._attempt(_MAX_SLIVERS, self._unify, self._buffers[node], self._buffers[calls.setdefault((node.attr, node.numel), node)])
+                self._attempt(
+                    _MAX_SLIVERS, self._relate_calls, node, calls.setdefault(node.attr._replace(result=()), node)
+                )
+                self._attempt(
+                    _MAX_SLIVERS,
+                    self._unify,
+                    self._buffers[node],
+                    self._buffers[calls.setdefault((node.attr, node.numel), node)],
+                )
                 continue
             self._attempt(_MAX_SLIVERS, self._cut_at_threshold, node)
             for position, operand in enumerate(node.operands):
@@ -112,7 +129,9 @@ class Axes:
                 elif operand.node.sizes or node.op == "mosaic":
                     self._shredded |= not self._attempt(_MAX_SLIVERS, self._relate_operand, node, position)
         for pair in pairs:
-            self._results[pair[0]] = self._results[pair[1]] = self._results.get(pair[0]) or self._results.get(pair[1]) or Axis(pair[0].box.numel)
+            self._results[pair[0]] = self._results[pair[1]] = (
+                self._results.get(pair[0]) or self._results.get(pair[1]) or Axis(pair[0].box.numel)
+            )
             for region in pair:
                 self._attempt(_MAX_SLIVERS, self._relate_result, region)
         for node, position in indices:
@@ -134,7 +153,7 @@ class Axes:
         loops = self._carve(self._buffers[node], node.attr[position]) if node.op == "mosaic" else self._loops[node]
         source = self._same(node.operands[position].node)
         if source.sizes:
-            for own, theirs in zip(loops, self._carve(self._buffers[source], node.reads(position))):
+            for own, theirs in zip(loops, self._carve(self._buffers[source], node.reads(position), source.varies)):
                 if own is not None and theirs is not None:
                     self._unify(own, theirs)
 
@@ -159,17 +178,21 @@ class Axes:
                     if 0 < cut < node.sizes[0]:
                         self._cut(self._loops[node][0], cut)
 
-    def _carve(self, buffer: Axis, box: Box) -> list[Axis | None]:
+    def _carve(self, buffer: Axis, box: Box, follows_flips: bool = True) -> list[Axis | None]:
         """The part of the buffer's axis that each loop of the box walks along."""
         found: list[Axis | None] = [None] * len(box.sizes)
-        order = sorted((loop for loop, stride in enumerate(box.strides) if stride), key=lambda loop: -abs(box.strides[loop]))
+        order = sorted(
+            (loop for loop, stride in enumerate(box.strides) if stride), key=lambda loop: -abs(box.strides[loop])
+        )
         loops = [(box.sizes[loop], abs(box.strides[loop])) for loop in order]
         if len(loops) > 1 and not Box(0, *zip(*loops)).is_nested:
             return found
         for loop, axis in zip(order, self._walk(buffer, box.bounds[0], loops)):
             if box.strides[loop] > 0:
                 found[loop] = axis
-            elif axis.size <= _SLIVER:  # a short flipped axis, such as a kernel's, is taken element by element
+            elif (
+                follows_flips and axis.size <= _SLIVER
+            ):  # a short flipped axis, such as a kernel's, is taken element by element
                 found[loop] = singles = _joined([Axis(1) for _ in range(axis.size)])
                 self._unify(axis, singles)
         return found
@@ -252,7 +275,9 @@ class Axes:
         else:
             inner = itertools.accumulate(part.size for part in axis.parts)
             edges = sorted({0, *(rounded * width for edge in inner for rounded in (edge // width, -(-edge // width)))})
-        factored = [self._factor(self._slice(axis, start, end - start), width) for start, end in itertools.pairwise(edges)]
+        factored = [
+            self._factor(self._slice(axis, start, end - start), width) for start, end in itertools.pairwise(edges)
+        ]
         for _, columns in factored[1:]:
             self._unify(factored[0][1], columns)
         return _joined([rows for rows, _ in factored]), factored[0][1]

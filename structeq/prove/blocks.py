@@ -45,18 +45,39 @@ class Traits(NamedTuple):
 
 
 class Block:
-    __slots__ = ("attr", "doubtful", "flat", "inner", "kind", "op", "operands", "range", "serial", "sizes", "varies")
+    __slots__ = (
+        "attr",
+        "continuous",
+        "doubtful",
+        "flat",
+        "inner",
+        "kind",
+        "op",
+        "operands",
+        "range",
+        "serial",
+        "sizes",
+        "varies",
+    )
 
     kind: int
     range: Interval
     varies: bool
+    continuous: bool  # it depends on a real input
     doubtful: bool  # some `require` lies beneath it
     flat: bool  # it may be constant on a whole region of inputs
 
     def __init__(
         self, op: str, attr: Any, sizes: tuple[int, ...], inner: tuple[int, ...], operands: tuple[Ref, ...], serial: int
     ) -> None:
-        self.op, self.attr, self.sizes, self.inner, self.operands, self.serial = op, attr, sizes, inner, operands, serial
+        self.op, self.attr, self.sizes, self.inner, self.operands, self.serial = (
+            op,
+            attr,
+            sizes,
+            inner,
+            operands,
+            serial,
+        )
 
     def __repr__(self) -> str:
         return f"<{self.op}#{self.serial}{list(self.sizes)}>"
@@ -128,7 +149,9 @@ class Blocks:
                 return self.one if truth else self.zero
         return block, free
 
-    def _intern(self, op: str, attr: Any, sizes: tuple[int, ...], inner: tuple[int, ...], edges: tuple[Ref, ...]) -> Block:
+    def _intern(
+        self, op: str, attr: Any, sizes: tuple[int, ...], inner: tuple[int, ...], edges: tuple[Ref, ...]
+    ) -> Block:
         key = (op, attr, sizes, inner, edges)
         block = self._known.get(key)
         if block is None:
@@ -285,6 +308,7 @@ def _describe(block: Block) -> None:
     block.doubtful = op == "require" or any([operand.doubtful for operand in operands])
     values = operands[1:] if op == "where" else operands[:1] if op == "require" else operands
     block.kind, block.range = _kind_and_range(block, values)
+    block.continuous = block.kind == REAL if op == "leaf" else any([operand.continuous for operand in operands])
     if op in ("leaf", "sum"):
         block.flat = block.kind != REAL
     elif op in ("add", "mul", "pow", "require") or (op == "fn" and block.attr in _SMOOTH):
@@ -307,16 +331,23 @@ def _kind_and_range(block: Block, values: list[Block]) -> Traits:
         return Traits(REAL if not is_integer else BOOLEAN if value in (0, 1) else INTEGER, intervals.point(value))
     if op == "affine":
         reaches = [(size - 1) * stride for size, stride in zip(block.sizes, attr[1])]
-        return Traits(INTEGER, Interval(attr[0] + sum(min(r, 0) for r in reaches), attr[0] + sum(max(r, 0) for r in reaches)))
+        return Traits(
+            INTEGER, Interval(attr[0] + sum(min(r, 0) for r in reaches), attr[0] + sum(max(r, 0) for r in reaches))
+        )
     if op in ("lowest", "call"):
         return Traits()
     ranges, kind = [value.range for value in values], min([value.kind for value in values])
     if op == "pow":
-        return Traits(min(kind, INTEGER) if attr > 0 and attr.denominator == 1 else REAL, intervals.power(ranges[0], attr))
+        return Traits(
+            min(kind, INTEGER) if attr > 0 and attr.denominator == 1 else REAL, intervals.power(ranges[0], attr)
+        )
     if op == "fn":
         if attr == "floordiv":
             quotient = intervals.times(ranges[0], intervals.power(ranges[1], -1))
-            return Traits(INTEGER, Interval(0 if quotient.low >= 0 else quotient.low - 1, quotient.high + 1e-6 * abs(quotient.high)))
+            return Traits(
+                INTEGER,
+                Interval(0 if quotient.low >= 0 else quotient.low - 1, quotient.high + 1e-6 * abs(quotient.high)),
+            )
         is_integer = attr in ("floor", "sign", "round") or (attr == "abs" and kind != REAL)
         return Traits(INTEGER if is_integer else REAL, intervals.of_function(attr, ranges[0]))
     if op in ("mul", "sum"):

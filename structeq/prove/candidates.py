@@ -29,7 +29,11 @@ class _Index:
     def near(self, group: Hashable, key: float) -> list[Block]:
         position = math.log(key) * _BUCKETS
         buckets = {round(position - 0.01), round(position + 0.01)}
-        return [block for bucket in sorted(buckets) for block in self._buckets.get((group, bucket), ())[: -_MAX_INSPECTED - 1 : -1]]
+        return [
+            block
+            for bucket in sorted(buckets)
+            for block in self._buckets.get((group, bucket), ())[: -_MAX_INSPECTED - 1 : -1]
+        ]
 
 
 class Candidates:
@@ -45,7 +49,10 @@ class Candidates:
             (a, b), (c, d) = np.einsum("ij,ij->i", values, values).tolist(), values.sum(1).tolist()
             keys = None
             if 1e-280 < a + b < 1e280:
-                keys = (math.sqrt(a + 1.3 * b) * values.shape[1] + 0.3 * c + 0.2 * d, 1 + c * c / (a or 1) + 1.3 * d * d / (b or 1))
+                keys = (
+                    math.sqrt(a + 1.3 * b) * values.shape[1] + 0.3 * c + 0.2 * d,
+                    1 + c * c / (a or 1) + 1.3 * d * d / (b or 1),
+                )
             self._last = block, keys
         return self._last[1]
 

@@ -37,4 +37,7 @@ class Domains:
     def traits(self, variable: Variable, box: Box, of_dtype: Traits) -> Traits:
         domain = intersection(self.of(variable, box), [of_dtype.range[:2]]) or [of_dtype.range[:2]]
         low, high = domain[0][0], domain[-1][1]
-        return Traits(of_dtype.kind, Interval(math.ceil(low), math.floor(high)) if of_dtype.kind == INTEGER else Interval(low, high))
+        return Traits(
+            of_dtype.kind,
+            Interval(math.ceil(low), math.floor(high)) if of_dtype.kind == INTEGER else Interval(low, high),
+        )

@@ -26,10 +26,14 @@ SAMPLES = 2
 _REPRESENTATIVES = 3
 _INDEXED_REPRESENTATIVES = 8  # for a size that data indexes into, so that tokens seldom coincide
 _CANCELLED = 1e-12
-_LOWEST = -1e30
+_MASKING = -1e4  # a constant this low would drown out whatever stands beside it
+_LOWEST = -37.3
 
 _FUNCTIONS: dict[object, Callable[..., Any]] = {
-    **{name: getattr(np, name) for name in ("exp", "expm1", "tanh", "sin", "cos", "sinh", "cosh", "abs", "sign", "floor", "round")},
+    **{
+        name: getattr(np, name)
+        for name in ("exp", "expm1", "tanh", "sin", "cos", "sinh", "cosh", "abs", "sign", "floor", "round")
+    },
     "atan": np.arctan,
     "asinh": np.arcsinh,
     "log": lambda x: np.log(np.abs(x) + 1e-300),
@@ -46,7 +50,9 @@ def input_scales(nodes: Sequence[Nest]) -> dict[Variable, float]:
     def sources(node: Nest, depth: int = 0) -> list[Variable]:
         if node.op == "variable":
             return [node.attr]
-        passes = node.op in ("mosaic", "copy", "cast") or (node.op == "mul" and not all(o.node.varies for o in node.operands))
+        passes = node.op in ("mosaic", "copy", "cast") or (
+            node.op == "mul" and not all(o.node.varies for o in node.operands)
+        )
         if depth > 3 or not (passes or (node.op == "add" and depth == 0)):
             return []
         return [source for operand in node.operands for source in sources(operand.node, depth + 1)]
@@ -54,7 +60,11 @@ def input_scales(nodes: Sequence[Nest]) -> dict[Variable, float]:
     scales: dict[Variable, float] = {}
     for node in nodes:
         if node.op == "contract" and node.operands[0] != node.operands[1]:
-            groups = [group for operand in node.operands if (group := [v for v in sources(operand.node) if v.kind != "cotangent"])]
+            groups = [
+                group
+                for operand in node.operands
+                if (group := [v for v in sources(operand.node) if v.kind != "cotangent"])
+            ]
             for variable in (variable for group in groups for variable in group):
                 scales.setdefault(variable, (0.4 / math.prod(node.inner)) ** (1 / len(groups)))
     return scales
@@ -67,7 +77,9 @@ def _seed(*parts: object) -> int:
 def _uniform(seed: int, positions: npt.NDArray[np.int64]) -> Array:
     """Numbers in [0, 1) that depend on the seed, the sample and the position alone."""
     samples = np.arange(SAMPLES, dtype=np.uint64).reshape(-1, *[1] * positions.ndim)
-    mixed = (positions.astype(np.uint64) + np.uint64(seed << 32) * (2 * samples + 1) + samples) * np.uint64(0x9E3779B97F4A7C15)
+    mixed = (positions.astype(np.uint64) + np.uint64(seed << 32) * (2 * samples + 1) + samples) * np.uint64(
+        0x9E3779B97F4A7C15
+    )
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
     return (mixed >> np.uint64(11)).astype(np.float64) / 2**53
@@ -82,7 +94,10 @@ def _alignment(args: tuple[int, ...], rank: int) -> tuple[tuple[int, ...], tuple
     if args == tuple(range(rank)):
         return None
     order = sorted(range(len(args)), key=args.__getitem__)
-    return (0, *(axis + 1 for axis in order)), (slice(None), *(slice(None) if var in args else None for var in range(rank)))
+    return (0, *(axis + 1 for axis in order)), (
+        slice(None),
+        *(slice(None) if var in args else None for var in range(rank)),
+    )
 
 
 def aligned(array: Array, args: tuple[int, ...], rank: int) -> Array:
@@ -92,7 +107,9 @@ def aligned(array: Array, args: tuple[int, ...], rank: int) -> Array:
 
 
 class Fingerprints:
-    def __init__(self, scales: Mapping[Variable, float], domains: Domains, indexed: Container[int], targets: Iterable[int]) -> None:
+    def __init__(
+        self, scales: Mapping[Variable, float], domains: Domains, indexed: Container[int], targets: Iterable[int]
+    ) -> None:
         """`indexed` are the sizes that data indexes into, and `targets` the positions that such an index may name."""
         self._scales, self._domains, self._indexed, self._targets = scales, domains, indexed, sorted(targets)
         self._arrays: dict[Block, Array] = {}
@@ -104,7 +121,9 @@ class Fingerprints:
         if block not in arrays:
             is_ready = all(operand in arrays for operand, _ in block.operands)
             for missing in [block] if is_ready else blocks_under([block], arrays):
-                arrays[missing] = self.compute(missing, [arrays[operand] for operand, _ in missing.operands], is_real=True)
+                arrays[missing] = self.compute(
+                    missing, [arrays[operand] for operand, _ in missing.operands], is_real=True
+                )
         return arrays[block]
 
     def forget(self, block: Block) -> None:
@@ -115,9 +134,15 @@ class Fingerprints:
         array, bounds = self[block], block.range
         uniform = _uniform(block.serial, np.arange(array[0].size).reshape(array.shape[1:]))
         size = float(np.abs(array).mean()) or 1.0
-        values = size * (_signed(uniform) if bounds.low < 0 < bounds.high else (0.4 + uniform) * (1 if bounds.low >= 0 else -1))
-        if -1 <= bounds.low and bounds.high <= 1:
-            return np.clip(values, bounds.low + (bounds.high - bounds.low) * 0.1 * uniform * size, bounds.high - (bounds.high - bounds.low) * 0.1 * uniform * size)
+        values = size * (
+            _signed(uniform) if bounds.low < 0 < bounds.high else (0.4 + uniform) * (1 if bounds.low >= 0 else -1)
+        )
+        if bounds.low >= -1 and bounds.high <= 1:
+            return np.clip(
+                values,
+                bounds.low + (bounds.high - bounds.low) * 0.1 * uniform * size,
+                bounds.high - (bounds.high - bounds.low) * 0.1 * uniform * size,
+            )
         return values
 
     def _positions(self, size: int) -> npt.NDArray[np.int64]:
@@ -181,7 +206,7 @@ class Fingerprints:
             total, largest = terms.reshape(*terms.shape[: terms.ndim - weights.ndim], -1).sum(-1), terms
         if abs(total.flat[-1]) <= _CANCELLED * abs(largest.flat[-1]) and block.kind == REAL:
             scale = np.abs(largest).max()
-            if 0 < scale < -_LOWEST and np.abs(total).max() <= _CANCELLED * scale:
+            if scale > 0 and np.abs(total).max() <= _CANCELLED * scale:
                 self.cancelled.update([block] * is_real)
                 return np.zeros_like(total)
         return total
@@ -189,7 +214,7 @@ class Fingerprints:
     def _leaf(self, block: Block, arrays: list[Array]) -> Array:
         op, attr = block.op, block.attr
         if op in ("const", "lowest"):
-            return np.full(SAMPLES, float(attr) if op == "const" else _LOWEST)
+            return np.full(SAMPLES, float(attr) if op == "const" and float(attr) > _MASKING else _LOWEST)
         if op == "affine":
             return np.stack([self._addresses(attr[0], block.sizes, attr[1])] * SAMPLES).astype(np.float64)
         source, box = attr[:2]
@@ -207,16 +232,27 @@ class Fingerprints:
         if low == -math.inf and high == math.inf:
             return scale * _signed(uniform)
         low = low if low > -math.inf else high - 2 * scale
-        return low + (min(high, max(low, 0) + 2 * scale) - max(low, -2 * scale)) * (0.1 + 0.8 * uniform) + max(low, -2 * scale) - low
+        return (
+            low
+            + (min(high, max(low, 0) + 2 * scale) - max(low, -2 * scale)) * (0.1 + 0.8 * uniform)
+            + max(low, -2 * scale)
+            - low
+        )
 
     def _integers(self, block: Block, uniform: Array, domain: Sequence[tuple[float, float]]) -> Array:
-        """An index names a representative that stands for itself alone. A label is ignored now and then."""
+        """An index names a representative that stands for itself alone. One label in each block is ignored."""
         low, high = max(domain[-1][0], block.range.low), min(domain[-1][1], block.range.high)
         choices = [t for t in self._targets if low <= t <= high] if high - low > 1 else []
         start = max(low, min(0, high))
-        choices = choices if len(choices) > 1 else [start, min(start + 1, high), min(start + 1, high) if high - low < 2 else min(start + 2, high)]
-        choices += [domain[0][0]] * (len(domain) > 1) * (len(choices) // 6 + 1)
-        return np.array(choices, dtype=np.float64)[(uniform * 0.999 * len(choices)).astype(int)]
+        choices = (
+            choices
+            if len(choices) > 1
+            else [start, min(start + 1, high), min(start + 1, high) if high - low < 2 else min(start + 2, high)]
+        )
+        values = np.array(choices, dtype=np.float64)[(uniform * 0.999 * len(choices)).astype(int)]
+        if len(domain) > 1:
+            values.flat[int(uniform.item(0) * 1e6) % values.size] = domain[0][0]
+        return values
 
     def _opaque(self, block: Block, values: list[Array]) -> Array:
         seed = _seed(block.attr if isinstance(block.attr, str) else str(block.attr[0])[:200], block.kind) % 1000
@@ -243,6 +279,8 @@ class Fingerprints:
             scores.append(np.broadcast_to(value, shape + where.shape[1:]).reshape(*shape, -1)[..., is_single])
             places.append(where[0].reshape(-1)[is_single])
         order = np.argsort(-np.concatenate(scores, -1).astype(np.float32), -1, kind="stable")
-        wanted = np.broadcast_to(aligned(position[0], position[1][1], rank), order.shape[:-1]).astype(int) % order.shape[-1]
+        wanted = (
+            np.broadcast_to(aligned(position[0], position[1][1], rank), order.shape[:-1]).astype(int) % order.shape[-1]
+        )
         chosen: Array = np.concatenate(places)[np.take_along_axis(order, wanted[..., None], -1)[..., 0]]
         return chosen

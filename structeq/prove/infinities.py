@@ -68,14 +68,20 @@ class Infinities:
             blocks.make("fn", (name, part, traits if part == 0 else Traits(BOOLEAN, UNIT)), parts) for part in range(4)
         )
         finite = blocks.require("true", finite, is_defined)
-        return Extended(finite, minus, blocks.and_(plus, blocks.not_(minus))) if traits == Traits() else self.real(finite)
+        return (
+            Extended(finite, minus, blocks.and_(plus, blocks.not_(minus))) if traits == Traits() else self.real(finite)
+        )
 
     def negative(self, value: Extended) -> Extended:
         return Extended(self.blocks.negative(value.finite), value.plus, value.minus)
 
     def add(self, terms: Sequence[Extended]) -> Extended:
         blocks = self.blocks
-        return self._total(blocks.add(*(t.finite for t in terms)), blocks.or_(*(t.minus for t in terms)), blocks.or_(*(t.plus for t in terms)))
+        return self._total(
+            blocks.add(*(t.finite for t in terms)),
+            blocks.or_(*(t.minus for t in terms)),
+            blocks.or_(*(t.plus for t in terms)),
+        )
 
     def _total(self, finite: Ref, minus: Ref, plus: Ref) -> Extended:
         blocks = self.blocks
@@ -92,7 +98,9 @@ class Infinities:
             sign = factor.finite[0].range
             if self.is_finite(factor) and (sign.is_positive or sign.is_negative or self.is_finite(value)):
                 product = self.blocks.mul(value.finite, factor.finite)
-                return Extended(product, *((value.plus, value.minus) if sign.is_negative else (value.minus, value.plus)))
+                return Extended(
+                    product, *((value.plus, value.minus) if sign.is_negative else (value.minus, value.plus))
+                )
         return self.uninterpreted("mul", sorted([left, right], key=lambda value: value.finite[0].serial), Traits())
 
     def where(self, condition: Ref, chosen: Extended, other: Extended) -> Extended:
@@ -100,10 +108,13 @@ class Infinities:
         if self.is_finite(chosen) and self.is_finite(other):
             return self.real(blocks.where(condition, chosen.finite, other.finite))
         minus, plus = (
-            blocks.or_(blocks.and_(condition, a), blocks.and_(blocks.not_(condition), b)) for a, b in zip(chosen[1:], other[1:])
+            blocks.or_(blocks.and_(condition, a), blocks.and_(blocks.not_(condition), b))
+            for a, b in zip(chosen[1:], other[1:])
         )
         for infinite, usual in ((chosen, other), (other, chosen)):
-            if self._is_infinite(infinite) == blocks.one and not (infinite.finite[0].doubtful or usual.finite[0].doubtful):
+            if self._is_infinite(infinite) == blocks.one and not (
+                infinite.finite[0].doubtful or usual.finite[0].doubtful
+            ):
                 return Extended(usual.finite, minus, plus)
         return Extended(blocks.where(condition, chosen.finite, other.finite), minus, plus)
 
@@ -114,7 +125,9 @@ class Infinities:
             return self.uninterpreted(name, [value], Traits())
         blocks, infinite = self.blocks, {"-": [self._zero], "+": [self._zero]}
         is_partial = None in _LIMITS[name]
-        finite = on_reals(self._unless(self._is_infinite(value), blocks.one, value.finite) if is_partial else value.finite)
+        finite = on_reals(
+            self._unless(self._is_infinite(value), blocks.one, value.finite) if is_partial else value.finite
+        )
         for condition, limit in zip(value[1:], _LIMITS[name]):
             if limit is None:
                 finite = blocks.require("true", finite, blocks.not_(condition))
@@ -159,6 +172,8 @@ class Infinities:
         if relation == "eq":
             special = blocks.or_(blocks.and_(left.minus, right.minus), blocks.and_(left.plus, right.plus))
         else:
-            special = blocks.or_(blocks.and_(left.plus, blocks.not_(right.plus)), blocks.and_(right.minus, blocks.not_(left.minus)))
+            special = blocks.or_(
+                blocks.and_(left.plus, blocks.not_(right.plus)), blocks.and_(right.minus, blocks.not_(left.minus))
+            )
         are_finite = blocks.not_(blocks.or_(self._is_infinite(left), self._is_infinite(right)))
         return blocks.or_(special, blocks.and_(are_finite, usual))

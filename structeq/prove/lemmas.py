@@ -5,6 +5,7 @@ A proved window is kept as a pattern, so every later layer of a model is matched
 
 from __future__ import annotations
 
+import collections
 import heapq
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -40,7 +41,9 @@ class _Window:
 class _Pattern(NamedTuple):
     """Blocks in an order in which each is first named by an earlier one. The roots come first."""
 
-    entries: tuple[Unknown | tuple[str, Any, tuple[int, ...], tuple[int, ...], tuple[tuple[int, tuple[int, ...]], ...]], ...]
+    entries: tuple[
+        Unknown | tuple[str, Any, tuple[int, ...], tuple[int, ...], tuple[tuple[int, tuple[int, ...]], ...]], ...
+    ]
     ratio: Exact
 
 
@@ -51,7 +54,8 @@ def _may_be_cut(block: Block) -> bool:
     if not block.operands or block.kind == BOOLEAN or (block.kind != REAL and block.op not in ("sum", "add")):
         return False
     if block.kind != REAL:
-        return block.varies and (block.op == "sum" or all(operand.op == "sum" for operand, _ in block.operands))
+        is_count = all(operand.op == "sum" or operand.kind == BOOLEAN for operand, _ in block.operands)
+        return block.varies and (block.op == "sum" or is_count)
     return not (block.op == "mul" and any(operand.op == "const" for operand, _ in block.operands))
 
 
@@ -72,7 +76,9 @@ class Lemmas:
                         return pattern.ratio
         return None
 
-    def prove(self, left: Ref, right: Ref, scale: float = 1.0, probe: bool = True, budget: int = BUDGET) -> Exact | None:
+    def prove(
+        self, left: Ref, right: Ref, scale: float = 1.0, probe: bool = True, budget: int = BUDGET
+    ) -> Exact | None:
         """Likewise, by algebra. `scale` estimates k, and if it is 1, k must be. `probe` trusts the fingerprints."""
         algebra, self.ran_out = self._translation.algebra, False
         algebra.budget = budget
@@ -81,7 +87,9 @@ class Lemmas:
                 if (ratio := self._attempt(left, right, scale, window)) is not None:
                     self.proved += 1
                     if left[0] is not right[0]:
-                        self._patterns.setdefault(_shape(left, right), []).insert(0, self._pattern(left, right, window, ratio))
+                        self._patterns.setdefault(_shape(left, right), []).insert(
+                            0, self._pattern(left, right, window, ratio)
+                        )
                     return ratio
         except (OutOfBudget, RecursionError):
             self.ran_out = True
@@ -100,25 +108,34 @@ class Lemmas:
 
     def _windows(self, left: Ref, right: Ref, scale: float, probe: bool) -> Iterator[_Window]:
         """The smallest window that the samples allow, then ever wider ones."""
-        accepts = _Probe(self._fingerprints, left, right, scale, self._translation.algebra.spend).accepts if probe else None
+        accepts = (
+            _Probe(self._fingerprints, left, right, scale, self._translation.algebra.spend).accepts if probe else None
+        )
         window = self._walk(left[0], right[0], set(), accepts)
-        for _ in range(_MAX_REOPENINGS + 2 * (not probe)):
+        # Functions of labels and masks often agree by chance, and their first window already opens the conditions.
+        is_discrete = left[0].varies and not left[0].continuous and right[0].varies
+        for _ in range(1 if is_discrete else _MAX_REOPENINGS + 2 * (not probe)):
             yield window
             if all(cut.op in UNINTERPRETED for cut in window.cuts):
                 return
             window = self._walk(left[0], right[0], {*window.opened, *window.cuts}, None)
 
-    def _walk(self, left: Block, right: Block, opened: set[Block], accepts: Callable[[Block, _Window], bool] | None) -> _Window:
-        """Walk back from both blocks, newest first. One that both reach is cut, and so is a maximum that cancels."""
+    def _walk(
+        self, left: Block, right: Block, opened: set[Block], accepts: Callable[[Block, _Window], bool] | None
+    ) -> _Window:
+        """Walk back from both blocks, newest first. One that both reach is cut, and so is one that cancels."""
         sides = {left: 1, right: 2} if right.operands and left is not right else {left: _BOTH, right: _BOTH}
         if right.op in UNINTERPRETED and left is not right:
             sides = {left: 1, right: 2}
         heap, window = [(-block.serial, block) for block in sides], _Window()
         heapq.heapify(heap)
+        uses: collections.Counter[Block] = collections.Counter()
         while heap:
             _, block = heapq.heappop(heap)
             is_shared = sides[block] == _BOTH and block is not left
-            is_candidate = _may_be_cut(block) and block not in opened and (is_shared or (accepts is not None and block.op in ("max", "peak")))
+            is_candidate = (
+                _may_be_cut(block) and block not in opened and (is_shared or (accepts is not None and uses[block] > 1))
+            )
             if block.op in UNINTERPRETED or (is_candidate and (accepts is None or accepts(block, window))):
                 window.cuts[block] = None
                 continue
@@ -130,6 +147,7 @@ class Lemmas:
                 if operand not in sides:
                     heapq.heappush(heap, (-operand.serial, operand))
                 sides[operand] = sides.get(operand, 0) | sides[block]
+                uses[operand] += 1
         return window
 
     # Patterns.
@@ -154,11 +172,19 @@ class Lemmas:
         for entry, block in zip(pattern.entries, bound):
             if isinstance(entry, Unknown):
                 known = self._translation.unknown(block)
-                if known != entry and (known._replace(range=entry.range) != entry or not block.range.lies_in(entry.range)):
+                if known != entry and (
+                    known._replace(range=entry.range) != entry or not block.range.lies_in(entry.range)
+                ):
                     return False
                 continue
             op, attr, sizes, inner, edges = entry
-            if block.op != op or block.sizes != sizes or block.inner != inner or len(block.operands) != len(edges) or block.attr != attr:
+            if (
+                block.op != op
+                or block.sizes != sizes
+                or block.inner != inner
+                or len(block.operands) != len(edges)
+                or block.attr != attr
+            ):
                 return False
             for (place, args), (operand, own) in zip(edges, block.operands):
                 if place == len(bound):
@@ -175,7 +201,9 @@ def _shape(left: Ref, right: Ref) -> tuple[Any, ...]:
 class _Probe:
     """Tests whether a block can be cut: the pair must still agree when that block is given arbitrary values."""
 
-    def __init__(self, fingerprints: Fingerprints, left: Ref, right: Ref, scale: float, spend: Callable[[int], None]) -> None:
+    def __init__(
+        self, fingerprints: Fingerprints, left: Ref, right: Ref, scale: float, spend: Callable[[int], None]
+    ) -> None:
         self._fingerprints, self._left, self._right, self._scale, self._spend = fingerprints, left, right, scale, spend
         self._changed: dict[Block, Array] = {}
 

@@ -40,7 +40,9 @@ def split(box: Box, how: Split) -> list[Box]:
     if how.into_rows:
         return [split_into_rows(box, how.axis, how.at)]
     size, stride = box.sizes[how.axis], box.strides[how.axis]
-    return [_narrowed(box, how.axis, start * stride, length) for start, length in ((0, how.at), (how.at, size - how.at))]
+    return [
+        _narrowed(box, how.axis, start * stride, length) for start, length in ((0, how.at), (how.at, size - how.at))
+    ]
 
 
 def _narrowed(box: Box, axis: int, shift: int, length: int) -> Box:
@@ -58,19 +60,25 @@ class _Request(NamedTuple):
 
 @functools.lru_cache(maxsize=1 << 14)
 def _request(sizes: tuple[int, ...], strides: tuple[int, ...]) -> _Request:
-    names = sorted((var for var, stride in enumerate(strides) if stride), key=lambda var: (-abs(strides[var]), sizes[var]))
+    names = sorted(
+        (var for var, stride in enumerate(strides) if stride), key=lambda var: (-abs(strides[var]), sizes[var])
+    )
     return _Request(tuple(sizes[var] for var in names), tuple(strides[var] for var in names), tuple(names))
 
 
 @functools.lru_cache(maxsize=1 << 16)
-def _address(coordinates: tuple[Affine, ...], offset: int, strides: tuple[int, ...], sizes: tuple[int, ...]) -> tuple[Box, tuple[int, ...]]:
+def _address(
+    coordinates: tuple[Affine, ...], offset: int, strides: tuple[int, ...], sizes: tuple[int, ...]
+) -> tuple[Box, tuple[int, ...]]:
     address = compose(coordinates, offset, strides, len(sizes))
     request = _request(sizes, address.strides)
     return Box(address.offset, request.sizes, request.strides), request.names
 
 
 class Lowering:
-    def __init__(self, blocks: Blocks, axes: Axes, same: Callable[[Nest], Nest], numbers: Numbers, domains: Domains, size: int) -> None:
+    def __init__(
+        self, blocks: Blocks, axes: Axes, same: Callable[[Nest], Nest], numbers: Numbers, domains: Domains, size: int
+    ) -> None:
         self.blocks, self.scalars = blocks, Scalars(blocks)
         self._infinities = self.scalars.infinities
         self._axes, self._same, self._numbers, self._domains = axes, same, numbers, domains
@@ -96,7 +104,9 @@ class Lowering:
         assert coordinates is not None
         if isinstance(coordinates, Split):
             return coordinates
-        return (yield from self._read(Access(region.node, region.box.offset, region.box.strides), coordinates, box.sizes))
+        return (
+            yield from self._read(Access(region.node, region.box.offset, region.box.strides), coordinates, box.sizes)
+        )
 
     def _run(self, root: Task) -> Lowered:
         """Graphs are deeper than Python's stack, so each step is a generator that yields what it needs."""
@@ -161,7 +171,9 @@ class Lowering:
         raise AssertionError("a mosaic's pieces cover it")
 
     def _reduction(self, node: Nest, coordinates: tuple[Affine, ...], sizes: tuple[int, ...]) -> Task:
-        pending = list(reversed(list(itertools.islice(itertools.product(*self._axes.inner_boxes(node)), _MAX_PIECES + 1))))
+        pending = list(
+            reversed(list(itertools.islice(itertools.product(*self._axes.inner_boxes(node)), _MAX_PIECES + 1)))
+        )
         pieces: list[tuple[tuple[Box, ...], list[Extended], dict[int, int]]] = []
         while pending:
             if len(pending) + len(pieces) > _MAX_PIECES:
@@ -187,7 +199,9 @@ class Lowering:
         if node.op == "max":
             return infinities.maximum([infinities.max(operands[0], bound) for operands, bound in pieces])
         if node.op == "any" and node.attr != "exclusive":
-            return infinities.real(blocks.or_(*(blocks.reduce("any", None, [v.finite], bound) for (v,), bound in pieces)))
+            return infinities.real(
+                blocks.or_(*(blocks.reduce("any", None, [v.finite], bound) for (v,), bound in pieces))
+            )
         sums = [
             infinities.real(blocks.reduce("sum", None, [value.finite for value in operands], bound))
             if all(map(infinities.is_finite, operands))
@@ -196,13 +210,19 @@ class Lowering:
         ]
         return self.scalars.wrapped(infinities.add(sums), node.dtype)
 
-    def _row(self, node: Nest, pieces: list[tuple[tuple[Box, ...], list[Extended], dict[int, int]]], rank: int) -> Extended:
+    def _row(
+        self, node: Nest, pieces: list[tuple[tuple[Box, ...], list[Extended], dict[int, int]]], rank: int
+    ) -> Extended:
         layout, parts = self._whole_operands([(boxes[0], operands[0]) for boxes, operands, _ in pieces], rank)
         traits = Traits(INTEGER, Interval(0, node.inner[0] - 1))
         bound = [var for _, args in parts for var in args if var >= rank]
-        return self._infinities.real(self.blocks.make("row", (node.attr, layout, traits), [pieces[0][1][1].finite, *parts], bound))
+        return self._infinities.real(
+            self.blocks.make("row", (node.attr, layout, traits), [pieces[0][1][1].finite, *parts], bound)
+        )
 
-    def _whole_operands(self, pieces: Sequence[tuple[Box, Extended]], rank: int) -> tuple[tuple[object, ...], list[Ref]]:
+    def _whole_operands(
+        self, pieces: Sequence[tuple[Box, Extended]], rank: int
+    ) -> tuple[tuple[object, ...], list[Ref]]:
         """Each piece gets indices of its own, and an `affine` operand that says where its elements lie."""
         layout, parts, start = [], [], rank
         for box, value in pieces:
@@ -221,7 +241,9 @@ class Lowering:
             pending = list(reversed(self._axes.buffer_boxes(source)))
             while pending:
                 piece = pending.pop()
-                value = yield from self._read(Access(source, 0, (1,)), (Affine(piece.offset, piece.strides),), piece.sizes)
+                value = yield from self._read(
+                    Access(source, 0, (1,)), (Affine(piece.offset, piece.strides),), piece.sizes
+                )
                 if isinstance(value, Split):
                     pending += reversed(split(piece, value))
                 else:
@@ -230,7 +252,9 @@ class Lowering:
                     raise TooManyBlocks(node)
             counts.append(len(pieces))
         layout, parts = self._whole_operands(pieces, 0)
-        call = self.blocks.make("call", (node.attr, tuple(counts), layout), parts, [var for _, args in parts for var in args])
+        call = self.blocks.make(
+            "call", (node.attr, tuple(counts), layout), parts, [var for _, args in parts for var in args]
+        )
         finite, minus, plus = (
             self.blocks.leaf("result", (part, box, traits), box.sizes, (call,))
             for part, traits in enumerate([traits_of(node.dtype), *[Traits(BOOLEAN, UNIT)] * 2])
@@ -240,7 +264,11 @@ class Lowering:
         return Extended(finite, minus, self.blocks.and_(plus, self.blocks.not_(minus)))
 
     def _affine(self, box: Box) -> Ref:
-        return self.blocks.leaf("affine", (box.offset, box.strides), box.sizes) if box.sizes else self.blocks.number(box.offset)
+        return (
+            self.blocks.leaf("affine", (box.offset, box.strides), box.sizes)
+            if box.sizes
+            else self.blocks.number(box.offset)
+        )
 
     def _leaf(self, node: Nest, box: Box) -> Extended:
         blocks, source = self.blocks, node.attr
@@ -257,7 +285,9 @@ class Lowering:
         elif isinstance(source, Table) and not source.value.is_meta and not source.value.is_complex():
             with private.outside_modes():
                 values = source.value.reshape(-1).contiguous().cpu()
-                values = values.as_strided(box.sizes, [abs(s) for s in box.strides], values.storage_offset() + box.bounds[0])
+                values = values.as_strided(
+                    box.sizes, [abs(s) for s in box.strides], values.storage_offset() + box.bounds[0]
+                )
                 values = values.double() if values.is_floating_point() else values
                 low, high = values.min().item(), values.max().item()
             if low == high:
@@ -267,7 +297,9 @@ class Lowering:
             traits, infinities = Traits(traits.kind, Interval(+low, +high)), (low, high)
         finite = blocks.leaf("leaf", (source, box, "value", traits), box.sizes)
         minus, plus = (
-            blocks.leaf("leaf", (source, box, end, Traits(BOOLEAN, UNIT)), box.sizes) if end in infinities else blocks.zero
+            blocks.leaf("leaf", (source, box, end, Traits(BOOLEAN, UNIT)), box.sizes)
+            if end in infinities
+            else blocks.zero
             for end in (-math.inf, math.inf)
         )
         return Extended(finite, minus, blocks.and_(plus, blocks.not_(minus)))
@@ -275,7 +307,9 @@ class Lowering:
     def _number(self, value: float) -> Extended:
         if not isinstance(value, float):
             return self._infinities.real(self.blocks.number(int(value)))
-        return self.scalars.literal(value, self.blocks.constant(self._numbers[value]) if math.isfinite(value) else self.blocks.zero)
+        return self.scalars.literal(
+            value, self.blocks.constant(self._numbers[value]) if math.isfinite(value) else self.blocks.zero
+        )
 
 
 @functools.lru_cache(maxsize=1 << 14)

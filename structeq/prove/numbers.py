@@ -85,7 +85,11 @@ class Numbers:
             if value not in truncated:
                 self._learn(value, _alone(value, tight))
         for value in sorted(truncated, key=_digits):
-            guesses = itertools.chain(self._products(value, tight._replace(ratio_digits=1, ratio_height=50)), _alone(value, loose), self._products(value, loose))
+            guesses = itertools.chain(
+                self._products(value, tight._replace(ratio_digits=1, ratio_height=50)),
+                _alone(value, loose),
+                self._products(value, loose),
+            )
             self._learn(value, itertools.chain(guesses, [exact(Fraction(repr(value)))]))
         for value in pending:
             guesses = itertools.chain(self._products(value, tight), _alone(value, loose), self._products(value, loose))
@@ -98,8 +102,14 @@ class Numbers:
     @property
     def readings(self) -> list[str]:
         """The literals that were taken for something other than the decimal that they print as."""
-        changed = ((value, meaning) for value, meaning in self._meanings.items() if meaning != exact(Fraction(repr(value))))
-        return [f"{value!r} is {meaning}" for value, meaning in changed if repr(value) != str(meaning) and meaning != exact(Fraction(value))]
+        changed = (
+            (value, meaning) for value, meaning in self._meanings.items() if meaning != exact(Fraction(repr(value)))
+        )
+        return [
+            f"{value!r} is {meaning}"
+            for value, meaning in changed
+            if repr(value) != str(meaning) and meaning != exact(Fraction(value))
+        ]
 
     def _learn(self, value: float, guesses: Iterable[Exact]) -> None:
         if value in self._meanings:
@@ -117,13 +127,28 @@ class Numbers:
         """A simple ratio times one or two known constants, or 1 minus a known constant."""
         known = [*self._generators[-_MAX_GENERATORS:], *self._factors[-_MAX_GENERATORS:]]
         for number, meaning in known:
-            if not meaning.symbols and math.isclose(abs(1 - number), value, rel_tol=min(effort.tolerance, _FOLDING_ERROR)):
+            if not meaning.symbols and math.isclose(
+                abs(1 - number), value, rel_tol=min(effort.tolerance, _FOLDING_ERROR)
+            ):
                 yield exact(abs(1 - meaning.rational))
-        signed = [(number**sign, exact(1).times(meaning, sign)) for number, meaning in known if 1e-30 < number < 1e30 for sign in (1, -1)]
+        signed = [
+            (number**sign, exact(1).times(meaning, sign))
+            for number, meaning in known
+            if 1e-30 < number < 1e30
+            for sign in (1, -1)
+        ]
         for count in (1, 2):
-            lesser = effort if count == 1 else effort._replace(ratio_digits=min(effort.ratio_digits, 4), ratio_height=min(effort.ratio_height, 10**4))
+            lesser = (
+                effort
+                if count == 1
+                else effort._replace(
+                    ratio_digits=min(effort.ratio_digits, 4), ratio_height=min(effort.ratio_height, 10**4)
+                )
+            )
             for chosen in itertools.combinations_with_replacement(signed, count):
-                ratio = _simple(value / math.prod(n for n, _ in chosen), effort.tolerance, lesser.ratio_digits, lesser.ratio_height)
+                ratio = _simple(
+                    value / math.prod(n for n, _ in chosen), effort.tolerance, lesser.ratio_digits, lesser.ratio_height
+                )
                 if ratio is not None:
                     yield exact(ratio).times(chosen[0][1]).times(chosen[-1][1], count - 1)
 
@@ -142,7 +167,11 @@ def _alone(value: float, effort: _Effort) -> Iterator[Exact]:
         height = effort.root_height if not halves else max(effort.root_height // 100, 1)
         square = _simple(value * value / math.pi**halves, 2 * effort.tolerance, 0, height)
         if square is not None:
-            roots = [(("root", n), Fraction(sign, 2)) for n, sign in ((square.numerator, 1), (square.denominator, -1)) if n > 1]
+            roots = [
+                (("root", n), Fraction(sign, 2))
+                for n, sign in ((square.numerator, 1), (square.denominator, -1))
+                if n > 1
+            ]
             yield Exact(Fraction(1), tuple(sorted([*roots, *[(("pi", 0), Fraction(halves, 2))] * bool(halves)])))
 
 

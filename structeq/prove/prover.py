@@ -18,7 +18,7 @@ from structeq.prove.algebra import OutOfBudget, Poly
 from structeq.prove.algebra.comparisons import Domain
 from structeq.prove.algebra.ring import ONE, number
 from structeq.prove.axes import Axes
-from structeq.prove.blocks import INTEGER, Block, Blocks, Ref, blocks_under, whole
+from structeq.prove.blocks import INTEGER, Block, Blocks, Ref, blocks_under
 from structeq.prove.domains import Domains, intersection
 from structeq.prove.fingerprints import Fingerprints, aligned, input_scales
 from structeq.prove.infinities import Extended
@@ -64,11 +64,15 @@ class _Prover:
         self._proof, self._domains = Proof(), Domains()
         self._pairs = {name: (reference.results[name], production.results[name]) for name in matching.unmatched}
         graphs = (reference, production)
-        conditions = [region for graph in graphs for region in (*graph.requirements, *(u.indices for u in graph.index_uses))]
+        conditions = [
+            region for graph in graphs for region in (*graph.requirements, *(u.indices for u in graph.index_uses))
+        ]
         self._same = functools.partial(_stand_in, matching.partners, {})
         reached = nests_under(region.node for graph in graphs for region in (*graph.results.values(), *conditions))
         self._nodes = [node for node in reached if self._same(node) is node]
-        self._axes = Axes(self._nodes, self._same, [*self._pairs.values(), *((region, region) for region in conditions)])
+        self._axes = Axes(
+            self._nodes, self._same, [*self._pairs.values(), *((region, region) for region in conditions)]
+        )
         self._numbers = _read_numbers(self._nodes)
         self._find_domains()
         self._translation = Translation(self._domains, ignore_kinks)
@@ -76,12 +80,16 @@ class _Prover:
         self._blocks = self._lowering.blocks
 
     def _new_lowering(self, translation: Translation) -> Lowering:
-        return Lowering(Blocks(translation.decide), self._axes, self._same, self._numbers, self._domains, len(self._nodes))
+        return Lowering(
+            Blocks(translation.decide), self._axes, self._same, self._numbers, self._domains, len(self._nodes)
+        )
 
     def run(self) -> Proof:
         lowering, proof = self._lowering, self._proof
         pieces = {name: lowering.regions(*pair) for name, pair in self._pairs.items()}
-        expected, actual = ([part[0] for piece in pieces.values() for values in piece for part in values[side]] for side in (0, 1))
+        expected, actual = (
+            [part[0] for piece in pieces.values() for values in piece for part in values[side]] for side in (0, 1)
+        )
         # A matched result needs no proof, but what the reference divides by there is still known not to be zero.
         if any(block.doubtful for block in (*expected, *actual)):
             matched = (lowering.regions(self._reference.results[name]) for name in self._matching.matched)
@@ -97,10 +105,18 @@ class _Prover:
 
         sources = _Sources(lowering, sweep, set(self._reference.nodes))
         for condition, cause, node in needed:
-            if condition[0] in sweep.doubts or condition[0] in sweep.assumed or not sweep.holds(sweep.merged(condition)):
+            if (
+                condition[0] in sweep.doubts
+                or condition[0] in sweep.assumed
+                or not sweep.holds(sweep.merged(condition))
+            ):
                 proof.open.append(Open(cause, [], None, node))
         for name, piece in pieces.items():
-            failures = (self._failure(name, a, b, sweep, fingerprints, sources) for first, second in piece for a, b in zip(first, second))
+            failures = (
+                self._failure(name, a, b, sweep, fingerprints, sources)
+                for first, second in piece
+                for a, b in zip(first, second)
+            )
             if failure := next(filter(None, failures), None):
                 self._add_open(failure)
             else:
@@ -113,7 +129,9 @@ class _Prover:
             proof.assumptions.append("no value lies exactly at a kink or a tie")
         return proof
 
-    def _failure(self, name: str, expected: Ref, actual: Ref, sweep: Sweep, fingerprints: Fingerprints, sources: _Sources) -> Open | None:
+    def _failure(
+        self, name: str, expected: Ref, actual: Ref, sweep: Sweep, fingerprints: Fingerprints, sources: _Sources
+    ) -> Open | None:
         pair = sweep.assumed.get(actual[0])
         if pair is None and sweep.are_equal(expected, actual):
             doubt = sweep.doubts.get(actual[0]) or sweep.doubts.get(expected[0])
@@ -127,7 +145,12 @@ class _Prover:
             pair = next((candidate for candidate in sweep.open_pairs if candidate.new in below), pair)
         if pair is None:
             return Open("unproved", [name], *(region.node for region in self._pairs[name]))
-        return Open("budget" if pair.ran_out else "unproved", [name], sources.reference.get(pair.old), sources.production.get(pair.new))
+        return Open(
+            "budget" if pair.ran_out else "unproved",
+            [name],
+            sources.reference.get(pair.old),
+            sources.production.get(pair.new),
+        )
 
     def _add_open(self, failure: Open) -> None:
         for earlier in self._proof.open:
@@ -150,7 +173,9 @@ class _Prover:
         """Where the reference needs a condition on one integer input, that input's other values are no concern."""
         for graph in (self._reference, self._production):
             translation = Translation(Domains())
-            lowering = Lowering(Blocks(translation.decide), self._axes, self._same, self._numbers, Domains(), len(self._nodes))
+            lowering = Lowering(
+                Blocks(translation.decide), self._axes, self._same, self._numbers, Domains(), len(self._nodes)
+            )
             uses = [use for use in graph.index_uses if _is_discrete(use.indices)]
             simple = NormalGraph({}, [region for region in graph.requirements if _is_discrete(region)], uses)
             for condition, cause, _ in self._conditions(lowering, simple):
@@ -177,8 +202,12 @@ def _in_range(lowering: Lowering, use: IndexUse) -> list[Ref]:
     blocks, conditions = lowering.blocks, []
     for (value,) in lowering.regions(use.indices):
         index = value.finite
-        inside = blocks.and_(blocks.greater(index, blocks.number(use.low - 1)), blocks.greater(blocks.number(use.high), index))
-        conditions.append(inside if use.ignored is None else blocks.or_(inside, blocks.equal(index, blocks.number(use.ignored))))
+        inside = blocks.and_(
+            blocks.greater(index, blocks.number(use.low - 1)), blocks.greater(blocks.number(use.high), index)
+        )
+        conditions.append(
+            inside if use.ignored is None else blocks.or_(inside, blocks.equal(index, blocks.number(use.ignored)))
+        )
     return conditions
 
 
@@ -207,11 +236,20 @@ def _solve(translation: Translation, condition: Block) -> tuple[Block, Domain] |
         translation.translate([condition], (), terms)
         conditions = set(algebra.conditions_in([terms[condition]]))
         steps = sorted({int(algebra.heads[index].payload[1]) for index, _ in conditions})
-        targets = {factor[:2] for index, args in conditions for m in algebra.difference(algebra.heads[index], args) for factor in m}
+        targets = {
+            factor[:2]
+            for index, args in conditions
+            for m in algebra.difference(algebra.heads[index], args)
+            for factor in m
+        }
         if len(targets) != 1 or any(algebra.heads[index].kind != "gt" for index, _ in conditions):
             return None
         (target,) = targets
-        if algebra.heads[target[0]].kind != "leaf" or any(len(algebra.heads[i].payload[0].bodies[0]) != 1 or next(iter(algebra.heads[i].payload[0].bodies[0]))[0][2] != 1 for i, _ in conditions):
+        if algebra.heads[target[0]].kind != "leaf" or any(
+            len(algebra.heads[i].payload[0].bodies[0]) != 1
+            or next(iter(algebra.heads[i].payload[0].bodies[0]))[0][2] != 1
+            for i, _ in conditions
+        ):
             return None
         if any(algebra.heads[index].kind != "gt" for monomial in terms[condition] for index, _, _ in monomial):
             return None
@@ -227,7 +265,9 @@ def _solve(translation: Translation, condition: Block) -> tuple[Block, Domain] |
 
 def _read_numbers(nodes: Sequence[Nest]) -> Numbers:
     literals = [node.attr[1] for node in nodes if node.op == "const" and isinstance(node.attr[1], float)]
-    bases = [node.operands[0].node.attr[1] for node in nodes if node.op == "pow" and node.operands[0].node.op == "const"]
+    bases = [
+        node.operands[0].node.attr[1] for node in nodes if node.op == "pow" and node.operands[0].node.op == "const"
+    ]
     is_double = any(node.dtype == torch.float64 and node.varies for node in nodes)
     return Numbers(literals, [int(base) for base in bases if 1 < base < 2**53 and base == int(base)], is_double)
 

@@ -44,7 +44,9 @@ class Scalars:
         if op in ("not", "and", "or"):
             return infinities.real(blocks.apply(op, None, [operand.finite for operand in operands]))
         if op == "xor":
-            return infinities.real(blocks.where(operands[0].finite, blocks.not_(operands[1].finite), operands[1].finite))
+            return infinities.real(
+                blocks.where(operands[0].finite, blocks.not_(operands[1].finite), operands[1].finite)
+            )
         if op in ("gt", "eq"):
             return infinities.real(infinities.compare(op, *operands))
         if op == "ge":
@@ -74,14 +76,18 @@ class Scalars:
             return self._opaque(("cast", target), [value], target, is_total=True)
         return self.wrapped(self.infinities.real(self._unary("trunc", value.finite)), target)
 
-    def _opaque(self, name: object, operands: Sequence[Extended], dtype: torch.dtype, is_total: bool = False) -> Extended:
+    def _opaque(
+        self, name: object, operands: Sequence[Extended], dtype: torch.dtype, is_total: bool = False
+    ) -> Extended:
         traits = traits_of(dtype)
         if not all(map(self.infinities.is_finite, operands)):
             return self.infinities.uninterpreted(name, operands, traits)
         parts = [operand.finite for operand in operands]
         value = self.blocks.make("fn", (name, traits), parts)
         if traits.kind == REAL and not is_total:
-            value = self.blocks.require("true", value, self.blocks.make("fn", (name, "is defined", Traits(BOOLEAN, UNIT)), parts))
+            value = self.blocks.require(
+                "true", value, self.blocks.make("fn", (name, "is defined", Traits(BOOLEAN, UNIT)), parts)
+            )
         return self.infinities.real(value)
 
     def _where(self, condition: Ref, chosen: Extended, other: Extended) -> Extended:
@@ -129,7 +135,9 @@ class Scalars:
         if op in _TOTAL:
             return blocks.make("fn", op, [x])
         if op in ("log", "log1p"):
-            return blocks.require("positive", blocks.make("fn", op, [x]), x if op == "log" else blocks.add(x, blocks.one))
+            return blocks.require(
+                "positive", blocks.make("fn", op, [x]), x if op == "log" else blocks.add(x, blocks.one)
+            )
         if op in ("log2", "log10"):
             return blocks.mul(self._unary("log", x), blocks.power(blocks.constant(logarithm(int(op[3:]))), -1))
         if op == "exp2":

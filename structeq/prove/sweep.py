@@ -11,10 +11,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from structeq.prove.blocks import BOOLEAN, REAL, UNINTERPRETED, Block, Blocks, Ref, blocks_under, renamed, whole
 from structeq.prove.candidates import Candidates
 from structeq.prove.fingerprints import Fingerprints
-from structeq.prove.lemmas import BUDGET, Lemmas
+from structeq.prove.lemmas import BUDGET, Lemmas, agree
 
 _PATIENCE = 8 * BUDGET  # of wasted work; after that, a pair whose samples agree is assumed, to see what else holds
 _MAX_WASTE = 40 * BUDGET
@@ -123,7 +125,11 @@ class Sweep:
             return None
         condition = blocks.or_(parts[0], blocks.where(operands[0], *parts[1:])) if op == "where" else blocks.or_(*parts)
         condition = blocks.reduce("any", None, [condition], dict(enumerate(block.inner, len(block.sizes))))
-        if condition == blocks.zero or blocks.not_(condition)[0] in self._facts or (op == "where" and self.holds(blocks.not_(condition))):
+        if (
+            condition == blocks.zero
+            or blocks.not_(condition)[0] in self._facts
+            or (op == "where" and self.holds(blocks.not_(condition)))
+        ):
             return None
         keeps_nan = op == "where" or (op in _KEEP_NAN and block.kind == REAL) or op == "require"
         return Doubt(condition, found[0].origin, keeps_nan and all(doubt.is_nan for doubt in found))
@@ -134,10 +140,11 @@ class Sweep:
         own = whole(block)
         if not block.operands or block.op in UNINTERPRETED:
             return own, None
-        self._fingerprints[block]
+        array = self._fingerprints[block]
         if block in self._fingerprints.cancelled:
             return self._settle(block, [self._blocks.zero]) or (own, None)
-        if found := self._settle(block, list(self._candidates.equal_to(block))):
+        is_one = block.kind == REAL and abs(array.item(0) - 1) < 1e-11 and agree(array, np.ones(()))
+        if found := self._settle(block, [self._blocks.one] if is_one else list(self._candidates.equal_to(block))):
             return found
         if not self._is_reference and not _is_scaled(block):
             for other, scale, scalar, exponent in itertools.islice(self._candidates.multiples(block), 2):
@@ -156,10 +163,13 @@ class Sweep:
     def _settle(self, block: Block, candidates: list[Ref]) -> tuple[Ref, OpenPair | None] | None:
         own, lemmas = whole(block), self._lemmas
         chosen = next((other for other in candidates if lemmas.recall(own, other)), None)
-        is_discrete = block.kind != REAL or block.flat and len(candidates) > 1
+        is_discrete = block.kind != REAL or (block.flat and len(candidates) > 1)
         if chosen is None and lemmas.wasted < _MAX_WASTE:
             budget = _SMALL if is_discrete else BUDGET
-            chosen = next((other for other in candidates if lemmas.prove(own, other, probe=block.kind != BOOLEAN, budget=budget)), None)
+            chosen = next(
+                (other for other in candidates if lemmas.prove(own, other, probe=block.kind != BOOLEAN, budget=budget)),
+                None,
+            )
         if chosen is not None:
             self._fingerprints.forget(block)
             return chosen, None
@@ -175,7 +185,9 @@ class Sweep:
     def are_equal(self, expected: Ref, actual: Ref) -> bool:
         """For two results. Samples miss some equalities, so the algebra gets a last try, whatever they say."""
         left, right = self.merged(actual), self.merged(expected)
-        return left == right or (self._lemmas.wasted < _PATIENCE and self._is_equal(left, right, probe=False, budget=BUDGET))
+        return left == right or (
+            self._lemmas.wasted < _PATIENCE and self._is_equal(left, right, probe=False, budget=BUDGET)
+        )
 
 
 def _is_scaled(block: Block) -> bool:
@@ -188,7 +200,11 @@ def _nan_reaches(results: Iterable[Block]) -> set[Block]:
     pending = list(strict)
     while pending:
         block = pending.pop()
-        if block.op in _KEEP_NAN and (block.kind == REAL or block.op == "require") and not (block.op == "fn" and isinstance(block.attr, tuple)):
+        if (
+            block.op in _KEEP_NAN
+            and (block.kind == REAL or block.op == "require")
+            and not (block.op == "fn" and isinstance(block.attr, tuple))
+        ):
             for operand, _ in block.operands[:1] if block.op == "require" else block.operands:
                 if operand not in strict:
                     strict.add(operand)

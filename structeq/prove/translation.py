@@ -72,7 +72,12 @@ class Translation:
 
     def unknown(self, block: Block) -> Unknown:
         bounds, domain = block.range, ()
-        if block.op == "leaf" and block.kind != REAL and isinstance(block.attr[0], Variable) and block.attr[2] == "value":
+        if (
+            block.op == "leaf"
+            and block.kind != REAL
+            and isinstance(block.attr[0], Variable)
+            and block.attr[2] == "value"
+        ):
             allowed: Domain = intersection(self._domains.of(*block.attr[:2]), [bounds[:2]])
             domain = tuple((math.ceil(low), math.floor(high)) for low, high in allowed) if len(allowed) > 1 else ()
         elif block.op not in UNINTERPRETED and not bounds.lies_in(Interval(-1, 1)):  # so that layers look alike
@@ -85,7 +90,9 @@ class Translation:
         stops = _Stops(cuts, terms)
         roots = list(roots)
         for block in blocks_under(roots, stops):
-            terms[block] = self._open(block, [self.term(operand, block.sizes + block.inner, terms) for operand in block.operands])
+            terms[block] = self._open(
+                block, [self.term(operand, block.sizes + block.inner, terms) for operand in block.operands]
+            )
         for root in roots:
             self.term((root, tuple(range(len(root.sizes)))), root.sizes, terms)
 
@@ -95,12 +102,16 @@ class Translation:
             terms[block] = self._atom(block)
         if all(position == var for position, var in enumerate(args)):
             return terms[block]
-        names = {variable(size, position): variable(size, var) for position, (size, var) in enumerate(zip(block.sizes, args))}
+        names = {
+            variable(size, position): variable(size, var) for position, (size, var) in enumerate(zip(block.sizes, args))
+        }
         return self.algebra.rename(terms[block], names)
 
     def _atom(self, block: Block) -> Poly:
         algebra, known = self.algebra, self.unknown(block)
-        head = algebra.head("leaf", (block, known), block.sizes, range=known.range, is_integer=known.kind != REAL, is_flat=known.flat)
+        head = algebra.head(
+            "leaf", (block, known), block.sizes, range=known.range, is_integer=known.kind != REAL, is_flat=known.flat
+        )
         if known.domain:
             algebra.domains[head.id] = known.domain
         value = atom(head, head.params)
@@ -113,7 +124,10 @@ class Translation:
             case "const":
                 return algebra.constant(attr)
             case "affine":
-                steps = (scaled(algebra.iota(variable(size, k)), stride) for k, (size, stride) in enumerate(zip(block.sizes, attr[1])))
+                steps = (
+                    scaled(algebra.iota(variable(size, k)), stride)
+                    for k, (size, stride) in enumerate(zip(block.sizes, attr[1]))
+                )
                 return add(number(attr[0]), *steps)
             case "lowest":
                 return atom(algebra.head("leaf", "lowest", is_flat=True))

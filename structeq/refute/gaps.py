@@ -33,7 +33,9 @@ def real_gaps(runs: Runs, disturbed: Callable[[int], Runs | None], on_grid: bool
     pairs = {name: _comparable(runs, name) for name in reference.results if name in production.results}
     suspects = {name: _differs(*pair, on_grid) for name, pair in pairs.items() if pair[0].shape == pair[1].shape}
     if reference.underflowed or production.underflowed:  # 0 / 0 and log(0) may be artefacts then
-        suspects = {name: mask & pairs[name][0].isfinite() & pairs[name][1].isfinite() for name, mask in suspects.items()}
+        suspects = {
+            name: mask & pairs[name][0].isfinite() & pairs[name][1].isfinite() for name, mask in suspects.items()
+        }
     for attempt in range(NOISY_RUNS):
         suspects = {name: mask for name, mask in suspects.items() if mask.any()}
         noisy = disturbed(attempt) if suspects else None
@@ -48,7 +50,11 @@ def _comparable(runs: Runs, name: str) -> tuple[torch.Tensor, torch.Tensor]:
     first, second = (run.results[name] for run in runs)
     if first.is_complex() or second.is_complex():
         return torch.view_as_real(first.cdouble().resolve_conj()), torch.view_as_real(second.cdouble().resolve_conj())
-    return (first.double(), second.double()) if first.is_floating_point() or second.is_floating_point() else (first, second)
+    return (
+        (first.double(), second.double())
+        if first.is_floating_point() or second.is_floating_point()
+        else (first, second)
+    )
 
 
 def _differs(expected: torch.Tensor, actual: torch.Tensor, on_grid: bool) -> torch.Tensor:
@@ -64,7 +70,9 @@ def _survives(pair: tuple[torch.Tensor, torch.Tensor], noisy: tuple[torch.Tensor
         return torch.zeros_like(pair[0], dtype=torch.bool)
     if not pair[0].is_floating_point():
         return (pair[0] == noisy[0]) & (pair[1] == noisy[1])
-    is_steady = [(old == new) | (old.isnan() & new.isnan()) | (old.isfinite() & new.isfinite()) for old, new in zip(pair, noisy)]
+    is_steady = [
+        (old == new) | (old.isnan() & new.isnan()) | (old.isfinite() & new.isfinite()) for old, new in zip(pair, noisy)
+    ]
     movement = sum(((new - old).abs().nan_to_num(0) for old, new in zip(pair, noisy)), torch.zeros(()))
     gap = (pair[0] - pair[1]).abs().nan_to_num(torch.inf, torch.inf)
     return is_steady[0] & is_steady[1] & (gap > _MARGIN * movement)
@@ -85,7 +93,9 @@ def shown_natively(gaps: Iterable[Gap], native: Runs) -> list[Gap]:
             expected, actual = (float(value[gap.index]) for value in _comparable(native, gap.result))
             size = abs(gap.reference - gap.production)
             if size != size or size == torch.inf:
-                if repr((expected, actual)) == repr((gap.reference, gap.production)) or (actual != actual) != (expected != expected):
+                if repr((expected, actual)) == repr((gap.reference, gap.production)) or (actual != actual) != (
+                    expected != expected
+                ):
                     shown.append(gap)
             elif max(abs(expected - gap.reference), abs(actual - gap.production)) < size / 4:
                 shown.append(gap)

@@ -17,11 +17,7 @@ from structeq.core.precision import widened
 _SCALES = (1e-3, 8.0, 1e-7, 100.0, 0.05, 1e5, 1e-12, 1e3)
 _WRAPPING_POINTS = (200, 300, 40_000, 70_000, 2**24 + 1, 2**31 + 5, -200, -40_000)
 _THRESHOLD_OPS = frozenset(
-    """
-    gt ge lt le eq ne clamp clamp_min clamp_max hardtanh hardtanh_backward threshold threshold_backward softplus
-    softplus_backward huber_loss huber_loss_backward smooth_l1_loss smooth_l1_loss_backward hardshrink softshrink
-    nll_loss_forward nll_loss2d_forward embedding embedding_dense_backward scalar_tensor full full_like
-    """.split()
+    ["gt", "ge", "lt", "le", "eq", "ne", "clamp", "clamp_min", "clamp_max", "hardtanh", "hardtanh_backward", "threshold", "threshold_backward", "softplus", "softplus_backward", "huber_loss", "huber_loss_backward", "smooth_l1_loss", "smooth_l1_loss_backward", "hardshrink", "softshrink", "nll_loss_forward", "nll_loss2d_forward", "embedding", "embedding_dense_backward", "scalar_tensor", "full", "full_like"]
 )
 
 
@@ -70,7 +66,11 @@ def recipes(thresholds: Sequence[float]) -> Iterator[Recipe]:
     while True:
         signs, share, density = chance.random() < 0.6, chance.choice((0.3, 0.6, 1.0)), chance.choice((0.1, 0.5, 1.0))
         yield Recipe("random values, each tensor at its own scale", scale=None, keeps_signs=signs)
-        yield Recipe("multiples of a small step, with zeros and ties", grid=chance.choice((0.25, 0.5, 1.0, 2.0)), keeps_signs=signs)
+        yield Recipe(
+            "multiples of a small step, with zeros and ties",
+            grid=chance.choice((0.25, 0.5, 1.0, 2.0)),
+            keeps_signs=signs,
+        )
         value = chance.choice(list(numbers))
         yield Recipe(f"some elements equal to {value:g}", planted=value, density=density, share=share)
         number = chance.choice([*integers, chance.choice(_WRAPPING_POINTS)])

@@ -26,6 +26,7 @@ from structeq.refute.samples import Examples, Sample, recipes, thresholds_in
 MAX_ELEMENTS = 1 << 28
 """Graphs whose nodes hold more elements than this are not evaluated."""
 
+_CHECKED_ELEMENTS = 1 << 23
 _MAX_TRIALS = 240
 _WORK = 1 << 31  # for one search, in elements
 _OVERHEAD = 1 << 13  # of one node, in elements
@@ -40,8 +41,13 @@ class SearchResult:
     waived_kinks: bool = False
 
 
-def can_evaluate(*graphs: Graph) -> bool:
-    return all(elements_in(graph.nodes) <= MAX_ELEMENTS for graph in graphs)
+def can_evaluate(*graphs: Graph, limit: int = MAX_ELEMENTS) -> bool:
+    def size(graph: Graph) -> int:
+        attention = (node for node in graph.nodes if "attention" in node.name and len(node.inputs) > 2)
+        scores = sum(node.inputs[1].meta.numel * node.inputs[2].meta.shape[-2] // 16 for node in attention)
+        return elements_in(graph.nodes) + scores
+
+    return all(size(graph) <= limit for graph in graphs)
 
 
 def run_graph(
@@ -55,9 +61,23 @@ def run_graph(
     """Evaluate in float64. With `rounds_tables`, the noise covers tables that were computed in their own dtype."""
 
     def adjust(node: Node, value: Any) -> Any:
-        source = node.inputs[0] if node.inputs and isinstance(node.inputs[0].meta, tuple | list) and not isinstance(node.inputs[0].meta, Meta) else node
-        is_rounded = isinstance(source.op, Table | Opaque) or (rounds_tables and not node.varies and not getattr(node.op, "is_view", False))
-        if noise and is_rounded and isinstance(value, torch.Tensor) and value.is_floating_point() and value.dtype.itemsize > 1:
+        source = (
+            node.inputs[0]
+            if node.inputs
+            and isinstance(node.inputs[0].meta, tuple | list)
+            and not isinstance(node.inputs[0].meta, Meta)
+            else node
+        )
+        is_rounded = isinstance(source.op, Table | Opaque) or (
+            rounds_tables and not node.varies and not getattr(node.op, "is_view", False)
+        )
+        if (
+            noise
+            and is_rounded
+            and isinstance(value, torch.Tensor)
+            and value.is_floating_point()
+            and value.dtype.itemsize > 1
+        ):
             slack = max(2 * torch.finfo(node.meta.dtype).eps, RESULT_SLACK)
             mode.noise = None
             nudged = noise.tensor(value.double(), slack, spare_exact=False)
@@ -65,7 +85,9 @@ def run_graph(
         return value
 
     with Float64(noise) as mode:
-        computed = evaluate([*graph.results.values(), *graph.requirements], values, seed, keep, adjust if noise else None)
+        computed = evaluate(
+            [*graph.results.values(), *graph.requirements], values, seed, keep, adjust if noise else None
+        )
     if not all(bool(holds) for holds in computed[len(graph.results) :]):
         raise AssertionError("an assertion of the program fails")
     return Run(dict(zip(graph.results, computed)), overflowed=mode.overflowed, underflowed=mode.underflowed)
@@ -76,6 +98,18 @@ class _ProductionRaised(Exception):
 
 
 Execute = Callable[[Sequence[Sample], tuple[Noise, Noise] | None], Runs | None]
+
+
+def _on_graphs(case: Case) -> Execute:
+    graphs = (case.reference, case.production)
+    tables = (node for graph in graphs for node in graph.nodes if isinstance(node.op, Table))
+    has_tables = any(node.meta.dtype.is_floating_point and node.meta.numel > 1 for node in tables)
+
+    def execute(samples: Sequence[Sample], noise: tuple[Noise, Noise] | None) -> Runs | None:
+        jobs = zip(graphs, noise or (None, None))
+        return _both(*(functools.partial(run_graph, g, samples[0], samples[0].seed, n, has_tables) for g, n in jobs))
+
+    return execute
 
 
 class Search:
@@ -101,6 +135,18 @@ class Search:
         reference, production = (runner.run([sample.__getitem__], sample.seed) for runner in self._runners[False])
         return reference, production
 
+    def contradicts_proof(self, case: Case) -> bool:
+        """Evaluate two graphs that were proved equal once, if that is quick."""
+        graphs = (case.reference, case.production)
+        nodes = [node for graph in graphs for node in graph.nodes]
+        if not can_evaluate(*graphs, limit=_CHECKED_ELEMENTS) or any(isinstance(node.op, Opaque) for node in nodes):
+            return False
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return bool(self._gaps(_on_graphs(case), [self.sample()], RESULT_SLACK))
+        except _ProductionRaised:
+            return False
+
     def in_graphs(self, case: Case) -> SearchResult:
         graphs = (case.reference, case.production)
         if not can_evaluate(*graphs):
@@ -111,14 +157,7 @@ class Search:
         has_kernels = any(isinstance(node.op, Opaque) for node in nodes)
         if case.calls > 1:
             return self.in_programs(case.calls, has_kernels, thresholds, min(trials, 24))
-        has_tables = any(isinstance(n.op, Table) and n.meta.dtype.is_floating_point and n.meta.numel > 1 for n in nodes)
-
-        def execute(samples: Sequence[Sample], noise: tuple[Noise, Noise] | None) -> Runs | None:
-            jobs = zip(graphs, noise or (None, None))
-            first, second = (functools.partial(run_graph, g, samples[0], samples[0].seed, n, has_tables) for g, n in jobs)
-            return _both(first, second)
-
-        return self._search(execute, thresholds, trials, case.layout, 1, has_kernels, RESULT_SLACK)
+        return self._search(_on_graphs(case), thresholds, trials, case.layout, 1, has_kernels, RESULT_SLACK)
 
     def in_programs(
         self, calls: int = 1, has_kernels: bool = True, thresholds: Sequence[float] = (), trials: int = 96
@@ -128,7 +167,16 @@ class Search:
             return SearchResult(too_large=True)
         size = sum(variable.meta.numel for variable in self._signature.variables)
         execute = functools.partial(self._execute, True, "contiguous")
-        return self._search(execute, thresholds, min(trials, _WORK // (256 * size + 1)), "contiguous", calls, has_kernels, CONSTANT_SLACK, is_eager=True)
+        return self._search(
+            execute,
+            thresholds,
+            min(trials, _WORK // (256 * size + 1)),
+            "contiguous",
+            calls,
+            has_kernels,
+            CONSTANT_SLACK,
+            is_eager=True,
+        )
 
     def _execute(
         self, in_float64: bool, layout: Layout, samples: Sequence[Sample], noise: tuple[Noise, Noise] | None = None
@@ -206,13 +254,21 @@ class Search:
         return True
 
     def _replay(
-        self, samples: Sequence[Sample], layout: Layout, gaps: list[Gap], has_kernels: bool, slack: float, is_eager: bool
+        self,
+        samples: Sequence[Sample],
+        layout: Layout,
+        gaps: list[Gap],
+        has_kernels: bool,
+        slack: float,
+        is_eager: bool,
     ) -> Counterexample | None:
         """Confirm a difference on the programs' own code. With no gaps, production raised in float64."""
 
         def found(gaps: list[Gap], replayed: bool = True, error: str | None = None) -> Counterexample:
             last = samples[-1]
-            calls = [{v: s[v] for v in (*self._signature.variables, *self._signature.cotangents.values())} for s in samples]
+            calls = [
+                {v: s[v] for v in (*self._signature.variables, *self._signature.cotangents.values())} for s in samples
+            ]
             return Counterexample(last.recipe.description, calls, last.seed, layout, gaps, error, replayed)
 
         exact = functools.partial(self._execute, True, layout)
@@ -236,7 +292,9 @@ class Search:
         if shown := shown_natively(confirmed or gaps, native):
             return found(shown)
         if has_kernels and samples[-1].recipe.scale == 1 and not samples[-1].recipe.grid:
-            truth = _attempt(lambda: self._runners[True][0].run([s.__getitem__ for s in samples], samples[-1].seed, layout))
+            truth = _attempt(
+                lambda: self._runners[True][0].run([s.__getitem__ for s in samples], samples[-1].seed, layout)
+            )
             if truth is not None and (gross := gross_gaps(truth, native)):
                 return found(gross)
         return None

@@ -49,7 +49,11 @@ def fold(graph: Graph, status: dict[Node, Status], blamed: Sequence[Node], wrong
         place.update(dict.fromkeys(members, len(diagram.shapes) - 1))
         return len(diagram.shapes) - 1
 
-    for kinds, title in ((("input", "stale"), "inputs"), (("parameter", "buffer"), "state"), (("cotangent",), "output gradients")):
+    for kinds, title in (
+        (("input", "stale"), "inputs"),
+        (("parameter", "buffer"), "state"),
+        (("cotangent",), "output gradients"),
+    ):
         if leaves := [node for node in visible if isinstance(node.op, Variable) and node.op.kind in kinds]:
             names = [node.name for node in leaves]
             add(Shape("variables", "", [title, listed(names, 3)], listed(names, 40)), leaves)
@@ -71,7 +75,9 @@ def _visible_sources(graph: Graph, status: dict[Node, Status], blamed: Sequence[
     """Each node, or for a view or a copy that computes nothing, the nodes that it shows."""
     sources: dict[Node, tuple[Node, ...]] = {}
     for node in graph.nodes:
-        is_visible = isinstance(node.op, Variable) or node in blamed or (node in status and node.op is not operator.getitem)
+        computes = node in status if status else bool(node.inputs) and not getattr(node.op, "is_view", False)
+        computes &= node.op is not operator.getitem
+        is_visible = isinstance(node.op, Variable) or node in blamed or computes
         sources[node] = (node,) if is_visible else tuple(dict.fromkeys(s for p in node.inputs for s in sources[p]))[:8]
     return sources
 
@@ -93,9 +99,13 @@ def _neighbourhood(blamed: Sequence[Node], parents: dict[Node, list[Node]], stat
     return shown
 
 
-def _folds(nodes: list[Node], status: dict[Node, Status], downstream: set[Node]) -> dict[tuple[str, str, str, bool], list[Node]]:
+def _folds(
+    nodes: list[Node], status: dict[Node, Status], downstream: set[Node]
+) -> dict[tuple[str, str, str, bool], list[Node]]:
     """Group by module, at the greatest depth that leaves few boxes. Repeated layers share theirs."""
-    paths = {module: re.sub(r"(?<![^.])\d+(?![^.])", "*", module).split(".") for module in {n.site.module for n in nodes}}
+    paths = {
+        module: re.sub(r"(?<![^.])\d+(?![^.])", "*", module).split(".") for module in {n.site.module for n in nodes}
+    }
     for depth in (4, 3, 2, 1, 0):
         groups = collections.defaultdict(list)
         for node in nodes:
@@ -116,7 +126,9 @@ def _folded(members: list[Node], phase: str, status: str, module: str) -> Shape:
     tooltip = [", ".join(f"{count} {name}" for name, count in counts.most_common(10))]
     tooltip += [frame.excerpt() for frame in sorted(frames)[:12]]
     title = f"{len(members):,} op{'s' * (len(members) > 1)} {_WORDS[status]}"
-    return Shape(status, phase, [title, module or ", ".join(name for name, _ in counts.most_common(3))], "\n".join(tooltip))
+    return Shape(
+        status, phase, [title, module or ", ".join(name for name, _ in counts.most_common(3))], "\n".join(tooltip)
+    )
 
 
 def _single(node: Node, role: str) -> Shape:

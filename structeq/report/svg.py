@@ -47,7 +47,9 @@ def draw(dot: str, path: Path, inputs: list[Path]) -> Path:
         return path
     path = path.with_suffix(".dot")
     write_whole(path, dot, inputs)
-    warnings.warn(f"no Graphviz was found, so {path} holds the drawing's source; get one from graphviz.org", stacklevel=4)
+    warnings.warn(
+        f"no Graphviz was found, so {path} holds the drawing's source; get one from graphviz.org", stacklevel=4
+    )
     return path
 
 
@@ -72,14 +74,17 @@ def to_dot(result: Result) -> str:
         return graph.to_string()
     wrong = [name for entry in result.divergences for name in entry.outputs] if result.verdict == "different" else []
     sides = (("reference", result.reference, picture.reference), ("production", result.production, picture.production))
+    status = picture.status()
     for position, (role, name, side) in enumerate(sides):
         blamed = [node for entry in result.divergences[:2] if (node := entry.nodes[position])]
-        add_side(graph, role, f"{role}: {os.path.basename(name)}", fold(side, picture.status, blamed, wrong))
+        add_side(graph, role, f"{role}: {os.path.basename(name)}", fold(side, status, blamed, wrong))
     return graph.to_string()
 
 
 def new_graph(title: str, subtitles: list[str], legend: bool = True) -> pydot.Dot:
-    rows = [f'<tr><td><font point-size="15"><b>{_escaped(line)}</b></font></td></tr>' for line in textwrap.wrap(title, 90)]
+    rows = [
+        f'<tr><td><font point-size="15"><b>{_escaped(line)}</b></font></td></tr>' for line in textwrap.wrap(title, 90)
+    ]
     rows += [f"<tr><td>{_escaped(line)}</td></tr>" for subtitle in subtitles for line in textwrap.wrap(subtitle, 120)]
     if legend:
         cells = [
@@ -87,18 +92,26 @@ def new_graph(title: str, subtitles: list[str], legend: bool = True) -> pydot.Do
             for fill, outline, width, style, meaning in _ROLES.values()
             if meaning
         ]
-        rows.append(f'<tr><td><table border="0" cellspacing="6" cellpadding="3"><tr>{"".join(cells)}</tr></table></td></tr>')
+        rows.append(
+            f'<tr><td><table border="0" cellspacing="6" cellpadding="3"><tr>{"".join(cells)}</tr></table></td></tr>'
+        )
     label = f'<<table border="0">{"".join(rows)}</table>>'
-    graph = pydot.Dot("structeq", label=label, labelloc="t", newrank="true", ranksep="0.35", nodesep="0.25", pad="0.2", **_FONT)
+    graph = pydot.Dot(
+        "structeq", label=label, labelloc="t", newrank="true", ranksep="0.35", nodesep="0.25", pad="0.2", **_FONT
+    )
     graph.set_node_defaults(shape="box", margin='"0.12,0.06"', **_FONT)
     graph.set_edge_defaults(color='"#888888"', arrowsize="0.6")
     return graph
 
 
 def add_side(graph: pydot.Dot, key: str, title: str, diagram: Diagram) -> None:
-    side = pydot.Cluster(key, label=f"<<b>{_escaped(title)}</b>>", color='"#bbbbbb"', tooltip=_quoted(title), margin="12")
+    side = pydot.Cluster(
+        key, label=f"<<b>{_escaped(title)}</b>>", color='"#bbbbbb"', tooltip=_quoted(title), margin="12"
+    )
     passes = {
-        phase: pydot.Cluster(f"{key}_{phase}", label=phase, labeljust="l", style="filled", color=f'"{colour}"', tooltip=phase)
+        phase: pydot.Cluster(
+            f"{key}_{phase}", label=phase, labeljust="l", style="filled", color=f'"{colour}"', tooltip=phase
+        )
         for phase, colour in (("forward", "#f7f7f2"), ("backward", "#f0f0f8"))
         if any(shape.phase == phase for shape in diagram.shapes)
     }
@@ -115,7 +128,9 @@ def _add_shape(parent: pydot.Graph, name: str, shape: Shape) -> None:
     fill, outline, width, style, _ = _ROLES[shape.role]
     title, *details = shape.lines
     lines = [f"<b>{_escaped(title)}</b>", *(_escaped(line) for text in details for line in textwrap.wrap(text, 34))]
-    node = pydot.Node(name, label=f"<{'<br/>'.join(lines)}>", tooltip=_quoted(shape.tooltip or title), penwidth=str(width))
+    node = pydot.Node(
+        name, label=f"<{'<br/>'.join(lines)}>", tooltip=_quoted(shape.tooltip or title), penwidth=str(width)
+    )
     for attribute, value in (("fillcolor", fill), ("color", outline), ("style", style)):
         node.set(attribute, f'"{value}"')
     parent.add_node(node)

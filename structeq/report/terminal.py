@@ -72,7 +72,11 @@ class _Page:
         lines = [
             wrapped
             for line in words.splitlines()
-            for wrapped in ([line] if line.startswith(" ") else textwrap.wrap(line, _WIDTH - 14, break_long_words=False, break_on_hyphens=False) or [""])
+            for wrapped in (
+                [line]
+                if line.startswith(" ")
+                else textwrap.wrap(line, _WIDTH - 14, break_long_words=False, break_on_hyphens=False) or [""]
+            )
         ]
         self.add(("\n" + " " * 14).join(lines), style)
 
@@ -80,7 +84,11 @@ class _Page:
         frame = site.frame if site else None
         if site is None or frame is None:
             return
-        context = [f"in {frame.function}", site.module, "autograd's backward of this line" if site.derived else site.phase]
+        context = [
+            f"in {frame.function}",
+            site.module,
+            "autograd's backward of this line" if site.derived else site.phase,
+        ]
         if site.fused:
             context.append(f"through the reference for {site.fused}")
         self.field(label, f"{frame}  ({', '.join(dict.fromkeys(filter(None, context)))})")
@@ -126,7 +134,9 @@ def _counterexample(page: _Page, found: Counterexample, circumstances: str) -> N
     if found.gaps:
         more = [f"and {len(found.gaps) - 3} more"] if len(found.gaps) > 3 else []
         page.field("gap", "\n".join([*map(_gap, found.gaps[:3]), *more]))
-    replay = "by running both programs" if found.replayed else "on the captured graphs only: the programs cannot run here"
+    replay = (
+        "by running both programs" if found.replayed else "on the captured graphs only: the programs cannot run here"
+    )
     page.field("confirmed", replay)
     if found.at_kink:
         page.field("kink", "the programs differ only exactly at a kink or a tie; --ignore-kinks waives this")

@@ -68,7 +68,9 @@ def _tensor_meta(meta: Any) -> dict[str, Any]:
 
 def _provenance(node: Node) -> dict[str, Any]:
     site, frame = node.site, node.site.frame
-    trace = "".join(f'  File "{f.file}", line {f.line}, in {f.function}\n    {f.text.strip()}\n' for f in site.stack[::-1])
+    trace = "".join(
+        f'  File "{f.file}", line {f.line}, in {f.function}\n    {f.text.strip()}\n' for f in site.stack[::-1]
+    )
     return {
         "file": frame.file if frame else None,
         "line": frame.line if frame else None,

@@ -40,6 +40,7 @@ class Recorder(private.DispatchMode):
         self.replacements: dict[private.Op, Callable[..., Any]] = {}  # fused ops that have a reference
         self.requirements: list[Node] = []
         self.refusal: CaptureError | None = None  # kept, in case the user's code catches it
+        self.refusal_site: Site | None = None
         self.elements_made = 0
         self.real_gradients: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         self._real_windows: dict[int, tuple[torch.Tensor, Window]] = {}
@@ -55,9 +56,11 @@ class Recorder(private.DispatchMode):
             raise self.refuse(error) from None
 
     def refuse(self, error: CaptureError) -> CaptureError:
-        if error.where is None and (frame := self.provenance.site().frame):
-            error.where = frame.excerpt()
-        self.refusal = self.refusal or error
+        site = self.provenance.site()
+        if error.where is None and site.frame:
+            error.where = site.frame.excerpt()
+        if self.refusal is None:
+            self.refusal, self.refusal_site = error, site
         return error
 
     def _dispatch(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -206,7 +209,9 @@ class Recorder(private.DispatchMode):
         return self._unpack(self.emit(target, node_args, node_kwargs, meta), meta)
 
     def _blank(self, meta: Meta) -> Node:
-        return self.emit(aten.empty_strided.default, (list(meta.shape), list(meta.strides)), {"dtype": meta.dtype}, meta)
+        return self.emit(
+            aten.empty_strided.default, (list(meta.shape), list(meta.strides)), {"dtype": meta.dtype}, meta
+        )
 
     def _read_with_strides(self, tensor: torch.Tensor) -> Node:
         """A kernel that we cannot see may read strides, so its argument's node states them."""
@@ -251,7 +256,9 @@ class Recorder(private.DispatchMode):
         if isinstance(meta, Meta):
             return Window(base.memory, meta, replay(), replay if needs_replay else None)
         return [
-            Window(base.memory, node.meta, node, functools.partial(lambda i: replay()[i], index) if needs_replay else None)
+            Window(
+                base.memory, node.meta, node, functools.partial(lambda i: replay()[i], index) if needs_replay else None
+            )
             for index, node in enumerate(replay())
         ]
 
@@ -349,7 +356,9 @@ class Recorder(private.DispatchMode):
         returned = self._infer(op, args, kwargs)
         meta = (returned, self._arguments(targets, lambda tensor: self.window(tensor).meta))
         target = Opaque(op, private.implementation_of(op), info.written)
-        results, written = self._unpack(self.emit(target, *self._arguments((args, kwargs), self._read_with_strides), meta), meta)
+        results, written = self._unpack(
+            self.emit(target, *self._arguments((args, kwargs), self._read_with_strides), meta), meta
+        )
         for tensor, node in zip(private.tree_leaves(targets), private.tree_leaves(written)):
             if tensor is not None:
                 self.write(tensor, node)
@@ -375,7 +384,9 @@ class Recorder(private.DispatchMode):
             for other_position, (other_name, other) in enumerate(windows):
                 if other_position == position or other.memory is not written.memory:
                     continue
-                if same_window(other.meta, written.meta) and (is_elementwise or (info.is_out and other_name == "self" and twin in _ACCUMULATING)):
+                if same_window(other.meta, written.meta) and (
+                    is_elementwise or (info.is_out and other_name == "self" and twin in _ACCUMULATING)
+                ):
                     continue
                 if not are_disjoint(box_of(written.meta), box_of(other.meta)):
                     raise CaptureError(

@@ -26,12 +26,16 @@ def rewrite_for(op: private.Op) -> Callable[..., Any] | None:
     return None
 
 
-def _batch_norm(x: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, momentum: float, eps: float) -> Any:
+def _batch_norm(
+    x: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, momentum: float, eps: float
+) -> Any:
     if mean is None:
         return aten._native_batch_norm_legit.no_stats(x, weight, bias, training, momentum, eps)
     if not training:
         return aten._native_batch_norm_legit_no_training(x, weight, bias, mean, var, momentum, eps)
-    *results, new_mean, new_var = aten._native_batch_norm_legit_functional(x, weight, bias, mean, var, True, momentum, eps)
+    *results, new_mean, new_var = aten._native_batch_norm_legit_functional(
+        x, weight, bias, mean, var, True, momentum, eps
+    )
     mean.copy_(new_mean)
     var.copy_(new_var)
     return tuple(results)

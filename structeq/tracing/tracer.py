@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -17,16 +17,25 @@ from structeq.core.options import Options
 from structeq.core.program import BUILD_SEED, Inputs, Instance, Program, running_users_code
 from structeq.core.references import Registration
 from structeq.core.settings import seed_generators
-from structeq.core.snapshot import Snapshot
 from structeq.core.source import Phase, Site
-from structeq.core.step import Layout, Outcome, Signature, convert, expected_finals, final_name, matches_any, run_step, with_layout
+from structeq.core.step import (
+    Layout,
+    Outcome,
+    Signature,
+    convert,
+    expected_finals,
+    final_name,
+    matches_any,
+    run_step,
+    with_layout,
+)
 from structeq.errors import CaptureError, LoadError, ProgramError
 from structeq.tracing.fused import References
 from structeq.tracing.hidden import HiddenState
 from structeq.tracing.memory import Memory
 from structeq.tracing.recorder import Recorder
 from structeq.tracing.symbolic import observed_tensors
-from structeq.tracing.variables import declare_signature, pair_state, recipe_digest, value_digest
+from structeq.tracing.variables import declare_signature, pair_state
 
 aten = torch.ops.aten
 T = TypeVar("T")
@@ -99,6 +108,10 @@ class Tracer:
         with program.environment():
             return make()
 
+    @property
+    def refusal_site(self) -> Site | None:
+        return self._recorder.refusal_site
+
     def build(self, program: Program) -> Instance:
         return self._set_up(program, lambda: program.build(self._options.evaluation_mode))
 
@@ -128,7 +141,9 @@ class Tracer:
         """The first call's graph, and the variants that production's code makes necessary."""
         self._signature = signature
         trace = self._trace_calls(instance, "contiguous")
-        runs_own_backward = any(n.site.phase == "backward" and not n.site.derived for n in trace.graph.nodes if n.site.stack)
+        runs_own_backward = any(
+            n.site.phase == "backward" and not n.site.derived for n in trace.graph.nodes if n.site.stack
+        )
         if instance.program.role == "production" and instance.form == "autograd" and runs_own_backward:
             for layout in _other_layouts(signature):
                 try:

@@ -73,7 +73,7 @@ def _infinities_in(example: Node) -> tuple[float, ...]:
     if any(table.is_meta for table in tables):
         return ()
     with private.outside_modes():
-        if len(recipe) == 1 and tables or elements_in(recipe) <= _MAX_INSPECTED:
+        if (len(recipe) == 1 and tables) or elements_in(recipe) <= _MAX_INSPECTED:
             value = constant_value(example)
             return tuple(end for end in (-math.inf, math.inf) if bool((value == end).any()))
         literals = [leaf for node in recipe for leaf in private.tree_leaves((node.args, node.kwargs))]

@@ -12,7 +12,12 @@ from structeq.normalise.value import Value
 
 def _for_each_query_head(x: Value, query: Value) -> Value:
     batch, heads, *rest = x.shape
-    return x.widened().unsqueeze(2).expand([batch, heads, query.shape[1] // heads, *rest]).reshape([batch, query.shape[1], *rest])
+    return (
+        x.widened()
+        .unsqueeze(2)
+        .expand([batch, heads, query.shape[1] // heads, *rest])
+        .reshape([batch, query.shape[1], *rest])
+    )
 
 
 def _scores(c: Context, query: Value, key: Value, causal: bool, mask: Value | None, scale: float) -> Value:

@@ -81,13 +81,17 @@ def _overlap_add(builder: Builder, x: Value, slides: Sequence[Slide]) -> Value:
 def _untap(builder: Builder, x: Value, slide: Slide, tap: int) -> Value:
     windows, start = slide.inside(tap)
     zeros = builder.constant(0, x.dtype, (*x.shape[:-2], slide.length))
-    return place_along(builder, zeros, -1, [(x.select(-1, tap).narrow(-1, windows.start, len(windows)), start)], slide.stride)
+    return place_along(
+        builder, zeros, -1, [(x.select(-1, tap).narrow(-1, windows.start, len(windows)), start)], slide.stride
+    )
 
 
 class _Convolution:
     """The three faces of one trilinear form, over the axes [batch, group, out, in, *counts, *taps]."""
 
-    def __init__(self, builder: Builder, wide: Sequence[int], narrow: Sequence[int], kernel: Sequence[int], *settings: Any) -> None:
+    def __init__(
+        self, builder: Builder, wide: Sequence[int], narrow: Sequence[int], kernel: Sequence[int], *settings: Any
+    ) -> None:
         if 0 in (*wide, *narrow):
             raise NoRule
         *geometry, self.groups = settings

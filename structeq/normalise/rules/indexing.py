@@ -20,9 +20,12 @@ def take(builder: Builder, rows: Value, index: Value, attr: str = "select") -> V
     """`rows[..., index]`, where `index` broadcasts against the other axes. Out of range gives 0."""
     size = rows.shape[-1]
     rank = max(rows.ndim - 1, index.ndim)
-    rows, index = rows.expand((1,) * (rank + 1 - rows.ndim) + rows.shape), index.expand((1,) * (rank - index.ndim) + index.shape)
+    rows, index = (
+        rows.expand((1,) * (rank + 1 - rows.ndim) + rows.shape),
+        index.expand((1,) * (rank - index.ndim) + index.shape),
+    )
     shape = [own if own != 1 else other for own, other in zip(rows.shape, index.shape)]
-    if (affine := _as_affine(index)) and 0 <= min(affine[2]) and max(affine[2]) < size:
+    if (affine := _as_affine(index)) and min(affine[2]) >= 0 and max(affine[2]) < size:
         own = [stride * (length != 1) for length, stride in zip(rows.shape, contiguous_strides(rows.shape))]
         return rows.strided(shape, [a + b for a, b in zip(own, affine[1])], affine[0])
     hit = index.to(torch.int64).unsqueeze(-1).equals(builder.iota([size], [1]))
@@ -132,7 +135,9 @@ def _are_distinct(index: Value, axes: Sequence[int]) -> bool:
     size, stride = factors[0]
     is_position = bool(node.sizes) and node.operands[0].strides[len(node.sizes) - 1] == 0
     others = [step for axis, dim in enumerate(index.dims) if axis not in axes for _, step in dim]
-    stays_in_row = index.offset % node.sizes[-1] + size <= node.sizes[-1] and all(s % node.sizes[-1] == 0 for s in others)
+    stays_in_row = index.offset % node.sizes[-1] + size <= node.sizes[-1] and all(
+        s % node.sizes[-1] == 0 for s in others
+    )
     return is_position and stride == 1 and stays_in_row
 
 
@@ -171,14 +176,20 @@ def scatter_add(c: Context, x: Value, dim: int, index: Value, source: Value) -> 
 
 
 @rule("scatter.src scatter.value scatter.reduce scatter.value_reduce")
-def scatter(c: Context, x: Value, dim: int, index: Value, source: Value | Number, *, reduce: str = "overwrite") -> Value:
+def scatter(
+    c: Context, x: Value, dim: int, index: Value, source: Value | Number, *, reduce: str = "overwrite"
+) -> Value:
     if reduce not in ("overwrite", "add"):
         raise NoRule
-    return _scatter(c, x, dim, index, source if isinstance(source, Value) else c.full(index.shape, source, c.dtype), reduce)
+    return _scatter(
+        c, x, dim, index, source if isinstance(source, Value) else c.full(index.shape, source, c.dtype), reduce
+    )
 
 
 @rule("scatter_reduce.two")
-def scatter_reduce(c: Context, x: Value, dim: int, index: Value, source: Value, reduce: str, *, include_self: bool = True) -> Value:
+def scatter_reduce(
+    c: Context, x: Value, dim: int, index: Value, source: Value, reduce: str, *, include_self: bool = True
+) -> Value:
     if reduce != "sum" or not include_self:
         raise NoRule
     return _scatter(c, x, dim, index, source, "add")
@@ -254,13 +265,18 @@ def index_put(
 
 def _index_put_rest(c: Context, x: Value, pairs: list[tuple[int, Value]], source: Value, accumulate: bool) -> Value:
     writes = list(range(x.ndim - source.ndim, 0))
-    hits = [index.to(torch.int64).equals(_along(c.builder.iota([x.shape[axis]], [1]), axis, source.ndim)) for axis, index in pairs]
+    hits = [
+        index.to(torch.int64).equals(_along(c.builder.iota([x.shape[axis]], [1]), axis, source.ndim))
+        for axis, index in pairs
+    ]
     distinct = any(_are_distinct(index, [axis % source.ndim for axis in writes]) for _, index in pairs)
     hit = functools.reduce(operator.and_, hits)
     return _write(x, hit, source, writes, "add" if accumulate else "overwrite", distinct).expand(x.shape)
 
 
-def _class_weights(c: Context, x: Value, target: Value, weight: Value | None, ignored: int) -> tuple[Value, Value, Value]:
+def _class_weights(
+    c: Context, x: Value, target: Value, weight: Value | None, ignored: int
+) -> tuple[Value, Value, Value]:
     """Scores with the classes last, which targets count, and what each target weighs."""
     scores = x.widened().movedim(min(1, x.ndim - 1), -1)
     target = target.to(torch.int64).reshape(scores.shape[:-1])
@@ -271,13 +287,19 @@ def _class_weights(c: Context, x: Value, target: Value, weight: Value | None, ig
 
 
 @rule("nll_loss_forward nll_loss2d_forward")
-def nll_loss(c: Context, x: Value, target: Value, weight: Value | None, reduction: int, ignored: int) -> tuple[Value, Value]:
+def nll_loss(
+    c: Context, x: Value, target: Value, weight: Value | None, reduction: int, ignored: int
+) -> tuple[Value, Value]:
     scores, counted, weights = _class_weights(c, x, target, weight, ignored)
     losses = counted.where(-take(c.builder, scores, target.reshape(counted.shape)) * weights, 0)
     if reduction == 0 and x.ndim > 1:
         return losses, scores.like(0)
     axes = range(losses.ndim)
-    total = counted.where(weights, 0).sum(axes) if weight is not None else counted.to(torch.int64).sum(axes).to(scores.dtype)
+    total = (
+        counted.where(weights, 0).sum(axes)
+        if weight is not None
+        else counted.to(torch.int64).sum(axes).to(scores.dtype)
+    )
     return losses.sum(axes) / total if reduction == 1 else losses.sum(axes), total
 
 

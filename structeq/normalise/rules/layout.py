@@ -55,7 +55,9 @@ def _span(size: int, start: int | None, end: int | None, step: int) -> range:
 
 
 @rule("slice.Tensor slice_copy.Tensor")
-def slice_(c: Context, x: Value, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Value:
+def slice_(
+    c: Context, x: Value, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Value:
     span = _span(x.shape[dim], start, end, step)
     return x.narrow(dim, span.start, len(span), step)
 
@@ -85,7 +87,9 @@ def as_strided_scatter(c: Context, x: Value, source: Value, shape: Any, strides:
 def _diagonal(shape: tuple[int, ...], offset: int, first: int, second: int) -> tuple[list[int], int]:
     strides, first, second = contiguous_strides(shape), first % len(shape), second % len(shape)
     others = [stride for axis, stride in enumerate(strides) if axis not in (first, second)]
-    return [*others, strides[first] + strides[second]], offset * strides[second] if offset > 0 else -offset * strides[first]
+    return [*others, strides[first] + strides[second]], offset * strides[second] if offset > 0 else -offset * strides[
+        first
+    ]
 
 
 @rule("diagonal diagonal_copy")

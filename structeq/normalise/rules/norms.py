@@ -44,7 +44,9 @@ def _trailing(x: Value, shape: Sequence[int]) -> tuple[range, list[int]]:
 
 
 @rule("native_layer_norm")
-def layer_norm(c: Context, x: Value, shape: Sequence[int], weight: Value | None, bias: Value | None, eps: float) -> Gradients:
+def layer_norm(
+    c: Context, x: Value, shape: Sequence[int], weight: Value | None, bias: Value | None, eps: float
+) -> Gradients:
     unit, mean, rstd = _standardise(x.widened(), _trailing(x, shape)[0], eps)
     return _affine(unit, weight, bias, shape), mean, rstd
 
@@ -57,7 +59,9 @@ def layer_norm_backward(
 
 
 @rule("_fused_rms_norm")
-def rms_norm(c: Context, x: Value, shape: Sequence[int], weight: Value | None, eps: float | None) -> tuple[Value, Value]:
+def rms_norm(
+    c: Context, x: Value, shape: Sequence[int], weight: Value | None, eps: float | None
+) -> tuple[Value, Value]:
     x = x.widened()
     rstd = ((x * x).mean(_trailing(x, shape)[0]) + (torch.finfo(x.dtype).eps if eps is None else eps)).apply("rsqrt")
     return _affine(x * rstd, weight, None, shape), rstd
@@ -65,14 +69,24 @@ def rms_norm(c: Context, x: Value, shape: Sequence[int], weight: Value | None, e
 
 @rule("native_group_norm")
 def group_norm(
-    c: Context, x: Value, weight: Value | None, bias: Value | None, n: int, channels: int, pixels: int, groups: int, eps: float
+    c: Context,
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    n: int,
+    channels: int,
+    pixels: int,
+    groups: int,
+    eps: float,
 ) -> Gradients:
     unit, mean, rstd = _standardise(x.widened().reshape([n, groups, channels // groups, pixels]), [2, 3], eps)
     return _affine(unit, weight, bias, [1, groups, channels // groups, 1]), mean, rstd
 
 
 @rule("native_group_norm_backward")
-def group_norm_backward(c: Context, grad: Value, x: Value, mean: Value, rstd: Value, weight: Value | None, *sizes: Any) -> Gradients:
+def group_norm_backward(
+    c: Context, grad: Value, x: Value, mean: Value, rstd: Value, weight: Value | None, *sizes: Any
+) -> Gradients:
     n, channels, pixels, groups, _ = sizes
     grouped = x.reshape([n, groups, channels // groups, pixels])
     return _backward(grad, grouped, mean, rstd, weight, [2, 3], [1, groups, channels // groups, 1])
@@ -83,7 +97,9 @@ def _per_channel(x: Value) -> tuple[list[int], list[int]]:
 
 
 @rule("_native_batch_norm_legit.no_stats")
-def batch_norm(c: Context, x: Value, weight: Value | None, bias: Value | None, training: bool, momentum: float, eps: float) -> Gradients:
+def batch_norm(
+    c: Context, x: Value, weight: Value | None, bias: Value | None, training: bool, momentum: float, eps: float
+) -> Gradients:
     if not training:
         raise NoRule
     axes, shape = _per_channel(x)
@@ -105,7 +121,14 @@ def batch_norm_with_statistics(
 
 @rule("_native_batch_norm_legit_no_training")
 def frozen_batch_norm(
-    c: Context, x: Value, weight: Value | None, bias: Value | None, mean: Value, variance: Value, momentum: float, eps: float
+    c: Context,
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    mean: Value,
+    variance: Value,
+    momentum: float,
+    eps: float,
 ) -> Gradients:
     if any(math.prod(meta.shape) for meta in c.meta[1:]):
         raise NoRule

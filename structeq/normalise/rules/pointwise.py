@@ -156,8 +156,8 @@ def _softplus(x: Value) -> Value:
 
 @rule("log_sigmoid_forward")
 def log_sigmoid(c: Context, x: Value) -> tuple[Value, Value]:
-    """The second result is the kernel's scratch space, which its backward does not need."""
-    return -_softplus(-x.widened()), c.full(c.meta[1].shape, 0, x.dtype)
+    """The second result is what the kernel saves for its backward."""
+    return -_softplus(-x.widened()), (-x.widened().apply("abs")).apply("exp")
 
 
 @rule("logaddexp")

@@ -134,7 +134,9 @@ def std_mean(c: Context, *args: Any, **options: Any) -> tuple[Value, Value]:
 
 
 @rule("linalg_vector_norm")
-def vector_norm(c: Context, x: Value, order: Number = 2, dims: Dims = None, keepdim: bool = False, **options: Any) -> Value:
+def vector_norm(
+    c: Context, x: Value, order: Number = 2, dims: Dims = None, keepdim: bool = False, **options: Any
+) -> Value:
     x, axes = c.operand(x).widened(), all_axes(x, dims)
     if order == 2:
         return (x * x).sum(axes).apply("sqrt")

@@ -58,7 +58,11 @@ class Comparisons(Functions):
         threshold = -Fraction(poly.get((), 0)) / scale
         if relation == "eq":
             return self.equals(unit.head, unit.args, threshold)
-        return self.exceeds(unit.head, unit.args, threshold) if scale > 0 else self._is_below(unit.head, unit.args, threshold)
+        return (
+            self.exceeds(unit.head, unit.args, threshold)
+            if scale > 0
+            else self._is_below(unit.head, unit.args, threshold)
+        )
 
     def _integer_units(self, poly: Poly) -> list[Unit]:
         """The subject of an integer comparison has coprime integer coefficients."""

@@ -30,7 +30,8 @@ class Algebra(Sums):
         by_shape = {varying(monomial): (monomial, coefficient) for monomial, coefficient in right.items()}
         for monomial, coefficient in left.items():
             if (match := by_shape.get(varying(monomial))) is not None:
-                (symbols, value), *_ = self.divided({monomial: Fraction(coefficient) / match[1]}, match[0]).items() or [((), 0)]
+                own, theirs = (tuple(f for f in m if self.heads[f[0]].is_constant) for m in (monomial, match[0]))
+                ((symbols, value),) = self.divided({own: Fraction(coefficient) / match[1]}, theirs).items()
                 constant = self.as_constant(symbols, value)
                 if constant is not None and math.isclose(float(constant), estimate, rel_tol=1e-6):
                     return constant if self.are_equal(left, self.multiply({symbols: value}, right)) else None
@@ -64,6 +65,8 @@ class Algebra(Sums):
                     subject, threshold = head.payload
                     steps = subtract(*(self.exceeds(subject, factor[1], threshold - k) for k in (1, 0)))
                     holding = {without(m, factor): c for m, c in result.items() if factor in m}
-                    result = accumulate(self.multiply(holding, steps), {m: c for m, c in result.items() if factor not in m})
+                    result = accumulate(
+                        self.multiply(holding, steps), {m: c for m, c in result.items() if factor not in m}
+                    )
             accumulate(total, result)
         return total

@@ -70,7 +70,9 @@ class Functions(Ring):
         else:
             name = head.payload if head.kind == "fn" else head.kind
             head.range, head.is_integer = intervals.of_function(name, ranges[0]), name in ("floor", "round")
-        head.is_flat |= head.is_integer or head.kind in ("sup", "peak") or (head.kind == "fn" and head.payload not in _ODD | _EVEN)
+        head.is_flat |= (
+            head.is_integer or head.kind in ("sup", "peak") or (head.kind == "fn" and head.payload not in _ODD | _EVEN)
+        )
 
     # Constants.
 
@@ -104,7 +106,8 @@ class Functions(Ring):
         if condition is None:
             return function(*polys)
         chosen, other = (
-            self.by_cases(function, *(self.assuming(poly, condition, truth) for poly in polys)) for truth in (True, False)
+            self.by_cases(function, *(self.assuming(poly, condition, truth) for poly in polys))
+            for truth in (True, False)
         )
         return self.choose({((*condition, 1),): 1}, chosen, other)
 
@@ -167,13 +170,24 @@ class Functions(Ring):
         if value is not None:
             if value < 0:
                 return self._undefined("a root of a negative number")
-            return self.product_of((self._symbol(("root", p)).id, (), count * exponent) for p, count in _factorised(value))
+            return self.product_of(
+                (self._symbol(("root", p)).id, (), count * exponent) for p, count in _factorised(value)
+            )
         # (a * p) ** e = a ** e * p ** e. Under a root, `a` must not be negative.
         pulled = self.content(poly, lambda head, power: not is_root or _is_nonnegative(head, power))
         if len(poly) == 1:
             ((monomial, coefficient),) = poly.items()
             signed = [f for f in monomial if f not in pulled and not self.heads[f[0]].is_constant]
-            if not signed and (coefficient > 0 or not is_root) or (len(signed) == 1 and signed[0][2] % 2 == 1 and coefficient > 0 and len(monomial) - sum(self.heads[i].range.is_positive for i, _, _ in monomial) == 1):
+            if (
+                (not signed
+                and (coefficient > 0 or not is_root))
+                or (
+                    len(signed) == 1
+                    and signed[0][2] % 2 == 1
+                    and coefficient > 0
+                    and len(monomial) - sum(self.heads[i].range.is_positive for i, _, _ in monomial) == 1
+                )
+            ):
                 return self.multiply(self._power(number(coefficient), exponent), self._raised(monomial, exponent))
         if pulled:
             return self.multiply(self._raised(pulled, exponent), self.power(self.divided(poly, pulled), exponent))
@@ -209,7 +223,11 @@ class Functions(Ring):
         value = as_number(poly)
         if value is not None:
             if value <= 0:
-                return self._undefined("log(0)") if value < 0 or self.refuses_undefined else atom(*self.close("log", None, [{}]))
+                return (
+                    self._undefined("log(0)")
+                    if value < 0 or self.refuses_undefined
+                    else atom(*self.close("log", None, [{}]))
+                )
             return add(*(scaled(atom(self._symbol(("log", p))), count) for p, count in _factorised(value)))
         pulled = self.content(poly, _is_nonnegative)
         if len(poly) == 1:

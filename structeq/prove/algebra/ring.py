@@ -8,7 +8,19 @@ from collections.abc import Iterable, Iterator
 from fractions import Fraction
 
 from structeq.prove import intervals
-from structeq.prove.algebra.terms import Args, Atom, Factor, Head, Heads, Monomial, Poly, Rational, Var, simplest, size_of
+from structeq.prove.algebra.terms import (
+    Args,
+    Atom,
+    Factor,
+    Head,
+    Heads,
+    Monomial,
+    Poly,
+    Rational,
+    Var,
+    simplest,
+    size_of,
+)
 from structeq.prove.intervals import Interval
 
 ONE: Poly = {(): 1}
@@ -115,7 +127,11 @@ class Ring(Heads):
             if implied and first in conditions and second in conditions:
                 conditions.remove(second)
         monomial = tuple(sorted([*kept, *((index, args, 1) for index, args in conditions)]))
-        return self.multiply_all([{monomial: simplest(coefficient)}, *expansions]) if expansions else {monomial: simplest(coefficient)}
+        return (
+            self.multiply_all([{monomial: simplest(coefficient)}, *expansions])
+            if expansions
+            else {monomial: simplest(coefficient)}
+        )
 
     def _merge_negations(self, exponents: dict[Atom, Rational]) -> int:
         """base(p) ** k * base(-p) ** e = (-1) ** k * base(-p) ** (k + e), for an integer k."""
@@ -140,15 +156,23 @@ class Ring(Heads):
             return None
         held, wanted = _solutions(first), _solutions(second)
         if other[1] not in self._spellings(first, known[1]) and known[1] not in self._spellings(second, other[1]):
-            if subject.mirror is None or self.canonical_args(subject.id, tuple(known[1][i] for i in subject.mirror)) != other[1]:
+            if (
+                subject.mirror is None
+                or self.canonical_args(subject.id, tuple(known[1][i] for i in subject.mirror)) != other[1]
+            ):
                 return None
             wanted = wanted.negated()
         if not truth:
             return False if wanted.lies_in(held) else None
         if held.lies_in(wanted):
             return True
-        below, above = Interval(-math.inf, wanted.low, False, not wanted.open_low), Interval(wanted.high, math.inf, not wanted.open_high)
-        is_outside = (wanted.low > -math.inf and held.lies_in(below)) or (wanted.high < math.inf and held.lies_in(above))
+        below, above = (
+            Interval(-math.inf, wanted.low, False, not wanted.open_low),
+            Interval(wanted.high, math.inf, not wanted.open_high),
+        )
+        is_outside = (wanted.low > -math.inf and held.lies_in(below)) or (
+            wanted.high < math.inf and held.lies_in(above)
+        )
         return False if is_outside else None
 
     def _spellings(self, head: Head, args: Args) -> list[Args]:

@@ -30,7 +30,9 @@ class Sums(Comparisons):
         for monomial, coefficient in poly.items():
             parts = [{tuple(factor for factor in monomial if not is_affected(factor)): coefficient}]
             for factor in filter(is_affected, monomial):
-                rebuilt = value if factor[:2] == target else self._rebuild(self.heads[factor[0]], factor[1], target, value)
+                rebuilt = (
+                    value if factor[:2] == target else self._rebuild(self.heads[factor[0]], factor[1], target, value)
+                )
                 parts.append(self.power(rebuilt, factor[2]))
             accumulate(total, self.multiply_all(parts))
         return total
@@ -135,7 +137,11 @@ class Sums(Comparisons):
             names = dict(zip(head.params, args))
             terms = [(self.rename_monomial(m, names), c) for m, c in sorted(head.bodies[0].items())]
             pivots = [factor for factor in terms[1][0] if not self.heads[factor[0]].is_constant]
-            if not pivots or self.heads[pivots[-1][0]].kind == "sum" or any(f[:2] == pivots[-1][:2] for f in terms[0][0]):
+            if (
+                not pivots
+                or self.heads[pivots[-1][0]].kind == "sum"
+                or any(f[:2] == pivots[-1][:2] for f in terms[0][0])
+            ):
                 continue
             powers = {factor[:2]: factor[2] for factor in monomial}
             present = powers.get(pivots[-1][:2], 0)
@@ -167,11 +173,15 @@ class Sums(Comparisons):
                 return self.sum(product, bound + [var for _, inner in opened for var in inner])
         for factor in (factor for factor in monomial if self.heads[factor[0]].kind == "eq"):
             solutions = self.solutions(self.heads[factor[0]], factor[1])
-            indices = [entry for entry in solutions if self.heads[entry[0][0]].kind == "iota" and entry[0][1][0] in bound]
+            indices = [
+                entry for entry in solutions if self.heads[entry[0][0]].kind == "iota" and entry[0][1][0] in bound
+            ]
             if indices:  # sum_v [v == t] * f(v) = [0 <= t < n] * f(t)
                 target, value = max(indices, key=lambda entry: entry[0][1])
                 (var,) = target[1]
-                inside = subtract(self.is_positive(add(value, ONE)), self.is_positive(add(value, number(1 - size_of(var)))))
+                inside = subtract(
+                    self.is_positive(add(value, ONE)), self.is_positive(add(value, number(1 - size_of(var))))
+                )
                 with self.only_if_defined():
                     picked = self.multiply(inside, self.substitute({without(monomial, factor): 1}, target, value))
                     return self.sum(picked, [other for other in bound if other != var])
@@ -179,14 +189,54 @@ class Sums(Comparisons):
                 return self.sum({without(monomial, factor): 1}, free)
         if not is_prepared and (rewritten := self.use_equations({monomial: 1})) != {monomial: 1}:
             return add(*(scaled(self._sum_monomial(m, bound, True), c) for m, c in rewritten.items()))
-        return self._split_sum(monomial, bound)
+        cancelled = self._cancel_under_sum(monomial, bound)
+        return self._split_sum(monomial, bound) if cancelled is None else cancelled
+
+    def _cancel_under_sum(self, monomial: Monomial, bound: list[Var]) -> Poly | None:
+        """sum_i,j g(i) * f(i, j) / Z(i) = sum_i g(i), where Z(i) = sum_j f(i, j). Z may have other terms too."""
+        for index, args, exponent in monomial:
+            head, inner = self.heads[index], [var for var in bound if var not in args]
+            if exponent > 0 or head.kind not in ("sum", "base") or not inner or len(inner) == len(bound):
+                continue
+            body = self.body(head, args) if head.kind == "base" else atom(head, args)
+            pivot = self._pivot(head, args) if head.kind == "base" else (index, args, 1)
+            if pivot is None:
+                continue
+            involved = tuple(factor for factor in monomial if any(var in inner for var in factor[1]))
+            (folded, count), *others = self._split_sum(involved, inner).items() or [((), 0)]
+            own = next((factor for factor in folded if factor[:2] == pivot[:2] and factor[2] >= 1), None)
+            if own is not None and not others:
+                rest = [*(factor for factor in monomial if factor not in involved), *folded, (*pivot[:2], -1)]
+                remainder = subtract(body, {(pivot,): body[(pivot,)]})
+                reduced = subtract(
+                    self.product_of([*rest, (index, args, 1)]), self.multiply(self.product_of(rest), remainder)
+                )
+                return scaled(
+                    self.sum(reduced, [var for var in bound if var in args]), count / Fraction(body[(pivot,)])
+                )
+        return None
+
+    def _pivot(self, base: Head, args: Args) -> Factor | None:
+        """A term of the base that is one sum, and is nowhere else in it."""
+        body = sorted(base.bodies[0])
+        for term in reversed(body):
+            if len(term) == 1 and term[0][2] == 1 and self.heads[term[0][0]].kind == "sum":
+                if not any(factor[0] == term[0][0] for other in body if other != term for factor in other):
+                    return self.rename_monomial(term, dict(zip(base.params, args)))[0]
+        return None
 
     def _counts_maxima(self, monomial: Monomial, factor: Factor, bound: list[Var]) -> list[Var] | None:
         """But for ties, sum_j [y(j) == max y] = 1. Returns the variables that are left."""
         for (index, args), value in self.solutions(self.heads[factor[0]], factor[1]):
             inner = [var for var in variables_in([value]) if var not in args]
-            is_private = set(inner) <= set(bound) and not any(v in f[1] for f in without(monomial, factor) for v in inner)
-            if self.heads[index].kind == "sup" and is_private and self.sup(value, inner) == atom(self.heads[index], args):
+            is_private = set(inner) <= set(bound) and not any(
+                v in f[1] for f in without(monomial, factor) for v in inner
+            )
+            if (
+                self.heads[index].kind == "sup"
+                and is_private
+                and self.sup(value, inner) == atom(self.heads[index], args)
+            ):
                 self.ignored_a_kink = True
                 return [var for var in bound if var not in inner]
         return None

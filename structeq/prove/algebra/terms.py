@@ -133,7 +133,9 @@ class Heads:
     def body(self, head: Head, args: Args) -> Poly:
         return self.open(head, args)[0][0]
 
-    def close(self, kind: str, payload: Hashable, bodies: Sequence[Poly], bound: Sequence[Var] = ()) -> tuple[Head, Args]:
+    def close(
+        self, kind: str, payload: Hashable, bodies: Sequence[Poly], bound: Sequence[Var] = ()
+    ) -> tuple[Head, Args]:
         """The head that abstracts the bodies over their free variables, and those variables as its arguments."""
         names = variables_in(bodies)
         by_position = {var: variable(size_of(var), position) for position, var in enumerate(names)}

@@ -1,0 +1,82 @@
+"""Putting into words why a pair is neither proved nor refuted, and what to try."""
+
+from __future__ import annotations
+
+from structeq.core.findings import Obstacle
+from structeq.core.formulas import formula
+from structeq.core.graph import GENERATOR, Node, Opaque, ancestors
+from structeq.normalise.nest import Nest
+from structeq.pipeline.proving import Attempt
+from structeq.prove import Open
+from structeq.refute import SearchResult
+from structeq.tracing.recorder import registration_stub
+
+_SIMPLIFY = "write this step more like the reference's, or move it into a function and register a reference for it"
+
+_REASONS = {
+    "unequal": ("the programs seem to compute different values", None),
+    "unproved": ("no rule shows these two values equal", _SIMPLIFY),
+    "budget": ("the algebra ran out of budget on these two values", _SIMPLIFY),
+    "undefined": (
+        "this may give NaN or an infinity, or read uninitialised memory, on an input that the reference handles",
+        "guard it as the reference does, or rule such inputs out with RANGES",
+    ),
+    "index": (
+        "this index may be out of range on an input that the reference handles",
+        "mask it as the reference does, or bound the input with RANGES",
+    ),
+    "assertion": ("this assertion may fail on an input that the reference handles", "bound the input with RANGES"),
+    "layout": (
+        "the programs cut this tensor up in ways that have too little in common",
+        "check the pair at smaller sizes, with --set",
+    ),
+}
+_MAX_LISTED = 3
+
+
+def raw_node(node: Nest | None) -> Node | None:
+    return node.origins[0] if node is not None and node.origins else None
+
+
+def obstacles_of(attempt: Attempt) -> list[Obstacle]:
+    case, unproved = attempt.case, [name for name in attempt.matching.unmatched if name not in attempt.proved]
+    status = attempt.status()
+    roots = [graph.results[name] for graph in (case.production, case.reference) for name in unproved]
+    opaque = {
+        n.op.op: n
+        for n in ancestors(roots)
+        if isinstance(n.op, Opaque) and n.op.op.namespace != "aten" and status.get(n) == "open"
+    }
+    found = [
+        Obstacle(f"{node.name} has no reference, so it matches only itself", registration_stub(op), _where(node))
+        for op, node in opaque.items()
+    ]
+    if attempt.proof is None:
+        first = next((node for node in case.production.nodes if status.get(node) == "open"), None)
+        next_step = "allow algebra, by leaving out --level structural"
+        return [*found, Obstacle("the graphs are not isomorphic", next_step, _where(first), outputs=unproved)]
+    return found or [_obstacle(entry) for entry in attempt.proof.open[:_MAX_LISTED]]
+
+
+def _obstacle(entry: Open) -> Obstacle:
+    if entry.results == [GENERATOR]:
+        return Obstacle("the programs make different random draws", "draw the same shapes, in the same order")
+    expected, actual = raw_node(entry.reference), raw_node(entry.production)
+    equation = (formula(expected), formula(actual)) if expected and actual else None
+    return Obstacle(*_REASONS[entry.cause], _where(actual or expected), equation, entry.results)
+
+
+def _where(node: Node | None) -> str | None:
+    frame = node.site.frame if node else None
+    return frame.excerpt() if frame else None
+
+
+def describe_search(found: SearchResult) -> str:
+    if found.too_large:
+        return "none: the programs are too large to run here"
+    if found.unconfirmed:
+        return "the graphs differ on an input where the programs agree: a registered reference may be wrong"
+    if not found.trials:
+        return "none: no input was found on which both programs run in float64 and the reference gives no NaN"
+    kinks = ", except at kinks and ties" if found.waived_kinks else ""
+    return f"the programs agree on all {found.trials} inputs tried{kinks}"

@@ -1,0 +1,113 @@
+"""Trying to show one case equivalent: by isomorphism, then by algebra, in each form of the graphs that may help."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from structeq.core.findings import Case, Status
+from structeq.core.graph import Node
+from structeq.core.options import Level, Options
+from structeq.match import Matching, match
+from structeq.normalise import Constants, NormalGraph, normalise
+from structeq.normalise.builder import Windows
+from structeq.normalise.tables import with_tables_by_value
+from structeq.prove import Proof, prove
+
+_WINDOWED = frozenset({"convolution", "convolution_backward", "im2col", "col2im", "avg_pool2d", "avg_pool3d"})
+
+
+@dataclass
+class Attempt:
+    case: Case
+    reference: NormalGraph
+    production: NormalGraph
+    matching: Matching
+    constants: Constants
+    proof: Proof | None = None
+
+    @property
+    def level(self) -> Level | None:
+        if self.matching.is_complete:
+            return "structural"
+        return "algebraic" if self.proof is not None and not self.proof.open else None
+
+    @property
+    def proved(self) -> list[str]:
+        return [*self.matching.matched, *(self.proof.proved if self.proof else ())]
+
+    def status(self) -> dict[Node, Status]:
+        """What became of each raw node that computes something: the weakest of its normal nodes decides."""
+        partners = self.proof.partners if self.proof else {}
+        matched = {*self.matching.partners, *self.matching.partners.values()}
+        proved = {*partners, *partners.values()}
+        for graph in (self.reference, self.production):
+            proved.update(graph.results[name].node for name in self.proved)
+            for node in reversed(graph.nodes):
+                if node in proved:
+                    proved.update(operand.node for operand in node.operands)
+        ranks: list[Status] = ["matched", "proved", "open"]
+        status: dict[Node, Status] = {}
+        for node in (*self.reference.nodes, *self.production.nodes):
+            own = ranks[0 if node in matched else 1 if node in proved else 2]
+            for origin in node.origins if node.op not in ("variable", "copy") else ():
+                status[origin] = max(status.get(origin, own), own, key=ranks.index)
+        return status
+
+
+def _matched(case: Case, windows: Windows = "selected") -> Attempt:
+    constants = Constants()
+    reference, production = (normalise(graph, constants, windows) for graph in (case.reference, case.production))
+    return Attempt(case, reference, production, match(reference, production), constants)
+
+
+def are_isomorphic(first: Case, second: Case) -> bool:
+    """Whether production's graph is the same in both cases."""
+    return _matched(Case(first.production, second.production)).matching.is_complete
+
+
+def attempt_proof(case: Case, options: Options) -> Attempt:
+    """The first attempt that succeeds, or else the one that proves the most."""
+    first = _matched(case)
+    if first.level:
+        return first
+    if _differ_in_constants_only(first) and (folded := _by_value(case)) and folded.level:
+        return folded
+    if options.level == "structural":
+        return first
+    best = first
+    for attempt in _forms(first):
+        attempt.proof = prove(attempt.reference, attempt.production, attempt.matching, options.ignore_kinks)
+        if attempt.level:
+            return attempt
+        if best.proof is None or len(attempt.proved) > len(best.proved):
+            best = attempt
+    return best
+
+
+def _by_value(case: Case) -> Attempt | None:
+    graphs = with_tables_by_value(case.reference), with_tables_by_value(case.production)
+    return None if graphs[0] is case.reference and graphs[1] is case.production else _matched(Case(*graphs))
+
+
+def _differ_in_constants_only(attempt: Attempt) -> bool:
+    graphs = (attempt.reference, attempt.production)
+    first, second = (collections.Counter(node.op for node in graph.nodes if node.varies) for graph in graphs)
+    return first == second
+
+
+def _forms(first: Attempt) -> Iterator[Attempt]:
+    case = first.case
+    windowed = [any(node.name in _WINDOWED for node in graph.nodes) for graph in (case.reference, case.production)]
+    if windowed[0] != windowed[1]:  # one side slides its windows by hand
+        yield _matched(case, "sliced")
+    yield first
+    if all(windowed) and len(case.production.nodes) < 2000:
+        yield _matched(case, "sliced")
+    has_own_tables = any(
+        not node.varies and (node.sizes or node.op == "table") and node not in first.matching.partners
+        for node in first.production.nodes
+    )
+    if has_own_tables and len(case.production.nodes) < 20_000 and (folded := _by_value(case)):
+        yield folded

@@ -1,0 +1,19 @@
+import textwrap
+
+import pytest
+import torch
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Writes a source file, after `import torch` on its first line, and returns its path."""
+
+    def write_file(name, source):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("import torch\n" + textwrap.dedent(source).lstrip("\n"))
+        return path
+
+    return write_file
