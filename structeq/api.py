@@ -11,7 +11,6 @@ import torch
 from structeq.core.options import Level, Options
 from structeq.core.program import Bounds, Hooks
 from structeq.core.references import reference_for
-from structeq.core.settings import preserved_settings
 from structeq.loading import FilePair, ObjectPair
 from structeq.loading.objects import checked_hooks
 from structeq.pipeline import capture_one, compare_pair
@@ -38,6 +37,7 @@ def compare(
     forward_only: bool = False,
     eval: bool = False,
     ignore_kinks: bool = False,
+    timeout: float | None = None,
 ) -> Report:
     """Compare two programs: functions, modules, GraphModules, ExportedPrograms, or objects with an explicit backward.
 
@@ -47,7 +47,7 @@ def compare(
     """
     hooks = checked_hooks(convert_inputs, convert_state_dict, convert_outputs, donated)
     pair = ObjectPair(reference, production, inputs, hooks, ranges)
-    return Report(compare_pair(pair, Options(level, forward_only, eval, ignore_kinks)))
+    return Report(compare_pair(pair, Options(level, forward_only, eval, ignore_kinks, timeout)))
 
 
 def compare_files(
@@ -60,11 +60,12 @@ def compare_files(
     forward_only: bool = False,
     eval: bool = False,
     ignore_kinks: bool = False,
+    timeout: float | None = None,
 ) -> Report:
     """Compare two files, as `structeq compare` does. `with_files` is `--with`, and `overrides` is `--set`."""
     extras = [with_files] if isinstance(with_files, str | os.PathLike) else with_files
     pair = FilePair(reference, production, extras, overrides or {})
-    return Report(compare_pair(pair, Options(level, forward_only, eval, ignore_kinks)))
+    return Report(compare_pair(pair, Options(level, forward_only, eval, ignore_kinks, timeout)))
 
 
 def assert_equivalent(
@@ -92,8 +93,7 @@ def capture(
     It takes the input tensors, the parameters and buffers, and then the output gradients, and returns a dict of the
     outputs, the gradients and the final values of whatever the program mutates.
     """
-    with preserved_settings():
-        loaded = ObjectPair(program, program, inputs, Hooks(), None).reference()
-        graph, signature = capture_one(*loaded, Options(forward_only=forward_only, evaluation_mode=eval))
+    pair = ObjectPair(program, program, inputs, Hooks(), None)
+    graph, signature = capture_one(pair, Options(forward_only=forward_only, evaluation_mode=eval))
     cotangents = [] if signature.loss_only else signature.cotangents.values()
     return to_graph_module(graph, [*signature.variables, *cotangents])

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import ast
+import ctypes
 import json
 import os
 import sys
+import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import click
 
-import structeq
 from structeq.errors import StructeqError
 
 _EXIT_CODES = {"equivalent": 0, "different": 1, "unknown": 3}
 _ERROR = 2
+_PATIENCE = 3  # seconds
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -52,13 +54,16 @@ _set_option = click.option(
     help="Override a module-level constant, such as a size.",
 )
 _forward_only_option = click.option("--forward-only", is_flag=True, help="Leave the backward pass out.")
-_eval_option = click.option("--eval", is_flag=True, help="Put modules in evaluation mode.")
+_eval_option = click.option("--eval", "evaluation_mode", is_flag=True, help="Put modules in evaluation mode.")
 
 
 @main.command()
 @click.argument("reference")
 @click.argument("production")
 @click.option("--svg", type=click.Path(path_type=Path), metavar="FILE", help="Draw both graphs in FILE.")
+@click.option(
+    "--repro", type=click.Path(path_type=Path), metavar="FILE", help="Write a script that shows the difference."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON, alone on standard output.")
 @_with_option
 @_set_option
@@ -71,28 +76,112 @@ _eval_option = click.option("--eval", is_flag=True, help="Put modules in evaluat
 @_forward_only_option
 @_eval_option
 @click.option("--ignore-kinks", is_flag=True, help="Waive differences that are confined to kinks and ties.")
-def compare(reference: str, production: str, svg: Path | None, as_json: bool, **options: Any) -> None:
+@click.option("--strict-numerics", is_flag=True, help="Exit with 1 if production's rounding or range is worse.")
+@click.option("--timeout", type=float, metavar="SECONDS", help="Stop after this long, and report what is known.")
+def compare(
+    reference: str,
+    production: str,
+    svg: Path | None,
+    repro: Path | None,
+    as_json: bool,
+    with_files: tuple[str, ...],
+    overrides: dict[str, Any],
+    strict_numerics: bool,
+    **options: Any,
+) -> None:
     """Compare the programs in the files REFERENCE and PRODUCTION.
 
     The exit status is 0 for equivalent, 1 for different, 2 for an error and 3 for unknown.
     """
-    with _errors_reported(as_json), _prints_to_stderr():
+    with _errors_reported(as_json), _prints_to_stderr(), _progress() as listener:
+        from structeq.core.options import Options
+        from structeq.loading import FilePair
+        from structeq.pipeline import compare_pair
+        from structeq.report import Report
         from structeq.report.files import check_destination
 
-        if svg is not None:
-            check_destination(svg, map(Path, (reference, production, *options["with_files"])))
-        report = structeq.compare_files(reference, production, **options)
+        for path in filter(None, (svg, repro)):
+            check_destination(path, map(Path, (reference, production, *with_files)))
+        pair = FilePair(reference, production, with_files, overrides)
+        report = Report(compare_pair(pair, Options(**options), listener))
+    details = report.to_dict()
     if as_json:
-        click.echo(json.dumps(report.to_dict(), indent=2))
+        click.echo(json.dumps(details, indent=2))
     else:
-        from rich.console import Console
-
-        Console(soft_wrap=True, highlight=False).print(report)
+        _print(report)
     if svg is not None:
-        with _errors_reported(as_json=False), warnings.catch_warnings(record=True, action="always") as notices:
-            written = report.save_svg(svg)
-        click.echo("\n".join(str(notice.message) for notice in notices or ()) or f"wrote {written}", err=True)
+        _save(report.save_svg, svg)
+    if repro is not None and details["counterexample"]:
+        _save(report.save_repro, repro)
+    elif repro is not None:
+        click.echo(f"{repro} was not written: there is no counterexample", err=True)
+    if strict_numerics and details["numerics"]:
+        click.echo("failed: --strict-numerics allows no place where production is less precise", err=True)
+        sys.exit(_EXIT_CODES["different"])
     sys.exit(_EXIT_CODES[report.verdict])
+
+
+@main.command()
+@click.argument("file")
+@click.option("--svg", type=click.Path(path_type=Path), metavar="FILE", help="Draw the graph in FILE.")
+@click.option("--reference", metavar="FILE", help="For a production file: the file that gives its inputs.")
+@_with_option
+@_set_option
+@_forward_only_option
+@_eval_option
+def graph(
+    file: str,
+    svg: Path | None,
+    reference: str | None,
+    with_files: tuple[str, ...],
+    overrides: dict[str, Any],
+    **options: Any,
+) -> None:
+    """Print or draw the normalised joint graph of the program in FILE."""
+    with _errors_reported(as_json=False), _prints_to_stderr():
+        from structeq.core.options import Options
+        from structeq.loading import FilePair
+        from structeq.pipeline import normal_form_of
+        from structeq.report import listing
+
+        pair = FilePair(reference or file, file, with_files, overrides)
+        normal = normal_form_of(pair, Options(**options), is_production=reference is not None)
+    if svg is None:
+        click.echo(listing.as_text(normal))
+    else:
+        _save(lambda path: listing.save_svg(normal, file, path, pair.files), svg)
+
+
+def _print(report: Any) -> None:
+    from rich.console import Console
+
+    Console(soft_wrap=True, highlight=False).print(report)
+
+
+def _save(write: Callable[[Path], Path], path: Path) -> None:
+    with _errors_reported(as_json=False), warnings.catch_warnings(record=True, action="always") as notices:
+        written = write(path)
+    click.echo("\n".join(str(notice.message) for notice in notices or ()) or f"wrote {written}", err=True)
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[str, float | None], None]]:
+    """A display that appears on a terminal only, once a run has lasted a few seconds."""
+    if not sys.stderr.isatty():
+        yield lambda stage, share: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    columns = (TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4) as display:
+        task, start = display.add_task("", total=None, visible=False), time.monotonic()
+
+        def show(stage: str, share: float | None) -> None:
+            is_long = time.monotonic() - start > _PATIENCE
+            display.update(task, description=stage, total=1, completed=share or 0, visible=is_long)
+
+        yield show
 
 
 @contextmanager
@@ -105,6 +194,9 @@ def _errors_reported(as_json: bool) -> Iterator[None]:
             click.echo(json.dumps({"error": details}, indent=2))
         click.echo(f"{click.style('error', fg='red', bold=True)}: {error}", err=True)
         sys.exit(_ERROR)
+    except KeyboardInterrupt:
+        click.echo("interrupted", err=True)
+        sys.exit(_EXIT_CODES["unknown"])
     except Exception:  # an uncaught exception would exit with 1, which means `different`
         sys.excepthook(*sys.exc_info())
         click.echo("error: this is a bug in structeq: please report it, with the traceback above", err=True)
@@ -123,5 +215,7 @@ def _prints_to_stderr() -> Iterator[None]:
     finally:
         if sys.__stdout__ is not None:
             sys.__stdout__.flush()
+        if os.name == "posix":
+            ctypes.CDLL(None).fflush(None)
         os.dup2(saved, 1)
         os.close(saved)

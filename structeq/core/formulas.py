@@ -18,7 +18,9 @@ _INFIX = {
     **{"mm": ("@", 3), "bmm": ("@", 3), "mv": ("@", 3), "dot": ("@", 3), "remainder": ("%", 3)},
     **{"gt": (">", 1), "ge": (">=", 1), "lt": ("<", 1), "le": ("<=", 1), "eq": ("==", 1), "ne": ("!=", 1)},
 }
-_SILENT = frozenset(["alias", "clone", "reshape", "view", "expand", "squeeze", "unsqueeze", "_to_copy", "as_strided", "lift_fresh"])
+_SILENT = frozenset(
+    ["alias", "clone", "reshape", "view", "expand", "squeeze", "unsqueeze", "_to_copy", "as_strided", "lift_fresh"]
+)
 _ATOMIC = 9
 _MAX_LENGTH = 96
 

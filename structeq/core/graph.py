@@ -218,6 +218,7 @@ class Graph:
 
     results: dict[str, Node]
     requirements: list[Node] = field(default_factory=list)
+    path_count: int = 1
 
     @functools.cached_property
     def nodes(self) -> list[Node]:
@@ -229,4 +230,9 @@ class Graph:
 
     def replacing(self, replacements: dict[Node, Node]) -> Graph:
         roots = substitute([*self.results.values(), *self.requirements], replacements)
-        return Graph(dict(zip(self.results, roots)), roots[len(self.results) :])
+        return Graph(dict(zip(self.results, roots)), roots[len(self.results) :], self.path_count)
+
+
+def completes(value: object) -> torch.Tensor:
+    """A requirement that keeps an op that can raise in the graph, although nothing may use its result."""
+    return torch.ones((), dtype=torch.bool)

@@ -16,8 +16,11 @@ class Options:
     forward_only: bool = False
     evaluation_mode: bool = False
     ignore_kinks: bool = False
+    timeout: float | None = None  # in seconds
     checks_proofs: bool = True  # on one sample; the fuzzer turns this off, so that it hides no false proof
 
     def __post_init__(self) -> None:
         if self.level not in ("structural", "algebraic"):
             raise LoadError(f"there is no level {self.level!r}", fix='use "structural" or "algebraic"')
+        if self.timeout is not None and not (isinstance(self.timeout, int | float) and 0 < self.timeout < 1e9):
+            raise LoadError(f"the timeout is {self.timeout!r}", fix="give a positive number of seconds")

@@ -20,12 +20,104 @@ RESULT_SLACK = 2.0**-42
 
 # These move or choose elements, so they round nothing, and their scalars are thresholds.
 _SELECTING = frozenset(
-    ["gt", "ge", "lt", "le", "eq", "ne", "clamp", "clamp_min", "clamp_max", "maximum", "minimum", "max", "min", "amax", "amin", "aminmax", "relu", "hardtanh", "threshold", "hardtanh_backward", "threshold_backward", "abs", "neg", "sign", "sgn", "floor", "ceil", "trunc", "round", "where", "masked_fill", "clone", "copy", "_to_copy", "cat", "stack", "gather", "index", "index_select", "embedding", "topk", "sort", "constant_pad_nd", "flip", "roll", "repeat", "tril", "triu", "zeros", "ones", "zeros_like", "ones_like", "new_zeros", "new_ones", "zero", "arange", "as_strided_scatter", "slice_backward", "select_backward", "max_pool2d_with_indices", "max_pool3d_with_indices", "lift_fresh", "_unsafe_view", "scatter", "index_put", "nan_to_num", "full", "full_like", "new_full", "fill", "scalar_tensor", "bernoulli", "median", "kthvalue", "cummax", "cummin", "eye"]
+    [
+        "gt",
+        "ge",
+        "lt",
+        "le",
+        "eq",
+        "ne",
+        "clamp",
+        "clamp_min",
+        "clamp_max",
+        "maximum",
+        "minimum",
+        "max",
+        "min",
+        "amax",
+        "amin",
+        "aminmax",
+        "relu",
+        "hardtanh",
+        "threshold",
+        "hardtanh_backward",
+        "threshold_backward",
+        "abs",
+        "neg",
+        "sign",
+        "sgn",
+        "floor",
+        "ceil",
+        "trunc",
+        "round",
+        "where",
+        "masked_fill",
+        "clone",
+        "copy",
+        "_to_copy",
+        "cat",
+        "stack",
+        "gather",
+        "index",
+        "index_select",
+        "embedding",
+        "topk",
+        "sort",
+        "constant_pad_nd",
+        "flip",
+        "roll",
+        "repeat",
+        "tril",
+        "triu",
+        "zeros",
+        "ones",
+        "zeros_like",
+        "ones_like",
+        "new_zeros",
+        "new_ones",
+        "zero",
+        "arange",
+        "as_strided_scatter",
+        "slice_backward",
+        "select_backward",
+        "max_pool2d_with_indices",
+        "max_pool3d_with_indices",
+        "lift_fresh",
+        "_unsafe_view",
+        "scatter",
+        "index_put",
+        "nan_to_num",
+        "full",
+        "full_like",
+        "new_full",
+        "fill",
+        "scalar_tensor",
+        "bernoulli",
+        "median",
+        "kthvalue",
+        "cummax",
+        "cummin",
+        "eye",
+    ]
 )
-_EXACT_ON_A_GRID = frozenset(["add", "sub", "rsub", "mul", "div", "mm", "bmm", "addmm", "sum", "mean", "pow", "dot", "convolution", "addcmul"])
+_EXACT_ON_A_GRID = frozenset(
+    ["add", "sub", "rsub", "mul", "div", "mm", "bmm", "addmm", "sum", "mean", "pow", "dot", "convolution", "addcmul"]
+)
 _SUMMING = frozenset(
-    ["sum", "mean", "cumsum", "_softmax_backward_data", "_log_softmax_backward_data", "native_layer_norm_backward", "native_group_norm_backward", "native_batch_norm_backward", "_scaled_dot_product_flash_attention_for_cpu_backward"]
+    [
+        "sum",
+        "mean",
+        "cumsum",
+        "_softmax_backward_data",
+        "_log_softmax_backward_data",
+        "native_layer_norm_backward",
+        "native_group_norm_backward",
+        "native_batch_norm_backward",
+        "_scaled_dot_product_flash_attention_for_cpu_backward",
+    ]
 )
+_COMPARING = frozenset("gt ge lt le eq ne".split())
+_SATURATING = frozenset("sigmoid tanh erf _softmax exp".split())
 _GROWING = frozenset(["exp", "exp2", "expm1", "sinh", "cosh", "mul", "pow", "mm", "bmm", "sum", "addmm", "prod"])
 _VANISHING = frozenset(["exp", "exp2", "_softmax", "sigmoid", "erfc", "softplus"])
 
@@ -60,13 +152,20 @@ class Noise:
         return torch.where(value.float().double() == value, value, nudged) if spare_exact else nudged
 
 
+    def unsaturate_(self, value: torch.Tensor, argument: torch.Tensor) -> None:
+        """Where a function has rounded to its limit, elements tie that differ over the reals."""
+        is_saturated = ((value == 0) | (value.abs() > 1 - 1e-9)) & (argument > -1e30) & (argument != 0)
+        chance = torch.rand(value.shape, dtype=value.dtype, generator=torch.Generator().manual_seed(self.seed))
+        value.copy_(torch.where(is_saturated, value * (1 - self.result_slack * chance) + 1e-300 * chance, value))
+
+
 class Float64(private.DispatchMode):
     """Every float type of 16 bits or more becomes float64, and uninitialised memory holds NaN."""
 
     def __init__(self, noise: Noise | None = None) -> None:
         super().__init__()
         self.noise = noise
-        self.overflowed = self.underflowed = False
+        self.is_unreliable = self.underflowed = False  # the first: it overflowed, or rounding decided a comparison
 
     def __enter__(self) -> Float64:
         self._default_dtype = torch.get_default_dtype()
@@ -102,11 +201,15 @@ class Float64(private.DispatchMode):
             return poison_(result)
         if name in _GROWING or name in _VANISHING:
             self._watch_range(name, args, result)
+        if name in _COMPARING and self.noise is None:
+            self.is_unreliable |= _is_nearly_tied(*args[:2])
         if nudges and self.noise:
             is_exact = self.noise.spares_exact_results and name in _EXACT_ON_A_GRID
             slack = self.noise.result_slack if op.namespace in ("aten", "prims") else CONSTANT_SLACK
             for value in result if isinstance(result, tuple | list) else (result,):
                 if isinstance(value, torch.Tensor) and value.dtype == torch.float64 and 0 not in value.stride():
+                    if name in _SATURATING:
+                        self.noise.unsaturate_(value, args[0])
                     size = None if terms is None else torch.maximum(terms, value.abs())
                     value.copy_(self.noise.tensor(value, slack, is_exact, size))
         return result
@@ -124,10 +227,18 @@ class Float64(private.DispatchMode):
             )
             if name.startswith("exp") and operands:
                 has_infinity = not (result.isinf() & operands[0].isfinite()).any()
-            self.overflowed |= not (is_pole or has_infinity)
+            self.is_unreliable |= not (is_pole or has_infinity)
         if name in _VANISHING:
             vanished = result.abs() < 1e-150
-            self.underflowed |= bool((vanished & operands[0].isfinite() if operands else vanished).any())
+            self.underflowed |= bool((vanished & (operands[0] > -1e30) if operands else vanished).any())
+
+
+def _is_nearly_tied(left: Any, right: Any) -> bool:
+    """Whether rounding alone may decide a comparison."""
+    if not isinstance(left, torch.Tensor) or left.dtype != torch.float64:
+        return False
+    gap = (left - right).abs()
+    return bool(((gap > 0) & (gap < 1e-13 * left.abs())).any())
 
 
 def _size_of_terms(name: str, args: Any) -> torch.Tensor | None:

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
 
 import torch
+import torch._dynamo  # at import it takes stock of torch, so it must not be imported later, while things are patched
 from torch._library.custom_ops import OPDEFS, CustomOpDef
-from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses import fake_tensor
 from torch.utils import _mode_utils, _python_dispatch, _pytree
 
+from structeq.core.patching import patched
+
 Op: TypeAlias = OpOverload
-HigherOrderOp: TypeAlias = HigherOrderOperator
 Schema: TypeAlias = torch._C.FunctionSchema
 tree_leaves = _pytree.tree_leaves
 tree_map = _pytree.tree_map
@@ -50,9 +53,44 @@ def set_layout(tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int
     torch._C._set_throw_on_mutable_data_ptr(tensor)
 
 
-def eager_compiler() -> AbstractContextManager[Any]:
-    """Make `torch.compile`-wrapped code run as it is written."""
-    return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
+@contextmanager
+def eager_compiler() -> Iterator[None]:
+    """Make `torch.compile`-wrapped code run as it is written, and `torch.cond` an ordinary branch."""
+
+    def cond(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
+        return (true_fn if pred else false_fn)(*operands)
+
+    with (
+        torch.compiler.set_stance("force_eager"),
+        patched(torch, cond=cond),
+        patched(type(torch.ops.higher_order.cond), __call__=staticmethod(cond)),
+    ):
+        yield
+
+
+@contextmanager
+def cuda_autocast_kernels(make: Callable[[Op], Callable[..., Any]]) -> Iterator[None]:
+    """Let `autocast("cuda")` reach CPU tensors, and replace the kernel of each op that has a policy under it."""
+    key, has_kernel = torch._C.DispatchKey.AutocastCUDA, torch._C._dispatch_has_kernel_for_dispatch_key
+    names = [
+        name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::") and has_kernel(name, key)
+    ]
+    with torch.library._scoped_library("aten", "IMPL") as library, torch._C._IncludeDispatchKeyGuard(key):
+        with warnings.catch_warnings(action="ignore"):
+            for name in names:
+                packet, _, overload = name.removeprefix("aten::").partition(".")
+                op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+                library.impl(op, make(op), "AutocastCUDA", allow_override=True)
+        yield
+
+
+def without_cuda_autocast() -> AbstractContextManager[None]:
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCUDA))
+
+
+def redispatch(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """Call a Python function of torch's with the function modes still on inside it."""
+    return torch.overrides.redispatch_function(function, types, args, kwargs)
 
 
 def active_modes() -> list[Any]:

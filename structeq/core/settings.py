@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -37,9 +38,12 @@ def write_settings(values: list[Any]) -> None:
 def preserved_settings() -> Iterator[None]:
     """Restore torch's settings and the global random generators on the way out."""
     settings, generators = read_settings(), (torch.get_rng_state(), random.getstate(), np.random.get_state())
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000, 50, 100)  # graphs are many small objects that all stay alive
     try:
         yield
     finally:
+        gc.set_threshold(*thresholds)
         write_settings(settings)
         torch.set_rng_state(generators[0])
         random.setstate(generators[1])

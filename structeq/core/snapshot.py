@@ -19,6 +19,7 @@ import torch
 
 from structeq.core import private
 from structeq.core.graph import digest_of
+from structeq.core.scalar import Scalar
 from structeq.core.source import is_installed, is_users
 
 _VALUES = (int, float, complex, str, bytes, type(None), enum.Enum, torch.dtype, torch.device, range, slice)
@@ -44,8 +45,8 @@ class Snapshot:
             path, thing = pending.popleft()
             if isinstance(thing, _VALUES):
                 self.values[path] = repr(thing)
-            elif isinstance(thing, torch.Tensor):
-                self.tensors[path] = thing
+            elif isinstance(thing, torch.Tensor | Scalar):
+                self.tensors[path] = thing.tensor if isinstance(thing, Scalar) else thing
             elif id(thing) not in seen:
                 seen[id(thing)] = thing
                 pending.extend(self._visit(path, thing))

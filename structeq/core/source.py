@@ -37,6 +37,7 @@ class Site(NamedTuple):
     module: str = ""
     phase: Phase = "setup"
     derived: bool = False
+    path: int | None = None  # which path through the program's branches on data made the node
     fused: str = ""  # the fused op whose registered reference made the node
 
     @property

@@ -16,6 +16,7 @@ import torch
 from structeq.core import trees
 from structeq.core.graph import Meta, Variable
 from structeq.core.program import Instance, running_users_code
+from structeq.core.scalar import Scalar
 from structeq.core.source import Frame, Phase
 from structeq.errors import LoadError
 
@@ -381,7 +382,15 @@ class _Step:
 
 def _named_outputs(outputs: Any) -> dict[str, Any]:
     is_single = isinstance(outputs, tuple | list) and len(outputs) == 1
-    return trees.named_leaves(outputs[0] if is_single else outputs, "output")
+    leaves = trees.named_leaves(outputs[0] if is_single else outputs, "output")
+    return {name: _number_as_tensor(leaf) for name, leaf in leaves.items()}
+
+
+def _number_as_tensor(leaf: Any) -> Any:
+    """A Python number among the outputs is compared as a tensor is: over the reals, and for all inputs."""
+    if isinstance(leaf, Scalar):
+        return leaf.tensor.to(torch.get_default_dtype()) if leaf.tensor.is_floating_point() else leaf.tensor
+    return torch.tensor(leaf) if isinstance(leaf, float) or (isinstance(leaf, int) and abs(leaf) < 2**63) else leaf
 
 
 def _accepts(function: Callable[..., Any], count: int) -> bool:

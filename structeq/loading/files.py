@@ -17,6 +17,7 @@ from structeq.core.program import Inputs, Program, Role, running_users_code
 from structeq.core.references import scoped_registrations
 from structeq.core.source import short_path
 from structeq.errors import LoadError
+from structeq.loading.devices import file_mentions_cuda
 from structeq.loading.environment import Environment
 from structeq.loading.objects import checked_hooks, checked_ranges, example_inputs, program_from_object
 from structeq.loading.script import Script, existing_file
@@ -52,12 +53,14 @@ class FilePair:
 
     @property
     def constants(self) -> dict[str, Any]:
-        """The reference's module-level integers, which are usually its sizes."""
-        script = self._scripts.get("reference")
-        values = vars(self._reference_module) if script else {}
-        return {
-            name: value for name, value in values.items() if script and name in script.constants and type(value) is int
-        }
+        """The reference's module-level integers that are written as numbers, which are usually its sizes."""
+        names = self._scripts["reference"].literals if "reference" in self._scripts else ()
+        values = {name: vars(self._reference_module).get(name) for name in names}
+        return {name: value for name, value in values.items() if type(value) is int}
+
+    @property
+    def is_for_gpu(self) -> bool:
+        return any(file_mentions_cuda(script.tree, script.path.parent) for script in self._scripts.values())
 
     @property
     def expects_loss_form(self) -> bool:
@@ -66,6 +69,7 @@ class FilePair:
 
     @contextmanager
     def opened(self) -> Iterator[None]:
+        self._environments = []
         with scoped_registrations(lambda file: any(environment.owns(file) for environment in self._environments)):
             yield
 

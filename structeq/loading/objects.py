@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from structeq.core import private
 from structeq.core.program import Bounds, Hooks, Inputs, Program, Role
 from structeq.errors import LoadError
+from structeq.loading.devices import object_mentions_cuda
 
 
 class ObjectPair:
@@ -34,10 +35,19 @@ class ObjectPair:
         self._reference = program_from_object(reference, "reference")
         self._production = dataclasses.replace(program_from_object(production, "production"), hooks=hooks)
         self._inputs = Inputs(inputs if callable(inputs) else lambda: inputs, checked_ranges(ranges or {}))
+        self._modules = [target for target in (reference, production) if isinstance(target, torch.nn.Module)]
+        self.is_for_gpu = any(map(object_mentions_cuda, (reference, production, inputs)))
         self.expects_loss_form = hasattr(production, "forward_backward")
 
-    def opened(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Evaluation mode is set on the caller's own modules, and only for as long as the comparison lasts."""
+        modes = [(module, module.training) for root in self._modules for module in root.modules()]
+        try:
+            yield
+        finally:
+            for module, training in modes:
+                module.training = training
 
     def reference(self) -> tuple[Program, Inputs]:
         return self._reference, self._inputs

@@ -49,6 +49,13 @@ class Script:
     def constants(self) -> set[str]:
         return {name for statement in self.tree.body for name in _assigned_by(statement)}
 
+    @property
+    def literals(self) -> list[str]:
+        """The constants whose value names no other."""
+        assignments = (statement for statement in self.tree.body if isinstance(statement, ast.Assign | ast.AnnAssign))
+        nodes = ([node for node in ast.walk(statement) if isinstance(node, ast.Name)] for statement in assignments)
+        return [node.id for names in nodes if all(isinstance(n.ctx, ast.Store) for n in names) for node in names]
+
     def defines(self, function: str) -> bool:
         return any(isinstance(node, ast.FunctionDef) and node.name == function for node in ast.walk(self.tree))
 

@@ -63,13 +63,15 @@ def match(reference: NormalGraph, production: NormalGraph) -> Matching:
         else []
     )
     requirements = [region for region in production.requirements if in_reference(region) not in reference.requirements]
+    uses = {use[:4] for use in reference.index_uses}
+    requirements += [use.indices for use in production.index_uses if (in_reference(use.indices), *use[1:4]) not in uses]
     return Matching(partners, matched, unmatched, requirements)
 
 
 def _regions(graph: NormalGraph, proposed: dict[Nest, Nest]) -> list[list[Nest]]:
     """Trees of paired nodes, each with its root last, in an order that puts operands first."""
     users = collections.Counter(operand.node for node in graph.nodes for operand in node.operands)
-    users.update(region.node for region in (*graph.results.values(), *graph.requirements))
+    users.update(region.node for region in graph.roots)
     regions: dict[Nest, list[Nest]] = {}
     for node in graph.nodes:
         if node in proposed:

@@ -102,7 +102,7 @@ class Builder:
         """A number as an operand of an op in `dtype`. Floats are not rounded to it, and integers wrap."""
         if dtype == torch.bool:
             value = bool(value)
-        elif dtype.is_floating_point:
+        elif dtype.is_floating_point or dtype.is_complex:
             value = self.constants.number(float(value), dtype)
         else:
             limits = torch.iinfo(dtype)
@@ -212,7 +212,8 @@ class Builder:
         return self._filled("mosaic", boxes, base.dtype, base.shape, operands).forwarded()
 
     def use_as_index(self, indices: Value, low: int, high: int, ignored: int | None = None) -> None:
-        if indices.numel and self.origin is not None:
+        is_known = indices.number is not None and low <= indices.number < high
+        if indices.numel and not is_known and self.origin is not None:
             self.index_uses.append(IndexUse(indices.region, low, high, ignored, self.origin))
 
 

@@ -45,6 +45,8 @@ def fold(op: str, operands: Sequence[Value], dtype: torch.dtype) -> Value | None
         return first
     if op in ("neg", "not") and first.node.op == op and first.node.dtype == dtype:  # --x = ~~x = x
         return (operands_of(first) or [None])[0]
+    if op == "where" and (operands[1].region, operands[1].dims) == (operands[2].region, operands[2].dims):
+        return operands[1]
     if op == "where" and numbers[0] is not None:
         return operands[1 if numbers[0] else 2]
     if op == "where" and first.node.op == "not" and (inner := operands_of(first)):  # where(~c, a, b) = where(c, b, a)

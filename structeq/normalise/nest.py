@@ -94,9 +94,9 @@ class Slot(NamedTuple):
 
 
 class Literal(NamedTuple):
-    """A Python number as an argument. Unlike the number, it tells `1` from `1.0` and `True`."""
+    """A Python number as an argument. Unlike the number, it tells `1` from `1.0` and `True`, and `0.0` from `-0.0`."""
 
-    kind: type
+    text: str
     value: Any
 
 
@@ -122,6 +122,7 @@ class IndexUse(NamedTuple):
     high: int
     ignored: int | None
     origin: Node
+    is_certain: bool = True  # it happens on every path through the program's branches
 
 
 @dataclass
@@ -132,7 +133,11 @@ class NormalGraph:
 
     @functools.cached_property
     def nodes(self) -> list[Nest]:
-        return nests_under(region.node for region in (*self.results.values(), *self.requirements))
+        return nests_under(region.node for region in self.roots)
+
+    @property
+    def roots(self) -> list[Region]:
+        return [*self.results.values(), *self.requirements, *(use.indices for use in self.index_uses)]
 
 
 def nests_under(roots: Iterable[Nest]) -> list[Nest]:

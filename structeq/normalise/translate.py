@@ -11,7 +11,8 @@ import torch
 
 from structeq.core import private
 from structeq.core.evaluate import UNINITIALISED
-from structeq.core.graph import Draw, Graph, Meta, Node, Opaque, Position, Table, Variable, ancestors, map_nodes
+from structeq.core.graph import Draw, Graph, Meta, Node, Opaque, Position, Table, Variable, ancestors, completes, map_nodes
+from structeq.core.progress import tracked
 from structeq.errors import InternalError
 from structeq.normalise import folding
 from structeq.normalise.builder import Builder, Windows
@@ -33,14 +34,19 @@ def normalise(graph: Graph, constants: Constants, windows: Windows = "selected")
     builder = Builder(constants, windows)
     translator, flattened = _Translator(builder), _flattened_accumulations(graph)
     values: dict[Node, Any] = {}
-    for node in graph.nodes:
+    for node in tracked("normalising", graph.nodes, len(graph.nodes)):
         builder.origin = node
         if node in flattened:
             values[node] = _accumulate(node, values, flattened[node])
         else:
             values[node] = translator.translate(node, values)
     results = {name: values[node].region for name, node in graph.results.items()}
-    return NormalGraph(results, [values[node].region for node in graph.requirements], builder.index_uses)
+    paths = collections.defaultdict(set)
+    for use in builder.index_uses:
+        paths[use[:4]].add(use.origin.site.path)
+    uses = [use._replace(is_certain=len(paths[use[:4]]) >= graph.path_count) for use in builder.index_uses]
+    requirements = [values[node].region for node in graph.requirements if not values[node].number]
+    return NormalGraph(results, requirements, uses)
 
 
 class _Translator:
@@ -52,6 +58,8 @@ class _Translator:
         op, builder = node.op, self._builder
         if op is operator.getitem:
             return values[node.args[0]][node.args[1]]
+        if op is completes:  # the op's own rule has said when it raises
+            return builder.constant(True, torch.bool)
         if isinstance(op, Variable):
             return builder.variable(op)
         if isinstance(op, Table):
@@ -79,8 +87,7 @@ class _Translator:
             value.is_meta
             or value.is_complex()
             or not value.numel()
-            or (value.dtype.itemsize == 1
-            and value.is_floating_point())
+            or (value.dtype.itemsize == 1 and value.is_floating_point())
         ):
             return builder.table(table)
         with private.outside_modes():
@@ -146,7 +153,7 @@ class _Translator:
                 return tuple(map(template, value))
             if isinstance(value, float) and operands:
                 value = self._builder.constants.number(value, operands[0].dtype)
-            return Literal(type(value), value) if isinstance(value, int | float) else value
+            return Literal(repr(value), value) if isinstance(value, int | float) else value
 
         slots = (template(node.args), {name: template(value) for name, value in node.kwargs.items()})
         positional, keywords = with_defaults(op, *slots)
@@ -168,7 +175,7 @@ class _Translator:
 def _with_literals(value: Any) -> Any:
     if type(value) in (list, tuple):
         return tuple(map(_with_literals, value))
-    return Literal(type(value), value) if isinstance(value, int | float) else value
+    return Literal(repr(value), value) if isinstance(value, int | float) else value
 
 
 def _values_in(tree: Any) -> list[Value]:

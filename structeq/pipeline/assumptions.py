@@ -8,7 +8,27 @@ from structeq.pipeline.capture import Capture
 from structeq.pipeline.proving import Attempt
 
 _MOVES = frozenset(
-    ["cat", "stack", "clone", "copy", "flip", "roll", "repeat", "zeros", "new_zeros", "zeros_like", "constant_pad_nd", "slice_backward", "select_backward", "as_strided_scatter", "empty_strided", "empty", "index", "index_select", "_unsafe_view"]
+    [
+        "cat",
+        "stack",
+        "clone",
+        "copy",
+        "flip",
+        "roll",
+        "repeat",
+        "zeros",
+        "new_zeros",
+        "zeros_like",
+        "constant_pad_nd",
+        "slice_backward",
+        "select_backward",
+        "as_strided_scatter",
+        "empty_strided",
+        "empty",
+        "index",
+        "index_select",
+        "_unsafe_view",
+    ]
 )
 
 
@@ -22,6 +42,8 @@ def assumptions_of(capture: Capture, attempts: list[Attempt]) -> list[str]:
     ]
     opaque = dict.fromkeys(node.name for node in nodes if isinstance(node.op, Opaque))
     found += [f"{name} is pure: equal arguments give equal results" for name in opaque]
+    readers = dict.fromkeys(node.name for node in nodes if node.name in ("copysign", "atan2", "signbit"))
+    found += [f"{name} is not given a zero whose sign matters" for name in readers]
     found += _conversions(production.graph.nodes)
     for variable in capture.signature.variables:
         if variable.bounds != (None, None):

@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 from structeq.core import private
+from structeq.core.cuda import Gpu
 from structeq.core.findings import Case
 from structeq.core.graph import Graph, Opaque
 from structeq.core.options import Options
-from structeq.core.program import Inputs, Instance, Program, Role
+from structeq.core.program import Instance, Program, Role
+from structeq.core.progress import report
 from structeq.core.references import registrations
+from structeq.core.settings import preserved_settings
 from structeq.core.source import Site
 from structeq.core.step import Signature
 from structeq.errors import CaptureError, ProgramError
 from structeq.loading import FilePair, ObjectPair
+from structeq.normalise import Constants, NormalGraph, normalise
 from structeq.tracing import Trace, Tracer
 
 Pair = FilePair | ObjectPair
+T = TypeVar("T")
+_NO_GPU = ("not compiled with CUDA", "NVIDIA driver", "No CUDA GPUs", "not linked with support for cuda")
 Failure = CaptureError | ProgramError
 
 
@@ -53,9 +61,11 @@ class Capture:
                         self.tracer.with_expanded_cotangents(graphs[1]),
                     )
                 yield Case(graphs[0], variant.graph, variant.description, variant.layout), Case(*graphs)
-        later = [next((v.graph for v in trace.variants if v.calls > 1), trace.graph) for trace in self.traces]
-        if later[0] is not reference.graph or later[1] is not production.graph:
-            yield Case(later[0], later[1], "the programs are called a second time", calls=2), first
+        later = [[v.graph for v in trace.variants if v.calls > 1] for trace in self.traces]
+        for graphs in (
+            itertools.product(later[0] or [reference.graph], later[1] or [production.graph]) if any(later) else ()
+        ):
+            yield Case(*graphs, "the programs are called a second time", calls=2), first
 
 
 def _attempt(job: Callable[[], Trace]) -> Trace | Failure:
@@ -65,14 +75,30 @@ def _attempt(job: Callable[[], Trace]) -> Trace | Failure:
         return error
 
 
+def on_a_suitable_device(pair: Pair, job: Callable[[Gpu | None], T]) -> T:
+    """Run the job as if on a GPU, where the source asks for one or the code turns out to."""
+    if not pair.is_for_gpu:
+        try:
+            with preserved_settings(), pair.opened():
+                return job(None)
+        except ProgramError as error:
+            if not any(words in error.cause for words in _NO_GPU):
+                raise
+    gpu = Gpu()
+    with preserved_settings(), pair.opened(), gpu.pretended():
+        return job(gpu)
+
+
 def capture_pair(pair: Pair, options: Options) -> Capture:
     tracer = Tracer(options)
     program, inputs = pair.reference()
     reference = tracer.build(program)
     signature = tracer.signature(reference, inputs)
     signature.loss_only = pair.expects_loss_form or reference.form == "loss"
+    report("tracing the reference")
     expected = _attempt(lambda: tracer.trace(reference, signature))
 
+    report("tracing production")
     known = len(registrations())
     production = tracer.build(pair.production())
     loss_only = "loss" in (reference.form, production.form)
@@ -100,14 +126,35 @@ def _is_outdated(trace: Trace | Failure, known: int) -> bool:
     added = registrations()[known:]
     if not isinstance(trace, Trace):
         return bool(added)
+    for entry in added:
+        code = getattr(getattr(entry.target, "forward", entry.target), "__code__", None)
+        if not private.overloads_of(entry.target) and (code is None or code.co_filename != entry.frame.file):
+            return True
     called = {node.op for node in trace.graph.nodes if isinstance(node.op, Opaque)}
     targets = {op for entry in added for op in private.overloads_of(entry.target)}
     return any(call.op in targets and call.implementation is private.implementation_of(call.op) for call in called)
 
 
-def capture_one(program: Program, inputs: Inputs, options: Options) -> tuple[Graph, Signature]:
-    tracer = Tracer(options)
-    instance = tracer.build(program)
-    signature = tracer.signature(instance, inputs)
-    signature.loss_only = instance.form == "loss"
-    return tracer.trace(instance, signature).graph, signature
+def capture_one(pair: Pair, options: Options) -> tuple[Graph, Signature]:
+    """The graph of the pair's reference."""
+
+    def job(gpu: Gpu | None) -> tuple[Graph, Signature]:
+        (program, inputs), tracer = pair.reference(), Tracer(options)
+        instance = tracer.build(program)
+        signature = tracer.signature(instance, inputs)
+        signature.loss_only = instance.form == "loss"
+        return tracer.trace(instance, signature).graph, signature
+
+    return on_a_suitable_device(pair, job)
+
+
+def normal_form_of(pair: Pair, options: Options, is_production: bool) -> NormalGraph:
+    def production(gpu: Gpu | None) -> Graph:
+        capture = capture_pair(pair, options)
+        if capture.traces is None:
+            assert capture.failure is not None
+            raise capture.failure
+        return capture.traces[1].graph
+
+    graph = on_a_suitable_device(pair, production) if is_production else capture_one(pair, options)[0]
+    return normalise(graph, Constants())

@@ -2,33 +2,48 @@
 
 from __future__ import annotations
 
+from structeq.core.cuda import Gpu
 from structeq.core.findings import Case, Counterexample, Divergence, Obstacle, Picture
 from structeq.core.options import Options
-from structeq.core.settings import preserved_settings
+from structeq.core.progress import Listener, TimeIsUp, Watch, report, watched
 from structeq.errors import CaptureError, ProgramError
+from structeq.numerics import audit
 from structeq.pipeline.assumptions import assumptions_of
-from structeq.pipeline.capture import Capture, Pair, capture_pair
+from structeq.pipeline.capture import Pair, capture_pair, on_a_suitable_device
 from structeq.pipeline.interface import interface_differences, missing_backward, opaque_outputs
 from structeq.pipeline.obstacles import describe_search, obstacles_of
 from structeq.pipeline.proving import Attempt, are_isomorphic, attempt_proof
+from structeq.pipeline.shrinking import smaller_sizes
 from structeq.refute import Search
-from structeq.refute.blame import blame
+from structeq.refute.blame import blame, blame_unrunnable
 from structeq.report.result import Result
 
 _BUG = "structeq proved these graphs equal and then saw them disagree. That is a bug in structeq: please report it"
 
 
-def compare_pair(pair: Pair, options: Options) -> Result:
-    result = Result()
-    with preserved_settings(), pair.opened():
-        _Comparison(capture_pair(pair, options), options, result).run()
+def compare_pair(pair: Pair, options: Options, listener: Listener | None = None) -> Result:
+    """With a `listener`, someone is watching, so Ctrl-C ends the comparison with what is known, as a timeout does."""
+    result, watch = Result(), Watch(listener)
+    try:
+        with watched(watch, options.timeout):
+            on_a_suitable_device(pair, lambda gpu: _Comparison(pair, gpu, options, result).run())
+    except (TimeIsUp, KeyboardInterrupt) as stop:
+        if isinstance(stop, KeyboardInterrupt) and listener is None:
+            raise
+        if result.verdict != "different":
+            cause = f"the {options.timeout:g} s timeout ran out" if isinstance(stop, TimeIsUp) else "it was interrupted"
+            result.verdict, result.level = "unknown", None
+            result.obstacles.insert(
+                0, Obstacle(f"{cause} while {watch.stage}", "allow more time, or smaller sizes with --set")
+            )
     result.input_files = pair.files
     return result
 
 
 class _Comparison:
-    def __init__(self, capture: Capture, options: Options, result: Result) -> None:
-        self._capture, self._options, self._result = capture, options, result
+    def __init__(self, pair: Pair, gpu: Gpu | None, options: Options, result: Result) -> None:
+        self._capture = capture = capture_pair(pair, options)
+        self._pair, self._gpu, self._options, self._result = pair, gpu, options, result
         self._search = Search(*capture.programs, capture.signature, options.ignore_kinks)
         result.reference, result.production = (program.name for program in capture.programs)
         result.variables = capture.signature.variables
@@ -47,12 +62,15 @@ class _Comparison:
         ]
         attempts = []
         for case in (first, *variants):
-            attempts.append(attempt_proof(case, self._options))
+            attempts.append(attempt_proof(case, self._options, lambda attempt: self._note([*attempts, attempt])))
             self._note(attempts)
             if not (attempts[-1].level and self._withstands_a_sample(case)):
                 return self._refute(case, attempts[-1])
         if self._has_unsettled_state():
             return None
+        if attempts[0].proof is not None:
+            report("auditing the numerics")
+            result.numerics = audit(attempts[0].reference, attempts[0].production, attempts[0].partners)
         result.verdict = "equivalent"
         result.level = "algebraic" if any(attempt.level == "algebraic" for attempt in attempts) else "structural"
         return None
@@ -62,7 +80,7 @@ class _Comparison:
         result.compared = list(attempts[0].production.results)
         proved = set.intersection(*(set(attempt.proved) for attempt in attempts))
         result.proved = [name for name in result.compared if name in proved]
-        result.assumptions = assumptions_of(self._capture, attempts)
+        result.assumptions = [*assumptions_of(self._capture, attempts), *(self._gpu.assumptions if self._gpu else ())]
         if len(attempts) == 1 or not attempts[-1].level:
             result.picture = Picture(attempts[-1].case.reference, attempts[-1].case.production, attempts[-1].status)
 
@@ -89,9 +107,21 @@ class _Comparison:
         result, found = self._result, self._search.in_graphs(case)
         if found.counterexample is not None:
             self._conclude_different(found.counterexample, case.description)
+            report("looking for the line to blame")
             result.divergences = blame(case, found.counterexample, attempt.status()) or result.divergences
             return
-        result.obstacles, result.samples = obstacles_of(attempt), describe_search(found)
+        if found.too_large:
+            if attempt.proof and (
+                wrong := [n for entry in attempt.proof.open if entry.cause == "unequal" for n in entry.results]
+            ):
+                result.divergences = blame_unrunnable(case, wrong, attempt.status())
+            if sizes := smaller_sizes(self._pair.constants):
+                flags = " ".join(f"--set {name}={size}" for name, size in sizes.items())
+                result.hints.append(f"to search for a counterexample, shrink the sizes:\n {flags}")
+        result.obstacles, result.samples = (
+            obstacles_of(attempt, is_located=bool(result.divergences)),
+            describe_search(found),
+        )
         for obstacle in result.obstacles if case.description else ():
             obstacle.reason = f"when {case.description}, {obstacle.reason}"
 

@@ -38,7 +38,8 @@ def raw_node(node: Nest | None) -> Node | None:
     return node.origins[0] if node is not None and node.origins else None
 
 
-def obstacles_of(attempt: Attempt) -> list[Obstacle]:
+def obstacles_of(attempt: Attempt, is_located: bool) -> list[Obstacle]:
+    """`is_located` says that the results that seem to differ have an entry of their own in the report."""
     case, unproved = attempt.case, [name for name in attempt.matching.unmatched if name not in attempt.proved]
     status = attempt.status()
     roots = [graph.results[name] for graph in (case.production, case.reference) for name in unproved]
@@ -55,7 +56,12 @@ def obstacles_of(attempt: Attempt) -> list[Obstacle]:
         first = next((node for node in case.production.nodes if status.get(node) == "open"), None)
         next_step = "allow algebra, by leaving out --level structural"
         return [*found, Obstacle("the graphs are not isomorphic", next_step, _where(first), outputs=unproved)]
-    return found or [_obstacle(entry) for entry in attempt.proof.open[:_MAX_LISTED]]
+    unequal = [entry for entry in attempt.proof.open if entry.cause == "unequal"]
+    if unequal and is_located:
+        reason = "the programs seem to compute different values, and are too large to run"
+        found.append(Obstacle(reason, outputs=[name for entry in unequal for name in entry.results]))
+    others = [entry for entry in attempt.proof.open if entry not in unequal or not is_located]
+    return found or [_obstacle(entry) for entry in others[:_MAX_LISTED]]
 
 
 def _obstacle(entry: Open) -> Obstacle:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from structeq.core.findings import Case, Status
@@ -12,6 +12,7 @@ from structeq.core.options import Level, Options
 from structeq.match import Matching, match
 from structeq.normalise import Constants, NormalGraph, normalise
 from structeq.normalise.builder import Windows
+from structeq.normalise.nest import Nest
 from structeq.normalise.tables import with_tables_by_value
 from structeq.prove import Proof, prove
 
@@ -36,6 +37,11 @@ class Attempt:
     @property
     def proved(self) -> list[str]:
         return [*self.matching.matched, *(self.proof.proved if self.proof else ())]
+
+    @property
+    def partners(self) -> dict[Nest, Nest]:
+        """Production's nodes that equal one of the reference's."""
+        return self.matching.partners | (self.proof.partners if self.proof else {})
 
     def status(self) -> dict[Node, Status]:
         """What became of each raw node that computes something: the weakest of its normal nodes decides."""
@@ -67,9 +73,10 @@ def are_isomorphic(first: Case, second: Case) -> bool:
     return _matched(Case(first.production, second.production)).matching.is_complete
 
 
-def attempt_proof(case: Case, options: Options) -> Attempt:
+def attempt_proof(case: Case, options: Options, on_match: Callable[[Attempt], None]) -> Attempt:
     """The first attempt that succeeds, or else the one that proves the most."""
     first = _matched(case)
+    on_match(first)
     if first.level:
         return first
     if _differ_in_constants_only(first) and (folded := _by_value(case)) and folded.level:

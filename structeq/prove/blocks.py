@@ -25,6 +25,7 @@ from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+from structeq.core.graph import Position
 from structeq.prove import intervals
 from structeq.prove.intervals import ANY, UNIT, Interval
 from structeq.prove.numbers import Exact, exact
@@ -49,6 +50,7 @@ class Block:
         "attr",
         "continuous",
         "doubtful",
+        "extreme",
         "flat",
         "inner",
         "kind",
@@ -57,13 +59,15 @@ class Block:
         "range",
         "serial",
         "sizes",
-        "varies",
+        "varies", "wild",
     )
 
     kind: int
     range: Interval
     varies: bool
     continuous: bool  # it depends on a real input
+    extreme: bool  # it may hold a constant so large that everything beside it vanishes
+    wild: bool  # it comes from an op with no rule, which may give an infinity or NaN
     doubtful: bool  # some `require` lies beneath it
     flat: bool  # it may be constant on a whole region of inputs
 
@@ -230,7 +234,7 @@ class Blocks:
         return self._junction("or", conditions, self.zero, self.one)
 
     def _junction(self, op: str, conditions: Sequence[Ref], neutral: Ref, decisive: Ref) -> Ref:
-        if decisive in conditions:
+        if decisive in conditions and not any(block.doubtful for block, _ in conditions):
             return decisive
         kept = [condition for condition in dict.fromkeys(conditions) if condition != neutral]
         return self.make(op, None, kept) if len(kept) > 1 else kept[0] if kept else neutral
@@ -255,13 +259,12 @@ class Blocks:
         return self.make("require", condition, (value, subject))
 
     def holds(self, condition: str, subject: Ref) -> Ref:
-        """When the subject, if it is defined, is `nonzero`, `nonnegative`, `positive` or `true`."""
-        if condition == "true":
+        """When the subject, if it is defined, is `nonzero`, `nonnegative`, `true`, or `finite` where it is true."""
+        if condition in ("true", "finite"):
             return subject
-        is_nonnegative = self.one if subject[0].range.low >= 0 else self.not_(self.greater(self.zero, subject))
         if condition == "nonnegative":
-            return is_nonnegative
-        return self.and_(self._is_nonzero(subject), is_nonnegative if condition == "positive" else self.one)
+            return self.one if subject[0].range.low >= 0 else self.not_(self.greater(self.zero, subject))
+        return self._is_nonzero(subject)
 
     def _is_nonzero(self, ref: Ref, depth: int = 0) -> Ref:
         block = ref[0]
@@ -309,9 +312,17 @@ def _describe(block: Block) -> None:
     values = operands[1:] if op == "where" else operands[:1] if op == "require" else operands
     block.kind, block.range = _kind_and_range(block, values)
     block.continuous = block.kind == REAL if op == "leaf" else any([operand.continuous for operand in operands])
-    if op in ("leaf", "sum"):
+    if op == "result":
+        block.wild = block.kind == REAL and not isinstance(operands[0].attr[0].function, Position)
+    else:
+        block.wild = block.kind == REAL and any([operand.wild for operand in values])
+    if op == "const":
+        block.extreme = abs(block.range.low) >= 1e30
+    else:
+        block.extreme = block.kind == REAL and block.attr != "exp" and any([operand.extreme for operand in values])
+    if op == "leaf":
         block.flat = block.kind != REAL
-    elif op in ("add", "mul", "pow", "require") or (op == "fn" and block.attr in _SMOOTH):
+    elif op in ("add", "mul", "sum", "pow", "require") or (op == "fn" and block.attr in _SMOOTH):
         flats = [operand.flat for operand in values if operand.varies]
         block.flat = all(flats) if op == "add" else any(flats)
     else:

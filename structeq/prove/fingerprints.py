@@ -169,7 +169,7 @@ class Fingerprints:
         if op in ("leaf", "result", "const", "affine", "lowest"):
             return self._leaf(block, arrays)
         if op in ("call", "row"):
-            return self._call(arrays) if op == "call" else self._row(block, arrays)
+            return self._call(block, arrays) if op == "call" else self._row(block, arrays)
         values = [aligned(array, args, rank) for array, (_, args) in zip(arrays, block.operands)]
         if op in ("add", "sum"):
             return self._total(block, values, is_real)
@@ -218,7 +218,7 @@ class Fingerprints:
         if op == "affine":
             return np.stack([self._addresses(attr[0], block.sizes, attr[1])] * SAMPLES).astype(np.float64)
         source, box = attr[:2]
-        name = source.name if isinstance(source, Variable) else source.digest if isinstance(source, Table) else op
+        name = source.name if isinstance(source, Variable) else source.digest if isinstance(source, Table) else getattr(source, "serial", op)
         uniform = _uniform(_seed(name, attr[2] if op == "leaf" else source), self._addresses(*box))
         if op == "result":
             uniform = np.sin(7 * uniform + arrays[0].reshape(-1, *[1] * len(block.sizes))) ** 2
@@ -259,10 +259,10 @@ class Fingerprints:
         mixed: Array = np.sin(sum((np.arcsinh(value) * (1 + k / 7) for k, value in enumerate(values)), np.array(seed)))
         return mixed if block.kind == REAL else (mixed > -0.7).astype(np.float64)
 
-    def _call(self, arrays: list[Array]) -> Array:
+    def _call(self, block: Block, arrays: list[Array]) -> Array:
         """Unchanged by the order of an operand's indices, as the order of its elements is another operand."""
         marks = [np.arcsinh(array).reshape(SAMPLES, -1).mean(1) * (1 + k / 7) for k, array in enumerate(arrays)]
-        return sum(marks, np.zeros(SAMPLES))
+        return sum(marks, np.full(SAMPLES, _seed(getattr(block.attr[0].function, "label", ""), block.attr[0].result) % 1009 / 100))
 
     def _row(self, block: Block, arrays: list[Array]) -> Array:
         """Rank the representatives that stand for themselves alone."""

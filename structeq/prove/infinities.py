@@ -166,6 +166,9 @@ class Infinities:
 
     def compare(self, relation: str, left: Extended, right: Extended) -> Ref:
         blocks = self.blocks
+        asks_if_finite = left.finite == right.finite or not (self.is_finite(left) and self.is_finite(right))
+        if asks_if_finite and (left.finite[0].wild or right.finite[0].wild):
+            return blocks.make("fn", (relation, Traits(BOOLEAN, UNIT)), [*self.canonical(left), *self.canonical(right)])
         usual = blocks.apply(relation, None, [left.finite, right.finite])
         if self.is_finite(left) and self.is_finite(right):
             return usual

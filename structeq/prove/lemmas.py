@@ -19,7 +19,7 @@ from structeq.prove.fingerprints import Array, Fingerprints, aligned
 from structeq.prove.numbers import Exact, exact
 from structeq.prove.translation import Translation, Unknown
 
-BUDGET = 150_000
+BUDGET = 120_000
 """The work that one lemma may use: roughly, products of monomials."""
 
 _MAX_WINDOW = 600

@@ -86,7 +86,10 @@ class Lowering:
         self._limit = max(_BLOCKS_PER_NODE * size, _MIN_BLOCKS)
 
     def regions(self, *regions: Region) -> list[list[Extended]]:
-        """Regions of one size, cut into the same pieces: for each piece, its value in each region."""
+        return [values for _, values in self.pieces(*regions)]
+
+    def pieces(self, *regions: Region) -> list[tuple[Box, list[Extended]]]:
+        """Regions of one size, cut into the same boxes of positions: each box, and its value in each region."""
         pending, pieces = list(reversed(self._axes.result_boxes(regions[0]))), []
         while pending and regions[0].box.numel:
             box = pending.pop()
@@ -94,7 +97,7 @@ class Lowering:
             if how := next((value for value in values if isinstance(value, Split)), None):
                 pending += reversed(split(box, how))
             else:
-                pieces.append([self._infinities.canonical(value) for value in values if isinstance(value, Extended)])
+                pieces.append((box, [self._infinities.canonical(v) for v in values if isinstance(v, Extended)]))
             if len(pending) + len(pieces) > _MAX_PIECES:
                 raise TooManyBlocks(regions[-1].node)
         return pieces
@@ -138,7 +141,7 @@ class Lowering:
         op = node.op
         if not node.operands and op != "call":
             return self._leaf(node, box)
-        if op == "shift":  # its users do not depend on it
+        if op == "shift" and not self._numbers.has_extremes:
             return self._infinities.real(self.blocks.zero)
         if op == "mosaic":
             return (yield from self._mosaic(node, box))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 
 from structeq.core.graph import Variable
+from structeq.core.progress import tracked
 from structeq.match import Matching
 from structeq.normalise.nest import IndexUse, Nest, NormalGraph, Region, nests_under
 from structeq.prove.algebra import OutOfBudget, Poly
@@ -47,7 +49,7 @@ class Proof:
     open: list[Open] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)
     partners: dict[Nest, Nest] = field(default_factory=dict)  # production's nodes that equal one of the reference's
-    lemmas: int = 0
+    excludes_poles: bool = False
 
 
 def prove(reference: NormalGraph, production: NormalGraph, matching: Matching, ignore_kinks: bool = False) -> Proof:
@@ -60,7 +62,10 @@ def prove(reference: NormalGraph, production: NormalGraph, matching: Matching, i
 
 class _Prover:
     def __init__(self, reference: NormalGraph, production: NormalGraph, matching: Matching, ignore_kinks: bool) -> None:
-        self._reference, self._production, self._matching = reference, production, matching
+        self._production, self._matching = production, matching
+        self._reference = reference = dataclasses.replace(
+            reference, index_uses=[use for use in reference.index_uses if use.is_certain]
+        )
         self._proof, self._domains = Proof(), Domains()
         self._pairs = {name: (reference.results[name], production.results[name]) for name in matching.unmatched}
         graphs = (reference, production)
@@ -73,7 +78,7 @@ class _Prover:
         self._axes = Axes(
             self._nodes, self._same, [*self._pairs.values(), *((region, region) for region in conditions)]
         )
-        self._numbers = _read_numbers(self._nodes)
+        self._numbers = read_numbers(self._nodes)
         self._find_domains()
         self._translation = Translation(self._domains, ignore_kinks)
         self._lowering = self._new_lowering(self._translation)
@@ -86,7 +91,9 @@ class _Prover:
 
     def run(self) -> Proof:
         lowering, proof = self._lowering, self._proof
-        pieces = {name: lowering.regions(*pair) for name, pair in self._pairs.items()}
+        pieces = {
+            name: lowering.regions(*pair) for name, pair in tracked("lowering", self._pairs.items(), len(self._pairs))
+        }
         expected, actual = (
             [part[0] for piece in pieces.values() for values in piece for part in values[side]] for side in (0, 1)
         )
@@ -121,10 +128,15 @@ class _Prover:
                 self._add_open(failure)
             else:
                 proof.proved.append(name)
-        proof.partners, proof.lemmas = sources.partners(), lemmas.proved
+        proof.partners = sources.partners()
         proof.assumptions += self._numbers.readings
         if lowering.scalars.assumes_no_overflow:
             proof.assumptions.append("int64 arithmetic does not overflow")
+        proof.excludes_poles = sweep.excludes_poles
+        if sweep.excludes_poles:
+            proof.assumptions.append("the reference divides by no zero, and takes no logarithm of one")
+        if lowering.scalars.masks.were_used:
+            proof.assumptions.append("scores stay far below 1e30, so a mask that low hides them as -inf does")
         if self._translation.algebra.ignored_a_kink:
             proof.assumptions.append("no value lies exactly at a kink or a tie")
         return proof
@@ -263,7 +275,7 @@ def _solve(translation: Translation, condition: Block) -> tuple[Block, Domain] |
     return (leaves[0], allowed) if allowed else None
 
 
-def _read_numbers(nodes: Sequence[Nest]) -> Numbers:
+def read_numbers(nodes: Sequence[Nest]) -> Numbers:
     literals = [node.attr[1] for node in nodes if node.op == "const" and isinstance(node.attr[1], float)]
     bases = [
         node.operands[0].node.attr[1] for node in nodes if node.op == "pow" and node.operands[0].node.op == "const"

@@ -13,9 +13,10 @@ from structeq.normalise.nest import Nest
 from structeq.prove.blocks import BOOLEAN, INTEGER, REAL, Blocks, Ref, Traits
 from structeq.prove.infinities import Extended, Infinities
 from structeq.prove.intervals import UNIT, Interval
+from structeq.prove.masks import Masks
 from structeq.prove.numbers import logarithm
 
-_TOTAL = frozenset({"exp", "expm1", "sigmoid", "tanh", "erf", "sin", "cos", "sinh", "cosh", "atan", "asinh"})
+_TOTAL = frozenset({"expm1", "sigmoid", "tanh", "erf", "sin", "cos", "sinh", "cosh", "atan", "asinh"})
 _TOTAL |= {"abs", "sign", "floor", "round"}
 _MAX_EXPONENT_HEIGHT = 10**4
 
@@ -31,12 +32,17 @@ def traits_of(dtype: torch.dtype) -> Traits:
 class Scalars:
     def __init__(self, blocks: Blocks) -> None:
         self.blocks, self.infinities = blocks, Infinities(blocks)
+        self.masks = Masks(blocks)
         self.assumes_no_overflow = False
 
     def apply(self, node: Nest, operands: Sequence[Extended]) -> Extended:
         op, blocks, infinities = node.op, self.blocks, self.infinities
         if op == "copy":
             return operands[0]
+        if op == "shift":  # its users do not depend on it, unless it may be as low as a mask
+            is_moderate = self.masks.sunk(infinities.canonical(operands[0]).finite) == blocks.zero
+            is_moderate = is_moderate and (infinities.is_finite(operands[0]) or not operands[0].finite[0].extreme)
+            return infinities.real(blocks.zero if is_moderate else infinities.canonical(operands[0]).finite)
         if op == "cast":
             return self._cast(node, operands[0])
         if op == "fn":
@@ -85,8 +91,7 @@ class Scalars:
         parts = [operand.finite for operand in operands]
         value = self.blocks.make("fn", (name, traits), parts)
         if traits.kind == REAL and not is_total:
-            value = self.blocks.require(
-                "true", value, self.blocks.make("fn", (name, "is defined", Traits(BOOLEAN, UNIT)), parts)
+            value = self.blocks.require("finite", value, self.blocks.make("fn", (name, "is defined", Traits(BOOLEAN, UNIT)), parts)
             )
         return self.infinities.real(value)
 
@@ -125,19 +130,20 @@ class Scalars:
         is_root = exponent.denominator != 1
         value = self.blocks.power(base, exponent if is_root else int(exponent))
         if is_root:
-            return self.blocks.require("positive" if exponent < 0 else "nonnegative", value, base)
+            value = self.blocks.require("nonnegative", value, base)
         return self.blocks.require("nonzero", value, base) if exponent < 0 else value
 
     def _unary(self, op: str, x: Ref) -> Ref:
         blocks = self.blocks
         if op in ("sqrt", "rsqrt"):
             return self._power(x, Fraction(1 if op == "sqrt" else -1, 2))
+        if op == "exp":
+            return self.masks.exp(x)
         if op in _TOTAL:
             return blocks.make("fn", op, [x])
         if op in ("log", "log1p"):
-            return blocks.require(
-                "positive", blocks.make("fn", op, [x]), x if op == "log" else blocks.add(x, blocks.one)
-            )
+            subject = x if op == "log" else blocks.add(x, blocks.one)
+            return blocks.require("nonzero", blocks.require("nonnegative", blocks.make("fn", op, [x]), subject), subject)
         if op in ("log2", "log10"):
             return blocks.mul(self._unary("log", x), blocks.power(blocks.constant(logarithm(int(op[3:]))), -1))
         if op == "exp2":
@@ -161,11 +167,15 @@ class Scalars:
             is_positive = x[0].range.is_positive and dtype.is_floating_point
             return self._unary("exp", blocks.mul(y, self._unary("log", x))) if is_positive else None
         if op in ("floordiv", "remainder"):
-            quotient = blocks.require("nonzero", blocks.make("fn", "floordiv", [x, y]), y)
+            quotient = blocks.make("fn", "floordiv", [x, y])
+        elif op in ("truncdiv", "fmod") and not dtype.is_floating_point:
+            quotient = self._unary("trunc", blocks.mul(x, blocks.power(y, -1)))
         elif op in ("truncdiv", "fmod"):
             quotient = self._unary("trunc", blocks.mul(x, self._power(y, Fraction(-1))))
         else:
             return None
+        if dtype.is_floating_point:  # integers raise instead, which is a condition on the whole program
+            quotient = blocks.require("nonzero", quotient, y)
         return quotient if op.endswith("div") else blocks.add(x, blocks.negative(blocks.mul(quotient, y)))
 
     def literal(self, value: float, finite: Ref) -> Extended:

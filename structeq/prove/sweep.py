@@ -13,21 +13,28 @@ from typing import NamedTuple
 
 import numpy as np
 
-from structeq.prove.blocks import BOOLEAN, REAL, UNINTERPRETED, Block, Blocks, Ref, blocks_under, renamed, whole
+from structeq.core.progress import tracked
+from structeq.core.graph import contiguous_strides
+from structeq.core.strided import Box
+from structeq.prove import intervals
+from structeq.prove.blocks import BOOLEAN, REAL, UNINTERPRETED, Block, Blocks, Ref, Traits, blocks_under, renamed, whole
 from structeq.prove.candidates import Candidates
 from structeq.prove.fingerprints import Fingerprints
 from structeq.prove.lemmas import BUDGET, Lemmas, agree
 
-_PATIENCE = 8 * BUDGET  # of wasted work; after that, a pair whose samples agree is assumed, to see what else holds
-_MAX_WASTE = 40 * BUDGET
+_PATIENCE = 4 * BUDGET  # of wasted work; after that, a pair whose samples agree is assumed, to see what else holds
+_MAX_WASTE = 12 * BUDGET
 _SMALL = BUDGET // 15
-_KEEP_NAN = frozenset({"add", "mul", "pow", "fn", "sum", "max", "maximum", "peak", "require"})
+
+# What is known of a value where it is undefined.
+_ANYTHING, _NOT_FINITE, _NAN = range(3)
+_GIVES = {"nonzero": _NOT_FINITE, "finite": _NOT_FINITE, "nonnegative": _NAN, "true": _NAN}
 
 
 class Doubt(NamedTuple):
     condition: Ref
     origin: Block  # the `require` that it comes from
-    is_nan: bool  # the value is then NaN, as opposed to a comparison or an index made from a NaN
+    gives: int
 
 
 @dataclass(eq=False)
@@ -52,19 +59,23 @@ class Sweep:
         self._targets: set[Block] = set()
         self._facts: set[Block] = set()  # conditions that hold throughout the domain
         self._is_reference = True
+        self._last_tries = 3
+        self.excludes_poles = False
 
     def add_reference(self, results: list[Block], requirements: list[Block]) -> None:
-        strict = _nan_reaches(results)
-        for block in blocks_under([*requirements, *results], self.image):
-            self._visit(block, block in strict)
+        shows = _what_shows(results)
+        blocks = blocks_under([*requirements, *results], self.image)
+        for block in tracked("proving: the reference", blocks, len(blocks)):
+            self._visit(block, shows.get(block))
         for block in requirements:
             self._learn(self.image[block])
         self.in_reference = set(self._merged)
         self._is_reference = False
 
     def add_production(self, roots: list[Block]) -> None:
-        for block in blocks_under(roots, self.image):
-            self._visit(block, is_strict=False)
+        blocks = blocks_under(roots, self.image)
+        for block in tracked("proving: production", blocks, len(blocks)):
+            self._visit(block, shows=None)
 
     def merged(self, ref: Ref) -> Ref:
         return renamed(self.image[ref[0]], ref[1])
@@ -89,11 +100,23 @@ class Sweep:
         for operand in block.operands if block.op == "and" else ():
             self._learn(operand)
 
-    def _visit(self, block: Block, is_strict: bool) -> None:
+    def _visit(self, block: Block, shows: int | None) -> None:
+        """`shows` is the least that an undefined value here must give for the reference's results to show it."""
         operands = [renamed(self.image[operand], args) for operand, args in block.operands]
-        doubt = self._doubt(block, operands) if block.doubtful or block.op == "call" or self.doubts else None
-        if doubt is not None and is_strict and doubt.is_nan:  # the reference would give NaN: not in the domain
+        doubt = self._doubt(block, operands) if block.op in ("require", "call") or self.doubts else None
+        if doubt is not None and shows is not None and doubt.gives >= shows:  # such inputs are not in the domain
             self._learn(self._blocks.not_(doubt.condition))
+            self.excludes_poles |= doubt.gives == _NOT_FINITE
+            if doubt.origin is block and block.attr == "nonnegative":
+                operands[1][0].range = intervals.larger(operands[1][0].range, intervals.point(0))
+        elif doubt is not None and doubt.gives == _ANYTHING and self._is_reference:
+            # The reference goes on from an infinity or a NaN. Only the very same computation is known to agree.
+            box = Box(0, block.sizes, contiguous_strides(block.sizes))
+            traits = Traits(block.kind, intervals.UNIT if block.kind == BOOLEAN else intervals.ANY)
+            self.image[block] = self._blocks.leaf("leaf", (block, box, "value", traits), block.sizes)
+            if block.kind == REAL and shows != _NOT_FINITE:
+                self.doubts[block] = doubt
+            return
         elif doubt is not None:
             self.doubts[block] = doubt
         if self.assumed and (pair := next((self.assumed[o] for o, _ in block.operands if o in self.assumed), None)):
@@ -118,9 +141,9 @@ class Sweep:
         found = [doubt for doubt, _ in inherited if doubt]
         if op == "require" and not self.holds(condition := blocks.holds(block.attr, operands[1])):
             parts.append(blocks.not_(condition))
-            found.append(Doubt(parts[-1], block, is_nan=condition != blocks.zero or operands[0] == blocks.zero))
+            found.append(Doubt(parts[-1], block, _ANYTHING if _is_uninitialised(block) else _GIVES[block.attr]))
         if op == "call" and not self._is_reference and blocks.rebuild(block, operands)[0] not in self.in_reference:
-            return Doubt(blocks.one, block, is_nan=False)  # it could cancel out, and hide a NaN
+            return Doubt(blocks.one, block, _ANYTHING)  # it could cancel out, and hide a NaN
         if not found:
             return None
         condition = blocks.or_(parts[0], blocks.where(operands[0], *parts[1:])) if op == "where" else blocks.or_(*parts)
@@ -131,8 +154,9 @@ class Sweep:
             or (op == "where" and self.holds(blocks.not_(condition)))
         ):
             return None
-        keeps_nan = op == "where" or (op in _KEEP_NAN and block.kind == REAL) or op == "require"
-        return Doubt(condition, found[0].origin, keeps_nan and all(doubt.is_nan for doubt in found))
+        gives = min(doubt.gives for doubt in found)
+        is_kept = not inherited[0][0] if op == "where" else gives >= _passes_on(block)
+        return Doubt(condition, found[0].origin, gives if is_kept else _ANYTHING)
 
     # Merging.
 
@@ -185,28 +209,38 @@ class Sweep:
     def are_equal(self, expected: Ref, actual: Ref) -> bool:
         """For two results. Samples miss some equalities, so the algebra gets a last try, whatever they say."""
         left, right = self.merged(actual), self.merged(expected)
-        return left == right or (
-            self._lemmas.wasted < _PATIENCE and self._is_equal(left, right, probe=False, budget=BUDGET)
-        )
+        if left == right:
+            return True
+        is_equal = self._last_tries > 0 and self._is_equal(left, right, probe=False, budget=BUDGET // 2)
+        self._last_tries -= not is_equal
+        return is_equal
 
 
 def _is_scaled(block: Block) -> bool:
     return block.op == "mul" and any(not operand.sizes for operand, _ in block.operands)
 
 
-def _nan_reaches(results: Iterable[Block]) -> set[Block]:
-    """The blocks in which a NaN, anywhere, would make a NaN in a result."""
-    strict = set(results)
-    pending = list(strict)
-    while pending:
-        block = pending.pop()
-        if (
-            block.op in _KEEP_NAN
-            and (block.kind == REAL or block.op == "require")
-            and not (block.op == "fn" and isinstance(block.attr, tuple))
-        ):
+def _is_uninitialised(require: Block) -> bool:
+    value = require.operands[0][0]
+    return value.op == "leaf" and require.attr == "true"
+
+
+def _passes_on(block: Block) -> int:
+    """The least that an undefined operand must give for the block to give the same. `exp(-inf)` is an ordinary 0."""
+    op, attr = block.op, block.attr
+    if op == "require":
+        return _NOT_FINITE
+    if block.kind != REAL or op not in ("add", "mul", "sum", "pow", "fn", "max", "maximum", "peak") or isinstance(attr, tuple):
+        return _NAN + 1
+    keeps_infinity = op in ("add", "mul", "sum") or (attr > 0 if op == "pow" else attr in ("log", "log1p", "abs"))
+    return _NOT_FINITE if keeps_infinity else _NAN
+
+
+def _what_shows(results: Iterable[Block]) -> dict[Block, int]:
+    """The blocks in which a NaN anywhere, or even an infinity, leaves a result that is not finite."""
+    shows = dict.fromkeys(results, _NOT_FINITE)
+    for block in reversed(blocks_under(shows)):
+        if block in shows and (needed := max(shows[block], _passes_on(block))) <= _NAN:
             for operand, _ in block.operands[:1] if block.op == "require" else block.operands:
-                if operand not in strict:
-                    strict.add(operand)
-                    pending.append(operand)
-    return strict
+                shows[operand] = min(shows.get(operand, needed), needed)
+    return shows

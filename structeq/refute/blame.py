@@ -14,3 +14,7 @@ def blame(case, found, status):
 
     a, b = first(case.reference), first(case.production)
     return [Divergence(wrong, a and a.site, b and b.site, "the values differ", nodes=(a, b))]
+
+
+def blame_unrunnable(case, wrong, status):
+    return []

@@ -12,23 +12,23 @@ from structeq.core.findings import Gap
 
 Runs = tuple[Run, Run]
 
-NOISY_RUNS = 5
-_MARGIN = 8  # a gap must be this many times what the noise can do
+THOROUGH, QUICK = 24, 5  # noisy runs: a sign that rounding decides must not survive them all by luck
+_MARGINS = {THOROUGH: 2, QUICK: 8}  # a gap must be this many times what the noise can do
 _FLOOR = 1e-6  # and this large, relative to the values
 
 
 def is_in_domain(reference: Run) -> bool:
-    return not reference.overflowed and not any(_has_nan(value) for value in reference.results.values())
+    return not reference.is_unreliable and not any(_has_nan(value) for value in reference.results.values())
 
 
 def _has_nan(value: torch.Tensor) -> bool:
     return bool((value != value).any())
 
 
-def real_gaps(runs: Runs, disturbed: Callable[[int], Runs | None], on_grid: bool) -> list[Gap]:
+def real_gaps(runs: Runs, disturbed: Callable[[int], Runs | None], on_grid: bool, count: int) -> list[Gap]:
     """The differences that are far larger than what `disturbed` runs, with nudged constants and results, produce."""
     reference, production = runs
-    if production.overflowed:
+    if production.is_unreliable:
         return []
     pairs = {name: _comparable(runs, name) for name in reference.results if name in production.results}
     suspects = {name: _differs(*pair, on_grid) for name, pair in pairs.items() if pair[0].shape == pair[1].shape}
@@ -36,13 +36,13 @@ def real_gaps(runs: Runs, disturbed: Callable[[int], Runs | None], on_grid: bool
         suspects = {
             name: mask & pairs[name][0].isfinite() & pairs[name][1].isfinite() for name, mask in suspects.items()
         }
-    for attempt in range(NOISY_RUNS):
+    for attempt in range(count):
         suspects = {name: mask for name, mask in suspects.items() if mask.any()}
         noisy = disturbed(attempt) if suspects else None
         if noisy is None:
             return []
         for name in suspects:
-            suspects[name] &= _survives(pairs[name], _comparable(noisy, name))
+            suspects[name] &= _survives(pairs[name], _comparable(noisy, name), _MARGINS[count])
     return [gap_in(name, *pairs[name], mask) for name, mask in suspects.items() if mask.any()]
 
 
@@ -65,7 +65,7 @@ def _differs(expected: torch.Tensor, actual: torch.Tensor, on_grid: bool) -> tor
     return ~torch.isclose(actual, expected, rtol=_FLOOR, atol=smallest)
 
 
-def _survives(pair: tuple[torch.Tensor, torch.Tensor], noisy: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
+def _survives(pair: tuple[torch.Tensor, torch.Tensor], noisy: tuple[torch.Tensor, torch.Tensor], margin: int) -> torch.Tensor:
     if any(old.shape != new.shape for old, new in zip(pair, noisy)):
         return torch.zeros_like(pair[0], dtype=torch.bool)
     if not pair[0].is_floating_point():
@@ -75,7 +75,7 @@ def _survives(pair: tuple[torch.Tensor, torch.Tensor], noisy: tuple[torch.Tensor
     ]
     movement = sum(((new - old).abs().nan_to_num(0) for old, new in zip(pair, noisy)), torch.zeros(()))
     gap = (pair[0] - pair[1]).abs().nan_to_num(torch.inf, torch.inf)
-    return is_steady[0] & is_steady[1] & (gap > _MARGIN * movement)
+    return is_steady[0] & is_steady[1] & (gap > margin * movement)
 
 
 def gap_in(name: str, expected: torch.Tensor, actual: torch.Tensor, mask: torch.Tensor) -> Gap:

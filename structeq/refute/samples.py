@@ -17,7 +17,36 @@ from structeq.core.precision import widened
 _SCALES = (1e-3, 8.0, 1e-7, 100.0, 0.05, 1e5, 1e-12, 1e3)
 _WRAPPING_POINTS = (200, 300, 40_000, 70_000, 2**24 + 1, 2**31 + 5, -200, -40_000)
 _THRESHOLD_OPS = frozenset(
-    ["gt", "ge", "lt", "le", "eq", "ne", "clamp", "clamp_min", "clamp_max", "hardtanh", "hardtanh_backward", "threshold", "threshold_backward", "softplus", "softplus_backward", "huber_loss", "huber_loss_backward", "smooth_l1_loss", "smooth_l1_loss_backward", "hardshrink", "softshrink", "nll_loss_forward", "nll_loss2d_forward", "embedding", "embedding_dense_backward", "scalar_tensor", "full", "full_like"]
+    [
+        "gt",
+        "ge",
+        "lt",
+        "le",
+        "eq",
+        "ne",
+        "clamp",
+        "clamp_min",
+        "clamp_max",
+        "hardtanh",
+        "hardtanh_backward",
+        "threshold",
+        "threshold_backward",
+        "softplus",
+        "softplus_backward",
+        "huber_loss",
+        "huber_loss_backward",
+        "smooth_l1_loss",
+        "smooth_l1_loss_backward",
+        "hardshrink",
+        "softshrink",
+        "nll_loss_forward",
+        "nll_loss2d_forward",
+        "embedding",
+        "embedding_dense_backward",
+        "scalar_tensor",
+        "full",
+        "full_like",
+    ]
 )
 
 
@@ -174,9 +203,8 @@ class Sample(dict[Variable, torch.Tensor]):
         elif style == "spread":
             value = torch.randint(int(example.max().clamp(min=1)) + 1, meta.shape, generator=generator).to(meta.dtype)
         limits = torch.iinfo(meta.dtype)
-        if recipe.planted is not None and not recipe.for_floats and limits.min <= recipe.planted <= limits.max:
-            if chance.random() < recipe.share:
-                value[(mask < recipe.density) | (mask == mask.min())] = int(recipe.planted)
+        if recipe.planted is not None and not recipe.for_floats and chance.random() < recipe.share:
+            value[(mask < recipe.density) | (mask == mask.min())] = min(max(int(recipe.planted), limits.min), limits.max)
         return value
 
 

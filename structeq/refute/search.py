@@ -18,6 +18,7 @@ from structeq.core.findings import Case, Counterexample, Gap
 from structeq.core.graph import Graph, Meta, Node, Opaque, Table, Variable
 from structeq.core.precision import CONSTANT_SLACK, RESULT_SLACK, Float64, Noise
 from structeq.core.program import Program
+from structeq.core.progress import tracked
 from structeq.core.step import Layout, Signature
 from structeq.errors import ProgramError, StructeqError
 from structeq.refute.gaps import Runs, gross_gaps, is_in_domain, real_gaps, shown_natively
@@ -90,7 +91,7 @@ def run_graph(
         )
     if not all(bool(holds) for holds in computed[len(graph.results) :]):
         raise AssertionError("an assertion of the program fails")
-    return Run(dict(zip(graph.results, computed)), overflowed=mode.overflowed, underflowed=mode.underflowed)
+    return Run(dict(zip(graph.results, computed)), is_unreliable=mode.is_unreliable, underflowed=mode.underflowed)
 
 
 class _ProductionRaised(Exception):
@@ -157,7 +158,10 @@ class Search:
         has_kernels = any(isinstance(node.op, Opaque) for node in nodes)
         if case.calls > 1:
             return self.in_programs(case.calls, has_kernels, thresholds, min(trials, 24))
-        return self._search(_on_graphs(case), thresholds, trials, case.layout, 1, has_kernels, RESULT_SLACK)
+        found = self._search(_on_graphs(case), thresholds, trials, case.layout, 1, has_kernels, RESULT_SLACK)
+        if found.counterexample is None and any(graph.path_count > 1 for graph in graphs):
+            return self.in_programs(1, has_kernels, thresholds)  # a graph computes every path, and one may raise
+        return found
 
     def in_programs(
         self, calls: int = 1, has_kernels: bool = True, thresholds: Sequence[float] = (), trials: int = 96
@@ -200,7 +204,8 @@ class Search:
         is_eager: bool = False,
     ) -> SearchResult:
         result, replays = SearchResult(), 0
-        for trial, recipe in enumerate(itertools.islice(recipes(thresholds), min(max(trials, 3), _MAX_TRIALS))):
+        trials = min(max(trials, 3), _MAX_TRIALS)
+        for trial, recipe in tracked("searching for a counterexample", zip(range(trials), recipes(thresholds)), trials):
             samples = [Sample(recipe, trial + 1000 * call, self._examples) for call in range(calls)]
             with warnings.catch_warnings(action="ignore"):
                 try:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from structeq.core.graph import GENERATOR, Draw, Graph, Node, Opaque, Position, Table, Variable, map_nodes
+from structeq.core.graph import GENERATOR, Draw, Graph, Node, Opaque, Position, Table, Variable, completes, map_nodes
 
 
 def to_graph_module(graph: Graph, variables: Sequence[Variable]) -> torch.fx.GraphModule:
@@ -28,7 +28,7 @@ def to_graph_module(graph: Graph, variables: Sequence[Variable]) -> torch.fx.Gra
             made[node] = placeholders[op]
         elif isinstance(op, Draw) and op.after in drawn:  # recomputed from a restored generator
             made[node] = drawn[op.after]
-        elif not isinstance(op, Position):
+        elif not isinstance(op, Position) and op is not completes:
             if isinstance(op, Table):
                 root.register_buffer(f"table_{len(made)}", op.value, persistent=False)
                 made[node] = fx.get_attr(f"table_{len(made)}")

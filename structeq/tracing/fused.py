@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import gc
 import inspect
-import sys
 import types
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -172,10 +172,9 @@ def _rebound(entry: Registration, replacement: _Stand) -> Iterator[None]:
     """A builtin has no code to swap, so point whatever holds it at the replacement."""
     target = entry.target
     setters: list[Callable[[Any], None]] = []
-    for holder in gc.get_referrers(target):
-        if holder is entry or holder is vars(entry) or holder is sys._getframe().f_locals:
-            continue
-        setters += _setters_for(holder, target)
+    for holder in collections.deque(gc.get_referrers(target)):  # a list of them would count as a holder itself
+        if holder is not entry and holder is not vars(entry):
+            setters += _setters_for(holder, target)
     for set_to in setters:
         set_to(replacement)
     try:
@@ -185,12 +184,21 @@ def _rebound(entry: Registration, replacement: _Stand) -> Iterator[None]:
             set_to(target)
 
 
+def _set_copy(setter: Callable[[Any], None], items: tuple[Any, ...], target: Any, value: Any) -> None:
+    setter(items if value is target else tuple(value if item is target else item for item in items))
+
+
 def _setters_for(holder: Any, target: Any) -> list[Callable[[Any], None]]:
     if isinstance(holder, types.CellType):
         return [functools.partial(setattr, holder, "cell_contents")]
     if isinstance(holder, functools.partial):
         rest = (holder.args, holder.keywords, vars(holder))
         return [lambda value: holder.__setstate__((value, *rest))] if holder.func is target else []  # type: ignore[attr-defined]
+    if isinstance(holder, types.FunctionType):
+        return [functools.partial(setattr, holder, "__defaults__")] if holder.__defaults__ is target else []
+    if type(holder) is tuple and type(target) is not tuple:  # it cannot change, so its own holders get a copy
+        outer = [setter for owner in gc.get_referrers(holder) for setter in _setters_for(owner, holder)]
+        return [functools.partial(_set_copy, setter, holder, target) for setter in outer]
     if isinstance(holder, list):
         return [functools.partial(holder.__setitem__, index) for index, item in enumerate(holder) if item is target]
     attributes = holder if isinstance(holder, dict) else getattr(holder, "__dict__", None)

@@ -18,6 +18,7 @@ _MAX_DEPTH = 12
 class Provenance:
     def __init__(self) -> None:
         self.phase: Phase = "setup"
+        self.path: int | None = None
         self._module_paths: dict[int, str] = {}
         self._forward_sites: dict[int, Site] = {}
         self._last_number, self._last_site = private.next_sequence_number() - 1, Site()
@@ -66,12 +67,12 @@ class Provenance:
             self._stacks[key] = tuple(Frame(code.co_filename, line, code.co_name) for code, line in lines)
         stack, number = self._stacks[key], private.running_sequence_number()
         if number is None:
-            return Site(stack, module or "", self.phase)
+            return Site(stack, module or "", self.phase, path=self.path)
         forward = self._forward_sites.get(number, Site())
         phase: Phase = "convert" if self.phase == "convert" else "backward"
         if stack:
-            return Site(stack, forward.module if module is None else module, phase)
-        return forward._replace(phase=phase, derived=True)
+            return Site(stack, forward.module if module is None else module, phase, path=self.path)
+        return forward._replace(phase=phase, derived=True, path=self.path)
 
 
 def _may_be_a_module_method(code: CodeType) -> bool:

@@ -11,12 +11,13 @@ import torch
 
 from structeq.core import private
 from structeq.core.evaluate import UNINITIALISED, constant_value, elements_in
-from structeq.core.graph import Meta, Node, Opaque, Table, Variable, ancestors
+from structeq.core.graph import Meta, Node, Opaque, Table, Variable, ancestors, completes
 from structeq.core.source import Site
 from structeq.core.strided import are_disjoint
 from structeq.errors import CaptureError
 from structeq.tracing import draws
 from structeq.tracing.memory import Memory, Window, box_of, fills, same_window
+from structeq.tracing.paths import Path
 from structeq.tracing.provenance import Provenance
 from structeq.tracing.rewrites import rewrite_for
 from structeq.tracing.schemas import Kind, NeedsData, OpInfo, infer, info_of
@@ -24,11 +25,15 @@ from structeq.tracing.symbolic import Symbolic
 
 aten = torch.ops.aten
 
+RAW_MEMORY_FIX = "register a plain PyTorch version of the kernel with @structeq.reference_for"
+
 _MAX_COMPUTED = 1 << 31  # elements, for a constant whose value the program asks for
 _MAX_COPIED = 1 << 22  # elements, for a real tensor that might change behind our back
 _REINTERPRETING = {aten.view.dtype, aten.view_as_real.default, aten.view_as_complex.default}
-_REINTERPRETING |= {aten._conj.default, aten._neg_view.default}
+_LAZY = {aten._conj.default: aten._conj_physical.default, aten._neg_view.default: aten.neg.default}
 _RESHAPES = {aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default}
+_RAISING = frozenset("index gather embedding index_select index_put index_add scatter scatter_add".split())
+_RAISING |= {"nll_loss_forward", "floor_divide", "remainder", "fmod", "div"}
 _ASSERTS = {aten._assert_async.default, aten._assert_async.msg}
 _rewrite_for = functools.cache(rewrite_for)
 
@@ -42,6 +47,7 @@ class Recorder(private.DispatchMode):
         self.refusal: CaptureError | None = None  # kept, in case the user's code catches it
         self.refusal_site: Site | None = None
         self.elements_made = 0
+        self.path = Path()
         self.real_gradients: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         self._real_windows: dict[int, tuple[torch.Tensor, Window]] = {}
         self._real_memories: dict[int, Memory] = {}
@@ -85,6 +91,9 @@ class Recorder(private.DispatchMode):
             return self._mutate(op, info, args, kwargs)
         if op in _ASSERTS:
             return self.requirements.append(self._cast(self.read(args[0]), torch.bool))
+        if op is aten._local_scalar_dense.default and args[0].dtype == torch.bool and self.read(args[0]).varies:
+            condition = self.emit(aten.reshape.default, (self.read(args[0]), []), {}, Meta((), (), 0, torch.bool))
+            return self.path.decide(condition)
         return self._wrap(self._call(op, info, args, kwargs))
 
     # Tensors and nodes.
@@ -206,7 +215,10 @@ class Recorder(private.DispatchMode):
             return self._draw(op, node_args, node_kwargs, meta)
         elif op in UNINITIALISED:
             return self._blank(meta)
-        return self._unpack(self.emit(target, node_args, node_kwargs, meta), meta)
+        node = self.emit(target, node_args, node_kwargs, meta)
+        if node.varies and node.name in _RAISING and any(not n.meta.dtype.is_floating_point for n in node.inputs[1:]):
+            self.requirements.append(self.emit(completes, (node,), {}, Meta((), (), 0, torch.bool)))
+        return self._unpack(node, meta)
 
     def _blank(self, meta: Meta) -> Node:
         return self.emit(
@@ -228,7 +240,7 @@ class Recorder(private.DispatchMode):
 
     def _compute(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run an op that needs data, which is possible where its arguments are constants."""
-        use = "a Python number or branch" if op is aten._local_scalar_dense.default else str(op.overloadpacket)
+        use = "a Python int or float" if op is aten._local_scalar_dense.default else str(op.overloadpacket)
         args, kwargs = self._arguments((args, kwargs), lambda tensor: self.value_of(tensor, use))
         with private.outside_modes():
             result = op(*args, **kwargs)
@@ -249,10 +261,12 @@ class Recorder(private.DispatchMode):
         if op in _RESHAPES:  # the graph promises values, not strides, and `reshape` is valid for any
             op, args = aten.reshape.default, args[:2]
 
+        needs_replay = base.replay is not None or op in _REINTERPRETING or op in _LAZY
+        op = _LAZY.get(op, op)
+
         def replay() -> Any:
             return self._unpack(self.emit(op, (base.read(self.emit), *args[1:]), kwargs, meta), meta)
 
-        needs_replay = base.replay is not None or op in _REINTERPRETING
         if isinstance(meta, Meta):
             return Window(base.memory, meta, replay(), replay if needs_replay else None)
         return [
@@ -394,7 +408,7 @@ class Recorder(private.DispatchMode):
                         fix="clone one of the two",
                     )
 
-    # What `observed_tensors` calls.
+    # What the methods that bypass the dispatcher call.
 
     def value_of(self, tensor: torch.Tensor, use: str) -> torch.Tensor:
         node = self.read(tensor)
@@ -404,11 +418,6 @@ class Recorder(private.DispatchMode):
         if elements_in(ancestors([node])) > _MAX_COMPUTED:
             raise self.refuse(NeedsData(f"{use} needs the value of a constant that is too large to compute"))
         return constant_value(node)
-
-    def python_scalar(self, tensor: torch.Tensor) -> Any:
-        value = self.value_of(tensor, "Tensor.item()")
-        with private.outside_modes():
-            return value.item()
 
     def rebind(self, tensor: torch.Tensor, source: torch.Tensor) -> None:
         window = self.window(source)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from structeq.core import private
+from structeq.core.graph import Meta
 from structeq.tracing.schemas import with_defaults
 
 aten = torch.ops.aten
@@ -19,11 +20,27 @@ def rewrite_for(op: private.Op) -> Callable[..., Any] | None:
         return None
     if op in (aten.native_batch_norm.default, aten._native_batch_norm_legit.default):
         return _batch_norm
+    if op is aten.as_strided_copy.default:
+        return lambda x, *window: x.as_strided(*window).clone(memory_format=torch.contiguous_format)
+    if op is aten.as_strided_scatter.default:
+        return _as_strided_scatter
+    if op is aten.equal.default:
+        return lambda left, right: left.shape == right.shape and bool((left == right).all())
+    if op is aten.allclose.default:
+        return lambda *args: bool(torch.isclose(*args).all())
     if op is aten._batch_norm_with_update.default:
         return _batch_norm_with_update
     if name.startswith("_foreach_") and "out" not in op.name().rpartition(".")[2]:
         return lambda *args, **kwargs: _one_by_one(op, name.removeprefix("_foreach_"), args, kwargs)
     return None
+
+
+def _as_strided_scatter(x: Any, source: Any, shape: Any, strides: Any, offset: int | None = None) -> Any:
+    """It addresses the storage beneath `x`, of which a graph's values know nothing."""
+    window = Meta(tuple(shape), tuple(strides), x.storage_offset() if offset is None else offset, x.dtype)
+    storage = x.as_strided([max(Meta.of(x).span, window.span)], [1], 0).clone()
+    storage.as_strided(*window[:3]).copy_(source)
+    return storage.as_strided(*Meta.of(x)[:3])
 
 
 def _batch_norm(

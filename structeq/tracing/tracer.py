@@ -17,7 +17,7 @@ from structeq.core.options import Options
 from structeq.core.program import BUILD_SEED, Inputs, Instance, Program, running_users_code
 from structeq.core.references import Registration
 from structeq.core.settings import seed_generators
-from structeq.core.source import Phase, Site
+from structeq.core.source import Phase, Site, is_installed
 from structeq.core.step import (
     Layout,
     Outcome,
@@ -30,16 +30,18 @@ from structeq.core.step import (
     with_layout,
 )
 from structeq.errors import CaptureError, LoadError, ProgramError
+from structeq.tracing.bypasses import bypasses_closed, libraries_told_of_tracing
 from structeq.tracing.fused import References
 from structeq.tracing.hidden import HiddenState
 from structeq.tracing.memory import Memory
-from structeq.tracing.recorder import Recorder
-from structeq.tracing.symbolic import observed_tensors
+from structeq.tracing.paths import Explored, Path, explore, join
+from structeq.tracing.recorder import RAW_MEMORY_FIX, Recorder
 from structeq.tracing.variables import declare_signature, pair_state
 
 aten = torch.ops.aten
 T = TypeVar("T")
 
+_RAW_MEMORY_ERRORS = ("its data is not allocated yet", "Cannot access data pointer")
 _MAX_ALLOCATED = 1 << 28  # elements, for a constructor that has to run on real tensors
 
 
@@ -57,12 +59,12 @@ class Variant:
 class Trace:
     graph: Graph  # holds outputs and gradients; `Tracer.align` adds final values
     outcome: Outcome
-    finals: dict[str, Node]
-    changed: set[str]  # the names in `finals` that the program wrote
+    changed: set[str]  # the inputs, parameters and buffers that the program wrote
     aliases: set[tuple[str, str]]
     references: list[Registration]
     variants: list[Variant] = field(default_factory=list)
-    drifting_state: list[str] = field(default_factory=list)  # hidden state that changes at every call
+    drifting_state: list[str] = field(default_factory=list)  # hidden state that the call changed
+    failing_layouts: dict[Layout, ProgramError] = field(default_factory=dict)  # of the output gradients
     assumptions: list[str] = field(default_factory=list)
 
 
@@ -84,12 +86,15 @@ class Tracer:
         with ExitStack() as stack:
             stack.enter_context(program.environment())
             stack.enter_context(private.eager_compiler())
-            stack.enter_context(observed_tensors(recorder))
+            stack.enter_context(bypasses_closed(recorder))
             stack.callback(recorder.forget_real_tensors)
             stack.enter_context(recorder)
             try:
                 yield
-            except ProgramError:
+            except ProgramError as error:
+                if recorder.refusal is None and any(words in error.cause for words in _RAW_MEMORY_ERRORS):
+                    message = "compiled code reads a tensor's memory directly, which capture cannot see"
+                    raise CaptureError(message, where=error.where, fix=RAW_MEMORY_FIX) from None
                 if recorder.refusal is None:
                     raise
             if recorder.refusal is not None:
@@ -149,31 +154,66 @@ class Tracer:
                 try:
                     graph = self._trace_calls(instance, layout).graph
                 except ProgramError as error:
-                    trace.assumptions.append(
-                        f"output gradients never arrive {layout}: production's backward then raises, at {error.where}"
-                    )
+                    trace.failing_layouts[layout] = error
                 else:
                     trace.variants.append(Variant(f"output gradients arrive {layout}", graph, layout))
         return trace
 
     def _trace_calls(self, instance: Instance, layout: Layout) -> Trace:
-        """Trace one call. If it leaves state behind, trace the next too, with that state unknown."""
+        """Trace a call. If it leaves state behind, trace the next too, with that state unknown."""
         self._layout = layout
-        bound = self._signature.pairing if instance.program.role == "production" else self._signature.state
-        with self._recording(instance.program), HiddenState(self._recorder, instance, bound) as hidden:
-            trace = self._trace_call(instance, hidden)
-            if hidden.advance():
-                hidden.forget_values()
-                later = self._trace_call(instance, hidden)
-                trace.drifting_state = hidden.advance()
-                trace.variants.append(Variant("a later call", later.graph, calls=2))
-                trace.changed |= later.changed
+        trace, changers = self._trace_paths(instance, None)
+        for earlier in changers if layout == "contiguous" else ():
+            later, _ = self._trace_paths(instance, earlier)
+            trace.variants.append(Variant("a later call", later.graph, calls=2))
+            trace.drifting_state += later.drifting_state
+            trace.changed |= later.changed
         return trace
 
-    def _trace_call(self, instance: Instance, hidden: HiddenState) -> Trace:
+    def _trace_paths(self, instance: Instance, earlier: Path | None) -> tuple[Trace, list[Path]]:
+        """All paths of one call, which may follow an earlier one, and those of them that change hidden state."""
+        recorder = self._recorder
+        bound = self._signature.pairing if instance.program.role == "production" else self._signature.state
+
+        def run(path: Path) -> Trace:
+            with self._recording(instance.program), HiddenState(recorder, instance, bound) as hidden:
+                if earlier is not None:
+                    self._trace_call(instance, hidden, Path([answer for _, answer in earlier.decisions]))
+                    hidden.advance()
+                    hidden.forget_values()
+                trace = self._trace_call(instance, hidden, path)
+                trace.drifting_state = hidden.advance()
+            return trace
+
+        explored, assumptions = explore(run), []
+        if _branches_in_a_library(explored):
+            assumptions.append("torch.compiler.is_compiling() is true for libraries, and changes none of their results")
+            with libraries_told_of_tracing():
+                explored = explore(run)
+        traces = [entry.result for entry in explored if entry.result is not None]
+        changers = [entry.path for entry in explored if entry.result and entry.result.drifting_state]
+        trace = traces[0]
+        trace.assumptions += assumptions
+        if len(explored) > 1:
+            if any(_outline(other.outcome) != _outline(trace.outcome) for other in traces):
+                raise CaptureError("what the program returns has a structure that depends on a branch on data")
+            initials = {final_name(name): recorder.read(tensor) for name, tensor in trace.outcome.initials.items()}
+            shapes = {name: node.meta for other in traces for name, node in other.graph.results.items()}
+            graphs = [(entry.path, entry.result.graph if entry.result else None) for entry in explored]
+            trace.graph = join(graphs, lambda name: initials.get(name) or zeros(shapes[name]))
+        for other in traces[1:]:
+            trace.changed |= other.changed
+            trace.aliases |= other.aliases
+            trace.references += other.references
+            trace.outcome.misfits |= other.outcome.misfits
+            trace.outcome.has_backward |= other.outcome.has_backward
+        trace.drifting_state = [name for other in traces for name in other.drifting_state] if earlier else []
+        return trace, changers
+
+    def _trace_call(self, instance: Instance, hidden: HiddenState, path: Path) -> Trace:
         recorder, references = self._recorder, References(self._recorder)
         recorder.provenance.name_modules(instance.module)
-        recorder.requirements = []
+        recorder.requirements, recorder.path, recorder.provenance.path = [], path, path.number
         with references.installed():
             outcome = run_step(instance, self._signature, self)
         results = {name: recorder.read(t) for name, t in outcome.outputs.items() if isinstance(t, torch.Tensor)}
@@ -187,7 +227,7 @@ class Tracer:
         changed = {name for name, node in finals.items() if node is not recorder.read(outcome.initials[name])}
         results |= {final_name(name): finals[name] for name in finals if name in changed}
         graph = Graph(results, list(recorder.requirements))
-        return Trace(graph, outcome, finals, changed, self._aliases(outcome), list(references.used))
+        return Trace(graph, outcome, changed, self._aliases(outcome), list(references.used))
 
     def _aliases(self, outcome: Outcome) -> set[tuple[str, str]]:
         sharing: dict[Memory, list[str]] = {}
@@ -218,7 +258,8 @@ class Tracer:
             if affected:
                 self.enter("convert")
                 with self._recording(instance.program), References(recorder).installed():
-                    values = {n: recorder.tensor(own.get(n, node)) for n, node in reference.finals.items()}
+                    given = {name: recorder.read(tensor) for name, tensor in reference.outcome.initials.items()}
+                    values = {name: recorder.tensor(own.get(name, node)) for name, node in given.items()}
                     expected = expected_finals(instance, signature, values)
                     finals |= {name: recorder.read(expected[name].to(initials[name].meta.dtype)) for name in affected}
             variant.graph = _with_finals(variant.graph, finals)
@@ -269,7 +310,7 @@ class Tracer:
 
     def after_call(self) -> None:
         draws = self._recorder.draws
-        meta = Meta.contiguous([0], torch.uint8)
+        meta = Meta.contiguous([], torch.uint8)
         self._generator = Node(draws.position(), draws.nodes, {}, meta, draws.nodes[-1].site if draws.nodes else Site())
 
 
@@ -280,11 +321,22 @@ def _split_off_finals(graph: Graph) -> dict[str, Node]:
 
 def _with_finals(graph: Graph, finals: dict[str, Node]) -> Graph:
     results = {name: node for name, node in graph.results.items() if not name.endswith(final_name(""))}
-    return Graph(results | {final_name(name): node for name, node in finals.items()}, graph.requirements)
+    return Graph(
+        results | {final_name(name): node for name, node in finals.items()}, graph.requirements, graph.path_count
+    )
 
 
 def zeros(meta: Meta) -> Node:
     return Node(aten.zeros.default, (list(meta.shape),), {"dtype": meta.dtype}, meta, Site(phase="backward"))
+
+
+def _branches_in_a_library(explored: list[Explored[Trace]]) -> bool:
+    stacks = (node.site.stack for entry in explored for node, _ in entry.path.decisions)
+    return sum(entry.error is None for entry in explored) > 1 and any(s and is_installed(s[0].file) for s in stacks)
+
+
+def _outline(outcome: Outcome) -> dict[str, Any]:
+    return {name: None if isinstance(value, torch.Tensor) else repr(value) for name, value in outcome.outputs.items()}
 
 
 def _other_layouts(signature: Signature) -> list[Layout]:

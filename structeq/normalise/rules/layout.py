@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -115,6 +117,18 @@ def unfold(c: Context, x: Value, dim: int, size: int, step: int) -> Value:
     within = strides[dim]
     strides[dim] *= step
     return x.strided(c.shape, [*strides, within], 0)
+
+
+@rule("unfold_backward")
+def unfold_backward(c: Context, grad: Value, shape: Sequence[int], dim: int, size: int, step: int) -> Value:
+    """The windows overlap, so they are added in layers, each of which takes `step` elements of every window."""
+    if not shape or not grad.numel:
+        raise NoRule
+    strides, zeros = list(contiguous_strides(tuple(shape))), c.full(shape, 0, c.dtype)
+    within = strides[dim]
+    strides[dim] *= step
+    parts = ((grad.narrow(-1, start, min(step, size - start)), start * within) for start in range(0, size, step))
+    return functools.reduce(operator.add, [c.builder.overwrite(zeros, [(part, [*strides, within], at)]) for part, at in parts])
 
 
 @rule("flip prims::rev")

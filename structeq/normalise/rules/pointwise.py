@@ -33,6 +33,8 @@ rule("sgn")(functools.partial(_unary, "sign"))
 def _binary(op: str, c: Context, x: Operand, y: Operand) -> Value:
     if c.dtype == torch.bool:
         op = {"maximum": "or", "minimum": "and"}[op]
+    if op not in ("maximum", "minimum") and not c.dtype.is_floating_point:  # dividing an integer by zero raises
+        c.builder.use_as_index(c.operand(y).equals(0), 0, 1)
     return c.operand(x).apply(op, c.operand(y))
 
 
@@ -69,7 +71,7 @@ def mul(c: Context, x: Operand, y: Operand) -> Value:
 
 @rule("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode")
 def div(c: Context, x: Operand, y: Operand, rounding_mode: str | None = None) -> Value:
-    return c.operand(x).apply(f"{rounding_mode or ''}div", c.operand(y))
+    return _binary(f"{rounding_mode or ''}div", c, x, y)
 
 
 @rule("prims::div")

@@ -84,6 +84,8 @@ class Comparisons(Functions):
             if threshold < domain[0][0] or threshold >= domain[-1][1]:
                 return ONE if threshold < domain[0][0] else {}
             threshold = int(max(min(high, threshold) for low, high in domain if low <= threshold))
+        elif threshold == subject.range.low:
+            return subtract(ONE, self.equals(subject, args, threshold))
         if subject.mirror and threshold < 0:  # of `i - j > -1` and `j - i > 0`, the second is canonical
             return self._is_below(subject, self._mirrored(subject, args), -threshold)
         return self._condition("gt", subject, args, threshold)

@@ -60,19 +60,26 @@ class Functions(Ring):
             head.range, head.is_integer = ranges[0], self.is_integer(head.bodies[0])
         elif head.kind == "sum":
             head.range = intervals.times(ranges[0], intervals.point(math.prod(map(size_of, head.bound))))
-            head.is_integer, head.is_flat = self.is_integer(head.bodies[0]), False
+            head.is_integer = self.is_integer(head.bodies[0])
         elif head.kind == "peak":
             items = [self.heads[monomial[0][0]] for monomial in head.bodies[0]]
             head.range = functools.reduce(intervals.larger, [item.range for item in items])
         elif head.kind == "at":
             leaf = self.heads[head.payload]
-            head.range, head.is_integer, head.is_flat = leaf.range, leaf.is_integer, leaf.is_flat
+            head.range, head.is_integer, head.is_flat = leaf.range, leaf.is_integer, True
         else:
             name = head.payload if head.kind == "fn" else head.kind
             head.range, head.is_integer = intervals.of_function(name, ranges[0]), name in ("floor", "round")
+        if head.kind == "subject":  # as in x[i] - x[j], which is 0 on the whole diagonal
+            leaves = [leaf for term in head.bodies[0] for leaf in self._leaves_in(term)]
+            head.is_flat |= len(set(leaves)) > len({leaf for leaf, _ in leaves})
         head.is_flat |= (
             head.is_integer or head.kind in ("sup", "peak") or (head.kind == "fn" and head.payload not in _ODD | _EVEN)
         )
+
+    def _leaves_in(self, monomial: Monomial) -> list[Atom]:
+        inner = ((h, args) for index, args, _ in monomial for h in (index, *self.heads[index].contains))
+        return [(h, args) for h, args in inner if self.heads[h].kind == "leaf"]
 
     # Constants.
 
@@ -178,15 +185,11 @@ class Functions(Ring):
         if len(poly) == 1:
             ((monomial, coefficient),) = poly.items()
             signed = [f for f in monomial if f not in pulled and not self.heads[f[0]].is_constant]
-            if (
-                (not signed
-                and (coefficient > 0 or not is_root))
-                or (
-                    len(signed) == 1
-                    and signed[0][2] % 2 == 1
-                    and coefficient > 0
-                    and len(monomial) - sum(self.heads[i].range.is_positive for i, _, _ in monomial) == 1
-                )
+            if (not signed and (coefficient > 0 or not is_root)) or (
+                len(signed) == 1
+                and signed[0][2] % 2 == 1
+                and coefficient > 0
+                and len(monomial) - sum(self.heads[i].range.is_positive for i, _, _ in monomial) == 1
             ):
                 return self.multiply(self._power(number(coefficient), exponent), self._raised(monomial, exponent))
         if pulled:

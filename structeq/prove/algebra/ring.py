@@ -120,6 +120,7 @@ class Ring(Heads):
                 exponent %= 2
             if exponent:
                 kept.append((index, args, simplest(exponent)))
+        self.spend(1 + len(exponents) // 2 + len(conditions) ** 2 // 4)
         for first, second in itertools.permutations(list(conditions), 2):
             implied = self.implied(first, True, second)
             if implied is False:

@@ -1,0 +1,150 @@
+"""Running code that was written for a GPU on the CPU, as if every tensor were on one CUDA device."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from structeq.core import private
+from structeq.core.autocast import cuda_autocast
+from structeq.core.patching import patched
+from structeq.core.source import is_installed, is_users
+
+_AMP = tuple(os.path.join(os.path.dirname(package.__file__ or ""), "") for package in (torch.amp, torch.cuda.amp))
+_CUDA = torch.device("cuda", 0)
+_CAPABILITY = (9, 0)
+_PROPERTIES = SimpleNamespace(
+    name="NVIDIA H100", major=9, minor=0, multi_processor_count=132, total_memory=80 << 30, warp_size=32
+)
+_QUERIES: dict[str, Any] = {
+    "is_available": True,
+    "is_bf16_supported": True,
+    "device_count": 1,
+    "current_device": 0,
+    "get_device_name": _PROPERTIES.name,
+    "get_device_capability": _CAPABILITY,
+    "get_device_properties": _PROPERTIES,
+    **dict.fromkeys(("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"), 0),
+}
+_COMMANDS = ("synchronize", "empty_cache", "set_device", "set_stream", "init", "reset_peak_memory_stats")
+
+
+class _Stream(contextlib.nullcontext[None]):
+    """Streams and events. Work happens in program order, so there is nothing to wait for."""
+
+    cuda_stream, device = 0, _CUDA
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+
+    def wait(self, *args: Any) -> None: ...
+
+    wait_stream = wait_event = synchronize = record = wait
+
+    def record_event(self, event: _Stream | None = None) -> _Stream:
+        return event or _Stream()
+
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, other: _Stream) -> float:
+        return 0.0
+
+
+def _on_cpu(value: Any) -> Any:
+    is_cuda = (
+        value.type == "cuda" if isinstance(value, torch.device) else isinstance(value, str) and value.startswith("cuda")
+    )
+    return torch.device("cpu") if is_cuda else value
+
+
+class _Devices(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+        if name in ("cuda", "pin_memory"):
+            return args[0]
+        if name == "record_stream":
+            return None
+        if name in ("backward", "grad") and hasattr(function, "__code__"):
+            with self:  # a mode is off inside the functions that it handles, and a custom backward needs it
+                return private.redispatch(function, types, args, kwargs)
+        if "device" in kwargs:
+            kwargs = kwargs | {"device": "cpu" if type(kwargs["device"]) is int else _on_cpu(kwargs["device"])}
+        if name in ("to", "_parse_to"):
+            args = ["cpu" if type(argument) is int else _on_cpu(argument) for argument in args]
+        return function(*args, **{key: value for key, value in kwargs.items() if key != "pin_memory"})
+
+
+class Gpu:
+    """The pretence, and the answers that it has invented. Torch's own code keeps seeing the CPU."""
+
+    def __init__(self) -> None:
+        self.assumptions = dict.fromkeys(["every tensor is on one CUDA device"])
+        self._is_active = False
+
+    @contextlib.contextmanager
+    def pretended(self) -> Iterator[None]:
+        if self._is_active:
+            yield
+            return
+        queries = {name: self._query(name, answer) for name, answer in _QUERIES.items()}
+        commands = dict.fromkeys(_COMMANDS, lambda *args, **kwargs: None)
+        streams = dict.fromkeys(
+            ("Stream", "Event", "stream", "current_stream", "default_stream", "device"), self._stream
+        )
+        ranges = dict.fromkeys(("range_push", "range_pop", "mark"), lambda *args: 0)
+        set_default_device = torch.set_default_device
+        with (
+            patched(self, _is_active=True),
+            patched(torch.cuda, **queries, **commands, **streams, is_current_stream_capturing=lambda: False),
+            patched(torch.cuda.nvtx, **ranges),
+            patched(
+                torch.Tensor,
+                device=_property("device", _CUDA),
+                is_cuda=_property("is_cuda", True),
+                is_cpu=_property("is_cpu", False),
+            ),
+            patched(
+                torch,
+                set_default_device=lambda device: set_default_device(device) if device == _on_cpu(device) else None,
+            ),
+            cuda_autocast(),
+            _Devices(),
+        ):
+            yield
+
+    def _stream(self, *args: Any, **kwargs: Any) -> _Stream:
+        self.assumptions["work on other CUDA streams is waited for, so that it happens in program order"] = None
+        return _Stream()
+
+    def _query(self, name: str, answer: Any) -> Callable[..., Any]:
+        original = getattr(torch.cuda, name)
+
+        def query(*args: Any, **kwargs: Any) -> Any:
+            file = sys._getframe(1).f_code.co_filename
+            # Libraries remember this answer for the life of the process, so they get the true one.
+            if not (file.startswith(_AMP) or (is_users(file) and not (is_installed(file) and name == "is_available"))):
+                return original(*args, **kwargs)
+            if is_users(file):
+                shown = _PROPERTIES.name if answer is _PROPERTIES else answer
+                self.assumptions[f"torch.cuda.{name}() gives {shown}"] = None
+            return answer
+
+        return query
+
+
+def _property(name: str, answer: Any) -> property:
+    original = vars(torch.Tensor.__base__)[name]
+
+    def read(tensor: torch.Tensor) -> Any:
+        file = sys._getframe(1).f_code.co_filename
+        is_told = is_users(file) or file.startswith(_AMP)
+        return answer if is_told and not tensor.is_meta else original.__get__(tensor)
+
+    return property(read)

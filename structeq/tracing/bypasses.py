@@ -1,0 +1,122 @@
+"""The ways in which a program reaches tensor data, or torch's compilers, without the dispatcher."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from structeq.core import private
+from structeq.core.patching import patched
+from structeq.core.scalar import MATH_FUNCTIONS, Scalar
+from structeq.core.source import is_installed, is_users
+from structeq.errors import CaptureError
+from structeq.tracing.recorder import RAW_MEMORY_FIX, Recorder
+from structeq.tracing.symbolic import Symbolic, escaped_value
+
+_MAX_LISTED = 256  # elements that `tolist` turns into numbers that depend on data
+_MAX_LITERAL = 8
+_MAX_INITIALISED = 1 << 20
+
+
+@contextmanager
+def bypasses_closed(recorder: Recorder) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(patched(torch.Tensor, **_tensor_methods(recorder)))
+        stack.enter_context(patched(torch, tensor=_tensor_from_numbers(recorder, torch.tensor)))
+        stack.enter_context(patched(math, **MATH_FUNCTIONS))
+        stack.enter_context(patched(torch.nn.init, _no_grad_trunc_normal_=_truncated_normal()))
+        yield
+
+
+def libraries_told_of_tracing() -> AbstractContextManager[None]:
+    """Libraries such as transformers skip work when they see that a mask hides nothing, unless they are being traced."""
+
+    def is_compiling() -> bool:
+        return is_users(file := sys._getframe(1).f_code.co_filename) and is_installed(file)
+
+    return patched(torch.compiler, is_compiling=is_compiling)
+
+
+def _tensor_methods(recorder: Recorder) -> dict[str, Any]:
+    base = vars(torch.Tensor.__base__)
+
+    def is_watched() -> bool:
+        return recorder in private.active_modes()
+
+    def watched(name: str, method: Any) -> Any:
+        def either(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            return method(self, *args, **kwargs) if is_watched() else base[name](escaped_value(self), *args, **kwargs)
+
+        return either
+
+    def tolist(self: torch.Tensor) -> Any:
+        if recorder.read(self).varies and self.numel() <= _MAX_LISTED and not self.is_complex():
+            return [tolist(row) for row in self] if self.dim() else Scalar(self)
+        value = recorder.value_of(self, "Tensor.tolist()")
+        with private.outside_modes():
+            return value.tolist()
+
+    def item(self: torch.Tensor) -> Any:
+        return tolist(self.reshape(())) if self.numel() == 1 else base["item"](self)
+
+    def numpy(self: torch.Tensor, *, force: bool = False) -> Any:
+        value = recorder.value_of(self, "Tensor.numpy()")
+        with private.outside_modes():
+            array = value.numpy(force=True)
+        array.flags.writeable = False  # a write to this copy would be lost
+        return array
+
+    def data_ptr(self: torch.Tensor) -> Any:
+        message = "Tensor.data_ptr() hands memory to a kernel that capture cannot see"
+        raise recorder.refuse(CaptureError(message, fix=RAW_MEMORY_FIX))
+
+    def truth(self: torch.Tensor) -> bool:
+        return bool(base["__bool__"](self if self.dtype == torch.bool else self != 0))
+
+    def set_data(self: torch.Tensor, source: torch.Tensor) -> None:
+        (recorder.rebind if is_watched() else private.set_data)(self, source)
+
+    methods = {"tolist": tolist, "item": item, "numpy": numpy, "data_ptr": data_ptr, "__bool__": truth}
+    return {name: watched(name, method) for name, method in methods.items()} | {
+        "data": property(base["data"].__get__, set_data)
+    }
+
+
+def _tensor_from_numbers(recorder: Recorder, original: Any) -> Any:
+    """`torch.tensor` rounds before the dispatcher sees it. Keep the numbers as written, and the rounding as a cast."""
+
+    def tensor(data: Any, *, dtype: Any = None, requires_grad: bool = False, **options: Any) -> Any:
+        leaves = private.tree_leaves(data) if type(data) in (list, tuple) and len(data) <= _MAX_LISTED else [data]
+        if recorder not in private.active_modes() or not leaves:
+            return original(data, dtype=dtype, requires_grad=requires_grad, **options)
+        if any(isinstance(leaf, Scalar | Symbolic) for leaf in leaves):
+            if type(data) in (list, tuple):
+                made = torch.stack([tensor(row, dtype=dtype) for row in data])
+            else:
+                made = (data.tensor if isinstance(data, Scalar) else data).detach().clone()
+            return made.to(dtype or made.dtype).requires_grad_(requires_grad)
+        made = original(data, dtype=dtype, **options)
+        if made.dtype in (torch.float32, torch.float16, torch.bfloat16) and made.numel() <= _MAX_LITERAL:
+            if all(type(leaf) in (int, float) for leaf in leaves):
+                made = original(data, dtype=torch.float64).to(made.dtype)
+        return made.requires_grad_(requires_grad)
+
+    return tensor
+
+
+def _truncated_normal() -> Any:
+    """Its rejection loop looks at the data, which would allocate a large weight. A weight's value is a variable."""
+    original = torch.nn.init._no_grad_trunc_normal_
+
+    def initialise(tensor: Any, mean: float, std: float, a: float, b: float, generator: Any = None) -> Any:
+        if not isinstance(tensor, Symbolic) or tensor.numel() <= _MAX_INITIALISED:
+            return original(tensor, mean, std, a, b, generator)
+        with torch.no_grad():
+            return tensor.normal_(mean, std, generator=generator).clamp_(a, b)
+
+    return initialise

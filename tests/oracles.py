@@ -1,0 +1,147 @@
+"""Executing each form of a program, so that tests can hold it against eager PyTorch."""
+
+import itertools
+import math
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from structeq.core.options import Options
+from structeq.core.program import Hooks
+from structeq.core.strided import Box
+from structeq.loading import ObjectPair
+from structeq.normalise.evaluate import evaluate_regions
+from structeq.pipeline import capture_one, compare_pair
+from structeq.prove.algebra.terms import size_of
+from structeq.prove.axes import Axes
+from structeq.prove.blocks import Blocks, blocks_under
+from structeq.prove.domains import Domains
+from structeq.prove.fingerprints import aligned
+from structeq.prove.lowering import Lowering
+from structeq.prove.prover import read_numbers
+from structeq.prove.translation import Translation
+from structeq.report import Report
+
+FUNCTIONS = {name: getattr(np, name) for name in "exp expm1 log log1p tanh sin cos sinh cosh abs sign floor round".split()}
+FUNCTIONS |= {"atan": np.arctan, "asinh": np.arcsinh, "erf": np.vectorize(math.erf), "floordiv": np.floor_divide}
+FUNCTIONS["sigmoid"] = lambda x: 1 / (1 + np.exp(-x))
+
+
+class Uninterpreted(Exception):
+    """The form holds something that has no value."""
+
+
+def traced(function, inputs):
+    """The raw graph, and the variables in order: the input tensors, then the output gradients."""
+    graph, signature = capture_one(ObjectPair(function, function, inputs, Hooks(), None), Options())
+    return SimpleNamespace(graph=graph, inputs=signature.variables, cotangents=signature.cotangents)
+
+
+def unchecked(reference, production, inputs):
+    """`compare`, without the sample that would hide a false proof."""
+    return Report(compare_pair(ObjectPair(reference, production, inputs, Hooks(), None), Options(checks_proofs=False)))
+
+
+def addresses(box):
+    total = np.array(box.offset)
+    for size, stride in zip(box.sizes, box.strides):
+        total = total[..., None] + stride * np.arange(size)
+    return total
+
+
+def run_normal_form(normal, names, values):
+    return dict(zip(names, evaluate_regions([normal.results[name] for name in names], values)))
+
+
+def run_blocks(normal, names, values):
+    """Lower the results to blocks and compute every element of those."""
+    regions = [normal.results[name] for name in names]
+    axes = Axes(normal.nodes, lambda node: node, [(region, region) for region in regions])
+    blocks = Blocks(Translation(Domains()).decide)
+    lowering = Lowering(blocks, axes, lambda node: node, read_numbers(normal.nodes), Domains(), len(normal.nodes))
+    results = {}
+    for name, region in zip(names, regions):
+        flat = np.zeros(region.box.numel)
+        for box, (value,) in lowering.pieces(region):
+            arrays = {}
+            for block in blocks_under(ref[0] for ref in value):
+                arrays[block] = run_block(block, arrays, values)
+            finite, minus, plus = (aligned(arrays[block], args, len(box.sizes))[0] for block, args in value)
+            flat[addresses(box)] = np.where(minus, -np.inf, np.where(plus, np.inf, finite))
+        results[name] = torch.from_numpy(flat)
+    return results
+
+
+def run_block(block, arrays, values):
+    """The block's values, under a leading axis of size 1."""
+    op, attr, rank = block.op, block.attr, len(block.sizes) + len(block.inner)
+    if op in ("call", "result", "row") or (op == "fn" and attr not in FUNCTIONS):
+        raise Uninterpreted
+    if op == "leaf":
+        source, box, part, _ = attr
+        if type(source) is object:
+            return np.full((1, *box.sizes), np.nan)
+        elements = getattr(source, "value", None) if source not in values else values[source]
+        elements = elements.detach().double().reshape(-1).numpy()[addresses(box)]
+        return np.asarray(elements if part == "value" else elements == part, dtype=float)[None]
+    if op in ("const", "lowest", "affine"):
+        plain = addresses(Box(attr[0], block.sizes, attr[1])) if op == "affine" else float(attr or -1e300)
+        return np.asarray(plain, dtype=float)[None]
+    operands = np.broadcast_arrays(*(aligned(arrays[operand], args, rank) for operand, args in block.operands))
+    inner = tuple(range(-len(block.inner), 0))
+    with np.errstate(all="ignore"):
+        result = {
+            "add": lambda: sum(operands),
+            "mul": lambda: math.prod(operands),
+            "and": lambda: math.prod(operands),
+            "sum": lambda: math.prod(operands).sum(inner),
+            "pow": lambda: operands[0] ** float(attr),
+            "fn": lambda: FUNCTIONS[attr](*operands),
+            "where": lambda: np.where(*operands),
+            "gt": lambda: np.greater(*operands),
+            "eq": lambda: np.equal(*operands),
+            "not": lambda: 1 - operands[0],
+            "require": lambda: operands[0],
+            "max": lambda: operands[0].max(inner),
+            "any": lambda: operands[0].max(inner),
+        }.get(op, lambda: np.max(operands, axis=0))()
+    return np.asarray(result, dtype=float)
+
+
+def run_polynomial(algebra, poly, indices, leaves):
+    """The value of a normal form at one point. `leaves` gives an array for each leaf's payload."""
+
+    def factor(head, args):
+        own = dict(zip(head.params, args))
+
+        def bodies(bound=()):
+            return [run_polynomial(algebra, body, own | dict(zip(head.bound, bound)), leaves) for body in head.bodies]
+
+        every = itertools.product(*(range(size_of(var)) for var in head.bound))
+        match head.kind:
+            case "leaf":
+                return leaves[head.payload][args] if head.payload in leaves else 0.0  # stands in a case that is ruled out
+            case "iota":
+                return args[0]
+            case "constant":
+                return head.range.low
+            case "at":
+                array = leaves[algebra.heads[head.payload].payload]
+                return array[tuple(round(index) % size for index, size in zip(bodies(), array.shape))]
+            case "gt" | "eq":
+                gap = factor(head.payload[0], args) - float(head.payload[1])
+                return float(gap > 1e-11 if head.kind == "gt" else abs(gap) <= 1e-11)
+            case "sum" | "sup":
+                return (sum if head.kind == "sum" else max)(bodies(bound)[0] for bound in every)
+            case "peak":
+                return max(run_polynomial(algebra, {item: 1}, own, leaves) for item in head.bodies[0])
+            case "exp" | "log" | "floor" | "fn":
+                return float(FUNCTIONS[head.payload or head.kind](*bodies()))
+        return bodies()[0]
+
+    total = 0.0
+    for monomial, coefficient in poly.items():
+        powers = [(factor(algebra.heads[h], tuple(indices[v] for v in args)), e) for h, args, e in monomial]
+        total += float(coefficient) * math.prod(np.float64(base) ** float(e) if base else 0.0 for base, e in powers)
+    return total

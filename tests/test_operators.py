@@ -1,0 +1,153 @@
+"""Capture, each rule of the normal form and each lowering, against real execution of PyTorch's own samples."""
+
+import itertools
+import warnings
+
+import pytest
+import torch
+from oracles import Uninterpreted, run_blocks, run_normal_form, traced
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from structeq.core.evaluate import evaluate
+from structeq.core.graph import GENERATOR
+from structeq.errors import CaptureError
+from structeq.normalise import Constants, normalise
+from structeq.normalise.evaluate import NotEvaluable, work_to_evaluate
+from structeq.prove.lowering import TooManyBlocks
+
+SAMPLES = 6
+
+UNDETERMINED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+# Their samples reach past the tensors that they are given, which are a program's whole world.
+OUTSIDE_MEMORY = {"as_strided.partial_views", "resize_", "resize_as_"}
+SPARSE = {"sparse.sampled_addmm", "sparse.mm.reduce", "to_sparse"}
+
+OPS = [
+    op
+    for op in op_db
+    if torch.float64 in op.supported_dtypes("cpu") and op.full_name not in UNDETERMINED | OUTSIDE_MEMORY | SPARSE
+]
+DISCRETE_OPS = [
+    pytest.param(op, dtype, id=f"{op.full_name}-{dtype}")
+    for op in OPS
+    for dtype in (torch.int8, torch.bool)
+    if dtype in op.supported_dtypes("cpu") and not op.name.startswith(("fft", "special"))
+]
+
+
+def spread(samples):
+    samples = list(itertools.islice(samples, 200))
+    return samples[:: len(samples) // SAMPLES + 1]
+
+
+def as_program(op, sample):
+    leaves, spec = tree_flatten((sample.input, sample.args, sample.kwargs))
+    places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+
+    def program(*tensors):
+        filled = list(leaves)
+        for place, tensor in zip(places, tensors):
+            filled[place] = tensor
+        first, args, kwargs = tree_unflatten(filled, spec)
+        return [leaf for leaf in tree_leaves(op.op(first, *args, **kwargs)) if isinstance(leaf, torch.Tensor)]
+
+    return program, [leaves[place].detach().clone().requires_grad_(leaves[place].requires_grad) for place in places]
+
+
+def run_eagerly(program, inputs):
+    inputs = [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in inputs]
+    torch.manual_seed(0)
+    outputs = program(*inputs)
+    results = {"output" if len(outputs) == 1 else f"output.{k}": output for k, output in enumerate(outputs)}
+    cotangents = {name: torch.randn(o.shape, dtype=o.dtype) for name, o in results.items() if o.requires_grad}
+    if cotangents:
+        torch.autograd.backward([results[name] for name in cotangents], [g.clone() for g in cotangents.values()])
+    gradients = {f"tensors.{k}.grad": tensor.grad for k, tensor in enumerate(inputs) if tensor.grad is not None}
+    return results | gradients, cotangents
+
+
+def assert_close(form, actual, expected, only_where_finite=False):
+    for name, value in actual.items():
+        wanted = expected[name].detach().to_dense().resolve_conj().reshape(-1)
+        value = value.reshape(-1).to(wanted.dtype)
+        if only_where_finite:
+            value = torch.where(wanted.isfinite(), value, wanted)
+        torch.testing.assert_close(
+            value, wanted, rtol=1e-5, atol=1e-6, equal_nan=True, msg=lambda text, name=name: f"{form}, {name}: {text}"
+        )
+
+
+def check(program, inputs):
+    """Whether the sample could be captured at all. If so, every form of it agrees with eager execution."""
+    try:
+        expected, cotangents = run_eagerly(program, inputs)
+        trace = traced(program, inputs)
+    except (CaptureError, NotImplementedError):
+        return False
+    values = dict(zip(trace.inputs, (tensor.detach() for tensor in inputs)))
+    values |= {variable: cotangents[name] for name, variable in trace.cotangents.items()}
+    names = [name for name in expected if name != GENERATOR]
+    replayed = dict(zip(trace.graph.results, evaluate(list(trace.graph.results.values()), values)))
+    assert_close("raw graph", {name: replayed[name] for name in names}, expected)
+
+    for windows in ("selected", "sliced")[: 1 + any("conv" in n.name or "col" in n.name for n in trace.graph.nodes)]:
+        normal = normalise(trace.graph, Constants(), windows)
+        if work_to_evaluate(normal.nodes) > 2e6 or any(tensor.is_complex() for tensor in expected.values()):
+            break
+        try:
+            assert_close("normal form", run_normal_form(normal, names, values), expected, only_where_finite=True)
+            assert_close("blocks", run_blocks(normal, names, values), expected, only_where_finite=True)
+        except (NotEvaluable, Uninterpreted, TooManyBlocks):
+            break
+    return True
+
+
+def check_samples(op, dtype):
+    differentiable = dtype in op.supported_backward_dtypes("cpu") and op.supports_autograd
+    captured = []
+    with warnings.catch_warnings(action="ignore"):
+        for sample in spread(op.sample_inputs("cpu", dtype, requires_grad=differentiable)):
+            program, inputs = as_program(op, sample)
+            if all(tensor.layout == torch.strided for tensor in inputs):
+                captured.append(check(program, inputs))
+    if not any(captured):
+        pytest.skip("refused by name: it needs data, or a sparse tensor")
+
+
+@pytest.mark.parametrize("op", OPS, ids=lambda op: op.full_name)
+def test_floats(op):
+    check_samples(op, torch.float64)
+
+
+@pytest.mark.parametrize(("op", "dtype"), DISCRETE_OPS)
+def test_integers_and_booleans(op, dtype):
+    check_samples(op, dtype)
+
+
+F = torch.nn.functional
+KINKED = {
+    **{name: getattr(F, name) for name in "relu relu6 hardtanh leaky_relu elu celu selu softplus hardsigmoid".split()},
+    **{name: getattr(F, name) for name in "hardswish hardshrink softshrink logsigmoid mish silu gelu softsign".split()},
+    "threshold": lambda x: F.threshold(x, 0.5, -2.0),
+    "prelu": lambda x: F.prelu(x, x[:1]),
+    "clamp": lambda x: x.clamp(-1, 3),
+    "abs": torch.abs,
+    "sign": torch.sign,
+    "maximum": lambda x: torch.maximum(x, x.flip(0)),
+    "amax": lambda x: x.clamp(max=1).amax(),
+    "huber": lambda x: F.huber_loss(x, x.detach() * 0, reduction="none", delta=0.5),
+    "smooth_l1": lambda x: F.smooth_l1_loss(x, x.detach() * 0, reduction="none"),
+    "l1": lambda x: F.l1_loss(x, x.detach() * 0),
+    "bce": lambda x: F.binary_cross_entropy(x.clamp(0, 1), x.detach().flip(0).clamp(0, 1), reduction="none"),
+    "logit": lambda x: torch.logit(x, eps=0.25),
+    "xlogy": lambda x: torch.xlogy(x, x.abs() + 1),
+    "norm": lambda x: (x * 0).norm(),
+    "rounding": lambda x: (x.round(), x.floor(), x.ceil(), x.trunc(), x % 2, x.fmod(-2), x.long()),
+}
+
+
+@pytest.mark.parametrize("name", KINKED)
+def test_kinks(name):
+    points = torch.tensor([-20, -6, -3, -1, -0.5, -0.25, 0, 0.25, 0.5, 0.75, 1, 3, 6, 20], dtype=torch.float64)
+    assert check(lambda *tensors: tree_leaves(KINKED[name](*tensors)), [points.requires_grad_()])
