@@ -122,7 +122,11 @@ def inputs_for(seed: int, step: float = 0.0) -> list[torch.Tensor]:
     generator = torch.Generator().manual_seed(seed)
     floats = [torch.randn(SIZE, SIZE, generator=generator) for _ in range(2)]
     floats = [((tensor / step).round() * step if step else tensor).requires_grad_() for tensor in floats]
-    return [*floats, torch.randint(SIZE, (SIZE,), generator=generator), torch.rand(SIZE, SIZE, generator=generator) < 0.5]
+    return [
+        *floats,
+        torch.randint(SIZE, (SIZE,), generator=generator),
+        torch.rand(SIZE, SIZE, generator=generator) < 0.5,
+    ]
 
 
 def results(program, inputs: list[torch.Tensor]) -> list[torch.Tensor]:

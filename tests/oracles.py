@@ -23,7 +23,10 @@ from structeq.prove.prover import read_numbers
 from structeq.prove.translation import Translation
 from structeq.report import Report
 
-FUNCTIONS = {name: getattr(np, name) for name in "exp expm1 log log1p tanh sin cos sinh cosh abs sign floor round".split()}
+FUNCTIONS = {
+    name: getattr(np, name)
+    for name in ["exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "sinh", "cosh", "abs", "sign", "floor", "round"]
+}
 FUNCTIONS |= {"atan": np.arctan, "asinh": np.arcsinh, "erf": np.vectorize(math.erf), "floordiv": np.floor_divide}
 FUNCTIONS["sigmoid"] = lambda x: 1 / (1 + np.exp(-x))
 
@@ -121,7 +124,9 @@ def run_polynomial(algebra, poly, indices, leaves):
         every = itertools.product(*(range(size_of(var)) for var in head.bound))
         match head.kind:
             case "leaf":
-                return leaves[head.payload][args] if head.payload in leaves else 0.0  # stands in a case that is ruled out
+                return (
+                    leaves[head.payload][args] if head.payload in leaves else 0.0
+                )  # stands in a case that is ruled out
             case "iota":
                 return args[0]
             case "constant":

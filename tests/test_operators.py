@@ -127,8 +127,14 @@ def test_integers_and_booleans(op, dtype):
 
 F = torch.nn.functional
 KINKED = {
-    **{name: getattr(F, name) for name in "relu relu6 hardtanh leaky_relu elu celu selu softplus hardsigmoid".split()},
-    **{name: getattr(F, name) for name in "hardswish hardshrink softshrink logsigmoid mish silu gelu softsign".split()},
+    **{
+        name: getattr(F, name)
+        for name in ["relu", "relu6", "hardtanh", "leaky_relu", "elu", "celu", "selu", "softplus", "hardsigmoid"]
+    },
+    **{
+        name: getattr(F, name)
+        for name in ["hardswish", "hardshrink", "softshrink", "logsigmoid", "mish", "silu", "gelu", "softsign"]
+    },
     "threshold": lambda x: F.threshold(x, 0.5, -2.0),
     "prelu": lambda x: F.prelu(x, x[:1]),
     "clamp": lambda x: x.clamp(-1, 3),

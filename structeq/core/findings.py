@@ -11,6 +11,7 @@ import torch
 from structeq.core.graph import Graph, Node, Variable
 from structeq.core.source import Site
 from structeq.core.step import Layout
+from structeq.errors import ProgramError
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Counterexample:
     seed: int
     layout: Layout
     gaps: list[Gap]
-    error: str | None = None  # what production raises, where that is the difference
+    error: ProgramError | None = None  # what production raises, where that is the difference
     replayed: bool = False  # on the programs' own code
     at_kink: bool = False
 

@@ -128,6 +128,11 @@ class Opaque:
         return returned, [bound.get(name) for name in self.written]
 
 
+def op_names(names: str) -> frozenset[str]:
+    """A set of ops, by the names that `Node.name` gives them."""
+    return frozenset(names.split())
+
+
 _serials = itertools.count()
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +13,7 @@ import torch
 
 from structeq.core import private
 from structeq.core.evaluate import UNINITIALISED, poison_
+from structeq.core.graph import op_names
 
 aten = torch.ops.aten
 
@@ -19,105 +22,23 @@ CONSTANT_SLACK = 2 * 2.0**-23
 RESULT_SLACK = 2.0**-42
 
 # These move or choose elements, so they round nothing, and their scalars are thresholds.
-_SELECTING = frozenset(
-    [
-        "gt",
-        "ge",
-        "lt",
-        "le",
-        "eq",
-        "ne",
-        "clamp",
-        "clamp_min",
-        "clamp_max",
-        "maximum",
-        "minimum",
-        "max",
-        "min",
-        "amax",
-        "amin",
-        "aminmax",
-        "relu",
-        "hardtanh",
-        "threshold",
-        "hardtanh_backward",
-        "threshold_backward",
-        "abs",
-        "neg",
-        "sign",
-        "sgn",
-        "floor",
-        "ceil",
-        "trunc",
-        "round",
-        "where",
-        "masked_fill",
-        "clone",
-        "copy",
-        "_to_copy",
-        "cat",
-        "stack",
-        "gather",
-        "index",
-        "index_select",
-        "embedding",
-        "topk",
-        "sort",
-        "constant_pad_nd",
-        "flip",
-        "roll",
-        "repeat",
-        "tril",
-        "triu",
-        "zeros",
-        "ones",
-        "zeros_like",
-        "ones_like",
-        "new_zeros",
-        "new_ones",
-        "zero",
-        "arange",
-        "as_strided_scatter",
-        "slice_backward",
-        "select_backward",
-        "max_pool2d_with_indices",
-        "max_pool3d_with_indices",
-        "lift_fresh",
-        "_unsafe_view",
-        "scatter",
-        "index_put",
-        "nan_to_num",
-        "full",
-        "full_like",
-        "new_full",
-        "fill",
-        "scalar_tensor",
-        "bernoulli",
-        "median",
-        "kthvalue",
-        "cummax",
-        "cummin",
-        "eye",
-    ]
-)
+_SELECTING = op_names("""
+    gt ge lt le eq ne clamp clamp_min clamp_max maximum minimum max min amax amin aminmax relu hardtanh threshold
+    hardtanh_backward threshold_backward abs neg sign sgn floor ceil trunc round where masked_fill clone copy
+    _to_copy cat stack gather index index_select embedding topk sort constant_pad_nd flip roll repeat tril triu
+    zeros ones zeros_like ones_like new_zeros new_ones zero arange as_strided_scatter slice_backward select_backward
+    max_pool2d_with_indices max_pool3d_with_indices lift_fresh _unsafe_view scatter index_put nan_to_num full
+    full_like new_full fill scalar_tensor bernoulli median kthvalue cummax cummin eye
+""")
 _EXACT_ON_A_GRID = frozenset(
     ["add", "sub", "rsub", "mul", "div", "mm", "bmm", "addmm", "sum", "mean", "pow", "dot", "convolution", "addcmul"]
 )
-_SUMMING = frozenset(
-    [
-        "sum",
-        "mean",
-        "cumsum",
-        "_softmax_backward_data",
-        "_log_softmax_backward_data",
-        "native_layer_norm_backward",
-        "native_group_norm_backward",
-        "native_batch_norm_backward",
-        "_scaled_dot_product_flash_attention_for_cpu_backward",
-    ]
-)
-_COMPARING = frozenset("gt ge lt le eq ne".split())
-_SATURATING = frozenset("sigmoid tanh erf _softmax exp".split())
+_SUMMING = op_names("""
+    sum mean cumsum _softmax_backward_data _log_softmax_backward_data native_layer_norm_backward
+    native_group_norm_backward native_batch_norm_backward _scaled_dot_product_flash_attention_for_cpu_backward
+""")
+_COMPARING = op_names("gt ge lt le eq ne")
+_SATURATING = op_names("sigmoid tanh erf _softmax exp")
 _GROWING = frozenset(["exp", "exp2", "expm1", "sinh", "cosh", "mul", "pow", "mm", "bmm", "sum", "addmm", "prod"])
 _VANISHING = frozenset(["exp", "exp2", "_softmax", "sigmoid", "erfc", "softplus"])
 
@@ -151,12 +72,21 @@ class Noise:
         nudged = value + size.nan_to_num(0, 0, 0) * slack * ((mixed >> 40).to(torch.float64) / 2**23)
         return torch.where(value.float().double() == value, value, nudged) if spare_exact else nudged
 
-
     def unsaturate_(self, value: torch.Tensor, argument: torch.Tensor) -> None:
         """Where a function has rounded to its limit, elements tie that differ over the reals."""
         is_saturated = ((value == 0) | (value.abs() > 1 - 1e-9)) & (argument > -1e30) & (argument != 0)
         chance = torch.rand(value.shape, dtype=value.dtype, generator=torch.Generator().manual_seed(self.seed))
         value.copy_(torch.where(is_saturated, value * (1 - self.result_slack * chance) + 1e-300 * chance, value))
+
+
+@contextmanager
+def default_float64() -> Iterator[None]:
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(previous)
 
 
 class Float64(private.DispatchMode):
@@ -176,6 +106,14 @@ class Float64(private.DispatchMode):
     def __exit__(self, *error: Any) -> None:
         torch.set_default_dtype(self._default_dtype)
         super().__exit__(*error)
+
+    @contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        noise, self.noise = self.noise, None
+        try:
+            yield
+        finally:
+            self.noise = noise
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op.is_view or op.namespace == "profiler":

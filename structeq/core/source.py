@@ -69,12 +69,18 @@ def short_path(file: str) -> str:
     return file.removeprefix(here)
 
 
-def users_line(error: BaseException) -> str | None:
-    """The user's line at which an exception was raised."""
+def users_site(error: BaseException) -> Site:
+    """The user's lines at which an exception was raised."""
     frames = [
         Frame(frame.f_code.co_filename, line, frame.f_code.co_name)
         for frame, line in traceback.walk_tb(error.__traceback__)
         if is_users(frame.f_code.co_filename)
     ]
-    frame = Site(tuple(reversed(frames))).frame
+    return Site(
+        tuple(reversed(frames)), phase="backward" if any("backward" in f.function for f in frames) else "forward"
+    )
+
+
+def users_line(error: BaseException) -> str | None:
+    frame = users_site(error).frame
     return frame.excerpt() if frame else None

@@ -11,7 +11,19 @@ import torch
 
 from structeq.core import private
 from structeq.core.evaluate import UNINITIALISED
-from structeq.core.graph import Draw, Graph, Meta, Node, Opaque, Position, Table, Variable, ancestors, completes, map_nodes
+from structeq.core.graph import (
+    Draw,
+    Graph,
+    Meta,
+    Node,
+    Opaque,
+    Position,
+    Table,
+    Variable,
+    ancestors,
+    completes,
+    map_nodes,
+)
 from structeq.core.progress import tracked
 from structeq.errors import InternalError
 from structeq.normalise import folding

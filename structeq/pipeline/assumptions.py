@@ -2,34 +2,15 @@
 
 from __future__ import annotations
 
-from structeq.core.graph import Node, Opaque
+from structeq.core.graph import Node, Opaque, op_names
 from structeq.core.step import matches_any
 from structeq.pipeline.capture import Capture
 from structeq.pipeline.proving import Attempt
 
-_MOVES = frozenset(
-    [
-        "cat",
-        "stack",
-        "clone",
-        "copy",
-        "flip",
-        "roll",
-        "repeat",
-        "zeros",
-        "new_zeros",
-        "zeros_like",
-        "constant_pad_nd",
-        "slice_backward",
-        "select_backward",
-        "as_strided_scatter",
-        "empty_strided",
-        "empty",
-        "index",
-        "index_select",
-        "_unsafe_view",
-    ]
-)
+_MOVES = op_names("""
+    cat stack clone copy flip roll repeat zeros new_zeros zeros_like constant_pad_nd slice_backward select_backward
+    as_strided_scatter empty_strided empty index index_select _unsafe_view
+""")
 
 
 def assumptions_of(capture: Capture, attempts: list[Attempt]) -> list[str]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from structeq.blame import blame
 from structeq.core.cuda import Gpu
 from structeq.core.findings import Case, Counterexample, Divergence, Obstacle, Picture
 from structeq.core.options import Options
 from structeq.core.progress import Listener, TimeIsUp, Watch, report, watched
+from structeq.core.source import users_site
 from structeq.errors import CaptureError, ProgramError
 from structeq.numerics import audit
 from structeq.pipeline.assumptions import assumptions_of
@@ -15,7 +17,6 @@ from structeq.pipeline.obstacles import describe_search, obstacles_of
 from structeq.pipeline.proving import Attempt, are_isomorphic, attempt_proof
 from structeq.pipeline.shrinking import smaller_sizes
 from structeq.refute import Search
-from structeq.refute.blame import blame, blame_unrunnable
 from structeq.report.result import Result
 
 _BUG = "structeq proved these graphs equal and then saw them disagree. That is a bug in structeq: please report it"
@@ -65,8 +66,8 @@ class _Comparison:
             attempts.append(attempt_proof(case, self._options, lambda attempt: self._note([*attempts, attempt])))
             self._note(attempts)
             if not (attempts[-1].level and self._withstands_a_sample(case)):
-                return self._refute(case, attempts[-1])
-        if self._has_unsettled_state():
+                return self._refute(attempts[-1])
+        if self._fails_on_a_layout() or self._has_unsettled_state() or self._differs_at_a_pole(attempts[0]):
             return None
         if attempts[0].proof is not None:
             report("auditing the numerics")
@@ -99,29 +100,55 @@ class _Comparison:
     def _withstands_a_sample(self, case: Case) -> bool:
         if not self._options.checks_proofs or case.calls > 1 or not self._search.contradicts_proof(case):
             return True
-        self._result.hints.append(_BUG)
+        if not any("overflow" in assumption for assumption in self._result.assumptions):
+            self._result.hints.append(_BUG)
         self._result.proved = []
         return False
 
-    def _refute(self, case: Case, attempt: Attempt) -> None:
-        result, found = self._result, self._search.in_graphs(case)
+    def _differs_at_a_pole(self, attempt: Attempt) -> bool:
+        """A proof may leave out inputs on which the reference is infinite, although they are in the domain."""
+        if attempt.proof is None or not attempt.proof.excludes_poles:
+            return False
+        if found := self._search.at_poles(attempt.case).counterexample:
+            self._explain(attempt, found)
+        return found is not None
+
+    def _fails_on_a_layout(self) -> bool:
+        assert self._capture.traces is not None
+        for layout, error in self._capture.traces[1].failing_layouts.items():
+            circumstances = f"output gradients arrive {layout}"
+            if found := self._search.in_programs(trials=1, layout=layout).counterexample:
+                self._conclude_different(found, circumstances)
+            else:
+                fix = "call .contiguous() on the gradient first"
+                self._result.obstacles.append(Obstacle(f"when {circumstances}, {error.cause}", fix, error.where))
+            return True
+        return False
+
+    def _explain(self, attempt: Attempt, found: Counterexample) -> None:
+        self._conclude_different(found, attempt.case.description)
+        self._blame(attempt, [gap.result for gap in found.gaps], found)
+
+    def _blame(self, attempt: Attempt, wrong: list[str], found: Counterexample | None) -> None:
+        assert self._capture.traces is not None
+        report("looking for the line to blame")
+        made = [] if attempt.case.description else self._capture.traces[1].made
+        self._result.divergences = blame(attempt.case, wrong, attempt.status(), made, found) or self._result.divergences
+
+    def _refute(self, attempt: Attempt) -> None:
+        result, case = self._result, attempt.case
+        found = self._search.in_graphs(case)
         if found.counterexample is not None:
-            self._conclude_different(found.counterexample, case.description)
-            report("looking for the line to blame")
-            result.divergences = blame(case, found.counterexample, attempt.status()) or result.divergences
+            self._explain(attempt, found.counterexample)
             return
-        if found.too_large:
-            if attempt.proof and (
-                wrong := [n for entry in attempt.proof.open if entry.cause == "unequal" for n in entry.results]
-            ):
-                result.divergences = blame_unrunnable(case, wrong, attempt.status())
-            if sizes := smaller_sizes(self._pair.constants):
-                flags = " ".join(f"--set {name}={size}" for name, size in sizes.items())
-                result.hints.append(f"to search for a counterexample, shrink the sizes:\n {flags}")
-        result.obstacles, result.samples = (
-            obstacles_of(attempt, is_located=bool(result.divergences)),
-            describe_search(found),
-        )
+        if found.too_large and attempt.proof:
+            unequal = (entry for entry in attempt.proof.open if entry.cause == "unequal")
+            self._blame(attempt, [name for entry in unequal for name in entry.results], None)
+        if found.too_large and (sizes := smaller_sizes(self._pair.constants)):
+            flags = " ".join(f"--set {name}={size}" for name, size in sizes.items())
+            result.hints.append(f"to search for a counterexample, shrink the sizes:\n {flags}")
+        result.obstacles = obstacles_of(attempt, is_located=bool(result.divergences))
+        result.samples = describe_search(found)
         for obstacle in result.obstacles if case.description else ():
             obstacle.reason = f"when {case.description}, {obstacle.reason}"
 
@@ -130,7 +157,10 @@ class _Comparison:
         result.verdict, result.counterexample, result.circumstances = "different", found, circumstances
         outputs = [gap.result for gap in found.gaps]
         result.proved = [name for name in result.proved if name not in outputs]
-        result.divergences = [Divergence(outputs, problem="production raises" if found.error else "the values differ")]
+        site = users_site(found.error.__cause__) if found.error and found.error.__cause__ else None
+        result.divergences = [
+            Divergence(outputs, None, site, "production raises" if found.error else "the values differ")
+        ]
 
     def _has_unsettled_state(self) -> bool:
         """State that changes at every call, or outputs that cannot be looked into, leave the verdict open."""
@@ -174,7 +204,7 @@ class _Comparison:
         found = self._search.in_programs()
         if found.counterexample is not None:
             self._conclude_different(found.counterexample)
-            result.divergences[0].production = capture.failure_site
+            result.divergences[0].production = result.divergences[0].production or capture.failure_site
             return
         reason = (
             failure.cause

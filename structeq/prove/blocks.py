@@ -59,7 +59,8 @@ class Block:
         "range",
         "serial",
         "sizes",
-        "varies", "wild",
+        "varies",
+        "wild",
     )
 
     kind: int

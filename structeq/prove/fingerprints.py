@@ -218,7 +218,13 @@ class Fingerprints:
         if op == "affine":
             return np.stack([self._addresses(attr[0], block.sizes, attr[1])] * SAMPLES).astype(np.float64)
         source, box = attr[:2]
-        name = source.name if isinstance(source, Variable) else source.digest if isinstance(source, Table) else getattr(source, "serial", op)
+        name = (
+            source.name
+            if isinstance(source, Variable)
+            else source.digest
+            if isinstance(source, Table)
+            else getattr(source, "serial", op)
+        )
         uniform = _uniform(_seed(name, attr[2] if op == "leaf" else source), self._addresses(*box))
         if op == "result":
             uniform = np.sin(7 * uniform + arrays[0].reshape(-1, *[1] * len(block.sizes))) ** 2
@@ -262,7 +268,10 @@ class Fingerprints:
     def _call(self, block: Block, arrays: list[Array]) -> Array:
         """Unchanged by the order of an operand's indices, as the order of its elements is another operand."""
         marks = [np.arcsinh(array).reshape(SAMPLES, -1).mean(1) * (1 + k / 7) for k, array in enumerate(arrays)]
-        return sum(marks, np.full(SAMPLES, _seed(getattr(block.attr[0].function, "label", ""), block.attr[0].result) % 1009 / 100))
+        return sum(
+            marks,
+            np.full(SAMPLES, _seed(getattr(block.attr[0].function, "label", ""), block.attr[0].result) % 1009 / 100),
+        )
 
     def _row(self, block: Block, arrays: list[Array]) -> Array:
         """Rank the representatives that stand for themselves alone."""

@@ -23,7 +23,7 @@ class Masks:
     def exp(self, exponent: Ref) -> Ref:
         blocks = self._blocks
         value, condition = blocks.make("fn", "exp", [exponent]), self.sunk(exponent)
-        if condition is None or condition == blocks.zero or exponent[0].doubtful and condition == blocks.one:
+        if condition is None or condition == blocks.zero or (exponent[0].doubtful and condition == blocks.one):
             return value
         self.were_used = True
         return blocks.where(condition, blocks.mul(blocks.zero, value), value)

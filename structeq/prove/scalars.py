@@ -91,7 +91,8 @@ class Scalars:
         parts = [operand.finite for operand in operands]
         value = self.blocks.make("fn", (name, traits), parts)
         if traits.kind == REAL and not is_total:
-            value = self.blocks.require("finite", value, self.blocks.make("fn", (name, "is defined", Traits(BOOLEAN, UNIT)), parts)
+            value = self.blocks.require(
+                "finite", value, self.blocks.make("fn", (name, "is defined", Traits(BOOLEAN, UNIT)), parts)
             )
         return self.infinities.real(value)
 
@@ -143,7 +144,9 @@ class Scalars:
             return blocks.make("fn", op, [x])
         if op in ("log", "log1p"):
             subject = x if op == "log" else blocks.add(x, blocks.one)
-            return blocks.require("nonzero", blocks.require("nonnegative", blocks.make("fn", op, [x]), subject), subject)
+            return blocks.require(
+                "nonzero", blocks.require("nonnegative", blocks.make("fn", op, [x]), subject), subject
+            )
         if op in ("log2", "log10"):
             return blocks.mul(self._unary("log", x), blocks.power(blocks.constant(logarithm(int(op[3:]))), -1))
         if op == "exp2":

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from structeq.core.progress import tracked
 from structeq.core.graph import contiguous_strides
+from structeq.core.progress import tracked
 from structeq.core.strided import Box
 from structeq.prove import intervals
 from structeq.prove.blocks import BOOLEAN, REAL, UNINTERPRETED, Block, Blocks, Ref, Traits, blocks_under, renamed, whole
@@ -230,7 +230,11 @@ def _passes_on(block: Block) -> int:
     op, attr = block.op, block.attr
     if op == "require":
         return _NOT_FINITE
-    if block.kind != REAL or op not in ("add", "mul", "sum", "pow", "fn", "max", "maximum", "peak") or isinstance(attr, tuple):
+    if (
+        block.kind != REAL
+        or op not in ("add", "mul", "sum", "pow", "fn", "max", "maximum", "peak")
+        or isinstance(attr, tuple)
+    ):
         return _NAN + 1
     keeps_infinity = op in ("add", "mul", "sum") or (attr > 0 if op == "pow" else attr in ("log", "log1p", "abs"))
     return _NOT_FINITE if keeps_infinity else _NAN

@@ -65,7 +65,9 @@ def _differs(expected: torch.Tensor, actual: torch.Tensor, on_grid: bool) -> tor
     return ~torch.isclose(actual, expected, rtol=_FLOOR, atol=smallest)
 
 
-def _survives(pair: tuple[torch.Tensor, torch.Tensor], noisy: tuple[torch.Tensor, torch.Tensor], margin: int) -> torch.Tensor:
+def _survives(
+    pair: tuple[torch.Tensor, torch.Tensor], noisy: tuple[torch.Tensor, torch.Tensor], margin: int
+) -> torch.Tensor:
     if any(old.shape != new.shape for old, new in zip(pair, noisy)):
         return torch.zeros_like(pair[0], dtype=torch.bool)
     if not pair[0].is_floating_point():

@@ -11,43 +11,16 @@ import torch
 
 from structeq.core import private
 from structeq.core.evaluate import constant_value
-from structeq.core.graph import Node, Variable, digest_of
+from structeq.core.graph import Node, Variable, digest_of, op_names
 from structeq.core.precision import widened
 
 _SCALES = (1e-3, 8.0, 1e-7, 100.0, 0.05, 1e5, 1e-12, 1e3)
 _WRAPPING_POINTS = (200, 300, 40_000, 70_000, 2**24 + 1, 2**31 + 5, -200, -40_000)
-_THRESHOLD_OPS = frozenset(
-    [
-        "gt",
-        "ge",
-        "lt",
-        "le",
-        "eq",
-        "ne",
-        "clamp",
-        "clamp_min",
-        "clamp_max",
-        "hardtanh",
-        "hardtanh_backward",
-        "threshold",
-        "threshold_backward",
-        "softplus",
-        "softplus_backward",
-        "huber_loss",
-        "huber_loss_backward",
-        "smooth_l1_loss",
-        "smooth_l1_loss_backward",
-        "hardshrink",
-        "softshrink",
-        "nll_loss_forward",
-        "nll_loss2d_forward",
-        "embedding",
-        "embedding_dense_backward",
-        "scalar_tensor",
-        "full",
-        "full_like",
-    ]
-)
+_THRESHOLD_OPS = op_names("""
+    gt ge lt le eq ne clamp clamp_min clamp_max hardtanh hardtanh_backward threshold threshold_backward softplus
+    softplus_backward huber_loss huber_loss_backward smooth_l1_loss smooth_l1_loss_backward hardshrink softshrink
+    nll_loss_forward nll_loss2d_forward embedding embedding_dense_backward scalar_tensor full full_like
+""")
 
 
 def thresholds_in(nodes: Iterable[Node]) -> list[float]:
@@ -76,9 +49,14 @@ class Recipe:
     share: float = 1.0  # of the tensors that are scaled or planted
 
 
+RANDOM = Recipe("random values")
+EXAMPLES = Recipe("the example inputs", uses_examples=True)
+POLES = (Recipe("some elements equal to 0", planted=0.0), Recipe("zeros throughout", planted=0.0, density=1.0))
+
+
 def recipes(thresholds: Sequence[float]) -> Iterator[Recipe]:
-    yield Recipe("random values")
-    yield Recipe("the example inputs", uses_examples=True)
+    yield RANDOM
+    yield EXAMPLES
     yield Recipe("random values of both signs", keeps_signs=False)
     yield Recipe("small whole numbers, with zeros and ties", grid=1.0)
     integers = dict.fromkeys([0, *(int(t) for t in thresholds if t == int(t)), 1, -1])
@@ -204,7 +182,9 @@ class Sample(dict[Variable, torch.Tensor]):
             value = torch.randint(int(example.max().clamp(min=1)) + 1, meta.shape, generator=generator).to(meta.dtype)
         limits = torch.iinfo(meta.dtype)
         if recipe.planted is not None and not recipe.for_floats and chance.random() < recipe.share:
-            value[(mask < recipe.density) | (mask == mask.min())] = min(max(int(recipe.planted), limits.min), limits.max)
+            value[(mask < recipe.density) | (mask == mask.min())] = min(
+                max(int(recipe.planted), limits.min), limits.max
+            )
         return value
 
 

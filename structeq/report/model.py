@@ -123,7 +123,7 @@ def _counterexample(found: Counterexample) -> dict[str, Any]:
         "gradient_layout": found.layout,
         "replayed": found.replayed,
         "at_kink": found.at_kink,
-        "error": found.error,
+        "error": found.error.cause if found.error else None,
         "gaps": [
             {
                 "output": gap.result,

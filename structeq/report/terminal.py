@@ -130,7 +130,7 @@ def _counterexample(page: _Page, found: Counterexample, circumstances: str) -> N
     page.add("counterexample: ", "bold", end="")
     page.add(found.description + (f", when {circumstances}" if circumstances else ""))
     if found.error:
-        page.field("raises", found.error)
+        page.field("raises", found.error.cause)
     if found.gaps:
         more = [f"and {len(found.gaps) - 3} more"] if len(found.gaps) > 3 else []
         page.field("gap", "\n".join([*map(_gap, found.gaps[:3]), *more]))

@@ -144,7 +144,12 @@ def _not(condition: Node) -> Node:
 
 
 def _implied(condition: Node, graph: Graph) -> Iterator[Node]:
-    return (_node(aten.logical_or.default, (_not(condition), need), _BOOLEAN, need.site) if need.op is not completes else need for need in graph.requirements)
+    return (
+        _node(aten.logical_or.default, (_not(condition), need), _BOOLEAN, need.site)
+        if need.op is not completes
+        else need
+        for need in graph.requirements
+    )
 
 
 def _where(condition: Node, chosen: Node, other: Node) -> Node:

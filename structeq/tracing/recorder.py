@@ -11,7 +11,7 @@ import torch
 
 from structeq.core import private
 from structeq.core.evaluate import UNINITIALISED, constant_value, elements_in
-from structeq.core.graph import Meta, Node, Opaque, Table, Variable, ancestors, completes
+from structeq.core.graph import Meta, Node, Opaque, Table, Variable, ancestors, completes, op_names
 from structeq.core.source import Site
 from structeq.core.strided import are_disjoint
 from structeq.errors import CaptureError
@@ -32,7 +32,7 @@ _MAX_COPIED = 1 << 22  # elements, for a real tensor that might change behind ou
 _REINTERPRETING = {aten.view.dtype, aten.view_as_real.default, aten.view_as_complex.default}
 _LAZY = {aten._conj.default: aten._conj_physical.default, aten._neg_view.default: aten.neg.default}
 _RESHAPES = {aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default}
-_RAISING = frozenset("index gather embedding index_select index_put index_add scatter scatter_add".split())
+_RAISING = op_names("index gather embedding index_select index_put index_add scatter scatter_add")
 _RAISING |= {"nll_loss_forward", "floor_divide", "remainder", "fmod", "div"}
 _ASSERTS = {aten._assert_async.default, aten._assert_async.msg}
 _rewrite_for = functools.cache(rewrite_for)
@@ -44,6 +44,7 @@ class Recorder(private.DispatchMode):
         self.provenance, self.draws = Provenance(), draws.Draws()
         self.replacements: dict[private.Op, Callable[..., Any]] = {}  # fused ops that have a reference
         self.requirements: list[Node] = []
+        self.made: list[Node] = []
         self.refusal: CaptureError | None = None  # kept, in case the user's code catches it
         self.refusal_site: Site | None = None
         self.elements_made = 0
@@ -99,7 +100,8 @@ class Recorder(private.DispatchMode):
     # Tensors and nodes.
 
     def emit(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], meta: Any) -> Node:
-        return Node(op, args, kwargs, meta, self._site)
+        self.made.append(Node(op, args, kwargs, meta, self._site))
+        return self.made[-1]
 
     def window(self, tensor: torch.Tensor) -> Window:
         if type(tensor) is Symbolic:

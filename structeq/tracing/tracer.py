@@ -62,6 +62,7 @@ class Trace:
     changed: set[str]  # the inputs, parameters and buffers that the program wrote
     aliases: set[tuple[str, str]]
     references: list[Registration]
+    made: list[Node]  # every node, whether or not a result needs it
     variants: list[Variant] = field(default_factory=list)
     drifting_state: list[str] = field(default_factory=list)  # hidden state that the call changed
     failing_layouts: dict[Layout, ProgramError] = field(default_factory=dict)  # of the output gradients
@@ -213,7 +214,8 @@ class Tracer:
     def _trace_call(self, instance: Instance, hidden: HiddenState, path: Path) -> Trace:
         recorder, references = self._recorder, References(self._recorder)
         recorder.provenance.name_modules(instance.module)
-        recorder.requirements, recorder.path, recorder.provenance.path = [], path, path.number
+        recorder.requirements, recorder.made = [], []
+        recorder.path, recorder.provenance.path = path, path.number
         with references.installed():
             outcome = run_step(instance, self._signature, self)
         results = {name: recorder.read(t) for name, t in outcome.outputs.items() if isinstance(t, torch.Tensor)}
@@ -227,7 +229,7 @@ class Tracer:
         changed = {name for name, node in finals.items() if node is not recorder.read(outcome.initials[name])}
         results |= {final_name(name): finals[name] for name in finals if name in changed}
         graph = Graph(results, list(recorder.requirements))
-        return Trace(graph, outcome, changed, self._aliases(outcome), list(references.used))
+        return Trace(graph, outcome, changed, self._aliases(outcome), list(references.used), recorder.made)
 
     def _aliases(self, outcome: Outcome) -> set[tuple[str, str]]:
         sharing: dict[Memory, list[str]] = {}

@@ -128,7 +128,9 @@ def unfold_backward(c: Context, grad: Value, shape: Sequence[int], dim: int, siz
     within = strides[dim]
     strides[dim] *= step
     parts = ((grad.narrow(-1, start, min(step, size - start)), start * within) for start in range(0, size, step))
-    return functools.reduce(operator.add, [c.builder.overwrite(zeros, [(part, [*strides, within], at)]) for part, at in parts])
+    return functools.reduce(
+        operator.add, [c.builder.overwrite(zeros, [(part, [*strides, within], at)]) for part, at in parts]
+    )
 
 
 @rule("flip prims::rev")

@@ -1,0 +1,104 @@
+"""Two ways to get both sides' results on one input: evaluating their graphs, and running their code."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from structeq.core.eager import Run, Runner
+from structeq.core.evaluate import elements_in, evaluate
+from structeq.core.findings import Case
+from structeq.core.graph import Graph, Node, Opaque, Table, Variable
+from structeq.core.precision import RESULT_SLACK, Float64, Noise
+from structeq.core.step import Layout
+from structeq.errors import StructeqError
+from structeq.refute.gaps import Runs, is_in_domain
+from structeq.refute.samples import Sample
+
+MAX_ELEMENTS = 1 << 28
+"""Graphs whose nodes hold more elements than this are not evaluated."""
+
+
+class ProductionRaised(Exception):
+    """Production raised on an input that the reference handles. The cause is what it raised."""
+
+
+class Executor(Protocol):
+    def __call__(self, samples: Sequence[Sample], noise: tuple[Noise, Noise] | None = None) -> Runs | None:
+        """One call for each sample. None where the reference raises or gives NaN, which is outside the domain."""
+
+
+def can_evaluate(*graphs: Graph, limit: int = MAX_ELEMENTS) -> bool:
+    def size(graph: Graph) -> int:
+        attention = (node for node in graph.nodes if "attention" in node.name and len(node.inputs) > 2)
+        scores = sum(node.inputs[1].meta.numel * node.inputs[2].meta.shape[-2] // 16 for node in attention)
+        return elements_in(graph.nodes) + scores
+
+    return all(size(graph) <= limit for graph in graphs)
+
+
+def on_graphs(case: Case) -> Executor:
+    graphs = (case.reference, case.production)
+    tables = (node for graph in graphs for node in graph.nodes if isinstance(node.op, Table))
+    has_tables = any(node.meta.dtype.is_floating_point and node.meta.numel > 1 for node in tables)
+
+    def execute(samples: Sequence[Sample], noise: tuple[Noise, Noise] | None = None) -> Runs | None:
+        (sample,), jobs = samples, zip(graphs, noise or (None, None))
+        return _both(*(functools.partial(_run_graph, g, sample, sample.seed, nudge, has_tables) for g, nudge in jobs))
+
+    return execute
+
+
+def on_programs(runners: tuple[Runner, Runner], layout: Layout) -> Executor:
+    def execute(samples: Sequence[Sample], noise: tuple[Noise, Noise] | None = None) -> Runs | None:
+        calls, seed = [sample.__getitem__ for sample in samples], samples[-1].seed
+        jobs = zip(runners, noise or (None, None))
+        runs = _both(*(functools.partial(runner.run, calls, seed, layout, nudge) for runner, nudge in jobs))
+        if runs is not None:
+            runners[1].add_finals(*runs)
+        return runs
+
+    return execute
+
+
+def _run_graph(
+    graph: Graph, values: Mapping[Variable, torch.Tensor], seed: int, noise: Noise | None, rounds_tables: bool
+) -> Run:
+    """Evaluate in float64. With `rounds_tables`, the noise covers tables that were computed in their own dtype."""
+
+    def disturb(node: Node, value: Any) -> Any:
+        source = node.inputs[0] if node.op is operator.getitem else node
+        is_table = rounds_tables and not node.varies and not getattr(node.op, "is_view", False)
+        is_float = isinstance(value, torch.Tensor) and value.is_floating_point() and value.dtype.itemsize > 1
+        if noise is None or not is_float or not (is_table or isinstance(source.op, Table | Opaque)):
+            return value
+        slack = max(2 * torch.finfo(node.meta.dtype).eps, RESULT_SLACK)
+        with mode.undisturbed():
+            return torch.where(value.double() * 4 % 1 == 0, value, noise.tensor(value.double(), slack, False))
+
+    with Float64(noise) as mode:
+        computed = evaluate([*graph.results.values(), *graph.requirements], values, seed, adjust=disturb)
+    if not all(bool(holds) for holds in computed[len(graph.results) :]):
+        raise AssertionError("an assertion of the program fails")
+    return Run(dict(zip(graph.results, computed)), is_unreliable=mode.is_unreliable, underflowed=mode.underflowed)
+
+
+def attempt(job: Callable[[], Run]) -> Run | None:
+    try:
+        return job()
+    except Exception:  # the user's code may raise anything
+        return None
+
+
+def _both(reference: Callable[[], Run], production: Callable[[], Run]) -> Runs | None:
+    expected = attempt(reference)
+    if expected is None or not is_in_domain(expected):
+        return None
+    try:
+        return expected, production()
+    except (StructeqError, RuntimeError, IndexError, AssertionError, ValueError, TypeError) as error:
+        raise ProductionRaised from error
