@@ -136,7 +136,7 @@ class _Inquiry:
         )
 
     def _reached(self, frame: Frame | None, names: list[str]) -> list[str]:
-        tainted = set()
+        tainted: set[Node] = set()
         for node in self._case.production.nodes:
             if (node.site.frame == frame and node not in self._right) or not tainted.isdisjoint(node.inputs):
                 tainted.add(node)

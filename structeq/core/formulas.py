@@ -47,7 +47,7 @@ def _assignment(text: str) -> str | None:
     except (SyntaxError, IndexError, ValueError):
         return None
     if isinstance(statement, ast.AugAssign | ast.AnnAssign):
-        target = statement.target
+        target: ast.expr = statement.target
     elif isinstance(statement, ast.Assign):
         target = statement.targets[0]
     else:

@@ -42,6 +42,10 @@ class Meta(NamedTuple):
             return 0
         return self.offset + 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides))
 
+    @property
+    def is_expanded(self) -> bool:
+        return any(size > 1 and not stride for size, stride in zip(self.shape, self.strides))
+
     def __str__(self) -> str:
         return describe_tensor(self.shape, self.dtype)
 

@@ -6,7 +6,7 @@ import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import torch
 import torch._dynamo  # at import it takes stock of torch, so it must not be imported later, while things are patched
@@ -21,13 +21,23 @@ Op: TypeAlias = OpOverload
 Schema: TypeAlias = torch._C.FunctionSchema
 tree_leaves = _pytree.tree_leaves
 tree_map = _pytree.tree_map
-no_torch_function = torch._C._disabled_torch_function_impl
+no_torch_function: Any = torch._C._disabled_torch_function_impl
 NEEDS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 NO_SHAPE_RULE = fake_tensor.UnsupportedOperatorException
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
     """A dispatch mode without Dynamo's wrapper: programs run under `force_eager`, which makes it pure overhead."""
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def __enter__(self) -> Self:
+        super().__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -49,7 +59,7 @@ def set_layout(tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int
     """Change a wrapper tensor's own sizes and strides."""
     storage = torch._C._construct_storage_from_data_pointer(0, _CPU, span * tensor.element_size())
     with _mode_utils.no_dispatch(), torch.no_grad():
-        tensor.set_(storage, offset, shape, strides)  # type: ignore[call-overload]
+        tensor.set_(storage, offset, shape, strides)
     torch._C._set_throw_on_mutable_data_ptr(tensor)
 
 
@@ -172,7 +182,7 @@ def fake_mode() -> AbstractContextManager[Any]:
 
 def next_sequence_number() -> int:
     """The number that autograd will give to the next node it creates."""
-    return int(torch.autograd._get_sequence_nr())
+    return int(torch._C._autograd._get_sequence_nr())
 
 
 def running_sequence_number() -> int | None:
@@ -210,7 +220,7 @@ def _matmul_precision() -> str | None:
 
 
 BACKEND_SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
-    (_matmul_precision, lambda value: value and torch.set_float32_matmul_precision(value)),
+    (_matmul_precision, lambda value: torch.set_float32_matmul_precision(value) if value else None),
     _precision_setting("generic", "all"),
     _precision_setting("cuda", "matmul"),
     _precision_setting("mkldnn", "matmul"),

@@ -66,3 +66,12 @@ def scoped_registrations(is_temporary: Callable[[str], bool]) -> Iterator[None]:
         yield
     finally:
         _registrations[count:] = [entry for entry in _registrations[count:] if not is_temporary(entry.frame.file)]
+
+
+def registration_stub(op: private.Op) -> str:
+    """The fix for an op that has no reference."""
+    names = ", ".join(parameter.name for parameter in private.schema(op).arguments)
+    return (
+        f"say what it computes, in plain PyTorch:\n\n    @structeq.reference_for(torch.ops.{op.overloadpacket})\n"
+        f"    def _({names}):\n        ..."
+    )

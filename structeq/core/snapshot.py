@@ -93,7 +93,7 @@ class Snapshot:
                     if not name.startswith(("__", "_abc", "_backward_cls")) or name == "__call__":
                         yield f"{thing.__name__}.{name}", getattr(value, "__func__", value)
                 yield from ((path, base) for base in thing.__bases__)
-        elif isinstance(thing, _HOLDERS) or isinstance(thing, Iterator):
+        elif isinstance(thing, (_HOLDERS, Iterator)):
             self.values[path] = getattr(thing, "__length_hint__", int)()
             parts = (part for part in gc.get_referents(thing) if not isinstance(part, type))
             yield from ((f"{path}[{index}]", part) for index, part in enumerate(parts))

@@ -326,7 +326,7 @@ class _Step:
                     "no gradient, or a dict keyed by argument and parameter names",
                 )
             gradients = dict(zip(self.arguments, entries))
-        named = {}
+        named: dict[str, Any] = {}
         for key, tree in gradients.items():
             named |= {name: leaf for name, leaf in trees.named_leaves(tree, key).items() if leaf is not None}
         for name, gradient in named.items():

@@ -84,14 +84,19 @@ class Environment:
     def _clashing_modules(self) -> list[str]:
         """Modules of the host process that have the name of a sibling file, but are another file."""
         names = {Path(entry).stem for folder in self.folders if os.path.isdir(folder) for entry in os.listdir(folder)}
+        names.discard("__main__")
         clashing = []
         for name, module in list(sys.modules.items()):
             if name in self.modules:
                 clashing.append(name)
-            elif name.partition(".")[0] in names - {"__main__"} and (file := getattr(module, "__file__", None)):
-                if is_users(file) and not is_installed(file) and not _lies_in(module, self.folders):
-                    clashing.append(name)
+            elif name.partition(".")[0] in names and _is_own(module) and not _lies_in(module, self.folders):
+                clashing.append(name)
         return clashing
+
+
+def _is_own(module: ModuleType) -> bool:
+    file = getattr(module, "__file__", None)
+    return isinstance(file, str) and is_users(file) and not is_installed(file)
 
 
 def _lies_in(module: ModuleType, folders: list[str]) -> bool:

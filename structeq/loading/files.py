@@ -99,9 +99,12 @@ class FilePair:
                 folder for folder in script.environment().folders if folder not in environment.folders
             ]
             script.run(environment, {})
+        names = vars(module)
         hooks = checked_hooks(
-            *(getattr(module, name, None) for name in ("convert_inputs", "convert_state_dict", "convert_outputs")),
-            donated=getattr(module, "DONATED", ()),
+            names.get("convert_inputs"),
+            names.get("convert_state_dict"),
+            names.get("convert_outputs"),
+            names.get("DONATED", ()),
         )
         return dataclasses.replace(self._program(module, environment, "production", ("ModelNew", "Model")), hooks=hooks)
 

@@ -72,9 +72,9 @@ class Script:
             if package:
                 importlib.import_module(package)
             taken = sys.modules.get(name)
-            if taken is not None and environment.modules.get(name) is taken and not overrides:
-                if taken.__file__ == str(self.path):
-                    return taken
+            is_loaded = environment.modules.get(name) is taken and getattr(taken, "__file__", None) == str(self.path)
+            if taken is not None and is_loaded and not overrides:
+                return taken
             if taken is not None or name in sys.stdlib_module_names:
                 name = f"{name}_{len(environment.modules)}"
             module = ModuleType(name)

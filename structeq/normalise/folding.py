@@ -24,9 +24,9 @@ def operands_of(value: Value) -> list[Value] | None:
     operands = []
     for source in value.node.operands:
         found = loops.readdress(value.offset, value.dims, value.node.box, Affine(source.offset, source.strides))
-        if type(found) is not tuple:
+        if not isinstance(found, loops.View):
             return None
-        operands.append(Value(value.factory, source.node, found[0], found[1], value.dtype))
+        operands.append(Value(value.factory, source.node, found.offset, found.dims, value.dtype))
     return operands
 
 
@@ -44,7 +44,7 @@ def fold(op: str, operands: Sequence[Value], dtype: torch.dtype) -> Value | None
     if op in ("div", "pow") and numbers[1] == 1:  # x / 1 = x ** 1 = x
         return first
     if op in ("neg", "not") and first.node.op == op and first.node.dtype == dtype:  # --x = ~~x = x
-        return (operands_of(first) or [None])[0]
+        return next(iter(operands_of(first) or ()), None)
     if op == "where" and (operands[1].region, operands[1].dims) == (operands[2].region, operands[2].dims):
         return operands[1]
     if op == "where" and numbers[0] is not None:

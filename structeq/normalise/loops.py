@@ -7,6 +7,7 @@ transposed tensor is still a view, where torch would copy.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -32,8 +33,13 @@ def flattened(offset: int, dims: Dims) -> Box:
     return box_of(offset, (merge_contiguous([factor for dim in dims for factor in dim]),))
 
 
+class View(NamedTuple):
+    offset: int
+    dims: Dims
+
+
 @functools.lru_cache(maxsize=1 << 16)
-def readdress(offset: int, dims: Dims, outer: Box, source: Affine) -> tuple[int, Dims] | Split | None:
+def readdress(offset: int, dims: Dims, outer: Box, source: Affine) -> View | Split | None:
     """A view into `outer`, as a view into the buffer that `outer` is filled from.
 
     None if the view misses `outer`, and a `Split` if no single view will do.
@@ -48,7 +54,7 @@ def readdress(offset: int, dims: Dims, outer: Box, source: Affine) -> tuple[int,
     address = compose(found, source.offset, source.strides, len(owners))
     factors = list(zip(owners, box.sizes, address.strides))
     grouped = ([(size, stride) for owner, size, stride in factors if owner == dim] for dim in range(len(dims)))
-    return address.offset, tuple(merge_contiguous(dim) for dim in grouped)
+    return View(address.offset, tuple(merge_contiguous(dim) for dim in grouped))
 
 
 def split_into_rows(box: Box, axis: int, row: int) -> Box:
@@ -74,9 +80,9 @@ def common_loops(operands: Sequence[Dims]) -> list[Loop] | int:
         for position, dims in enumerate(operands):
             places |= {math.prod(size for size, _ in dims[dim][start:]) for start in range(len(dims[dim]))}
             ordered = sorted(places, reverse=True)
-            if any(outer % inner for outer, inner in zip(ordered, ordered[1:])):
+            if any(outer % inner for outer, inner in itertools.pairwise(ordered)):
                 return position
-        for outer, place in zip(ordered, ordered[1:]):
+        for outer, place in itertools.pairwise(ordered):
             loops.append(Loop(dim, outer // place, tuple(_stride_at(dims[dim], place) for dims in operands)))
     return loops
 
@@ -102,8 +108,9 @@ class Plan(NamedTuple):
 def plan(operands: tuple[Dims, ...], reduced: tuple[int, ...], directing: int) -> Plan | int:
     """The loops of an op, in an order that depends on the operands' buffers and not on how they were viewed.
 
-    Earlier operands have more say, and the first `directing` of them are read forwards. Loops along which nothing moves are left out, so broadcasting commutes with
-    the op. A reduced dimension keeps size 1. An integer result is the position of an operand to copy first.
+    Earlier operands have more say, and the first `directing` of them are read forwards. Loops along which nothing
+    moves are left out, so broadcasting commutes with the op. A reduced dimension keeps size 1. An integer result is
+    the position of an operand to copy first.
     """
     loops = common_loops(operands)
     if isinstance(loops, int):

@@ -131,8 +131,8 @@ class Value:
         own = self.region.box
         positions = Box(0, own.sizes, contiguous_strides(own.sizes))
         found = loops.readdress(offset, loops.dims_of(shape, strides), positions, Affine(own.offset, own.strides))
-        if type(found) is tuple:
-            return self.with_dims(found[1], found[0]).forwarded()
+        if isinstance(found, loops.View):
+            return self.with_dims(found.dims, found.offset).forwarded()
         return self.factory.copy(self).with_dims(loops.dims_of(shape, strides), offset)
 
     def forwarded(self) -> Value:
@@ -144,9 +144,9 @@ class Value:
             for box, source in zip(reversed(boxes), reversed(node.operands)):
                 if found := loops.readdress(value.offset, value.dims, box, Affine(source.offset, source.strides)):
                     break
-            if type(found) is not tuple:
+            if not isinstance(found, loops.View):
                 break
-            value = Value(self.factory, source.node, found[0], found[1], self.dtype)
+            value = Value(self.factory, source.node, found.offset, found.dims, self.dtype)
         return value
 
     # Arithmetic. A Python number takes the tensor's dtype.

@@ -61,7 +61,7 @@ class _Comparison:
             for case, usual in capture.variants()
             if case.reference is not usual.reference or not are_isomorphic(case, usual)
         ]
-        attempts = []
+        attempts: list[Attempt] = []
         for case in (first, *variants):
             attempts.append(attempt_proof(case, self._options, lambda attempt: self._note([*attempts, attempt])))
             self._note(attempts)

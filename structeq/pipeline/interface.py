@@ -24,11 +24,9 @@ def interface_differences(
             problems[name] = f"{name} is {given}, where the reference gives {wanted}"
     problems |= {name: f"{name} {misfit}" for name, misfit in actual.misfits.items()}
     for name, final in actual.finals.items():
-        if _describe(final) != _describe(actual.initials[name]) and name in expected.finals:
-            if _describe(final) != _describe(expected.finals[name]):
-                problems[name] = (
-                    f"{name} becomes {_describe(final)}, where the reference has {_describe(expected.finals[name])}"
-                )
+        wanted, given = _describe(expected.finals.get(name, final)), _describe(final)
+        if given not in (wanted, _describe(actual.initials[name])):
+            problems[name] = f"{name} becomes {given}, where the reference has {wanted}"
 
     def site(side: int, name: str) -> Site:
         root = graphs[side].results.get(name) if graphs else None
@@ -43,7 +41,7 @@ def missing_backward(outcomes: tuple[Outcome, Outcome], instances: tuple[Instanc
     if outcomes[1].has_backward or not gradients:
         return None
     problem = "production has no backward: none of its outputs requires grad"
-    return Divergence(gradients, *(_definition(instance) for instance in instances), problem)
+    return Divergence(gradients, _definition(instances[0]), _definition(instances[1]), problem)
 
 
 def _definition(instance: Instance) -> Site:

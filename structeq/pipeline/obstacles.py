@@ -5,11 +5,11 @@ from __future__ import annotations
 from structeq.core.findings import Obstacle
 from structeq.core.formulas import formula
 from structeq.core.graph import GENERATOR, Node, Opaque, ancestors
+from structeq.core.references import registration_stub
 from structeq.normalise.nest import Nest
 from structeq.pipeline.proving import Attempt
 from structeq.prove import Open
 from structeq.refute import SearchResult
-from structeq.tracing.recorder import registration_stub
 
 _SIMPLIFY = "write this step more like the reference's, or move it into a function and register a reference for it"
 

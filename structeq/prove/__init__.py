@@ -1,4 +1,4 @@
-"""Algebraic proofs: both graphs become blocks, and polynomials in index notation prove them equal between cut points."""
+"""Algebraic proofs: both graphs become blocks, which polynomials in index notation equate between cut points."""
 
 from structeq.prove.prover import Open, Proof, prove
 

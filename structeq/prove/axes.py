@@ -170,13 +170,14 @@ class Axes:
     def _cut_at_threshold(self, node: Nest) -> None:
         """`arange(n) < k` means what a slice means."""
         operands = {operand.node.op: operand for operand in node.operands}
-        if node.op in ("gt", "ge", "eq") and len(node.sizes) == 1 and operands.keys() == {"iota", "const"}:
-            if operands["iota"].strides == (1,) and isinstance(threshold := operands["const"].node.attr[1], int):
-                is_left = node.operands[0].node.op == "iota"
-                steps = (0, 1) if node.op == "eq" else (int(is_left == (node.op == "gt")),)
-                for cut in (threshold - operands["iota"].offset + step for step in steps):
-                    if 0 < cut < node.sizes[0]:
-                        self._cut(self._loops[node][0], cut)
+        if node.op not in ("gt", "ge", "eq") or len(node.sizes) != 1 or operands.keys() != {"iota", "const"}:
+            return
+        if operands["iota"].strides == (1,) and isinstance(threshold := operands["const"].node.attr[1], int):
+            is_left = node.operands[0].node.op == "iota"
+            steps = (0, 1) if node.op == "eq" else (int(is_left == (node.op == "gt")),)
+            for cut in (threshold - operands["iota"].offset + step for step in steps):
+                if 0 < cut < node.sizes[0]:
+                    self._cut(self._loops[node][0], cut)
 
     def _carve(self, buffer: Axis, box: Box, follows_flips: bool = True) -> list[Axis | None]:
         """The part of the buffer's axis that each loop of the box walks along."""

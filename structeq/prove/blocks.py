@@ -308,19 +308,19 @@ _SIMPLIFIERS: dict[str, Callable[..., Ref]] = {
 
 def _describe(block: Block) -> None:
     op, operands = block.op, [operand for operand, _ in block.operands]
-    block.varies = op in UNINTERPRETED or any([operand.varies for operand in operands])
-    block.doubtful = op == "require" or any([operand.doubtful for operand in operands])
+    block.varies = op in UNINTERPRETED or any(operand.varies for operand in operands)
+    block.doubtful = op == "require" or any(operand.doubtful for operand in operands)
     values = operands[1:] if op == "where" else operands[:1] if op == "require" else operands
     block.kind, block.range = _kind_and_range(block, values)
-    block.continuous = block.kind == REAL if op == "leaf" else any([operand.continuous for operand in operands])
+    block.continuous = block.kind == REAL if op == "leaf" else any(operand.continuous for operand in operands)
     if op == "result":
         block.wild = block.kind == REAL and not isinstance(operands[0].attr[0].function, Position)
     else:
-        block.wild = block.kind == REAL and any([operand.wild for operand in values])
+        block.wild = block.kind == REAL and any(operand.wild for operand in values)
     if op == "const":
         block.extreme = abs(block.range.low) >= 1e30
     else:
-        block.extreme = block.kind == REAL and block.attr != "exp" and any([operand.extreme for operand in values])
+        block.extreme = block.kind == REAL and block.attr != "exp" and any(operand.extreme for operand in values)
     if op == "leaf":
         block.flat = block.kind != REAL
     elif op in ("add", "mul", "sum", "pow", "require") or (op == "fn" and block.attr in _SMOOTH):

@@ -183,7 +183,7 @@ class Fingerprints:
             case "fn":
                 result = _FUNCTIONS[block.attr](*values) if block.attr in _FUNCTIONS else self._opaque(block, values)
             case "where":
-                result = np.where(*values)  # type: ignore[assignment]
+                result = np.where(*values)
             case "gt" | "eq":
                 gap = values[0] - values[1]
                 margin = _CANCELLED * np.abs(values[0]) if block.operands[0][0].kind == REAL else 0
@@ -248,14 +248,11 @@ class Fingerprints:
     def _integers(self, block: Block, uniform: Array, domain: Sequence[tuple[float, float]]) -> Array:
         """An index names a representative that stands for itself alone. One label in each block is ignored."""
         low, high = max(domain[-1][0], block.range.low), min(domain[-1][1], block.range.high)
-        choices = [t for t in self._targets if low <= t <= high] if high - low > 1 else []
-        start = max(low, min(0, high))
-        choices = (
-            choices
-            if len(choices) > 1
-            else [start, min(start + 1, high), min(start + 1, high) if high - low < 2 else min(start + 2, high)]
-        )
-        values = np.array(choices, dtype=np.float64)[(uniform * 0.999 * len(choices)).astype(int)]
+        choices: list[float] = [t for t in self._targets if low <= t <= high] if high - low > 1 else []
+        if len(choices) < 2:
+            start = max(low, min(0, high))
+            choices = [min(start + step, high) for step in range(3)]
+        values: Array = np.array(choices, dtype=np.float64)[(uniform * 0.999 * len(choices)).astype(int)]
         if len(domain) > 1:
             values.flat[int(uniform.item(0) * 1e6) % values.size] = domain[0][0]
         return values

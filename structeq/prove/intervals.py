@@ -111,7 +111,8 @@ def of_function(name: str, a: Interval) -> Interval:
     if name in _RISING:
         return rising(_RISING[name][0], a, _RISING[name][1])
     if name == "floor":
-        return Interval(*(math.floor(end) if math.isfinite(end) else end for end in (a.low, a.high)))
+        low, high = (math.floor(end) if math.isfinite(end) else end for end in (a.low, a.high))
+        return Interval(low, high)
     return magnitude(a) if name == "abs" else _BOUNDED.get(name, ANY)
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import heapq
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -70,10 +71,10 @@ class Lemmas:
         """The constant k with left = k * right, if a lemma of this shape has been proved."""
         if left[0] is not right[0]:
             for pattern in self._patterns.get(_shape(left, right), ()):
-                if abs(float(pattern.ratio) - scale) <= 1e-6 * abs(scale) and self._matches(pattern, left[0], right[0]):
-                    if scale != 1.0 or pattern.ratio == _ONE:
-                        self.reused += 1
-                        return pattern.ratio
+                fits = pattern.ratio == _ONE if scale == 1.0 else math.isclose(pattern.ratio, scale, rel_tol=1e-6)
+                if fits and self._matches(pattern, left[0], right[0]):
+                    self.reused += 1
+                    return pattern.ratio
         return None
 
     def prove(

@@ -282,7 +282,7 @@ class Lowering:
         if node.op == "blank":
             unknown = blocks.leaf("leaf", (source, box, "value", traits_of(node.dtype)), box.sizes)
             return self._infinities.real(blocks.require("true", unknown, blocks.zero))
-        traits, infinities = traits_of(node.dtype), ()
+        traits, infinities = traits_of(node.dtype), tuple[float, ...]()
         if isinstance(source, Variable):
             traits, infinities = self._domains.traits(source, box, traits), source.infinities
         elif isinstance(source, Table) and not source.value.is_meta and not source.value.is_complex():

@@ -224,7 +224,7 @@ def _in_range(lowering: Lowering, use: IndexUse) -> list[Ref]:
 
 
 def _is_discrete(region: Region) -> bool:
-    pending, seen = [region.node], set()
+    pending, seen = [region.node], set[Nest]()
     while pending:
         node = pending.pop()
         if node.dtype.is_floating_point:
@@ -286,7 +286,7 @@ def read_numbers(nodes: Sequence[Nest]) -> Numbers:
 
 def _index_targets(blocks: Sequence[Block]) -> tuple[set[int], set[int]]:
     """The sizes that data indexes into, and the first few positions of each piece of them."""
-    sizes, targets = set(), set()
+    sizes, targets = set[int](), set[int]()
     for block in blocks:
         if block.op == "eq" and block.varies:
             for operand, _ in block.operands:

@@ -122,9 +122,9 @@ class Scalars:
             return self._opaque(op, operands, dtype)
         if len(operands) == 1:
             return infinities.function(op, first, functools.partial(self._unary, op))
-        if all(map(infinities.is_finite, operands)):
-            if (result := self._binary(op, first.finite, operands[1].finite, dtype)) is not None:
-                return infinities.real(result)
+        are_finite = all(map(infinities.is_finite, operands))
+        if are_finite and (result := self._binary(op, first.finite, operands[1].finite, dtype)) is not None:
+            return infinities.real(result)
         return self._opaque(op, operands, dtype)
 
     def _power(self, base: Ref, exponent: Fraction) -> Ref:

@@ -71,7 +71,7 @@ class Translation:
             self.algebra.budget = outer
 
     def unknown(self, block: Block) -> Unknown:
-        bounds, domain = block.range, ()
+        bounds, domain = block.range, tuple[tuple[float, float], ...]()
         if (
             block.op == "leaf"
             and block.kind != REAL

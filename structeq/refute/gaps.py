@@ -49,7 +49,7 @@ def real_gaps(runs: Runs, disturbed: Callable[[int], Runs | None], on_grid: bool
 def _comparable(runs: Runs, name: str) -> tuple[torch.Tensor, torch.Tensor]:
     first, second = (run.results[name] for run in runs)
     if first.is_complex() or second.is_complex():
-        return torch.view_as_real(first.cdouble().resolve_conj()), torch.view_as_real(second.cdouble().resolve_conj())
+        first, second = (torch.view_as_real(value.to(torch.complex128).resolve_conj()) for value in (first, second))
     return (
         (first.double(), second.double())
         if first.is_floating_point() or second.is_floating_point()

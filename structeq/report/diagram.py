@@ -107,7 +107,7 @@ def _folds(
         module: re.sub(r"(?<![^.])\d+(?![^.])", "*", module).split(".") for module in {n.site.module for n in nodes}
     }
     for depth in (4, 3, 2, 1, 0):
-        groups = collections.defaultdict(list)
+        groups: dict[tuple[str, str, str, bool], list[Node]] = collections.defaultdict(list)
         for node in nodes:
             phase = "backward" if node.site.phase == "backward" else "forward"
             module = ".".join(paths[node.site.module][:depth])

@@ -88,7 +88,8 @@ def new_graph(title: str, subtitles: list[str], legend: bool = True) -> pydot.Do
     rows += [f"<tr><td>{_escaped(line)}</td></tr>" for subtitle in subtitles for line in textwrap.wrap(subtitle, 120)]
     if legend:
         cells = [
-            f'<td border="{width}" color="{outline}" bgcolor="{fill}" style="{"dashed" if "dashed" in style else "solid"}">{meaning}</td>'
+            f'<td border="{width}" color="{outline}" bgcolor="{fill}" '
+            f'style="{"dashed" if "dashed" in style else "solid"}">{meaning}</td>'
             for fill, outline, width, style, meaning in _ROLES.values()
             if meaning
         ]
@@ -105,12 +106,12 @@ def new_graph(title: str, subtitles: list[str], legend: bool = True) -> pydot.Do
 
 
 def add_side(graph: pydot.Dot, key: str, title: str, diagram: Diagram) -> None:
-    side = pydot.Cluster(
-        key, label=f"<<b>{_escaped(title)}</b>>", color='"#bbbbbb"', tooltip=_quoted(title), margin="12"
+    side = pydot.Subgraph(
+        f"cluster_{key}", label=f"<<b>{_escaped(title)}</b>>", color='"#bbbbbb"', tooltip=_quoted(title), margin="12"
     )
     passes = {
-        phase: pydot.Cluster(
-            f"{key}_{phase}", label=phase, labeljust="l", style="filled", color=f'"{colour}"', tooltip=phase
+        phase: pydot.Subgraph(
+            f"cluster_{key}_{phase}", label=phase, labeljust="l", style="filled", color=f'"{colour}"', tooltip=phase
         )
         for phase, colour in (("forward", "#f7f7f2"), ("backward", "#f0f0f8"))
         if any(shape.phase == phase for shape in diagram.shapes)

@@ -173,7 +173,8 @@ def _scope(page: _Page, result: Result) -> None:
     state = [variable for variable in result.variables if variable.kind != "input"]
     shapes = ", ".join(inputs[:8]) + (f" and {len(inputs) - 8} more" if len(inputs) > 8 else "")
     if state:
-        shapes += f"{'; ' if inputs else ''}{len(state)} parameters and buffers, {sum(v.meta.numel for v in state):,} elements"
+        elements = sum(variable.meta.numel for variable in state)
+        shapes += f"{'; ' if inputs else ''}{len(state):,} parameters and buffers, {elements:,} elements"
     page.field("shapes", shapes or "no tensor arguments")
     if result.verdict == "equivalent":
         page.field("compared", listed([name for name in result.compared if name != GENERATOR], 10) or "nothing")

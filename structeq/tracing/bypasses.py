@@ -34,7 +34,7 @@ def bypasses_closed(recorder: Recorder) -> Iterator[None]:
 
 
 def libraries_told_of_tracing() -> AbstractContextManager[None]:
-    """Libraries such as transformers skip work when they see that a mask hides nothing, unless they are being traced."""
+    """Libraries such as transformers skip work when a mask hides nothing, unless they are being traced."""
 
     def is_compiling() -> bool:
         return is_users(file := sys._getframe(1).f_code.co_filename) and is_installed(file)
@@ -101,9 +101,9 @@ def _tensor_from_numbers(recorder: Recorder, original: Any) -> Any:
                 made = (data.tensor if isinstance(data, Scalar) else data).detach().clone()
             return made.to(dtype or made.dtype).requires_grad_(requires_grad)
         made = original(data, dtype=dtype, **options)
-        if made.dtype in (torch.float32, torch.float16, torch.bfloat16) and made.numel() <= _MAX_LITERAL:
-            if all(type(leaf) in (int, float) for leaf in leaves):
-                made = original(data, dtype=torch.float64).to(made.dtype)
+        is_rounded = made.dtype in (torch.float32, torch.float16, torch.bfloat16) and made.numel() <= _MAX_LITERAL
+        if is_rounded and all(type(leaf) in (int, float) for leaf in leaves):
+            made = original(data, dtype=torch.float64).to(made.dtype)
         return made.requires_grad_(requires_grad)
 
     return tensor

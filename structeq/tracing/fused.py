@@ -21,6 +21,15 @@ from structeq.tracing.schemas import with_defaults
 
 Handler = Callable[..., Any]
 
+# A function's new code must close over as many cells as the old. The string is swapped for the handler.
+_REDIRECT = """
+def outer({cells}):
+    def call(*args, **kwargs):
+        ({cells})
+        return "handler".run(*args, **kwargs)
+    return call
+"""
+
 
 class References:
     """Installs the registered references, and notes which of them a trace used."""
@@ -145,9 +154,8 @@ def _copy_of(function: types.FunctionType) -> types.FunctionType:
 def _redirected(function: types.FunctionType, handler: Handler) -> Iterator[None]:
     """Swap the function's code for a call of `handler`, which catches every name that the function goes by."""
     cells = "".join(f"cell{index}, " for index in range(len(function.__code__.co_freevars)))
-    source = f"def outer({cells}):\n def call(*args, **kwargs):\n  ({cells})\n  return 'handler'.run(*args, **kwargs)\n return call"
     namespace: dict[str, Any] = {}
-    exec(compile(source, "<structeq redirect>", "exec"), namespace)
+    exec(compile(_REDIRECT.format(cells=cells), "<structeq redirect>", "exec"), namespace)
     code = namespace["outer"](*function.__code__.co_freevars).__code__
     constants = tuple(_Stand(handler) if constant == "handler" else constant for constant in code.co_consts)
     original, function.__code__ = function.__code__, code.replace(co_consts=constants)

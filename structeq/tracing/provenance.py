@@ -51,7 +51,7 @@ class Provenance:
         return site
 
     def _walk(self) -> Site:
-        lines, module = [], None
+        lines, module = list[tuple[CodeType, int]](), None
         frame: FrameType | None = sys._getframe(2)
         while frame is not None and len(lines) < _MAX_DEPTH:
             code = frame.f_code

@@ -12,11 +12,12 @@ import torch
 from structeq.core import private
 from structeq.core.evaluate import UNINITIALISED, constant_value, elements_in
 from structeq.core.graph import Meta, Node, Opaque, Table, Variable, ancestors, completes, op_names
+from structeq.core.references import registration_stub
 from structeq.core.source import Site
-from structeq.core.strided import are_disjoint
 from structeq.errors import CaptureError
 from structeq.tracing import draws
-from structeq.tracing.memory import Memory, Window, box_of, fills, same_window
+from structeq.tracing.memory import Memory, Window, fills, same_window
+from structeq.tracing.overlap import check_overlap
 from structeq.tracing.paths import Path
 from structeq.tracing.provenance import Provenance
 from structeq.tracing.rewrites import rewrite_for
@@ -32,8 +33,10 @@ _MAX_COPIED = 1 << 22  # elements, for a real tensor that might change behind ou
 _REINTERPRETING = {aten.view.dtype, aten.view_as_real.default, aten.view_as_complex.default}
 _LAZY = {aten._conj.default: aten._conj_physical.default, aten._neg_view.default: aten.neg.default}
 _RESHAPES = {aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default}
-_RAISING = op_names("index gather embedding index_select index_put index_add scatter scatter_add")
-_RAISING |= {"nll_loss_forward", "floor_divide", "remainder", "fmod", "div"}
+_RAISING = op_names("""
+    index gather embedding index_select index_put index_add scatter scatter_add nll_loss_forward floor_divide
+    remainder fmod div
+""")
 _ASSERTS = {aten._assert_async.default, aten._assert_async.msg}
 _rewrite_for = functools.cache(rewrite_for)
 
@@ -321,7 +324,7 @@ class Recorder(private.DispatchMode):
     def _mutate(self, op: private.Op, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         named = dict(zip(info.names, args)) | kwargs
         targets = [named.get(name) for name in info.written]
-        self._check_overlap(op, named, info)
+        check_overlap(op, named, info, self.window)
         if info.twin is None:
             return self._mutate_opaquely(op, info, args, kwargs, targets)
         if op is aten.copy_.default:
@@ -354,9 +357,10 @@ class Recorder(private.DispatchMode):
 
     def _write_out(self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any], targets: list[Any]) -> None:
         assert info.twin is not None
-        if "dtype" in info_of(info.twin).names and kwargs.get("dtype") is None and len(targets) == 1:
-            if targets[0].is_floating_point() or not any(isinstance(argument, torch.Tensor) for argument in args):
-                kwargs = kwargs | {"dtype": targets[0].dtype}
+        lacks_dtype = "dtype" in info_of(info.twin).names and kwargs.get("dtype") is None and len(targets) == 1
+        is_factory = not any(isinstance(argument, torch.Tensor) for argument in args)
+        if lacks_dtype and (is_factory or targets[0].is_floating_point()):
+            kwargs = kwargs | {"dtype": targets[0].dtype}
         with self:
             results = info.twin(*args, **kwargs)
         for target, result in zip(private.tree_leaves(targets), private.tree_leaves(results), strict=True):
@@ -372,43 +376,13 @@ class Recorder(private.DispatchMode):
         returned = self._infer(op, args, kwargs)
         meta = (returned, self._arguments(targets, lambda tensor: self.window(tensor).meta))
         target = Opaque(op, private.implementation_of(op), info.written)
-        results, written = self._unpack(
-            self.emit(target, *self._arguments((args, kwargs), self._read_with_strides), meta), meta
-        )
+        node_args, node_kwargs = self._arguments((args, kwargs), self._read_with_strides)
+        results, written = self._unpack(self.emit(target, node_args, node_kwargs, meta), meta)
         for tensor, node in zip(private.tree_leaves(targets), private.tree_leaves(written)):
             if tensor is not None:
                 self.write(tensor, node)
         returns = private.schema(op).returns
         return _returned(op, targets) if returns and returns[0].alias_info else self._wrap(results)
-
-    def _check_overlap(self, op: private.Op, named: dict[str, Any], info: OpInfo) -> None:
-        """Where an op reads what it is writing, the result depends on the kernel's order of work."""
-        windows = [
-            (name, self.window(leaf))
-            for name, value in named.items()
-            for leaf in (value if isinstance(value, list | tuple) else [value])
-            if isinstance(leaf, torch.Tensor)
-        ]
-        twin = info.twin
-        is_elementwise = twin is not None and (torch.Tag.pointwise in twin.tags or twin in _ELEMENTWISE)
-        for position, (name, written) in enumerate(windows):
-            if name not in info.written:
-                continue
-            if any(size > 1 and not stride for size, stride in zip(written.meta.shape, written.meta.strides)):
-                if op.overloadpacket not in (aten.fill_, aten.zero_) and written.meta.numel:
-                    raise RuntimeError(f"{op}: more than one element of the written-to tensor is one memory location")
-            for other_position, (other_name, other) in enumerate(windows):
-                if other_position == position or other.memory is not written.memory:
-                    continue
-                if same_window(other.meta, written.meta) and (
-                    is_elementwise or (info.is_out and other_name == "self" and twin in _ACCUMULATING)
-                ):
-                    continue
-                if not are_disjoint(box_of(written.meta), box_of(other.meta)):
-                    raise CaptureError(
-                        f"{op.overloadpacket} writes `{name}` while it reads the same memory as `{other_name}`",
-                        fix="clone one of the two",
-                    )
 
     # What the methods that bypass the dispatcher call.
 
@@ -432,22 +406,9 @@ class Recorder(private.DispatchMode):
         tensor.window = Window(window.memory, window.meta, window.read(self.emit), window.replay)
 
 
-_ELEMENTWISE = {aten.copy.default, aten.masked_fill.Scalar, aten.masked_fill.Tensor, aten.floor_divide.default}
-_ELEMENTWISE |= {aten._softmax.default, aten._log_softmax.default, aten.cumsum.default, aten.gelu.default}
-_ACCUMULATING = {aten.addmm.default, aten.baddbmm.default, aten.addmv.default, aten.index_add.default}
-
-
 def _returned(op: private.Op, targets: list[Any]) -> Any:
     count = len(private.schema(op).returns)
     return None if count == 0 else targets[0] if count == 1 else tuple(targets)
-
-
-def registration_stub(op: private.Op) -> str:
-    names = ", ".join(parameter.name for parameter in private.schema(op).arguments)
-    return (
-        f"say what it computes, in plain PyTorch:\n\n    @structeq.reference_for(torch.ops.{op.overloadpacket})\n"
-        f"    def _({names}):\n        ..."
-    )
 
 
 def trace_function(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[list[Node], Any]:

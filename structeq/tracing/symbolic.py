@@ -33,7 +33,7 @@ class Symbolic(torch.Tensor):
         args, kwargs = private.tree_map(escaped_value, (args, kwargs or {}))
         return op(*args, **kwargs)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"tensor({self.window.meta})"
 
     def __format__(self, format_spec: str) -> str:

@@ -22,6 +22,7 @@ from structeq.core.step import (
     Layout,
     Outcome,
     Signature,
+    Tensors,
     convert,
     expected_finals,
     final_name,
@@ -250,18 +251,19 @@ class Tracer:
         compared = [name for name in initials if name in affected or name in overwritten]
         lost = {v.name: self.leaf(v) for v in signature.variables if v in written.difference(*sources.values())}
 
-        for variant in (production, *production.variants):
+        variant: Trace | Variant
+        for variant in [production, *production.variants]:
             own = _split_off_finals(variant.graph)
             finals = {name: own.get(name, initials[name]) for name in compared} | lost
             variant.graph = _with_finals(variant.graph, finals)
-        for variant in (reference, *reference.variants):
+        for variant in [reference, *reference.variants]:
             own = _split_off_finals(variant.graph)
             finals = {name: initials[name] for name in compared} | {name: own.get(name, lost[name]) for name in lost}
             if affected:
                 self.enter("convert")
                 with self._recording(instance.program), References(recorder).installed():
                     given = {name: recorder.read(tensor) for name, tensor in reference.outcome.initials.items()}
-                    values = {name: recorder.tensor(own.get(name, node)) for name, node in given.items()}
+                    values: Tensors = {name: recorder.tensor(own.get(name, node)) for name, node in given.items()}
                     expected = expected_finals(instance, signature, values)
                     finals |= {name: recorder.read(expected[name].to(initials[name].meta.dtype)) for name in affected}
             variant.graph = _with_finals(variant.graph, finals)
@@ -285,7 +287,7 @@ class Tracer:
 
     def tensor_for(self, variable: Variable) -> torch.Tensor:
         node, meta = self.leaf(variable), variable.meta
-        if not any(size > 1 and not stride for size, stride in zip(meta.shape, meta.strides)):
+        if not meta.is_expanded:
             return self._recorder.tensor(node)
         tensor: torch.Tensor = self._recorder.tensor(node, Meta.contiguous(meta.shape, meta.dtype))
         corner = tensor[tuple(slice(None) if stride else slice(1) for stride in meta.strides)]

@@ -21,23 +21,23 @@ from structeq.normalise.value import Value
 
 
 class Slide(NamedTuple):
-    """One spatial axis: `count` windows of `taps` elements over `length` positions."""
+    """One spatial axis: `windows` of `taps` elements over `length` positions."""
 
     length: int
-    count: int
+    windows: int
     taps: int
     stride: int
     padding: int
     dilation: int
 
     def positions(self, builder: Builder) -> Value:
-        return builder.iota([self.count, self.taps], [self.stride, self.dilation], -self.padding)
+        return builder.iota([self.windows, self.taps], [self.stride, self.dilation], -self.padding)
 
     def inside(self, tap: int) -> tuple[range, int]:
         """The windows whose tap is not in the padding, and the position that the first of them reads."""
         start = tap * self.dilation - self.padding
         first = max(-(start // self.stride), 0)
-        return range(first, min((self.length - 1 - start) // self.stride + 1, self.count)), start + first * self.stride
+        return range(first, min((self.length - 1 - start) // self.stride + 1, self.windows)), start + first * self.stride
 
 
 def _slides(lengths: Sequence[int], counts: Sequence[int], *settings: Sequence[int]) -> list[Slide]:
@@ -60,7 +60,7 @@ def _windows(builder: Builder, x: Value, slides: Sequence[Slide]) -> Value:
 
 def _tap(builder: Builder, x: Value, slide: Slide, tap: int) -> Value:
     windows, start = slide.inside(tap)
-    zeros = builder.constant(0, x.dtype, (*x.shape[:-1], slide.count))
+    zeros = builder.constant(0, x.dtype, (*x.shape[:-1], slide.windows))
     return place_along(builder, zeros, -1, [(x.narrow(-1, start, len(windows), slide.stride), windows.start)])
 
 
@@ -165,7 +165,7 @@ def col2im(c: Context, x: Value, lengths: Sequence[int], *settings: Sequence[int
     if not x.numel:
         raise NoRule
     slides = _column_slides(lengths, *settings)
-    x = x.widened().reshape([*c.shape[:-2], *(slide.taps for slide in slides), *(slide.count for slide in slides)])
+    x = x.widened().reshape([*c.shape[:-2], *(slide.taps for slide in slides), *(slide.windows for slide in slides)])
     return _overlap_add(c.builder, x.movedim(-4, -1).movedim(-4, -1), slides)
 
 

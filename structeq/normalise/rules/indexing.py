@@ -255,11 +255,11 @@ def index_put(
     for axis, index in list(pairs):
         # `x[arange(n), labels]`: an index that just counts along one axis makes that a batch axis.
         moving = [k for k, dim in enumerate(index.dims) if any(stride for _, stride in dim)]
-        if index.node.op == "iota" and not index.offset and len(moving) == 1 and len(pairs) > 1:
-            if moving[0] >= x.ndim and index.dims[moving[0]] == ((x.shape[axis], 1),):
-                source = source.transpose(axis, moving[0])
-                pairs = [(other, value.transpose(axis, moving[0])) for other, value in pairs if other != axis]
-                return _index_put_rest(c, x, pairs, source, accumulate)
+        counts = index.node.op == "iota" and not index.offset and len(moving) == 1 and len(pairs) > 1
+        if counts and moving[0] >= x.ndim and index.dims[moving[0]] == ((x.shape[axis], 1),):
+            source = source.transpose(axis, moving[0])
+            pairs = [(other, value.transpose(axis, moving[0])) for other, value in pairs if other != axis]
+            break
     return _index_put_rest(c, x, pairs, source, accumulate)
 
 

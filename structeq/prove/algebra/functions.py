@@ -147,7 +147,7 @@ class Functions(Ring):
         """Each way of making a leading coefficient 1, with the canonical one first."""
         found = []
         for constants, coefficient in self.leading(poly):
-            coefficient = abs(coefficient) if keep_sign else coefficient
+            coefficient = -coefficient if keep_sign and coefficient < 0 else coefficient
             body = scaled(self.divided(poly, constants) if constants else poly, 1 / Fraction(coefficient))
             found.append(Unit({constants: coefficient}, *self.close(kind, None, [body])))
         return sorted(found, key=lambda unit: (unit.head.id, unit.args))

@@ -10,7 +10,7 @@ from fractions import Fraction
 from structeq.prove.algebra.comparisons import Comparisons
 from structeq.prove.algebra.functions import Undefined
 from structeq.prove.algebra.ring import ONE, accumulate, add, atom, number, scaled, subtract, without
-from structeq.prove.algebra.terms import Args, Atom, Factor, Head, Monomial, Poly, Var, size_of, variables_in
+from structeq.prove.algebra.terms import Args, Atom, Factor, Head, Monomial, Poly, Var, simplest, size_of, variables_in
 
 
 class Sums(Comparisons):
@@ -220,9 +220,9 @@ class Sums(Comparisons):
         """A term of the base that is one sum, and is nowhere else in it."""
         body = sorted(base.bodies[0])
         for term in reversed(body):
-            if len(term) == 1 and term[0][2] == 1 and self.heads[term[0][0]].kind == "sum":
-                if not any(factor[0] == term[0][0] for other in body if other != term for factor in other):
-                    return self.rename_monomial(term, dict(zip(base.params, args)))[0]
+            is_a_sum = len(term) == 1 and term[0][2] == 1 and self.heads[term[0][0]].kind == "sum"
+            if is_a_sum and not any(factor[0] == term[0][0] for other in body if other != term for factor in other):
+                return self.rename_monomial(term, dict(zip(base.params, args)))[0]
         return None
 
     def _counts_maxima(self, monomial: Monomial, factor: Factor, bound: list[Var]) -> list[Var] | None:
@@ -287,13 +287,14 @@ class Sums(Comparisons):
         fixed, bound = subtract(poly, moving), [var for var in bound if var in variables_in([moving])]
         candidates = []
         for constants, coefficient in self.leading(moving):
-            body, inner = scaled(self.divided(moving, constants), 1 / Fraction(abs(coefficient))), []
+            size = abs(Fraction(coefficient))
+            body, inner = scaled(self.divided(moving, constants), 1 / size), list[Var]()
             (monomial, weight), *rest = body.items()
-            if not rest and weight == 1 and len(monomial) == 1 and monomial[0][2] == 1:
-                if self.heads[monomial[0][0]].kind == "sup":
-                    (body,), inner = self.open(self.heads[monomial[0][0]], monomial[0][1])
+            is_an_atom = not rest and weight == 1 and len(monomial) == 1 and monomial[0][2] == 1
+            if is_an_atom and self.heads[monomial[0][0]].kind == "sup":
+                (body,), inner = self.open(self.heads[monomial[0][0]], monomial[0][1])
             head, args = self.close("sup", None, [body], [*bound, *inner])
-            candidates.append((head.id, args, constants, abs(coefficient)))
+            candidates.append((head.id, args, constants, simplest(size)))
         index, args, constants, coefficient = min(candidates)
         return add(fixed, self.multiply({constants: coefficient}, atom(self.heads[index], args)))
 
