@@ -35,8 +35,7 @@ class Run:
 
     results: Tensors
     outcome: Outcome = field(default_factory=Outcome)
-    is_unreliable: bool = False
-    underflowed: bool = False
+    precision: Float64 = field(default_factory=Float64)  # what was seen of overflow and of rounding
 
 
 class Runner:
@@ -68,7 +67,7 @@ class Runner:
                 results[f"{name}.grad"] = (
                     torch.zeros(meta.shape, dtype=meta.dtype) if gradient is None else gradient.clone()
                 )
-        return Run(results | {GENERATOR: world.generator}, outcome, mode.is_unreliable, mode.underflowed)
+        return Run(results | {GENERATOR: world.generator}, outcome, mode)
 
     def add_finals(self, reference: Run, production: Run) -> None:
         """Give both runs their final values in this program's layout, which is production's."""

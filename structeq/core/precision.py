@@ -38,6 +38,7 @@ _SUMMING = op_names("""
     native_group_norm_backward native_batch_norm_backward _scaled_dot_product_flash_attention_for_cpu_backward
 """)
 _COMPARING = op_names("gt ge lt le eq ne")
+_JUMPING = _COMPARING | op_names("sign sgn floor ceil trunc")
 _SATURATING = op_names("sigmoid tanh erf _softmax exp")
 _GROWING = frozenset(["exp", "exp2", "expm1", "sinh", "cosh", "mul", "pow", "mm", "bmm", "sum", "addmm", "prod"])
 _VANISHING = frozenset(["exp", "exp2", "_softmax", "sigmoid", "erfc", "softplus"])
@@ -95,7 +96,8 @@ class Float64(private.DispatchMode):
     def __init__(self, noise: Noise | None = None) -> None:
         super().__init__()
         self.noise = noise
-        self.is_unreliable = self.underflowed = False  # the first: it overflowed, or rounding decided a comparison
+        self.overflowed = self.underflowed = False
+        self.margins: list[torch.Tensor] = []  # by how much each comparison, sign and floor came out as it did
 
     def __enter__(self) -> Float64:
         self._default_dtype = torch.get_default_dtype()
@@ -134,13 +136,13 @@ class Float64(private.DispatchMode):
 
         args, kwargs = prepare(args), {key: prepare(value) for key, value in (kwargs or {}).items()}
         terms = _size_of_terms(name, args) if nudges else None
+        if name in _JUMPING and (margin := _margin(name, args)) is not None:
+            self.margins.append(margin)
         result = _scaled_mm(*args, **kwargs) if op is aten._scaled_mm.default else op(*args, **kwargs)
         if op in UNINITIALISED:
             return poison_(result)
         if name in _GROWING or name in _VANISHING:
             self._watch_range(name, args, result)
-        if name in _COMPARING and self.noise is None:
-            self.is_unreliable |= _is_nearly_tied(*args[:2])
         if nudges and self.noise:
             is_exact = self.noise.spares_exact_results and name in _EXACT_ON_A_GRID
             slack = self.noise.result_slack if op.namespace in ("aten", "prims") else CONSTANT_SLACK
@@ -165,18 +167,21 @@ class Float64(private.DispatchMode):
             )
             if name.startswith("exp") and operands:
                 has_infinity = not (result.isinf() & operands[0].isfinite()).any()
-            self.is_unreliable |= not (is_pole or has_infinity)
+            self.overflowed |= not (is_pole or has_infinity)
         if name in _VANISHING:
             vanished = result.abs() < 1e-150
             self.underflowed |= bool((vanished & (operands[0] > -1e30) if operands else vanished).any())
 
 
-def _is_nearly_tied(left: Any, right: Any) -> bool:
-    """Whether rounding alone may decide a comparison."""
-    if not isinstance(left, torch.Tensor) or left.dtype != torch.float64:
-        return False
-    gap = (left - right).abs()
-    return bool(((gap > 0) & (gap < 1e-13 * left.abs())).any())
+def _margin(name: str, args: Any) -> torch.Tensor | None:
+    """How far the argument of a function with jumps is from the nearest."""
+    value = args[0] if args else None
+    if not isinstance(value, torch.Tensor) or value.dtype != torch.float64:
+        return None
+    if name in _COMPARING:
+        margin: torch.Tensor = value - args[1]
+        return margin
+    return value - value.round() if name in ("floor", "ceil", "trunc") else value.clone()
 
 
 def _size_of_terms(name: str, args: Any) -> torch.Tensor | None:

@@ -1,2 +1,2 @@
-def audit(*a):
+def audit(*args):
     return []

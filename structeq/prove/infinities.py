@@ -168,7 +168,7 @@ class Infinities:
         blocks = self.blocks
         asks_if_finite = left.finite == right.finite or not (self.is_finite(left) and self.is_finite(right))
         if asks_if_finite and (left.finite[0].wild or right.finite[0].wild):
-            return blocks.make("fn", (relation, Traits(BOOLEAN, UNIT)), [*self.canonical(left), *self.canonical(right)])
+            return self._unknown_comparison(relation, left, right)
         usual = blocks.apply(relation, None, [left.finite, right.finite])
         if self.is_finite(left) and self.is_finite(right):
             return usual
@@ -179,4 +179,18 @@ class Infinities:
                 blocks.and_(left.plus, blocks.not_(right.plus)), blocks.and_(right.minus, blocks.not_(left.minus))
             )
         are_finite = blocks.not_(blocks.or_(self._is_infinite(left), self._is_infinite(right)))
-        return blocks.or_(special, blocks.and_(are_finite, usual))
+        at_poles = [
+            blocks.and_(self._is_undefined(value.finite), self._unknown_comparison(relation, left, right))
+            for value in (left, right)
+            if value.finite[0].doubtful
+        ]
+        return blocks.or_(special, blocks.and_(are_finite, usual), *at_poles)
+
+    def _is_undefined(self, value: Ref) -> Ref:
+        """False once the value's doubts are settled. `log(0)` is an infinity that its parts do not show."""
+        blocks = self.blocks
+        return blocks.not_(blocks.equal(blocks.mul(self._zero, value), self._zero))
+
+    def _unknown_comparison(self, relation: str, left: Extended, right: Extended) -> Ref:
+        parts = [*self.canonical(left), *self.canonical(right)]
+        return self.blocks.make("fn", (relation, Traits(BOOLEAN, UNIT)), parts)

@@ -55,6 +55,8 @@ class Scalars:
             )
         if op in ("gt", "eq"):
             return infinities.real(infinities.compare(op, *operands))
+        if op == "ge" and any(operand.finite[0].doubtful for operand in operands):  # a NaN is not below, nor above
+            return infinities.real(blocks.or_(*(infinities.compare(part, *operands) for part in ("gt", "eq"))))
         if op == "ge":
             return infinities.real(blocks.not_(infinities.compare("gt", operands[1], operands[0])))
         if op == "where":

@@ -84,7 +84,7 @@ def _run_graph(
         computed = evaluate([*graph.results.values(), *graph.requirements], values, seed, adjust=disturb)
     if not all(bool(holds) for holds in computed[len(graph.results) :]):
         raise AssertionError("an assertion of the program fails")
-    return Run(dict(zip(graph.results, computed)), is_unreliable=mode.is_unreliable, underflowed=mode.underflowed)
+    return Run(dict(zip(graph.results, computed)), precision=mode)
 
 
 def attempt(job: Callable[[], Run]) -> Run | None:

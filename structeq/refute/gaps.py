@@ -14,11 +14,12 @@ Runs = tuple[Run, Run]
 
 THOROUGH, QUICK = 24, 5  # noisy runs: a sign that rounding decides must not survive them all by luck
 _MARGINS = {THOROUGH: 2, QUICK: 8}  # a gap must be this many times what the noise can do
+_RESIDUE = 30  # noise moves a rounding error by far more than this many times its size
 _FLOOR = 1e-6  # and this large, relative to the values
 
 
 def is_in_domain(reference: Run) -> bool:
-    return not reference.is_unreliable and not any(_has_nan(value) for value in reference.results.values())
+    return not reference.precision.overflowed and not any(_has_nan(value) for value in reference.results.values())
 
 
 def _has_nan(value: torch.Tensor) -> bool:
@@ -28,22 +29,31 @@ def _has_nan(value: torch.Tensor) -> bool:
 def real_gaps(runs: Runs, disturbed: Callable[[int], Runs | None], on_grid: bool, count: int) -> list[Gap]:
     """The differences that are far larger than what `disturbed` runs, with nudged constants and results, produce."""
     reference, production = runs
-    if production.is_unreliable:
+    if production.precision.overflowed:
         return []
     pairs = {name: _comparable(runs, name) for name in reference.results if name in production.results}
     suspects = {name: _differs(*pair, on_grid) for name, pair in pairs.items() if pair[0].shape == pair[1].shape}
-    if reference.underflowed or production.underflowed:  # 0 / 0 and log(0) may be artefacts then
+    if any(run.precision.underflowed for run in runs):  # 0 / 0 and log(0) may be artefacts then
         suspects = {
             name: mask & pairs[name][0].isfinite() & pairs[name][1].isfinite() for name, mask in suspects.items()
         }
     for attempt in range(count):
         suspects = {name: mask for name, mask in suspects.items() if mask.any()}
         noisy = disturbed(attempt) if suspects else None
-        if noisy is None:
+        if noisy is None or any(map(_is_decided_by_rounding, runs, noisy)):
             return []
         for name in suspects:
             suspects[name] &= _survives(pairs[name], _comparable(noisy, name), _MARGINS[count])
     return [gap_in(name, *pairs[name], mask) for name, mask in suspects.items() if mask.any()]
+
+
+def _is_decided_by_rounding(run: Run, noisy: Run) -> bool:
+    """Whether some comparison was made on a mere residue, such as that of `x + y - x - y`."""
+    pairs = zip(run.precision.margins, noisy.precision.margins)
+    return any(
+        old.shape == new.shape and bool(((old != 0) & ((new - old).abs() > _RESIDUE * old.abs())).any())
+        for old, new in pairs
+    )
 
 
 def _comparable(runs: Runs, name: str) -> tuple[torch.Tensor, torch.Tensor]:
