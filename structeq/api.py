@@ -37,6 +37,7 @@ def compare(
     forward_only: bool = False,
     eval: bool = False,
     ignore_kinks: bool = False,
+    strict_numerics: bool = False,
     timeout: float | None = None,
 ) -> Report:
     """Compare two programs: functions, modules, GraphModules, ExportedPrograms, or objects with an explicit backward.
@@ -47,7 +48,7 @@ def compare(
     """
     hooks = checked_hooks(convert_inputs, convert_state_dict, convert_outputs, donated)
     pair = ObjectPair(reference, production, inputs, hooks, ranges)
-    return Report(compare_pair(pair, Options(level, forward_only, eval, ignore_kinks, timeout)))
+    return Report(compare_pair(pair, Options(level, forward_only, eval, ignore_kinks, strict_numerics, timeout)))
 
 
 def compare_files(
@@ -60,12 +61,13 @@ def compare_files(
     forward_only: bool = False,
     eval: bool = False,
     ignore_kinks: bool = False,
+    strict_numerics: bool = False,
     timeout: float | None = None,
 ) -> Report:
     """Compare two files, as `structeq compare` does. `with_files` is `--with`, and `overrides` is `--set`."""
     extras = [with_files] if isinstance(with_files, str | os.PathLike) else with_files
     pair = FilePair(reference, production, extras, overrides or {})
-    return Report(compare_pair(pair, Options(level, forward_only, eval, ignore_kinks, timeout)))
+    return Report(compare_pair(pair, Options(level, forward_only, eval, ignore_kinks, strict_numerics, timeout)))
 
 
 def assert_equivalent(
@@ -77,7 +79,7 @@ def assert_equivalent(
     """
     __tracebackhide__ = True
     report = compare(reference, production, inputs, **options)
-    if report.verdict == "equivalent":
+    if report.passed:
         return report
     drawing = f"\n\nThe graphs are drawn in {report.save_svg(svg)}" if svg is not None else ""
     error = AssertionError(f"{report}{drawing}")

@@ -18,8 +18,7 @@ import click
 
 from structeq.errors import StructeqError
 
-_EXIT_CODES = {"equivalent": 0, "different": 1, "unknown": 3}
-_ERROR = 2
+_FAILED, _ERROR, _UNKNOWN = 1, 2, 3  # exit statuses
 _PATIENCE = 3  # seconds
 
 
@@ -86,7 +85,6 @@ def compare(
     as_json: bool,
     with_files: tuple[str, ...],
     overrides: dict[str, Any],
-    strict_numerics: bool,
     **options: Any,
 ) -> None:
     """Compare the programs in the files REFERENCE and PRODUCTION.
@@ -115,10 +113,7 @@ def compare(
         _save(report.save_repro, repro)
     elif repro is not None:
         click.echo(f"{repro} was not written: there is no counterexample", err=True)
-    if strict_numerics and details["numerics"]:
-        click.echo("failed: --strict-numerics allows no place where production is less precise", err=True)
-        sys.exit(_EXIT_CODES["different"])
-    sys.exit(_EXIT_CODES[report.verdict])
+    sys.exit(0 if report.passed else _UNKNOWN if report.verdict == "unknown" else _FAILED)
 
 
 @main.command()
@@ -196,7 +191,7 @@ def _errors_reported(as_json: bool) -> Iterator[None]:
         sys.exit(_ERROR)
     except KeyboardInterrupt:
         click.echo("interrupted", err=True)
-        sys.exit(_EXIT_CODES["unknown"])
+        sys.exit(_UNKNOWN)
     except Exception:  # an uncaught exception would exit with 1, which means `different`
         sys.excepthook(*sys.exc_info())
         click.echo("error: this is a bug in structeq: please report it, with the traceback above", err=True)

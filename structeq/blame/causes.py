@@ -2,39 +2,45 @@
 
 A node is cleared if the prover equated it with one of the reference's, if the reference has its value on the
 counterexample, or if it feeds such a node. Among the rest, the earliest that one of the reference's values can stand
-in for bounds the search, and small edits are tried until one repairs it.
+in for bounds the search, and small edits are tried until one repairs it. A right value may be used in the wrong role,
+so the nearest cleared lines are tried too.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import operator
+import warnings
 from collections.abc import Iterator, Sequence
 
 import torch
 
-from structeq.blame import symptoms
-from structeq.blame.evidence import Values, cleared, disturbed, values_of
+from structeq.blame import edits, oddities, symptoms
+from structeq.blame.evidence import TOLERANCE, Values, as_numbers, cleared, relatives_of, values_of
 from structeq.blame.lines import Lines
+from structeq.blame.oddities import Oddity
 from structeq.blame.repairs import Repair, Repairs
-from structeq.blame.trials import Goal, OutOfTrials, Trials
+from structeq.blame.trials import Budget, Goal, OutOfTrials, Trials
 from structeq.core.findings import Case, Counterexample, Divergence, Status
 from structeq.core.formulas import formula
-from structeq.core.graph import GENERATOR, Meta, Node, Variable, ancestors
+from structeq.core.graph import GENERATOR, History, Meta, Node, Variable, ancestors
 from structeq.core.precision import default_float64
 from structeq.core.source import Frame
 
 _MAX_CAUSES = 3
 _MAX_SUSPECTS = 400
 _MAX_CUTS = 60
+_NEAREST_CLEARED = 14  # lines
+_BUDGET = 200_000
 
 
 def blame(
-    case: Case, wrong: Sequence[str], status: dict[Node, Status], made: Sequence[Node], found: Counterexample | None
+    case: Case, wrong: Sequence[str], status: dict[Node, Status], history: History, found: Counterexample | None
 ) -> list[Divergence]:
-    """The causes of the `wrong` results, likeliest first. `made` holds production's nodes, the unused ones too."""
+    """The causes of the `wrong` results, likeliest first."""
     remaining = [name for name in wrong if name in case.production.results and name in case.reference.results]
-    inquiry, causes = _Inquiry(case, remaining, status, made, found), list[Divergence]()
+    inquiry, causes = _Inquiry(case, remaining, status, history, found), list[Divergence]()
     while remaining and len(causes) < _MAX_CAUSES:
         cause = inquiry.cause_of(remaining)
         remaining = [name for name in remaining if name not in cause.outputs]
@@ -48,31 +54,34 @@ def blame(
 
 class _Inquiry:
     def __init__(
-        self,
-        case: Case,
-        wrong: list[str],
-        status: dict[Node, Status],
-        made: Sequence[Node],
-        found: Counterexample | None,
+        self, case: Case, wrong: list[str], status: dict[Node, Status], history: History, found: Counterexample | None
     ) -> None:
-        self._case, self._found = case, found
+        self._case, self._wrong, self._history, self._found = case, wrong, history, found
         reference, production = case.reference.nodes, case.production.nodes
-        self._made = ancestors([*made, *production])
+        self._made, self._budget = ancestors([*history.nodes, *production]), Budget(_BUDGET)
+        self._goals = {n: Goal(node, case.reference.results[n]) for n, node in case.production.results.items()}
         self._samples: list[Values] = []
-        for inputs in (found.calls[-1], disturbed(found.calls[-1])) if found and case.calls == 1 else ():
-            assert found is not None
-            parts = (values_of(nodes, inputs, found.seed) for nodes in (self._made, production, reference))
-            self._samples.append({node: value for part in parts for node, value in part.items()})
+        if found and case.calls == 1:
+            for inputs in (found.calls[-1], *relatives_of(found.calls[-1])):
+                parts = (values_of(nodes, inputs, found.seed) for nodes in (self._made, production, reference))
+                self._samples.append({node: value for part in parts for node, value in part.items()})
+        self._values = self._samples[0] if self._samples else {}
         self._right = set(ancestors(node for node, state in status.items() if state != "open" and node.varies))
         if self._samples:
-            self._right |= cleared(production, reference, self._samples[0])
-            self._right |= cleared(reference, production, self._samples[0])
+            tolerance = min([TOLERANCE, *(self._relative_gap(self._goals[name]) / 100 for name in wrong)])
+            self._right |= cleared(production, reference, self._values, max(tolerance, 1e-12))
+            self._right |= cleared(reference, production, self._values, max(tolerance, 1e-12))
         self._lines = Lines(self._made, self._right.intersection(production))
-        self._wrong = wrong
+
+    def _relative_gap(self, goal: Goal) -> float:
+        actual, expected = (as_numbers(self._values.get(node)) for node in goal)
+        if actual is None or expected is None or actual.shape != expected.shape:
+            return 1
+        return float((actual - expected).norm() / (expected.norm() + 1e-300)) or 1
 
     def _suspects(self, root: Node) -> list[Node]:
-        nodes = ancestors([root], stop=self._right.__contains__)
-        return [node for node in nodes if node not in self._right and node.site.stack]
+        nodes = ancestors([root], stop=lambda node: node in self._right and node is not root)
+        return [node for node in nodes if (node not in self._right or node is root) and node.site.stack]
 
     def cause_of(self, names: list[str]) -> Divergence:
         """The cause of the first of these results to be computed, with all of them that it reaches."""
@@ -80,56 +89,104 @@ class _Inquiry:
         name = min(
             names, key=lambda n: (n == GENERATOR, n.endswith(".grad"), not results[n].site.stack, results[n].serial)
         )
-        goal, repair = Goal(results[name], self._case.reference.results[name]), None
-        if self._samples:
-            with contextlib.suppress(OutOfTrials), default_float64(), torch.no_grad():
-                trials = Trials(goal, self._samples, self._right.__contains__)
-                goal = next(self._earlier_goals(trials), goal)
-                trials.aim_at(goal)
-                valued = [node for node in self._made if node in self._samples[0]]
-                repair = Repairs(trials, self._suspects(goal.actual)[:_MAX_SUSPECTS], valued).first()
-        return self._describe(name, names, goal, repair)
+        goal, repair = self._goals[name], None
+        oddity = self._certain_oddity(names)
+        if self._samples and oddity is None:
+            with default_float64(), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+                with contextlib.suppress(OutOfTrials):
+                    goal = next(self._earlier_goals(goal), goal)
+                repair = self._best_repair(goal)
+                if repair is None and goal != self._goals[name]:
+                    repair = self._best_repair(self._goals[name])
+        if repair is not None:
+            oddity = Oddity(repair.node, self._lines.of_repair(repair), repair.problem)
+        return self._describe(name, names, goal, oddity or self._guess(name, names, goal))
 
-    def _earlier_goals(self, trials: Trials) -> Iterator[Goal]:
+    def _certain_oddity(self, names: list[str]) -> Oddity | None:
+        reference, production = self._case.reference.nodes, self._case.production.nodes
+        strays = (oddities.stray_write(self._goals[n], self._history) for n in names if n.endswith("(final value)"))
+        return (
+            next(filter(None, strays), None)
+            or (oddities.other_draws(reference, production) if GENERATOR in names else None)
+            or (oddities.assumed_layout(production, self._case.layout) if self._case.layout != "contiguous" else None)
+            or oddities.lost_write(self._history, set(production))
+        )
+
+    def _earlier_goals(self, goal: Goal) -> Iterator[Goal]:
         """Nodes of production's that, given the value of one of the reference's, would repair the result."""
-        actual, expected = trials.goal
-        theirs = [n for n in self._suspects(expected)[:_MAX_SUSPECTS] if isinstance(n.meta, Meta)]
-        own = [n for n in self._suspects(actual) if isinstance(n.meta, Meta) and not _only_views(n)]
+        trials = Trials([goal], self._samples, self._budget)
+        theirs = [n for n in self._suspects(goal.expected)[:_MAX_SUSPECTS] if isinstance(n.meta, Meta)]
+        own = [n for n in self._suspects(goal.actual) if isinstance(n.meta, Meta) and not _only_views(n)]
         for node in own[:_MAX_CUTS]:
-            likely = symptoms.most_alike(self._samples[0], node, theirs)
-            for other in likely if node is not actual else ():
-                if trials.repairs({node: lambda n, read: read(other).reshape(n.meta.shape)}):  # noqa: B023
+            for other in symptoms.most_alike(self._values, node, theirs) if node is not goal.actual else ():
+                if trials.repairs({node: edits.as_node(other)}):
                     yield Goal(node, other)
 
-    def _describe(self, name: str, names: list[str], goal: Goal, repair: Repair | None) -> Divergence:
-        suspects = self._suspects(goal.actual)
-        node = repair.node if repair else self._likeliest(suspects, names)
-        site = self._lines.of_repair(repair) if repair else self._lines.of_node(node) if node else None
-        values = self._samples[0] if self._samples else {}
-        problem = repair.problem if repair else symptoms.in_words(name, goal, values, self._found)
-        is_autograds = all(n.site.derived or n.site.phase == "convert" for n in suspects)
-        if is_autograds and all(n.endswith(".grad") for n in self._wrong):
-            variables = [v for v in self._case.reference.variables if f"{v.name}.grad" in names]
-            if steering := self._lines.steering_gradients(variables, self._case.reference.nodes):
-                site, problem = (
-                    steering,
-                    f"the forward is right, but {symptoms.in_words(name, goal, values, self._found)}",
-                )
-        if site is None and name.endswith(".grad"):
-            site = self._lines.returning_none()
-        if site is None and (unused := self._dropped(goal)):
-            node, site, problem = unused, unused.site, f"{problem}: this line's result is not stored"
-        if site is None:
-            site = next((n.site for n in reversed(ancestors([goal.actual])) if n.site.stack), None)
+    def _best_repair(self, goal: Goal) -> Repair | None:
+        """The first that makes every result right, or else the one that mends the most and breaks none."""
+        suspects = self._suspects(goal.actual)[:_MAX_SUSPECTS]
+        history = History([node for node in self._made if node in self._values], self._history.writes)
+        best, most = None, -1
+        with contextlib.suppress(OutOfTrials):
+            goals = {name: goal for name, goal in self._goals.items() if name != GENERATOR}
+            overall, trials = (Trials(g, self._samples, self._budget) for g in (list(goals.values()), [goal]))
+            before = overall.right_after({})
+            for repair in Repairs(trials, suspects, self._near(suspects), history):
+                after = overall.right_after(repair.changes)
+                if all(after):
+                    return repair
+                if sum(after) > most and all(new or not old for old, new in zip(before, after)):
+                    best, most = repair, sum(after)
+        return best
+
+    def _near(self, suspects: list[Node]) -> list[Node]:
+        """The cleared nodes that the suspects read, nearest first."""
+        found, seen, lines = list(suspects), set(suspects), set[Frame | None]()
+        for node in found:
+            for parent in node.inputs:
+                if parent not in seen and (parent.site.frame in lines or len(lines) < _NEAREST_CLEARED):
+                    seen.add(parent)
+                    found.append(parent)
+                    lines.add(parent.site.frame)
+        return [node for node in found[len(suspects) : len(suspects) + _MAX_SUSPECTS] if node.site.stack]
+
+    def _guess(self, name: str, names: list[str], goal: Goal) -> Oddity:
+        """With no repair to go by."""
+        suspects, reference = self._suspects(goal.actual), self._case.reference
+        problem = symptoms.in_words(name, goal, self._values, self._found)
+        if all(n.endswith(".grad") for n in self._wrong) and self._is_autograds(goal, suspects):
+            variables = [v for v in reference.variables if f"{v.name}.grad" in names]
+            if steering := self._lines.steering_gradients(variables, reference.nodes):
+                return Oddity(None, steering, f"the forward is right, but {problem}")
+        if reference.path_count == 1 and (branch := oddities.branch_on_data(suspects)):
+            return branch
+        if skipped := oddities.skipped_elements([*suspects, *self._near(suspects)], self._case.production.nodes):
+            return skipped
+        if node := self._likeliest(suspects, names):
+            return Oddity(node, self._lines.of_node(node), problem)
+        if name.endswith(".grad") and (site := self._lines.returning_none()):
+            return Oddity(None, site, problem)
+        if unused := self._dropped(goal):
+            return Oddity(None, unused.site, f"{problem}: this line's result is not stored")
+        sites = (node.site for node in reversed(ancestors([goal.actual])) if node.site.stack)
+        return Oddity(None, next(sites, goal.actual.site), problem)
+
+    def _is_autograds(self, goal: Goal, suspects: list[Node]) -> bool:
+        """Whether no hand-written gradient is at fault, or one is right but nothing is added to it."""
+        written = [node for node in suspects if not node.site.derived and node.site.phase != "convert"]
+        has_derived = any(node.site.derived for node in self._case.production.nodes if node.site.stack)
+        return not written or (has_derived and symptoms.lacks_a_term(goal, self._values) is not None)
+
+    def _describe(self, name: str, names: list[str], goal: Goal, cause: Oddity) -> Divergence:
+        node = cause.node
         counterpart = self._counterpart(goal, node)
         instances = [n for n in self._made if node and n.site.stack == node.site.stack and n.name == node.name]
-        reached = self._reached(node.site.frame if node else None, names) if repair or suspects else []
         shown = self._line_value(node, goal) if node else goal.actual
         return Divergence(
-            list(dict.fromkeys([name, *reached])),
+            list(dict.fromkeys([name, *(self._reached(node.site.frame, names) if node else names)])),
             counterpart.site if counterpart.site.stack else None,
-            site,
-            problem,
+            cause.site if cause.site.stack else None,
+            cause.problem,
             (formula(counterpart), formula(shown)),
             len({n.site.module for n in instances}) or 1,
             (counterpart, node),
@@ -138,28 +195,43 @@ class _Inquiry:
     def _reached(self, frame: Frame | None, names: list[str]) -> list[str]:
         tainted: set[Node] = set()
         for node in self._case.production.nodes:
-            if (node.site.frame == frame and node not in self._right) or not tainted.isdisjoint(node.inputs):
+            if node.site.frame == frame or not tainted.isdisjoint(node.inputs):
                 tainted.add(node)
         return [name for name in names if self._case.production.results[name] in tainted]
 
     def _likeliest(self, suspects: list[Node], names: list[str]) -> Node | None:
-        """With no repair to go by: the first line that computes something, among those that reach the most results."""
-        lines = list(dict.fromkeys(node.site.frame for node in suspects))[:24]
-        reach = {frame: len(self._reached(frame, names)) for frame in lines}
-        ranked = [node for node in suspects if reach.get(node.site.frame) == max(reach.values())]
-        computing = (node for node in ranked if not _only_views(node) and node.inputs and node.site.phase != "convert")
-        return next(computing, ranked[0] if ranked else None)
+        """Among the lines that reach the most results, the one with the most to get wrong, and early ones first."""
+        by_line = collections.defaultdict(list)
+        for node in suspects:
+            by_line[node.site.frame].append(node)
+        lines = list(by_line)[:24]
+
+        def weight(position: int) -> tuple[int, float]:
+            nodes = {(n.name, n.site.expression): n for n in by_line[lines[position]] if n.inputs}.values()
+            size = sum(3 if self._is_idle(node) else 0.4 if _only_views(node) else 1 for node in nodes)
+            return len(self._reached(lines[position], names)), size**A * B**position
+
+        if not lines:
+            return None
+        nodes = by_line[lines[max(range(len(lines)), key=weight)]]
+        return next((node for node in nodes if not _only_views(node) and node.inputs), nodes[0])
+
+    def _is_idle(self, node: Node) -> bool:
+        """A copy that is never written to serves no purpose, so something may be missing there."""
+        is_a_copy = node.name == "clone" and not node.kwargs and not node.site.derived
+        return is_a_copy and not any(write.before is node for write in self._history.writes)
 
     def _dropped(self, goal: Goal) -> Node | None:
         """A node that nothing uses, although it has the value that is wanted."""
-        used, values = set(self._case.production.nodes), self._samples[0] if self._samples else {}
-        unused = [node for node in self._made if node not in used and node.site.stack and not _only_views(node)]
-        return next(iter(symptoms.most_alike(values, goal.expected, unused)), unused[-1] if unused else None)
+        used = set(self._case.production.nodes)
+        unused = [n for n in self._made if n not in used and n.site.stack and not n.site.derived and not _only_views(n)]
+        return next(iter(symptoms.most_alike(self._values, goal.expected, unused)), unused[-1] if unused else None)
 
     def _line_value(self, node: Node, goal: Goal) -> Node:
         """The last node of the statement that `node` belongs to."""
         for later in self._suspects(goal.actual):
-            if later.site.stack == node.site.stack and node in later.inputs and later.op is not operator.getitem:
+            is_plumbing = later.op is operator.getitem or later.name == "as_strided_scatter"
+            if later.site.stack == node.site.stack and node in later.inputs and not is_plumbing:
                 node = later
         return node
 
@@ -170,14 +242,18 @@ class _Inquiry:
         shown = self._line_value(node, goal)
         if shown is goal.actual:
             return theirs[-1]
-        alike = symptoms.most_alike(self._samples[0], shown, theirs) if self._samples else []
-        fitting = (
-            n for n in theirs if n.meta.numel == getattr(shown.meta, "numel", 0) and n.site.phase == shown.site.phase
-        )
-        return alike[0] if alike else next(fitting, theirs[0])
+        size = getattr(shown.meta, "numel", 0)
+        fitting = (n for n in theirs if n.meta.numel == size and n.site.phase == shown.site.phase)
+        return next(iter(symptoms.most_alike(self._values, shown, theirs)), None) or next(fitting, theirs[0])
+
+
+import os
+
+A, B = float(os.environ.get("A", 1)), float(os.environ.get("B", 0.9))
 
 
 def _only_views(node: Node) -> bool:
     if node.op is operator.getitem:
         return _only_views(node.inputs[0])
-    return isinstance(node.op, Variable) or getattr(node.op, "is_view", False) or node.name in ("clone", "_to_copy")
+    is_a_copy = node.name in ("clone", "_to_copy", "as_strided_scatter")
+    return isinstance(node.op, Variable) or getattr(node.op, "is_view", False) or is_a_copy

@@ -38,14 +38,16 @@ class Lines:
 
     def of_repair(self, repair: Repair) -> Site:
         site = self.of_node(repair.node)
-        if repair.number is not None:
-            return self._of_number(repair.number, site) or site
-        if repair.operands is not None:
-            return self._of_saved(repair.operands[1], site) or site
-        return site
+        written = (n for n in self._right if n.site.stack and not n.site.derived and n.site.frame != site.frame)
+        is_right_elsewhere = any(repair.number in (*node.args, *node.kwargs.values()) for node in written)
+        if repair.number is not None and not is_right_elsewhere and (source := self._of_number(repair.number, site)):
+            site = source
+        elif repair.operands is not None:
+            site = self._of_saved(repair.operands[1], site) or site
+        return repair.site or _of_keyword(repair.argument, site)
 
     def _of_number(self, number: float, site: Site) -> Site | None:
-        """Follow Python numbers back through assignments and calls, to where this one is written."""
+        """Follow Python numbers back through assignments and calls, to where this one is written or computed."""
         pending = [(statement, site) for statement in [statement_at(site.frame)] if statement]
         for statement, place in pending:
             if any(math.isclose(abs(number), literal) for literal in statement.numbers):
@@ -58,8 +60,9 @@ class Lines:
                 pending += [(caller, place._replace(stack=place.stack[1:])) for caller in callers if caller]
         computed = (
             place
-            for s, place in pending[1:]
-            if not self._makes_nodes(s) and any(isinstance(p, ast.BinOp) for p in s.parts)
+            for statement, place in pending[1:]
+            if any(isinstance(part, ast.BinOp) for part in statement.parts)
+            and (not self._makes_nodes(statement) or _passes_a_quotient(statement))
         )
         return next(computed, None)
 
@@ -82,17 +85,19 @@ class Lines:
         ran = {(frame.file, frame.function) for frame in self._frames}
         wrong = set(wrong)
 
-        def rank(statement: Statement) -> tuple[bool, int]:
-            is_shared = all(
-                words in theirs for words in re.findall(rf"\w*(?:{_STEERS_GRADIENTS.pattern})", statement.text)
-            )
+        def rank(statement: Statement) -> tuple[bool, bool, int]:
+            spellings = re.findall(rf"\w*(?:{_STEERS_GRADIENTS.pattern})", statement.text)
             own = [n for n in self._nodes if not n.site.derived and any(map(statement.covers, n.site.stack))]
-            return is_shared, -len(
-                wrong.intersection(node.op for node in ancestors(own) if isinstance(node.op, Variable))
-            )
+            reached = wrong.intersection(node.op for node in ancestors(own) if isinstance(node.op, Variable))
+            return all(words in theirs for words in spellings), "register_hook" in statement.text, -len(reached)
 
         steering = [s for s in self._statements() if _STEERS_GRADIENTS.search(s.text) and s.frame[::2] in ran]
-        return _at(min(steering, key=rank).frame, Site(phase="forward")) if steering else None
+        best = min(steering, key=rank, default=None)
+        if best is None or any(rank(best)[:2]):  # a backward that only hands gradients on makes no node
+            silent = self.returning_none()
+            if silent and silent.frame and silent.frame[::2] not in ran:
+                return silent
+        return _at(best.frame, Site(phase="forward")) if best else None
 
     def returning_none(self) -> Site | None:
         """The line at which a hand-written backward gives no gradient."""
@@ -105,6 +110,20 @@ class Lines:
 
 def _at(frame: Frame, site: Site) -> Site:
     return Site((frame,), site.module, site.phase)
+
+
+def _of_keyword(name: str | None, site: Site) -> Site:
+    """In a call that spans lines, the line of one argument."""
+    statement = statement_at(site.frame)
+    keywords = [p for p in statement.parts if isinstance(p, ast.keyword) and p.arg == name] if statement else []
+    if not keywords or site.frame is None or name is None:
+        return site
+    return site._replace(stack=(site.frame._replace(line=keywords[0].lineno), *site.stack[1:]))
+
+
+def _passes_a_quotient(statement: Statement) -> bool:
+    arguments = (argument for part in statement.parts if isinstance(part, ast.Call) for argument in part.args)
+    return any(isinstance(a, ast.BinOp) and isinstance(a.op, ast.Div | ast.FloorDiv | ast.Pow) for a in arguments)
 
 
 def _is_arithmetic(statement: Statement) -> bool:

@@ -3,165 +3,255 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from structeq.blame.trials import Change, Read, Trials, compute, recompute
+from structeq.blame import edits
+from structeq.blame.symptoms import times_too_large
+from structeq.blame.trials import Change, Changes, Read, Trials
 from structeq.core import private
 from structeq.core.formulas import formula, name_of
-from structeq.core.graph import Meta, Node, Variable, op_names
+from structeq.core.graph import History, Meta, Node, Variable, op_names
+from structeq.core.source import Site
 
-_CONFUSED = [
-    names.split()
-    for names in (
-        "gt ge lt le eq ne",
-        "add sub",
-        "mul div",
-        "maximum minimum",
-        "amax amin",
-        "remainder fmod",
-        "tril triu",
-        "sin cos",
-        "sqrt rsqrt",
-        "floor ceil trunc round",
-        "sigmoid tanh",
-        "clamp_min clamp_max",
-        "bitwise_and bitwise_or",
-    )
-]
-_CHOICES: dict[str, list[Any]] = {"approximate": ["none", "tanh"], "rounding_mode": [None, "floor", "trunc"]}
-_SHAPES = frozenset({"size", "shape", "stride", "storage_offset", "input_sizes", "normalized_shape", "output_mask"})
-_SCALING = op_names("mul div mean sum neg")
-_MAX_STAND_INS = 16
+Group = list[Node]
+"""The nodes that one expression made, each time that it ran. A line is edited for all of them at once."""
+
+_SCALING = op_names("mul div mean neg")
+_HEAD_START = 4.5
+_MAX_STAND_INS = 14
+_MAX_PERMUTED_RANK = 4
+_FUNCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    name: getattr(torch, name) for name in ("abs", "sqrt", "square", "reciprocal", "exp", "relu", "sigmoid")
+}
+_COMBINATIONS = {"factor": torch.mul, "term": torch.add, "divisor": torch.div, "subtracted term": torch.sub}
 
 
 @dataclass
 class Repair:
     node: Node
     problem: str
+    changes: Changes
+    argument: str | None = None
     number: float | None = None  # the constant that is wrong
     operands: tuple[Node, Node] | None = None  # the tensor that is used, and the one that should be
+    site: Site | None = None  # where it is not the node's
 
 
 class Repairs:
-    def __init__(self, trials: Trials, suspects: Sequence[Node], made: Sequence[Node]) -> None:
-        """`made` is every node of production's that has a value, whether or not a result needs it."""
-        self._trials = trials
-        groups: dict[Hashable, list[Node]] = collections.defaultdict(list)
-        for node in suspects:
-            if node.site.frame and isinstance(node.op, private.Op):
-                groups[_place(node)].append(node)
-        self._groups = list(groups.values())  # a line is edited for all its executions at once
-        self._by_shape: dict[tuple[int, ...], list[Node]] = collections.defaultdict(list)
-        self._by_place: dict[Hashable, list[Node]] = collections.defaultdict(list)
-        for node in made:
-            if isinstance(node.meta, Meta):
-                self._by_shape[node.meta.shape].append(node)
-                self._by_place[_place(node)].append(node)
+    def __init__(self, trials: Trials, suspects: Sequence[Node], cleared: Sequence[Node], history: History) -> None:
+        """`history` holds every node of production's that has a value, whether or not a result needs it."""
+        self._trials, self._suspects, self._writes = trials, {*suspects, *cleared}, history.writes
+        self._users: dict[Node, list[Node]] = collections.defaultdict(list)
+        self._by_place: dict[Hashable, Group] = collections.defaultdict(list)
+        for node in history.nodes:
+            self._by_place[_place(node)].append(node)
+            for parent in node.inputs:
+                self._users[parent].append(node)
+        self._named = [node for node in history.nodes if isinstance(node.meta, Meta) and self._has_a_name(node)]
+        # Leaving out a subtracted maximum mends many a fault over the reals, but nobody would.
+        editable = [[node for node in nodes if not _uses_a_maximum(node)] for nodes in (suspects, cleared)]
+        self._tiers = [self._groups(nodes) for nodes in editable]
 
-    def first(self) -> Repair | None:
-        """The more specific kinds of edit come first, and within a kind, the earlier lines."""
-        kinds = (self._arguments, self._swaps, self._operands, self._surplus, self._scales, self._omissions)
-        attempts = (repair for kind in kinds for group in self._groups for repair in kind(group))
-        return next(itertools.chain(attempts, (r for group in self._groups for r in self._scale(group))), None)
+    def _groups(self, nodes: Sequence[Node]) -> list[Group]:
+        """Autograd's nodes are right if the forward is, so they are left alone."""
+        groups: dict[tuple[Node, ...], None] = {}
+        for node in nodes:
+            if node.site.frame and not node.site.derived and isinstance(node.op, private.Op):
+                everywhere = self._by_place.get(_place(node), [node])
+                from_this_caller = [other for other in everywhere if other.site.stack == node.site.stack]
+                groups[tuple(everywhere)] = groups[tuple(from_this_caller)] = None
+        return [list(group) for group in groups if group]
 
-    def _works(self, group: list[Node], change: Change) -> bool:
-        return self._trials.repairs(dict.fromkeys(group, change))
+    def _has_a_name(self, node: Node) -> bool:
+        if isinstance(node.op, Variable) or not node.site.frame or node.site.derived:
+            return isinstance(node.op, Variable) or node.site.derived
+        return not self._users[node] or any(user.site.frame != node.site.frame for user in self._users[node])
 
-    def _arguments(self, group: list[Node]) -> Iterator[Repair]:
-        node = group[0]
-        for name in next((names for names in _CONFUSED if node.name in names), ()):
-            op = getattr(torch.ops.aten, name)
-            if name != node.name and self._works(group, lambda n, read, op=op: compute(op, n.args, n.kwargs, read)):  # type: ignore[misc]
-                yield Repair(node, f"`{node.name}` should be `{name}`")
-        for name, value in _named_arguments(node).items():
-            for other in () if name in _SHAPES else _alternatives(name, value, node):
-                if self._works(group, _with_argument(name, lambda _, other=other: other)):  # type: ignore[misc]
-                    yield Repair(node, f"`{name}` of {node.name} is {value!r}, and should be {other!r}")
-            if _is_number(node, name, value):
-                wanted = self._trials.fit(lambda x: dict.fromkeys(group, _with_argument(name, lambda _: x)), value)  # noqa: B023
-                if wanted is not None:
-                    label = "a constant" if name in ("other", "self", "s") else f"`{name}` of {node.name}"
-                    yield Repair(node, f"{label} is {value:.7g}, and should be {wanted:.7g}", number=value)
+    def __iter__(self) -> Iterator[Repair]:
+        """The more specific kinds of edit come first, but a cleared line only after a few more kinds on the others."""
+        kinds = [self._arguments, self._swaps, self._numbers, self._exchanges, self._layouts, self._surplus]
+        kinds += [self._operands, self._scales, self._omissions, self._functions, self._scale]
+        order = sorted(itertools.product(range(len(kinds)), (0, 1)), key=lambda pair: pair[0] + _HEAD_START * pair[1])
+        yield from self._overwrites()
+        for kind, tier in order:
+            for group in self._tiers[tier]:
+                yield from kinds[kind](group)
 
-    def _swaps(self, group: list[Node]) -> Iterator[Repair]:
-        node = group[0]
-        tensors = {name: value for name, value in _named_arguments(node).items() if isinstance(value, Node)}
-        for (first, a), (second, b) in itertools.combinations(tensors.items(), 2):
-            is_symmetric = node.name == "mul" or (node.name == "add" and not node.kwargs)
-            if a.meta.shape == b.meta.shape and not is_symmetric and self._works(group, _swapped(first, second)):
-                yield Repair(node, f"`{_called(a)}` and `{_called(b)}` are swapped")
-        for name, operand in tensors.items():
-            is_square = len(operand.meta.shape) > 1 and operand.meta.shape[-1] == operand.meta.shape[-2] > 1
-            if is_square and self._works(group, _with_argument(name, lambda value: value.mT)):
-                yield Repair(node, f"`{_called(operand)}` should be transposed")
+    def _tried(self, changes: Changes, node: Node, problem: str, **details: object) -> Iterator[Repair]:
+        if self._trials.repairs(changes):
+            yield Repair(node, problem, changes, **details)  # type: ignore[arg-type]
 
-    def _operands(self, group: list[Node]) -> Iterator[Repair]:
-        node = group[0]
-        for name, operand in _named_arguments(node).items():
-            if not isinstance(operand, Node) or (operand.site.frame == node.site.frame and operand.inputs):
+    def _edited(self, group: Group, change: Change, problem: str, **details: object) -> Iterator[Repair]:
+        return self._tried(dict.fromkeys(group, change), self._first(group), problem, **details)
+
+    def _first(self, group: Group) -> Node:
+        return next((node for node in group if node in self._suspects), group[0])
+
+    def _overwrites(self) -> Iterator[Repair]:
+        for site, before, after in self._writes:
+            if not site.frame or after not in self._suspects or before.meta.shape != after.meta.shape:
                 continue
-            line = [n for g in self._groups for n in g if n.site.frame == node.site.frame and operand in n.inputs]
-            for other in self._stand_ins(node, operand.meta.shape):
-                if other is operand or other.meta.dtype.is_floating_point != operand.meta.dtype.is_floating_point:
-                    continue
-                locally = {n: _with_argument(name, None, self._counterpart(other, n)) for n in group}
-                users = [n for g in self._groups for n in g if operand in n.inputs and n.site.phase == node.site.phase]
-                attempts = [
-                    locally,
-                    *(dict.fromkeys(nodes, _reading(operand, other)) for nodes in (line, users) if len(nodes) > 1),
-                ]
-                if any(map(self._trials.repairs, attempts)):
-                    problem = f"`{_called(operand)}` is used where `{_called(other)}` should be"
-                    yield Repair(node, problem, operands=(operand, other))
+            backward = (node for node in self._users[after] if node.site.phase == "backward" and node.site.frame)
+            later = [node for node in backward if node.site.derived or node.site.stack[0][2] != site.stack[0][2]]
+            attempts = [dict.fromkeys(later, edits.reading({after: before}))]
+            attempts += [
+                {node: edits.with_argument(name, before)}
+                for node in later[:4]
+                for name, operand in (_tensors(node) if isinstance(node.op, private.Op) else {}).items()
+                if operand is after
+            ]
+            for changes in filter(None, attempts):
+                problem = f"this overwrites `{_called(before)}`, which is read again later"
+                yield from self._tried(changes, after, problem, site=site)
 
-    def _surplus(self, group: list[Node]) -> Iterator[Repair]:
+    def _exchanges(self, group: Group) -> Iterator[Repair]:
+        node = self._first(group)
+        line = [n for n in self._named if n.site.stack == node.site.stack and not n.site.derived]
+        own = [n for n in line if n is node or (n.op is operator.getitem and n.inputs[0] is node)]
+        for a, b in itertools.product(own[:4], line[:4]):
+            if a.serial < b.serial and a.meta.shape == b.meta.shape:
+                changes = {a: edits.as_recomputed(b), b: edits.as_recomputed(a)}
+                yield from self._tried(changes, a, "two results of this line are taken in the wrong order")
+
+    def _arguments(self, group: Group) -> Iterator[Repair]:
+        node = group[0]
+        for name in edits.confused_with(node):
+            yield from self._edited(group, edits.as_op(name), f"`{node.name}` should be `{name}`")
+        for name, value in edits.named_arguments(node).items():
+            for other in edits.alternatives(name, value, node):
+                problem = f"`{name}` of {node.name} is {value!r}, and should be {other!r}"
+                yield from self._edited(group, edits.with_argument(name, other), problem, argument=name)
+
+    def _numbers(self, group: Group) -> Iterator[Repair]:
+        node = self._first(group)
+        for name, value in edits.named_arguments(node).items():
+            if edits.is_real_number(node, name, value):
+
+                def changes(number: float, name: str = name) -> Changes:
+                    return dict.fromkeys(group, edits.with_argument(name, number))
+
+                if (wanted := self._trials.fit(changes, value)) is not None:
+                    label = "a constant" if name in ("other", "self", "s") else f"`{name}` of {node.name}"
+                    problem = f"{label} is {value:.7g}, and should be {round(wanted, 12) + 0:.7g}"
+                    is_written = name in node.kwargs or value in node.args
+                    for edit in (changes(wanted), self._everywhere(value, wanted)):
+                        yield Repair(node, problem, edit, argument=name, number=value if is_written else None)
+
+    def _everywhere(self, old: float, new: float) -> Changes:
+        """A constant that is wrong where it is defined is wrong on every line that uses it."""
+        nodes = (node for group in self._by_place.values() for node in group if isinstance(node.op, private.Op))
+        return {
+            node: edits.with_argument(name, new)
+            for node in nodes
+            for name, value in edits.named_arguments(node).items()
+            if type(value) is type(old) and value == old and edits.is_real_number(node, name, value)
+        }
+
+    def _swaps(self, group: Group) -> Iterator[Repair]:
+        node = group[0]
+        is_symmetric = node.name == "mul" or (node.name == "add" and not node.kwargs)
+        for (first, a), (second, b) in itertools.combinations(_tensors(node).items(), 2) if not is_symmetric else ():
+            problem = f"`{_called(a)}` and `{_called(b)}` are swapped"
+            yield from self._edited(group, edits.swapped(first, second), problem)
+
+    def _surplus(self, group: Group) -> Iterator[Repair]:
         node = group[0]
         for position, operand in enumerate(node.inputs):
-            fits = isinstance(operand.meta, Meta) and getattr(node.meta, "shape", None) == operand.meta.shape
-            if fits and self._works(group, lambda n, read, position=position: read(n.inputs[position])):  # type: ignore[misc]
-                yield Repair(node, f"the `{node.name}` should not be there")
+            if isinstance(operand.meta, Meta) and getattr(node.meta, "shape", None) == operand.meta.shape:
+                name = "cast" if node.name == "_to_copy" else f"`{node.name}`"
+                yield from self._edited(group, edits.as_operand(position), f"the {name} should not be there")
 
-    def _scales(self, group: list[Node]) -> Iterator[Repair]:
+    def _layouts(self, group: Group) -> Iterator[Repair]:
         node = group[0]
-        is_by_a_scalar = len(node.inputs) < 2 or any(
-            parent.meta.numel == 1 for parent in node.inputs if isinstance(parent.meta, Meta)
-        )
-        if node.name in _SCALING and node.name != "sum" and is_by_a_scalar:
-            yield from self._scale(group)
+        rank = len(node.inputs[0].meta.shape) if node.name == "reshape" else 0
+        for order in list(itertools.permutations(range(rank)))[1:] if rank <= _MAX_PERMUTED_RANK else ():
+            change = edits.with_operand_edited("self", functools.partial(_permuted, order))
+            yield from self._edited(group, change, f"the axes must be permuted to {list(order)} before the reshape")
+        shape = node.meta.shape if isinstance(node.meta, Meta) and node.site.frame and self._has_a_name(node) else ()
+        if len(shape) > 1 and shape[-1] == shape[-2] > 1:
+            yield from self._edited(group, edits.then(lambda value, _: value.mT), "the value is transposed")
+        for axis in (axis for axis, size in enumerate(shape) if size > 1 and _only_moves(node)):
+            change = edits.then(functools.partial(_flipped, axis))
+            yield from self._edited(group, change, f"the value is reversed along axis {axis}")
+        for name, operand in _tensors(node).items() if not _only_moves(node) else ():
+            if len(operand.meta.shape) > 1 and operand.meta.shape[-1] == operand.meta.shape[-2] > 1:
+                change = edits.with_operand_edited(name, lambda value, _: value.mT)
+                yield from self._edited(group, change, f"`{_called(operand)}` should be transposed")
 
-    def _scale(self, group: list[Node]) -> Iterator[Repair]:
+    def _operands(self, group: Group) -> Iterator[Repair]:
+        node = self._first(group)
+        for name, old in edits.named_arguments(node).items():
+            if name == "other" and edits.is_real_number(node, name, old):
+                for new in self._stand_ins(node, lambda meta: meta.numel == 1):
+                    changes = {n: edits.with_argument(name, self._counterpart(new, n)) for n in group}
+                    yield from self._tried(changes, node, f"{old:.7g} is used where `{_called(new)}` should be")
+            elif isinstance(old, Node) and (old.site.frame != node.site.frame or not old.inputs):
+                for new in self._stand_ins(node, functools.partial(_is_like, old.meta)):
+                    yield from self._replacing(group, name, old, new) if new is not old else ()
+
+    def _replacing(self, group: Group, name: str, old: Node, new: Node) -> Iterator[Repair]:
+        node, problem = self._first(group), f"`{_called(old)}` is used where `{_called(new)}` should be"
+        attempts = [{n: edits.with_argument(name, self._counterpart(new, n)) for n in group}]
+        olds = self._by_place[_place(old)] if old.site.frame else [old]
+        users = [u for o in olds for u in self._users[o] if u.site.phase == node.site.phase or u.site.derived]
+        if len(users) > len(group) and node is users[0]:
+            change = edits.reading({o: self._counterpart(new, self._users[o][0]) for o in olds if self._users[o]})
+            line = [user for user in users if user.site.frame == node.site.frame]
+            attempts += [dict.fromkeys(nodes, change) for nodes in (line, users)]
+        for changes in attempts:
+            is_left_unused = all(user in changes or user.site.derived for user in self._users[old])
+            site = old.site if is_left_unused and old.site.stack and old.site.phase == node.site.phase else None
+            yield from self._tried(changes, node, problem, operands=(old, new), site=site)
+
+    def _scales(self, group: Group) -> Iterator[Repair]:
         node = group[0]
-        if isinstance(node.meta, Meta) and node.meta.dtype.is_floating_point and not node.op.is_view:
-            factor = self._trials.fit(lambda x: dict.fromkeys(group, lambda n, read: recompute(n, read) * x), 1.0)
+        is_by_a_scalar = len(node.inputs) < 2 or any(getattr(n.meta, "numel", 0) == 1 for n in node.inputs)
+        return self._scale(group) if node.name in _SCALING and is_by_a_scalar else iter(())
+
+    def _scale(self, group: Group) -> Iterator[Repair]:
+        def changes(factor: float) -> Changes:
+            return dict.fromkeys(group, edits.then(lambda value, _: value * factor))
+
+        if _is_real(group[0]) and not _only_moves(group[0]):
+            factor = self._trials.fit(changes, 1.0)
             if factor is not None and abs(factor) > 1e-9:
-                yield Repair(node, f"the value {times_too_large(1 / factor)}")
+                yield Repair(self._first(group), f"the value {times_too_large(1 / factor)}", changes(factor))
 
-    def _omissions(self, group: list[Node]) -> Iterator[Repair]:
-        node = group[0]
-        if not isinstance(node.meta, Meta) or not node.meta.dtype.is_floating_point or node.op.is_view:
+    def _omissions(self, group: Group) -> Iterator[Repair]:
+        node = self._first(group)
+        if not _is_real(node) or (_only_moves(node) and node.name != "clone"):
             return
-        shapes = [shape for shape in self._by_shape if _broadcasts(shape, node.meta.shape)]
-        for other in (other for shape in shapes for other in self._stand_ins(node, shape)[: _MAX_STAND_INS // 2]):
-            for combine, noun in ((torch.mul, "factor"), (torch.add, "term"), (torch.div, "divisor")):
-                if self._trials.repairs({n: _combined(combine, self._counterpart(other, n)) for n in group}):
-                    yield Repair(node, f"a {noun} is missing: `{_called(other)}`")
+        summands = [name for name in _tensors(node) if node.name in ("add", "sub")]
+        for other in self._stand_ins(node, lambda meta: _broadcasts(meta.shape, node.meta.shape)):
+            is_mask = other.meta.dtype == torch.bool
+            for noun, combine in ({"mask": torch.mul, "mask ": _masked} if is_mask else _COMBINATIONS).items():
+                problem = f"a {noun.strip()} is missing: `{_called(other)}`"
+                additions = {n: functools.partial(_combined, combine, self._counterpart(other, n)) for n in group}
+                yield from self._tried({n: edits.then(edit) for n, edit in additions.items()}, node, problem)
+                for name in summands if noun == "factor" else ():
+                    changes = {n: edits.with_operand_edited(name, edit) for n, edit in additions.items()}
+                    yield from self._tried(changes, node, problem)
 
-    def _stand_ins(self, user: Node, shape: tuple[int, ...]) -> list[Node]:
-        """Earlier tensors that have a name, the latest first, and then the variables."""
-        earlier = [n for n in self._by_shape[shape] if n.serial < user.serial and not n.site.derived]
-        named = {
-            (n.site.frame, n.op is operator.getitem and n.args[1]): n
-            for n in earlier
-            if n.site.frame and n.site.frame != user.site.frame
-        }
-        variables = [node for node in earlier if isinstance(node.op, Variable)]
-        return [*sorted(named.values(), key=lambda n: -n.serial)[:_MAX_STAND_INS], *variables[: _MAX_STAND_INS // 2]]
+    def _functions(self, group: Group) -> Iterator[Repair]:
+        for name in _FUNCTIONS if _is_real(group[0]) and not group[0].op.is_view else ():
+            change = edits.then(lambda value, _, name=name: _FUNCTIONS[name](value))  # type: ignore[misc]
+            yield from self._edited(group, change, f"a `{name}` is missing")
+
+    def _stand_ins(self, user: Node, fits: Callable[[Meta], bool]) -> list[Node]:
+        """Earlier tensors that have a name: those that nothing uses, then the latest, and then the variables."""
+        earlier = [n for n in self._named if (n.serial < user.serial or not n.inputs) and fits(n.meta)]
+        computed = {_place(n): n for n in earlier if n.site.frame and not n.site.derived}
+        ranked = sorted(computed.values(), key=lambda n: (bool(self._users[n]), -n.serial))
+        arriving = [n for n in earlier if n.site.derived and any(not u.site.derived for u in self._users[n])]
+        variables = [n for n in earlier if isinstance(n.op, Variable)]
+        variables = [n for n in variables if n.op.kind != "cotangent" or user.site.phase == "backward"]
+        return [*ranked[:_MAX_STAND_INS], *arriving[-2:], *variables[-_MAX_STAND_INS // 2 :]]
 
     def _counterpart(self, model: Node, user: Node) -> Node:
         """What the model's line made in the execution that `user` belongs to."""
@@ -169,93 +259,59 @@ class Repairs:
         return next((n for n in reversed(earlier) if n.site.module == user.site.module), (earlier or [model])[-1])
 
 
-def times_too_large(ratio: float) -> str:
-    if abs(ratio + 1) < 1e-4:
-        return "has the wrong sign"
-    size = f"{abs(ratio):.6g} times too large" if abs(ratio) > 1 else f"{1 / abs(ratio):.6g} times too small"
-    return f"is {size}" + (", and has the wrong sign" if ratio < 0 else "")
-
-
-def _place(node: Node, depth: int = 2) -> Hashable:
+def _place(node: Node) -> Hashable:
     """The same for the nodes that one expression makes each time it runs."""
-    frame = node.site.frame
-    inner = [
-        _place(n, depth - 1) if n.site.frame == frame and n.name != node.name else None for n in node.inputs if depth
-    ]
     index = node.args[1] if node.op is operator.getitem else None
-    return frame, node.site.derived, node.name, index, *inner
+    step = [parent.name for parent in node.inputs if parent.site[:6] == node.site[:6]]  # within a composite op
+    return node.site.frame, node.site.derived, node.site.expression, node.name, index, *step[: bool(node.site.fused)]
 
 
 def _called(node: Node) -> str:
     return name_of(node) or formula(node, depth=1)
 
 
-def _named_arguments(node: Node) -> dict[str, Any]:
-    parameters = private.schema(node.op).arguments
-    defaults = {
-        p.name: p.default_value
-        for p in parameters
-        if p.has_default_value() and p.name not in ("dtype", "layout", "memory_format")
-    }
-    given = dict(zip((parameter.name for parameter in parameters), node.args)) | node.kwargs
-    return {p.name: (defaults | given)[p.name] for p in parameters if p.name in defaults | given}
+def _tensors(node: Node) -> dict[str, Node]:
+    return {name: value for name, value in edits.named_arguments(node).items() if isinstance(value, Node)}
 
 
-def _call_with(node: Node, arguments: dict[str, Any], read: Read) -> Any:
-    positional = [p.name for p in private.schema(node.op).arguments if not p.kwarg_only and p.name in arguments]
-    keywords = {name: value for name, value in arguments.items() if name not in positional}
-    return compute(node.op, [arguments[name] for name in positional], keywords, read)
+def _uses_a_maximum(node: Node) -> bool:
+    def is_maximum(source: Node) -> bool:
+        while source.name == "unsqueeze":
+            source = source.inputs[0]
+        return source.name in ("amax", "max") or (source.name == "maximum" and any(map(is_maximum, source.inputs[1:])))
+
+    return is_maximum(node) if node.name == "maximum" else node.name == "sub" and any(map(is_maximum, node.inputs[1:]))
 
 
-def _with_argument(name: str, edit: Callable[[Any], Any] | None, replacement: Node | None = None) -> Change:
-    def change(node: Node, read: Read) -> Any:
-        arguments = _named_arguments(node)
-        old = arguments[name]
-        new = edit(read(old) if isinstance(old, Node) else old) if edit else replacement
-        return _call_with(node, arguments | {name: new}, read)
-
-    return change
+def _is_real(node: Node) -> bool:
+    return isinstance(node.meta, Meta) and node.meta.dtype.is_floating_point
 
 
-def _swapped(first: str, second: str) -> Change:
-    def change(node: Node, read: Read) -> Any:
-        arguments = _named_arguments(node)
-        return _call_with(node, arguments | {first: arguments[second], second: arguments[first]}, read)
-
-    return change
+def _only_moves(node: Node) -> bool:
+    return bool(node.op.is_view) or node.name in ("clone", "_to_copy", "as_strided_scatter")
 
 
-def _reading(old: Node, new: Node) -> Change:
-    return lambda node, read: recompute(node, lambda parent: read(new if parent is old else parent))
-
-
-def _combined(combine: Callable[..., torch.Tensor], other: Node) -> Change:
-    return lambda node, read: combine(recompute(node, read), read(other))
-
-
-def _alternatives(name: str, value: Any, node: Node) -> list[Any]:
-    rank = len(getattr(node.inputs[0].meta, "shape", ())) if node.inputs else 0
-    if name in _CHOICES:
-        return [choice for choice in _CHOICES[name] if choice != value]
-    if isinstance(value, bool):
-        return [] if name in ("keepdim", "non_blocking", "half_to_float") else [not value]
-    if name.startswith("dim") and isinstance(value, int):
-        return [axis for axis in range(rank) if axis != value % rank]
-    if name.startswith("dim") and isinstance(value, list | tuple) and len(value) == 1:
-        return [[axis] for axis in range(rank) if axis != value[0] % rank]
-    if name == "correction" and value is None:
-        return [0]
-    return [value + 1, value - 1] if isinstance(value, int) and not _is_number(node, name, value) else []
-
-
-def _is_number(node: Node, name: str, value: Any) -> bool:
-    """Whether the argument is a real number, and not a count, an axis or a default that does nothing."""
-    if type(value) not in (int, float) or abs(value) > 1e30 or (name in ("alpha", "beta") and value == 1):
-        return False
-    kind = next(str(p.type) for p in private.schema(node.op).arguments if p.name == name)
-    is_real = getattr(node.meta, "dtype", torch.float32).is_floating_point
-    return "int" not in kind and is_real
+def _is_like(first: Meta, second: Meta) -> bool:
+    return first.shape == second.shape and first.dtype.is_floating_point == second.dtype.is_floating_point
 
 
 def _broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
-    return len(shape) <= len(target) and all(a in (1, b) for a, b in zip(shape[::-1], target[::-1]))
+    from_the_right = len(shape) <= len(target) and all(a in (1, b) for a, b in zip(shape[::-1], target[::-1]))
+    return from_the_right or shape == target[:-1]
+
+
+def _permuted(order: Sequence[int], value: torch.Tensor, read: Read) -> torch.Tensor:
+    return value.permute(*order)
+
+
+def _flipped(axis: int, value: torch.Tensor, read: Read) -> torch.Tensor:
+    return value.flip(axis)
+
+
+def _masked(value: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    return value.masked_fill(mask, 0)
+
+
+def _combined(combine: Callable[..., torch.Tensor], other: Node, value: torch.Tensor, read: Read) -> torch.Tensor:
+    operand = read(other)
+    return combine(value, operand[..., None] if operand.shape == value.shape[:-1] != value.shape[1:] else operand)

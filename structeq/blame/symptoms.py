@@ -7,7 +7,6 @@ from collections.abc import Iterable
 import torch
 
 from structeq.blame.evidence import Values, are_close, as_numbers
-from structeq.blame.repairs import times_too_large
 from structeq.blame.trials import Goal
 from structeq.core.findings import Counterexample
 from structeq.core.formulas import name_of
@@ -28,6 +27,13 @@ def most_alike(values: Values, node: Node, others: Iterable[Node]) -> list[Node]
     return sorted(scores, key=lambda other: -scores[other])[:_MAX_ALIKE]
 
 
+def times_too_large(ratio: float) -> str:
+    if abs(ratio + 1) < 1e-4:
+        return "has the wrong sign"
+    size = f"{abs(ratio):.7g} times too large" if abs(ratio) > 1 else f"{1 / abs(ratio):.7g} times too small"
+    return f"is {size}" + (", and has the wrong sign" if ratio < 0 else "")
+
+
 def in_words(result: str, goal: Goal, values: Values, found: Counterexample | None) -> str:
     if result == GENERATOR:
         return "the programs make different random draws"
@@ -45,26 +51,39 @@ def in_words(result: str, goal: Goal, values: Values, found: Counterexample | No
     return f"{subject} {_relation(own, theirs.reshape(own.shape), goal, values, bool(found and found.at_kink))}"
 
 
+def lacks_a_term(goal: Goal, values: Values) -> Node | None:
+    own, theirs = (as_numbers(values.get(node)) for node in goal)
+    if own is None or theirs is None or own.numel() != theirs.numel() or own.numel() == 1:
+        return None
+    for node in reversed(ancestors([goal.expected])[:-1]):
+        term = as_numbers(values.get(node))
+        fits = term is not None and term.numel() == own.numel() and bool(term.any())
+        if term is not None and fits and are_close(own.reshape(-1) + term.reshape(-1), theirs.reshape(-1)):
+            return node
+    return None
+
+
 def _relation(own: torch.Tensor, theirs: torch.Tensor, goal: Goal, values: Values, at_kink: bool) -> str:
     if not own.any() or not theirs.any():
         return "should be zero" if own.any() else "is zero, and should not be"
     ratio = float((own * theirs).sum() / (theirs * theirs).sum())
-    if own.numel() > 1 and ratio and abs(ratio - 1) > 1e-7 and are_close(own, theirs * ratio):
+    if own.numel() > 1 and ratio and abs(ratio - 1) > 1e-5 and are_close(own, theirs * ratio):
         return times_too_large(ratio)
     if own.dim() > 1 and own.mT.shape == own.shape and are_close(own.mT, theirs):
         return "is transposed"
     if are_close(own.reshape(-1).sort().values, theirs.reshape(-1).sort().values):
         return "has the right elements in the wrong order"
+    if term := lacks_a_term(goal, values):
+        return f"lacks a term, the reference's `{name_of(term) or term.name}`"
     differs = ~torch.isclose(own, theirs, rtol=1e-6, atol=1e-9 * float(theirs.abs().mean()))
     for node in ancestors([goal.expected]):
         other = as_numbers(values.get(node))
         if other is None or other.numel() != own.numel() or own.numel() == 1:
             continue
         other = other.reshape(own.shape)
-        if node is not goal.expected and other.any() and are_close(own + other, theirs):
-            return f"lacks a term, the reference's `{name_of(node) or node.name}`"
-        if isinstance(node.op, Variable) and not differs.all() and len(spots := other[differs].unique()) == 1:
-            return f"is wrong only where {node.name} is {spots.item():g}"
+        spots = other[differs].unique().tolist() if isinstance(node.op, Variable) and not differs.all() else []
+        if len(spots) == 1 and (int(differs.sum()) > 1 or spots[0].is_integer()):
+            return f"is wrong only where {node.name} is {spots[0]:g}"
     if at_kink:
         return "is wrong only at a kink or a tie"
     count = int(differs.sum())

@@ -1,4 +1,4 @@
-"""Trying out changes to production's nodes: does one result then come out as the reference's?"""
+"""Trying out changes to production's nodes: do results then come out as the reference's?"""
 
 from __future__ import annotations
 
@@ -8,21 +8,33 @@ from typing import Any, NamedTuple
 
 import torch
 
-from structeq.blame.evidence import Values, as_numbers
+from structeq.blame.evidence import TOLERANCE, Values, as_numbers
 from structeq.core.graph import Draw, Node, Position, ancestors, map_nodes
 from structeq.core.precision import widened
 
 Read = Callable[[Node], Any]
 Change = Callable[[Node, Read], Any]
 """Gives a node's new value, from the values of other nodes."""
+Changes = Mapping[Node, Change]
 
-_BUDGET = 250_000  # evaluations of one small node
 _ELEMENTS_PER_UNIT = 4096
 _FITTING_STEPS = 8
 
 
 class OutOfTrials(Exception):
     pass
+
+
+class Budget:
+    """In evaluations of one small node."""
+
+    def __init__(self, amount: int) -> None:
+        self._left = amount
+
+    def spend(self, nodes: Sequence[Node]) -> None:
+        self._left -= 2 + sum(1 + getattr(node.meta, "numel", 0) // _ELEMENTS_PER_UNIT for node in nodes)
+        if self._left < 0:
+            raise OutOfTrials
 
 
 class Goal(NamedTuple):
@@ -42,17 +54,15 @@ def recompute(node: Node, read: Read) -> Any:
 
 
 class Trials:
-    def __init__(self, goal: Goal, samples: Sequence[Values], is_settled: Callable[[Node], bool]) -> None:
-        """`samples` hold both graphs' values on each input. No change reaches behind the nodes that are settled."""
-        self._samples, self._is_settled, self._budget = samples, is_settled, _BUDGET
-        self.aim_at(goal)
-
-    def aim_at(self, goal: Goal) -> None:
-        self.goal = goal
-        nodes = ancestors([goal.actual], stop=self._is_settled)
+    def __init__(self, goals: Sequence[Goal], samples: Sequence[Values], budget: Budget) -> None:
+        """`samples` hold both graphs' values on each input, the counterexample first."""
+        self.goals, self._budget = goals, budget
+        self._samples = [values for values in samples if all(node in values for goal in goals for node in goal)]
+        nodes = ancestors(goal.actual for goal in goals)
         self._nodes = [node for node in nodes if not isinstance(node.op, Draw | Position)]
         self._affected = functools.lru_cache(maxsize=64)(self._find_affected)
-        self._errors = [self._error({}, values) for values in self._samples]
+        self._wanted = [[as_numbers(values[goal.expected]) for goal in goals] for values in self._samples]
+        self._before = [self._errors({}, sample) for sample in range(len(self._samples))]
 
     def _find_affected(self, changed: frozenset[Node]) -> list[Node]:
         affected, reached = [], set(changed)
@@ -62,51 +72,71 @@ class Trials:
                 affected.append(node)
         return affected
 
-    def _error(self, changes: Mapping[Node, Change], values: Values) -> torch.Tensor | None:
-        """How far off the goal is after the changes. None if they do not fit."""
-        fresh: Values = {}
+    def _errors(self, changes: Changes, sample: int) -> list[torch.Tensor] | None:
+        """How far off each goal is after the changes. None if they do not fit."""
+        values, fresh, affected = self._samples[sample], Values(), self._affected(frozenset(changes))
 
         def read(node: Node) -> Any:
             return fresh[node] if node in fresh else values[node]
 
-        if self._budget < 0:
-            raise OutOfTrials
         try:
-            for node in self._affected(frozenset(changes)):
-                self._budget -= 1 + getattr(node.meta, "numel", 0) // _ELEMENTS_PER_UNIT
-                fresh[node] = changes.get(node, recompute)(node, read)
-            actual, expected = as_numbers(read(self.goal.actual)), as_numbers(values[self.goal.expected])
-            return None if actual is None or expected is None else actual.reshape(-1) - expected.reshape(-1)
+            for position, node in enumerate(affected):
+                value = changes.get(node, recompute)(node, read)
+                fresh[node] = value
+                if len(changes) == 1 and not position and _is_unchanged(value, values[node]):
+                    break
+            if any(read(goal.actual).shape != values[goal.actual].shape for goal in self.goals):
+                return None
+            found = [as_numbers(read(goal.actual)) for goal in self.goals]
+            return [
+                torch.zeros(1) if actual is None or wanted is None else actual.reshape(-1) - wanted.reshape(-1)
+                for actual, wanted in zip(found, self._wanted[sample])
+            ]
         except Exception:  # most changes give some op arguments that it rejects
             return None
+        finally:
+            self._budget.spend(affected[: len(fresh)])
 
-    def _is_small(self, error: torch.Tensor | None, sample: int) -> bool:
-        before, expected = self._errors[sample], as_numbers(self._samples[sample].get(self.goal.expected))
-        if error is None or before is None or expected is None:
-            return sample > 0 and before is None
-        noise = 1e-6 * float(expected.norm())
-        return float(error.norm()) <= max(
-            1e-4 * float(before.norm()), min(noise, float(before.norm()) / 20) if sample == 0 else noise
-        )
+    def _are_right(self, errors: list[torch.Tensor] | None, sample: int) -> list[bool]:
+        before = self._before[sample]
+        if errors is None or before is None:
+            return [before is None and sample > 0] * len(self.goals)
+        verdicts = []
+        for error, old, wanted in zip(errors, before, self._wanted[sample]):
+            noise, earlier = TOLERANCE * float(wanted.norm()) if wanted is not None else 0, float(old.norm())
+            must_shrink = sample == 0 and len(self.goals) == 1
+            verdicts.append(
+                float(error.norm()) <= max(1e-4 * earlier, min(noise, earlier / 20) if must_shrink else noise)
+            )
+        return verdicts
 
-    def repairs(self, changes: Mapping[Node, Change]) -> bool:
-        return all(self._is_small(self._error(changes, values), k) for k, values in enumerate(self._samples))
+    def right_after(self, changes: Changes) -> list[bool]:
+        """For each goal, whether it is met on the counterexample."""
+        return self._are_right(self._errors(changes, 0), 0) if self._samples else [False] * len(self.goals)
 
-    def fit(self, changes: Callable[[float], Mapping[Node, Change]], start: float) -> float | None:
-        """The number for which the changes repair the goal, by the secant method. `start` changes nothing."""
-        old, old_error, new = start, self._errors[0], start * 1.01 or 1e-3
+    def repairs(self, changes: Changes) -> bool:
+        samples = range(len(self._samples))
+        return bool(samples) and all(all(self._are_right(self._errors(changes, k), k)) for k in samples)
+
+    def fit(self, changes: Callable[[float], Changes], start: float) -> float | None:
+        """The number for which the changes repair the first goal, by the secant method. `start` changes nothing."""
+        if not self._samples or self._before[0] is None:
+            return None
+        initial = self._before[0][0]
+        old, old_error, new = start, initial, start * 1.01 or 1e-3
         for step in range(_FITTING_STEPS):
-            error = self._error(changes(new), self._samples[0])
-            if error is None or old_error is None or not float((slope := error - old_error).norm()):
+            errors = self._errors(changes(new), 0)
+            if errors is None or not float((slope := errors[0] - old_error).norm()):
                 break
-            if step and self._is_small(error, 0) and float(slope.norm()) < 1e-3 * float(self._errors[0].norm()):  # type: ignore[union-attr]
+            error, is_right = errors[0], self._are_right(errors, 0)[0]
+            if step and is_right and float(slope.norm()) < 1e-3 * float(initial.norm()):
                 break
             share = float(slope @ error / (slope @ slope))
-            if (
-                step < 2
-                and float((error - share * slope).norm()) > 0.9 * float(error.norm())
-                and not self._is_small(error, 0)
-            ):
+            if step < 2 and float((error - share * slope).norm()) > 0.9 * float(error.norm()) and not is_right:
                 return None
             old, old_error, new = new, error, new - share * (new - old)
         return new if self.repairs(changes(new)) else None
+
+
+def _is_unchanged(new: Any, old: Any) -> bool:
+    return isinstance(new, torch.Tensor) and new.dtype == old.dtype and torch.equal(new, old)

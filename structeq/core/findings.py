@@ -72,6 +72,7 @@ class Imprecision:
     reference: Site | None = None
     instead: str = ""  # what the reference does there
     severity: float = 0.0
+    is_waived: bool = False  # by a comment on its line
 
 
 @dataclass

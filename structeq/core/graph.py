@@ -242,6 +242,22 @@ class Graph:
         return Graph(dict(zip(self.results, roots)), roots[len(self.results) :], self.path_count)
 
 
+class Write(NamedTuple):
+    """An in-place op, with the value of the whole memory before and after it."""
+
+    site: Site
+    before: Node
+    after: Node
+
+
+@dataclass
+class History:
+    """What a traced call did that its graph does not show. Only reports rely on it."""
+
+    nodes: list[Node] = field(default_factory=list)  # whether or not a result needs them
+    writes: list[Write] = field(default_factory=list)
+
+
 def completes(value: object) -> torch.Tensor:
     """A requirement that keeps an op that can raise in the graph, although nothing may use its result."""
     return torch.ones((), dtype=torch.bool)

@@ -16,6 +16,7 @@ class Options:
     forward_only: bool = False
     evaluation_mode: bool = False
     ignore_kinks: bool = False
+    strict_numerics: bool = False
     timeout: float | None = None  # in seconds
     checks_proofs: bool = True  # on one sample; the fuzzer turns this off, so that it hides no false proof
 

@@ -38,6 +38,7 @@ class Site(NamedTuple):
     phase: Phase = "setup"
     derived: bool = False
     path: int | None = None  # which path through the program's branches on data made the node
+    expression: int = 0  # tells the ops of one line apart: the offset of the innermost frame's instruction
     fused: str = ""  # the fused op whose registered reference made the node
 
     @property

@@ -1,2 +1,5 @@
-def audit(*args):
-    return []
+"""What a proof over the reals hides: the places where production rounds or overflows worse than the reference."""
+
+from structeq.numerics.entries import audit
+
+__all__ = ["audit"]

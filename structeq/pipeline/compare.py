@@ -5,6 +5,7 @@ from __future__ import annotations
 from structeq.blame import blame
 from structeq.core.cuda import Gpu
 from structeq.core.findings import Case, Counterexample, Divergence, Obstacle, Picture
+from structeq.core.graph import History
 from structeq.core.options import Options
 from structeq.core.progress import Listener, TimeIsUp, Watch, report, watched
 from structeq.core.source import users_site
@@ -24,7 +25,7 @@ _BUG = "structeq proved these graphs equal and then saw them disagree. That is a
 
 def compare_pair(pair: Pair, options: Options, listener: Listener | None = None) -> Result:
     """With a `listener`, someone is watching, so Ctrl-C ends the comparison with what is known, as a timeout does."""
-    result, watch = Result(), Watch(listener)
+    result, watch = Result(strict_numerics=options.strict_numerics), Watch(listener)
     try:
         with watched(watch, options.timeout):
             on_a_suitable_device(pair, lambda gpu: _Comparison(pair, gpu, options, result).run())
@@ -70,8 +71,7 @@ class _Comparison:
         if self._fails_on_a_layout() or self._has_unsettled_state() or self._differs_at_a_pole(attempts[0]):
             return None
         if attempts[0].proof is not None:
-            report("auditing the numerics")
-            result.numerics = audit(attempts[0].reference, attempts[0].production, attempts[0].partners)
+            self._audit(attempts[0])
         result.verdict = "equivalent"
         result.level = "algebraic" if any(attempt.level == "algebraic" for attempt in attempts) else "structural"
         return None
@@ -84,6 +84,14 @@ class _Comparison:
         result.assumptions = [*assumptions_of(self._capture, attempts), *(self._gpu.assumptions if self._gpu else ())]
         if len(attempts) == 1 or not attempts[-1].level:
             result.picture = Picture(attempts[-1].case.reference, attempts[-1].case.production, attempts[-1].status)
+
+    def _audit(self, attempt: Attempt) -> None:
+        report("auditing the numerics")
+        for entry in audit(attempt.reference, attempt.production, attempt.partners, attempt.matching.partners):
+            if entry.is_waived:
+                self._result.assumptions.append(f"the {entry.kind} at {entry.production.frame} is accepted")
+            else:
+                self._result.numerics.append(entry)
 
     def _has_another_interface(self, case: Case) -> bool:
         assert self._capture.traces is not None
@@ -132,8 +140,9 @@ class _Comparison:
     def _blame(self, attempt: Attempt, wrong: list[str], found: Counterexample | None) -> None:
         assert self._capture.traces is not None
         report("looking for the line to blame")
-        made = [] if attempt.case.description else self._capture.traces[1].made
-        self._result.divergences = blame(attempt.case, wrong, attempt.status(), made, found) or self._result.divergences
+        history = History() if attempt.case.description else self._capture.traces[1].history
+        if causes := blame(attempt.case, wrong, attempt.status(), history, found):
+            self._result.divergences = causes
 
     def _refute(self, attempt: Attempt) -> None:
         result, case = self._result, attempt.case

@@ -34,6 +34,11 @@ class Report:
         """`"structural"` or `"algebraic"` where the verdict is `"equivalent"`, and otherwise None."""
         return self._result.level
 
+    @property
+    def passed(self) -> bool:
+        """Whether the verdict is `"equivalent"`, and under `strict_numerics`, production is nowhere less precise."""
+        return self._result.passed
+
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
         result = self._result
@@ -41,6 +46,7 @@ class Report:
             "format": FORMAT_VERSION,
             "verdict": result.verdict,
             "level": result.level,
+            "passed": result.passed,
             "divergences": [_divergence(entry) for entry in result.divergences],
             "numerics": [_imprecision(entry) for entry in result.numerics],
             "assumptions": list(result.assumptions),

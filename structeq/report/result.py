@@ -32,6 +32,11 @@ class Result:
     hints: list[str] = field(default_factory=list)
     picture: Picture | None = None
     input_files: list[Path] = field(default_factory=list)
+    strict_numerics: bool = False
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict == "equivalent" and not (self.strict_numerics and self.numerics)
 
     @property
     def gradients(self) -> list[str]:

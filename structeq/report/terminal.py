@@ -187,5 +187,8 @@ def _scope(page: _Page, result: Result) -> None:
     if result.verdict != "different":
         for number, assumption in enumerate(result.assumptions):
             page.field("" if number else "assuming", assumption)
+    if result.verdict == "equivalent" and not result.passed:
+        fix = f"fix each entry, or waive it with `# structeq: accept {result.numerics[0].kind}` on its line"
+        page.field("failed", f"numerics are strict: {fix}", "bold red")
     for hint in result.hints:
         page.field("hint", hint)

@@ -51,13 +51,14 @@ class Provenance:
         return site
 
     def _walk(self) -> Site:
-        lines, module = list[tuple[CodeType, int]](), None
+        lines, module, expression = list[tuple[CodeType, int]](), None, 0
         frame: FrameType | None = sys._getframe(2)
         while frame is not None and len(lines) < _MAX_DEPTH:
             code = frame.f_code
             if code is private.BACKWARD_ENTRY or code.co_filename == step.__file__:
                 break
             if is_users(code.co_filename):
+                expression = expression if lines else frame.f_lasti
                 lines.append((code, frame.f_lineno))
             if module is None and self._module_paths and code.co_argcount and _may_be_a_module_method(code):
                 module = self._module_paths.get(id(frame.f_locals.get("self")))
@@ -67,11 +68,11 @@ class Provenance:
             self._stacks[key] = tuple(Frame(code.co_filename, line, code.co_name) for code, line in lines)
         stack, number = self._stacks[key], private.running_sequence_number()
         if number is None:
-            return Site(stack, module or "", self.phase, path=self.path)
+            return Site(stack, module or "", self.phase, path=self.path, expression=expression)
         forward = self._forward_sites.get(number, Site())
         phase: Phase = "convert" if self.phase == "convert" else "backward"
         if stack:
-            return Site(stack, forward.module if module is None else module, phase, path=self.path)
+            return Site(stack, forward.module if module is None else module, phase, False, self.path, expression)
         return forward._replace(phase=phase, derived=True, path=self.path)
 
 

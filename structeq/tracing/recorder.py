@@ -11,7 +11,7 @@ import torch
 
 from structeq.core import private
 from structeq.core.evaluate import UNINITIALISED, constant_value, elements_in
-from structeq.core.graph import Meta, Node, Opaque, Table, Variable, ancestors, completes, op_names
+from structeq.core.graph import History, Meta, Node, Opaque, Table, Variable, Write, ancestors, completes, op_names
 from structeq.core.references import registration_stub
 from structeq.core.source import Site
 from structeq.errors import CaptureError
@@ -47,7 +47,7 @@ class Recorder(private.DispatchMode):
         self.provenance, self.draws = Provenance(), draws.Draws()
         self.replacements: dict[private.Op, Callable[..., Any]] = {}  # fused ops that have a reference
         self.requirements: list[Node] = []
-        self.made: list[Node] = []
+        self.history = History()
         self.refusal: CaptureError | None = None  # kept, in case the user's code catches it
         self.refusal_site: Site | None = None
         self.elements_made = 0
@@ -103,8 +103,9 @@ class Recorder(private.DispatchMode):
     # Tensors and nodes.
 
     def emit(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], meta: Any) -> Node:
-        self.made.append(Node(op, args, kwargs, meta, self._site))
-        return self.made[-1]
+        node = Node(op, args, kwargs, meta, self._site)
+        self.history.nodes.append(node)
+        return node
 
     def window(self, tensor: torch.Tensor) -> Window:
         if type(tensor) is Symbolic:
@@ -124,7 +125,9 @@ class Recorder(private.DispatchMode):
                 value = self.emit(aten.reshape.default, (value, list(shape)), {}, value.meta._replace(shape=shape))
             else:
                 value = self.emit(aten.expand.default, (value, list(shape)), {}, value.meta._replace(shape=shape))
+        before = window.memory.node
         window.write(self._cast(value, window.meta.dtype), self.emit)
+        self.history.writes.append(Write(self._site, before, window.memory.node))
 
     def tensor(self, node: Node, meta: Meta | None = None) -> Symbolic:
         """A tensor in memory of its own that holds the node's value."""

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from structeq.core import private
-from structeq.core.graph import GENERATOR, Graph, Meta, Node, Variable, ancestors
+from structeq.core.graph import GENERATOR, Graph, History, Meta, Node, Variable, ancestors
 from structeq.core.options import Options
 from structeq.core.program import BUILD_SEED, Inputs, Instance, Program, running_users_code
 from structeq.core.references import Registration
@@ -63,7 +63,7 @@ class Trace:
     changed: set[str]  # the inputs, parameters and buffers that the program wrote
     aliases: set[tuple[str, str]]
     references: list[Registration]
-    made: list[Node]  # every node, whether or not a result needs it
+    history: History
     variants: list[Variant] = field(default_factory=list)
     drifting_state: list[str] = field(default_factory=list)  # hidden state that the call changed
     failing_layouts: dict[Layout, ProgramError] = field(default_factory=dict)  # of the output gradients
@@ -215,7 +215,7 @@ class Tracer:
     def _trace_call(self, instance: Instance, hidden: HiddenState, path: Path) -> Trace:
         recorder, references = self._recorder, References(self._recorder)
         recorder.provenance.name_modules(instance.module)
-        recorder.requirements, recorder.made = [], []
+        recorder.requirements, recorder.history = [], History()
         recorder.path, recorder.provenance.path = path, path.number
         with references.installed():
             outcome = run_step(instance, self._signature, self)
@@ -230,7 +230,7 @@ class Tracer:
         changed = {name for name, node in finals.items() if node is not recorder.read(outcome.initials[name])}
         results |= {final_name(name): finals[name] for name in finals if name in changed}
         graph = Graph(results, list(recorder.requirements))
-        return Trace(graph, outcome, changed, self._aliases(outcome), list(references.used), recorder.made)
+        return Trace(graph, outcome, changed, self._aliases(outcome), list(references.used), recorder.history)
 
     def _aliases(self, outcome: Outcome) -> set[tuple[str, str]]:
         sharing: dict[Memory, list[str]] = {}

@@ -37,7 +37,9 @@ class Slide(NamedTuple):
         """The windows whose tap is not in the padding, and the position that the first of them reads."""
         start = tap * self.dilation - self.padding
         first = max(-(start // self.stride), 0)
-        return range(first, min((self.length - 1 - start) // self.stride + 1, self.windows)), start + first * self.stride
+        return range(
+            first, min((self.length - 1 - start) // self.stride + 1, self.windows)
+        ), start + first * self.stride
 
 
 def _slides(lengths: Sequence[int], counts: Sequence[int], *settings: Sequence[int]) -> list[Slide]:

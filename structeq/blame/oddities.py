@@ -1,0 +1,113 @@
+"""Faults that show in the structure of a trace, where no edit of a node's value would find them."""
+
+from __future__ import annotations
+
+import ast
+import collections
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from structeq.blame.trials import Goal
+from structeq.core.formulas import formula, name_of
+from structeq.core.graph import Draw, History, Node, Opaque, Variable
+from structeq.core.source import Site
+from structeq.core.statements import definition, statement_at, statements_in
+
+
+class Oddity(NamedTuple):
+    node: Node | None
+    site: Site
+    problem: str
+
+
+def stray_write(goal: Goal, history: History) -> Oddity | None:
+    """The first write to a tensor that the reference leaves alone."""
+    if not isinstance(goal.expected.op, Variable):
+        return None
+    writes = [write for write in history.writes if write.before is goal.expected and write.site.stack]
+    problem = f"this overwrites {goal.expected.name}, which the reference leaves alone"
+    return Oddity(writes[0].after, writes[0].site, problem) if writes else None
+
+
+def lost_write(history: History, used: set[Node]) -> Oddity | None:
+    """A write to a copy that nothing reads."""
+    read = {parent for node in history.nodes if node in used for parent in node.inputs} | used
+    for site, before, after in history.writes:
+        if site.stack and after not in read and before.name == "clone" and before.site.stack:
+            statement = statement_at(site.frame)
+            if statement is not None and statement.covers(before.site.frame):
+                return Oddity(None, before.site, "this writes to a copy, which nothing reads")
+    return None
+
+
+def other_draws(reference: Sequence[Node], production: Sequence[Node]) -> Oddity | None:
+    expected, actual = ([n for n in nodes if isinstance(n.op, Draw) and n.varies] for nodes in (reference, production))
+    theirs = {node.op.after for node in expected}
+    shared = [node for node in actual if node.op.after in theirs]
+    own, wanted = (next((n for n in nodes[len(shared) :]), None) for nodes in (actual, expected))
+    if wanted is not None and shared and len(actual) < len(expected) and wanted.name == shared[-1].name:
+        copies = (n for n in production if n.name == "clone" and n.inputs[0].site.frame == shared[-1].site.frame)
+        node = next((n for n in copies if n.site.frame != shared[-1].site.frame), shared[-1])
+        return Oddity(node, node.site, "one random draw is used twice, where the reference draws again")
+    if own is None:
+        return None
+    if wanted is not None and own.name == wanted.name and own.meta.shape != wanted.meta.shape:
+        problem = f"this draws {own.meta}, where the reference draws {wanted.meta}"
+        return Oddity(own, next(_python_definitions(own.site, production), own.site), problem)
+    return Oddity(own, own.site, "the programs make different random draws from here on")
+
+
+def assumed_layout(nodes: Sequence[Node], layout: str) -> Oddity | None:
+    """The first reader of strides in a backward that is right for contiguous gradients."""
+    backward = (node for node in nodes if node.site.phase == "backward" and node.site.stack and not node.site.derived)
+    node = next((n for n in backward if n.name == "as_strided" or isinstance(n.op, Opaque)), None)
+    return node and Oddity(node, node.site, f"this takes the gradient for contiguous, but it may arrive {layout}")
+
+
+def branch_on_data(suspects: Sequence[Node]) -> Oddity | None:
+    node = next((n for n in suspects if n.name == "where" and n.site.path is None and n.varies), None)
+    return node and Oddity(node, node.site, "one side of this branch on data differs from the reference")
+
+
+def skipped_elements(suspects: Sequence[Node], nodes: Sequence[Node]) -> Oddity | None:
+    """A loop whose pieces leave out the end of an axis."""
+    pieces = collections.defaultdict(list)
+    for node in nodes:
+        if node.name in ("slice", "select") and node.site.stack and not node.site.derived and node.inputs[0].varies:
+            pieces[node.site.stack, node.inputs[0], node.args[1]].append(node)
+    suspected = set(suspects)
+    for (_, source, axis), group in pieces.items():
+        size, spans = source.meta.shape[axis], sorted({_span(node) for node in group})
+        is_a_tiling = len(spans) > 1 and all(a[1] == b[0] for a, b in zip(spans, spans[1:]))
+        if is_a_tiling and (spans[0][0], spans[-1][1]) != (0, size) and not suspected.isdisjoint(group):
+            readers = (n for n in nodes if source in n.inputs and n.site.phase == group[0].site.phase)
+            if any(n.name not in ("slice", "select") and not n.name.endswith("_like") for n in readers):
+                continue
+            site = next(_python_definitions(group[0].site, nodes), None) or _loop_around(group[0].site)
+            covered = f"{spans[0][0]}:{spans[-1][1]} of the {size}"
+            if site is not None:
+                return Oddity(group[0], site, f"the loop covers {covered} along `{name_of(source) or formula(source)}`")
+    return None
+
+
+def _span(node: Node) -> tuple[int, int]:
+    size = node.inputs[0].meta.shape[node.args[1]]
+    if node.name == "select":
+        return node.args[2] % size, node.args[2] % size + 1
+    return slice(*(*node.args, None, None)[2:4]).indices(size)[:2]
+
+
+def _python_definitions(site: Site, nodes: Sequence[Node]) -> Iterator[Site]:
+    """The lines of the same function that compute a size or a slice for this one."""
+    frames, user = {frame for node in nodes for frame in node.site.stack}, statement_at(site.frame)
+    for source in (definition(name, user) for name in user.names() if name[0] != ".") if user else ():
+        if source and user and source.scope == user.scope and not any(map(source.covers, frames)):
+            computes = any(isinstance(part, ast.BinOp) for part in source.parts)
+            yield from [site._replace(stack=(source.frame, *site.stack[1:]))] * computes
+
+
+def _loop_around(site: Site) -> Site | None:
+    frame = site.frame
+    loops = [s for s in statements_in(frame.file) if isinstance(s.tree, ast.For | ast.While)] if frame else []
+    around = [s for s in loops if frame and s.frame.line <= frame.line <= (s.tree.end_lineno or 0)]
+    return site._replace(stack=(around[-1].frame, *site.stack[1:])) if around else None
