@@ -140,11 +140,11 @@ def graph(
         from structeq.report import listing
 
         pair = FilePair(reference or file, file, with_files, overrides)
-        normal = normal_form_of(pair, Options(**options), is_production=reference is not None)
+        normal, raw = normal_form_of(pair, Options(**options), is_production=reference is not None)
     if svg is None:
         click.echo(listing.as_text(normal))
     else:
-        _save(lambda path: listing.save_svg(normal, file, path, pair.files), svg)
+        _save(lambda path: listing.save_svg(normal, raw, file, path, pair.files), svg)
 
 
 def _print(report: Any) -> None:

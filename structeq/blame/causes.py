@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import math
 import operator
 import warnings
 from collections.abc import Iterator, Sequence
@@ -58,7 +59,8 @@ class _Inquiry:
     ) -> None:
         self._case, self._wrong, self._history, self._found = case, wrong, history, found
         reference, production = case.reference.nodes, case.production.nodes
-        self._made, self._budget = ancestors([*history.nodes, *production]), Budget(_BUDGET)
+        variables = (node for node in reference if isinstance(node.op, Variable))
+        self._made, self._budget = ancestors([*history.nodes, *production, *variables]), Budget(_BUDGET)
         self._goals = {n: Goal(node, case.reference.results[n]) for n, node in case.production.results.items()}
         self._samples: list[Values] = []
         if found and case.calls == 1:
@@ -85,10 +87,11 @@ class _Inquiry:
 
     def cause_of(self, names: list[str]) -> Divergence:
         """The cause of the first of these results to be computed, with all of them that it reaches."""
-        results = self._case.production.results
-        name = min(
-            names, key=lambda n: (n == GENERATOR, n.endswith(".grad"), not results[n].site.stack, results[n].serial)
-        )
+        ready: dict[Node, float] = {}
+        for node in self._case.production.nodes:
+            is_computed = node.site.stack and node.site.phase != "convert" and not _only_views(node)
+            ready[node] = node.serial if is_computed else max((ready[parent] for parent in node.inputs), default=0)
+        name = min(names, key=lambda n: (n == GENERATOR, n.endswith(".grad"), ready[self._goals[n].actual] or math.inf))
         goal, repair = self._goals[name], None
         oddity = self._certain_oddity(names)
         if self._samples and oddity is None:
@@ -133,6 +136,10 @@ class _Inquiry:
             before = overall.right_after({})
             for repair in Repairs(trials, suspects, self._near(suspects), history):
                 after = overall.right_after(repair.changes)
+                # Autograd's part would follow an edit of the forward, and a trial leaves it as it is.
+                derived = self._reached(repair.node.site.frame, list(goals), only_derived=True)
+                keeps_forward = repair.node.site.phase == "backward" or goal.actual.site.phase != "backward"
+                after = [is_right or (keeps_forward and name in derived) for name, is_right in zip(goals, after)]
                 if all(after):
                     return repair
                 if sum(after) > most and all(new or not old for old, new in zip(before, after)):
@@ -163,7 +170,7 @@ class _Inquiry:
         if skipped := oddities.skipped_elements([*suspects, *self._near(suspects)], self._case.production.nodes):
             return skipped
         if node := self._likeliest(suspects, names):
-            return Oddity(node, self._lines.of_node(node), problem)
+            return Oddity(node, self._lines.of_guess(node), problem)
         if name.endswith(".grad") and (site := self._lines.returning_none()):
             return Oddity(None, site, problem)
         if unused := self._dropped(goal):
@@ -179,9 +186,8 @@ class _Inquiry:
 
     def _describe(self, name: str, names: list[str], goal: Goal, cause: Oddity) -> Divergence:
         node = cause.node
-        counterpart = self._counterpart(goal, node)
+        shown, counterpart = self._counterpart(goal, self._line_value(node, goal) if node else goal.actual)
         instances = [n for n in self._made if node and n.site.stack == node.site.stack and n.name == node.name]
-        shown = self._line_value(node, goal) if node else goal.actual
         return Divergence(
             list(dict.fromkeys([name, *(self._reached(node.site.frame, names) if node else names)])),
             counterpart.site if counterpart.site.stack else None,
@@ -192,10 +198,11 @@ class _Inquiry:
             (counterpart, node),
         )
 
-    def _reached(self, frame: Frame | None, names: list[str]) -> list[str]:
+    def _reached(self, frame: Frame | None, names: list[str], only_derived: bool = False) -> list[str]:
         tainted: set[Node] = set()
         for node in self._case.production.nodes:
-            if node.site.frame == frame or not tainted.isdisjoint(node.inputs):
+            is_a_source = node.site.frame == frame and (node.site.derived or not only_derived)
+            if is_a_source or not tainted.isdisjoint(node.inputs):
                 tainted.add(node)
         return [name for name in names if self._case.production.results[name] in tainted]
 
@@ -209,7 +216,7 @@ class _Inquiry:
         def weight(position: int) -> tuple[int, float]:
             nodes = {(n.name, n.site.expression): n for n in by_line[lines[position]] if n.inputs}.values()
             size = sum(3 if self._is_idle(node) else 0.4 if _only_views(node) else 1 for node in nodes)
-            return len(self._reached(lines[position], names)), size**A * B**position
+            return len(self._reached(lines[position], names)), size * 0.9**position if self._samples else -position
 
         if not lines:
             return None
@@ -235,21 +242,13 @@ class _Inquiry:
                 node = later
         return node
 
-    def _counterpart(self, goal: Goal, node: Node | None) -> Node:
+    def _counterpart(self, goal: Goal, shown: Node) -> Goal:
+        """The reference's node that is nearly what the faulty line computes. Failing that, the goal itself."""
         theirs = [n for n in self._suspects(goal.expected) if not _only_views(n) and isinstance(n.meta, Meta)]
-        if node is None or not theirs:
-            return goal.expected
-        shown = self._line_value(node, goal)
-        if shown is goal.actual:
-            return theirs[-1]
-        size = getattr(shown.meta, "numel", 0)
-        fitting = (n for n in theirs if n.meta.numel == size and n.site.phase == shown.site.phase)
-        return next(iter(symptoms.most_alike(self._values, shown, theirs)), None) or next(fitting, theirs[0])
-
-
-import os
-
-A, B = float(os.environ.get("A", 1)), float(os.environ.get("B", 0.9))
+        alike = symptoms.most_alike(self._values, shown, theirs, at_least=0.8) if shown is not goal.actual else []
+        if alike:
+            return Goal(shown, alike[0])
+        return Goal(goal.actual if self._samples else shown, theirs[-1] if theirs else goal.expected)
 
 
 def _only_views(node: Node) -> bool:

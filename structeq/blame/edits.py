@@ -70,8 +70,8 @@ def alternatives(name: str, value: Any, node: Node) -> list[Any]:
         return [axis for axis in range(rank) if axis != value % rank]
     if name.startswith("dim") and isinstance(value, list | tuple) and len(value) == 1:
         return [[axis] for axis in range(rank) if axis != value[0] % rank]
-    if name == "correction" and value is None:
-        return [0]
+    if name == "correction":
+        return [1 if value == 0 else 0]
     if name == "shifts":
         return [[-shift for shift in value]]
     if name == "index" and isinstance(value, int):
@@ -82,7 +82,7 @@ def alternatives(name: str, value: Any, node: Node) -> list[Any]:
 
 def is_real_number(node: Node, name: str, value: Any) -> bool:
     """Whether the argument is a real number, and not a count or an axis."""
-    if type(value) not in (int, float) or abs(value) > 1e30:
+    if type(value) not in (int, float) or abs(value) > 1e30 or name == "correction":
         return False
     kind = next(str(p.type) for p in private.schema(node.op).arguments if p.name == name)
     is_real = getattr(node.meta, "dtype", torch.float32).is_floating_point

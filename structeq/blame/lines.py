@@ -34,7 +34,16 @@ class Lines:
         vouched = {n.site.stack for n in self._right if n.varies and n.name == node.name and not n.site.derived}
         while len(stack) > 1 and any(_is_another_call(other, node.site.stack, stack) for other in vouched):
             stack = stack[1:]
-        return node.site._replace(stack=stack)
+        return node.site if stack == node.site.stack else node.site._replace(stack=stack, expression=None)
+
+    def of_guess(self, node: Node) -> Site:
+        """A line that only renames a tensor has probably lost what it was there for."""
+        site = self.of_node(node)
+        user = statement_at(site.frame)
+        sources = (definition(name, user) for name in user.names()) if user else ()
+        renaming = (s for s in sources if s and s.scope and isinstance(getattr(s.tree, "value", None), ast.Name))
+        source = next((s for s in renaming if len(s.names(ast.Store)) == 1 and s.names(ast.Store)[0][0] != "."), None)
+        return _at(source.frame, site) if source else site
 
     def of_repair(self, repair: Repair) -> Site:
         site = self.of_node(repair.node)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import collections
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -31,12 +32,10 @@ def stray_write(goal: Goal, history: History) -> Oddity | None:
 
 def lost_write(history: History, used: set[Node]) -> Oddity | None:
     """A write to a copy that nothing reads."""
-    read = {parent for node in history.nodes if node in used for parent in node.inputs} | used
     for site, before, after in history.writes:
-        if site.stack and after not in read and before.name == "clone" and before.site.stack:
-            statement = statement_at(site.frame)
-            if statement is not None and statement.covers(before.site.frame):
-                return Oddity(None, before.site, "this writes to a copy, which nothing reads")
+        statement = statement_at(site.frame) if after not in used and before.name == "clone" else None
+        if statement is not None and statement.covers(before.site.frame):
+            return Oddity(None, before.site, "this writes to a copy, which nothing reads")
     return None
 
 
@@ -61,12 +60,13 @@ def assumed_layout(nodes: Sequence[Node], layout: str) -> Oddity | None:
     """The first reader of strides in a backward that is right for contiguous gradients."""
     backward = (node for node in nodes if node.site.phase == "backward" and node.site.stack and not node.site.derived)
     node = next((n for n in backward if n.name == "as_strided" or isinstance(n.op, Opaque)), None)
-    return node and Oddity(node, node.site, f"this takes the gradient for contiguous, but it may arrive {layout}")
+    problem = f"this takes the gradient for contiguous, but it may arrive {layout}"
+    return Oddity(node, node.site, problem) if node else None
 
 
 def branch_on_data(suspects: Sequence[Node]) -> Oddity | None:
     node = next((n for n in suspects if n.name == "where" and n.site.path is None and n.varies), None)
-    return node and Oddity(node, node.site, "one side of this branch on data differs from the reference")
+    return Oddity(node, node.site, "one side of this branch on data differs from the reference") if node else None
 
 
 def skipped_elements(suspects: Sequence[Node], nodes: Sequence[Node]) -> Oddity | None:
@@ -78,7 +78,7 @@ def skipped_elements(suspects: Sequence[Node], nodes: Sequence[Node]) -> Oddity 
     suspected = set(suspects)
     for (_, source, axis), group in pieces.items():
         size, spans = source.meta.shape[axis], sorted({_span(node) for node in group})
-        is_a_tiling = len(spans) > 1 and all(a[1] == b[0] for a, b in zip(spans, spans[1:]))
+        is_a_tiling = len(spans) > 1 and all(a[1] == b[0] for a, b in itertools.pairwise(spans))
         if is_a_tiling and (spans[0][0], spans[-1][1]) != (0, size) and not suspected.isdisjoint(group):
             readers = (n for n in nodes if source in n.inputs and n.site.phase == group[0].site.phase)
             if any(n.name not in ("slice", "select") and not n.name.endswith("_like") for n in readers):

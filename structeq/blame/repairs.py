@@ -29,7 +29,14 @@ _MAX_PERMUTED_RANK = 4
 _FUNCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     name: getattr(torch, name) for name in ("abs", "sqrt", "square", "reciprocal", "exp", "relu", "sigmoid")
 }
-_COMBINATIONS = {"factor": torch.mul, "term": torch.add, "divisor": torch.div, "subtracted term": torch.sub}
+_Combine = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+_COMBINATIONS: dict[str, _Combine] = {
+    "factor": torch.mul,
+    "term": torch.add,
+    "divisor": torch.div,
+    "subtracted term": torch.sub,
+}
+_MASKINGS: dict[str, _Combine] = {"mask": torch.mul, "negated mask": lambda value, mask: value.masked_fill(mask, 0)}
 
 
 @dataclass
@@ -49,8 +56,10 @@ class Repairs:
         self._trials, self._suspects, self._writes = trials, {*suspects, *cleared}, history.writes
         self._users: dict[Node, list[Node]] = collections.defaultdict(list)
         self._by_place: dict[Hashable, Group] = collections.defaultdict(list)
+        self._by_stack: dict[Hashable, list[Node]] = collections.defaultdict(list)
         for node in history.nodes:
             self._by_place[_place(node)].append(node)
+            self._by_stack[node.site.stack].append(node)
             for parent in node.inputs:
                 self._users[parent].append(node)
         self._named = [node for node in history.nodes if isinstance(node.meta, Meta) and self._has_a_name(node)]
@@ -81,7 +90,8 @@ class Repairs:
         yield from self._overwrites()
         for kind, tier in order:
             for group in self._tiers[tier]:
-                yield from kinds[kind](group)
+                is_trusted = group[0].site.fused and kind < kinds.index(self._operands)  # inside a reference
+                yield from () if is_trusted else kinds[kind](group)
 
     def _tried(self, changes: Changes, node: Node, problem: str, **details: object) -> Iterator[Repair]:
         if self._trials.repairs(changes):
@@ -112,7 +122,8 @@ class Repairs:
 
     def _exchanges(self, group: Group) -> Iterator[Repair]:
         node = self._first(group)
-        line = [n for n in self._named if n.site.stack == node.site.stack and not n.site.derived]
+        line = [n for n in self._by_stack[node.site.stack] if isinstance(n.meta, Meta) and self._has_a_name(n)]
+        line = [n for n in line if not n.site.derived]
         own = [n for n in line if n is node or (n.op is operator.getitem and n.inputs[0] is node)]
         for a, b in itertools.product(own[:4], line[:4]):
             if a.serial < b.serial and a.meta.shape == b.meta.shape:
@@ -159,6 +170,16 @@ class Repairs:
         for (first, a), (second, b) in itertools.combinations(_tensors(node).items(), 2) if not is_symmetric else ():
             problem = f"`{_called(a)}` and `{_called(b)}` are swapped"
             yield from self._edited(group, edits.swapped(first, second), problem)
+        line = [n for n in self._by_stack[node.site.stack] if not n.site.derived]
+        outer = (o for n in line if n.serial > node.serial for o in n.inputs if o.site.frame != node.site.frame)
+        for a, b in itertools.product(node.inputs, list(dict.fromkeys(outer))[:6]):
+            if a is not b and a.site.frame != node.site.frame and a.meta == b.meta:
+                problem = f"`{_called(a)}` and `{_called(b)}` are swapped"
+                is_unpacked = (
+                    a.site.stack == b.site.stack and a.site.frame and a.site.stack[0][2] == node.site.stack[0][2]
+                )
+                change, site = edits.reading({a: b, b: a}), a.site if is_unpacked else None
+                yield from self._tried(dict.fromkeys(line, change), node, problem, site=site)
 
     def _surplus(self, group: Group) -> Iterator[Repair]:
         node = group[0]
@@ -200,7 +221,7 @@ class Repairs:
         attempts = [{n: edits.with_argument(name, self._counterpart(new, n)) for n in group}]
         olds = self._by_place[_place(old)] if old.site.frame else [old]
         users = [u for o in olds for u in self._users[o] if u.site.phase == node.site.phase or u.site.derived]
-        if len(users) > len(group) and node is users[0]:
+        if len(users) > 1 and node is users[0]:
             change = edits.reading({o: self._counterpart(new, self._users[o][0]) for o in olds if self._users[o]})
             line = [user for user in users if user.site.frame == node.site.frame]
             attempts += [dict.fromkeys(nodes, change) for nodes in (line, users)]
@@ -229,9 +250,8 @@ class Repairs:
             return
         summands = [name for name in _tensors(node) if node.name in ("add", "sub")]
         for other in self._stand_ins(node, lambda meta: _broadcasts(meta.shape, node.meta.shape)):
-            is_mask = other.meta.dtype == torch.bool
-            for noun, combine in ({"mask": torch.mul, "mask ": _masked} if is_mask else _COMBINATIONS).items():
-                problem = f"a {noun.strip()} is missing: `{_called(other)}`"
+            for noun, combine in (_MASKINGS if other.meta.dtype == torch.bool else _COMBINATIONS).items():
+                problem = f"a {noun} is missing: `{_called(other)}`"
                 additions = {n: functools.partial(_combined, combine, self._counterpart(other, n)) for n in group}
                 yield from self._tried({n: edits.then(edit) for n, edit in additions.items()}, node, problem)
                 for name in summands if noun == "factor" else ():
@@ -262,12 +282,15 @@ class Repairs:
 def _place(node: Node) -> Hashable:
     """The same for the nodes that one expression makes each time it runs."""
     index = node.args[1] if node.op is operator.getitem else None
-    step = [parent.name for parent in node.inputs if parent.site[:6] == node.site[:6]]  # within a composite op
+    step = [parent.name for parent in node.inputs if parent.site == node.site]  # within a composite op
     return node.site.frame, node.site.derived, node.site.expression, node.name, index, *step[: bool(node.site.fused)]
 
 
 def _called(node: Node) -> str:
-    return name_of(node) or formula(node, depth=1)
+    parts = None if node.site.derived or node.op is operator.getitem else node.site.parts
+    if name := name_of(node):
+        return name if parts is None or node.site.frame is None or node.site.frame.text.endswith(parts[1]) else parts[1]
+    return parts[1] if parts else formula(node, depth=1)
 
 
 def _tensors(node: Node) -> dict[str, Node]:
@@ -308,10 +331,6 @@ def _flipped(axis: int, value: torch.Tensor, read: Read) -> torch.Tensor:
     return value.flip(axis)
 
 
-def _masked(value: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    return value.masked_fill(mask, 0)
-
-
-def _combined(combine: Callable[..., torch.Tensor], other: Node, value: torch.Tensor, read: Read) -> torch.Tensor:
+def _combined(combine: _Combine, other: Node, value: torch.Tensor, read: Read) -> torch.Tensor:
     operand = read(other)
     return combine(value, operand[..., None] if operand.shape == value.shape[:-1] != value.shape[1:] else operand)

@@ -15,7 +15,7 @@ from structeq.core.graph import GENERATOR, Node, Variable, ancestors
 _MAX_ALIKE = 3
 
 
-def most_alike(values: Values, node: Node, others: Iterable[Node]) -> list[Node]:
+def most_alike(values: Values, node: Node, others: Iterable[Node], at_least: float = -1) -> list[Node]:
     """The few nodes of the same size whose values correlate best with this one's."""
     own, scores = as_numbers(values.get(node)), {}
     for other in others if own is not None else ():
@@ -24,7 +24,9 @@ def most_alike(values: Values, node: Node, others: Iterable[Node]) -> list[Node]
             a, b = own.reshape(-1), theirs.reshape(-1)
             cosine = float((a @ b).abs() / (a.norm() * b.norm() + 1e-300))
             scores[other] = cosine - 0.1 * float((a - b).norm() / (a.norm() + b.norm() + 1e-300))
-    return sorted(scores, key=lambda other: -scores[other])[:_MAX_ALIKE]
+    return sorted((other for other in scores if scores[other] >= at_least), key=lambda other: -scores[other])[
+        :_MAX_ALIKE
+    ]
 
 
 def times_too_large(ratio: float) -> str:

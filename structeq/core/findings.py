@@ -47,6 +47,7 @@ class Counterexample:
     error: ProgramError | None = None  # what production raises, where that is the difference
     replayed: bool = False  # on the programs' own code
     at_kink: bool = False
+    is_native: bool = False  # seen in the programs' own dtypes, since they do not run in float64
 
 
 @dataclass

@@ -30,6 +30,15 @@ class Frame(NamedTuple):
         return f"{self}: {self.text.strip()}" if self.text else str(self)
 
 
+class Span(NamedTuple):
+    """An expression's place in a file. The columns count bytes of UTF-8."""
+
+    line: int
+    last_line: int
+    start: int
+    end: int
+
+
 class Site(NamedTuple):
     """Where a node was made. One that autograd derived has the stack of its forward op."""
 
@@ -38,7 +47,7 @@ class Site(NamedTuple):
     phase: Phase = "setup"
     derived: bool = False
     path: int | None = None  # which path through the program's branches on data made the node
-    expression: int = 0  # tells the ops of one line apart: the offset of the innermost frame's instruction
+    expression: Span | None = None  # in the innermost frame
     fused: str = ""  # the fused op whose registered reference made the node
 
     @property
@@ -46,6 +55,16 @@ class Site(NamedTuple):
         """The line that a person would edit: the innermost one outside installed packages, if there is one."""
         own = (frame for frame in self.stack if not is_installed(frame.file))
         return next(own, self.stack[0] if self.stack else None)
+
+    @property
+    def parts(self) -> tuple[str, str] | None:
+        """The text of `frame` before the expression, and the expression, if that lies on this one line."""
+        frame, span = self.frame, self.expression
+        if frame is None or span is None or frame != self.stack[0] or not frame.line == span.line == span.last_line:
+            return None
+        text = frame.text.encode()
+        before, inside = (part.decode(errors="replace") for part in (text[: span.start], text[span.start : span.end]))
+        return (before, inside) if inside else None
 
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep

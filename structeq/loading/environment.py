@@ -87,9 +87,8 @@ class Environment:
         names.discard("__main__")
         clashing = []
         for name, module in list(sys.modules.items()):
-            if name in self.modules:
-                clashing.append(name)
-            elif name.partition(".")[0] in names and _is_own(module) and not _lies_in(module, self.folders):
+            is_a_namesake = name.partition(".")[0] in names and _is_own(module) and not _lies_in(module, self.folders)
+            if name in self.modules or is_a_namesake:
                 clashing.append(name)
         return clashing
 

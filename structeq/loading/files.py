@@ -31,10 +31,10 @@ class FilePair:
     def __init__(
         self, reference: PathLike, production: PathLike, with_files: Sequence[PathLike], overrides: Mapping[str, Any]
     ) -> None:
-        self._paths = {"reference": existing_file(reference), "production": existing_file(production)}
-        self._scripts = {role: Script(path) for role, path in self._paths.items() if path.suffix != ".pt2"}
+        self.paths = {"reference": existing_file(reference), "production": existing_file(production)}
+        self._scripts = {role: Script(path) for role, path in self.paths.items() if path.suffix != ".pt2"}
         self._extras = [Script(existing_file(path)) for path in with_files]
-        self._overrides = overrides
+        self.overrides = overrides
         self._environments: list[Environment] = []
         self._init_inputs: Callable[[], Any] = list
         constants = {name for script in self._scripts.values() for name in script.constants}
@@ -44,12 +44,16 @@ class FilePair:
                 fix=f"choose among {', '.join(sorted(constants))}" if constants else None,
             )
 
+    def with_overrides(self, overrides: Mapping[str, Any]) -> FilePair:
+        extras = [script.path for script in self._extras]
+        return FilePair(self.paths["reference"], self.paths["production"], extras, {**self.overrides, **overrides})
+
     @property
     def files(self) -> list[Path]:
         """Every file that was read, and that an output must not replace."""
         modules = (module for environment in self._environments for module in environment.modules.values())
         siblings = [Path(file) for module in modules if (file := vars(module).get("__file__"))]
-        return [*self._paths.values(), *(script.path for script in self._extras), *siblings]
+        return [*self.paths.values(), *(script.path for script in self._extras), *siblings]
 
     @property
     def constants(self) -> dict[str, Any]:
@@ -74,7 +78,7 @@ class FilePair:
             yield
 
     def reference(self) -> tuple[Program, Inputs]:
-        path = self._paths["reference"]
+        path = self.paths["reference"]
         if "reference" not in self._scripts:
             exported = _load_archive(path)
             return _archived(exported, "reference", path), Inputs(lambda: example_inputs(exported))
@@ -92,7 +96,7 @@ class FilePair:
 
     def production(self) -> Program:
         if "production" not in self._scripts:
-            return _archived(_load_archive(self._paths["production"]), "production", self._paths["production"])
+            return _archived(_load_archive(self.paths["production"]), "production", self.paths["production"])
         module, environment = self._import(self._scripts["production"])
         for script in self._extras:
             environment.folders += [
@@ -113,10 +117,10 @@ class FilePair:
         for earlier in self._environments:
             environment.share_modules_of(earlier)
         self._environments.append(environment)
-        return script.run(environment, self._overrides), environment
+        return script.run(environment, self.overrides), environment
 
     def _program(self, module: ModuleType, environment: Environment, role: Role, classes: Sequence[str]) -> Program:
-        name = short_path(str(self._paths[role]))
+        name = short_path(str(self.paths[role]))
         functions = {key: vars(module).get(key) for key in ("forward", "backward", "forward_backward")}
         cls = next((vars(module)[key] for key in classes if key in vars(module)), None)
         has_functions = functions["forward"] or functions["forward_backward"]

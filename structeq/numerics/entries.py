@@ -26,7 +26,7 @@ def audit(
     partners = {region.node: reference.results[name].node for name, region in production.results.items()} | {**partners}
     sides = Side(production), Side(reference)
     stretches = Stretches(*sides, partners)
-    backwards = Stretches(*reversed(sides), {theirs: own for own, theirs in partners.items()})
+    backwards = Stretches(sides[1], sides[0], {theirs: own for own, theirs in partners.items()})
     places, suspects = Places(production.nodes), _first_repeats([n for n in production.nodes if n not in matched])
     found = [
         *_with_common_causes(list(_narrow_nodes(suspects, stretches)), places),
@@ -142,7 +142,9 @@ def _hazards(suspects: list[Nest], stretches: Stretches, reference: Side, places
             site = moved_to(causes[0].frame, site)
         theirs = next((n for n in (*remedies, *stretch) if site_of(n)), None)
         instead = f"uses {theirs.origins[0].name.strip('_')}" if theirs else ""
-        yield Imprecision(hazard.kind, site, hazard.problem, theirs and site_of(theirs), instead, hazard.severity)
+        yield Imprecision(
+            hazard.kind, site, hazard.problem, site_of(theirs) if theirs else None, instead, hazard.severity
+        )
 
 
 def _rounding_that_production_lacks(backwards: Stretches, production: Side) -> Iterator[Imprecision]:

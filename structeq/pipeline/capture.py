@@ -148,7 +148,7 @@ def capture_one(pair: Pair, options: Options) -> tuple[Graph, Signature]:
     return on_a_suitable_device(pair, job)
 
 
-def normal_form_of(pair: Pair, options: Options, is_production: bool) -> NormalGraph:
+def normal_form_of(pair: Pair, options: Options, is_production: bool) -> tuple[NormalGraph, Graph]:
     def production(gpu: Gpu | None) -> Graph:
         capture = capture_pair(pair, options)
         if capture.traces is None:
@@ -157,4 +157,4 @@ def normal_form_of(pair: Pair, options: Options, is_production: bool) -> NormalG
         return capture.traces[1].graph
 
     graph = on_a_suitable_device(pair, production) if is_production else capture_one(pair, options)[0]
-    return normalise(graph, Constants())
+    return normalise(graph, Constants()), graph

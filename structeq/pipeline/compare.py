@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from structeq.blame import blame
 from structeq.core.cuda import Gpu
 from structeq.core.findings import Case, Counterexample, Divergence, Obstacle, Picture
@@ -10,15 +12,16 @@ from structeq.core.options import Options
 from structeq.core.progress import Listener, TimeIsUp, Watch, report, watched
 from structeq.core.source import users_site
 from structeq.errors import CaptureError, ProgramError
+from structeq.loading import FilePair
 from structeq.numerics import audit
 from structeq.pipeline.assumptions import assumptions_of
 from structeq.pipeline.capture import Pair, capture_pair, on_a_suitable_device
 from structeq.pipeline.interface import interface_differences, missing_backward, opaque_outputs
 from structeq.pipeline.obstacles import describe_search, obstacles_of
 from structeq.pipeline.proving import Attempt, are_isomorphic, attempt_proof
-from structeq.pipeline.shrinking import smaller_sizes
-from structeq.refute import Search
-from structeq.report.result import Result
+from structeq.pipeline.shrinking import try_smaller_sizes
+from structeq.refute import Search, simplified
+from structeq.report.result import Result, Sources
 
 _BUG = "structeq proved these graphs equal and then saw them disagree. That is a bug in structeq: please report it"
 
@@ -28,7 +31,9 @@ def compare_pair(pair: Pair, options: Options, listener: Listener | None = None)
     result, watch = Result(strict_numerics=options.strict_numerics), Watch(listener)
     try:
         with watched(watch, options.timeout):
-            on_a_suitable_device(pair, lambda gpu: _Comparison(pair, gpu, options, result).run())
+            _compare(pair, options, result)
+            if result.is_too_large and isinstance(pair, FilePair):
+                try_smaller_sizes(pair, result, lambda smaller: _compare(smaller, options, Result()))
     except (TimeIsUp, KeyboardInterrupt) as stop:
         if isinstance(stop, KeyboardInterrupt) and listener is None:
             raise
@@ -39,16 +44,23 @@ def compare_pair(pair: Pair, options: Options, listener: Listener | None = None)
                 0, Obstacle(f"{cause} while {watch.stage}", "allow more time, or smaller sizes with --set")
             )
     result.input_files = pair.files
+    if isinstance(pair, FilePair) and all(path.suffix != ".pt2" for path in pair.paths.values()):
+        result.sources = Sources(pair.paths["reference"], pair.paths["production"], pair.overrides)
+    return result
+
+
+def _compare(pair: Pair, options: Options, result: Result) -> Result:
+    on_a_suitable_device(pair, lambda gpu: _Comparison(pair, gpu, options, result).run())
     return result
 
 
 class _Comparison:
     def __init__(self, pair: Pair, gpu: Gpu | None, options: Options, result: Result) -> None:
         self._capture = capture = capture_pair(pair, options)
-        self._pair, self._gpu, self._options, self._result = pair, gpu, options, result
+        self._gpu, self._options, self._result = gpu, options, result
         self._search = Search(*capture.programs, capture.signature, options.ignore_kinks)
         result.reference, result.production = (program.name for program in capture.programs)
-        result.variables = capture.signature.variables
+        result.signature = capture.signature
 
     def run(self) -> None:
         capture, result = self._capture, self._result
@@ -135,6 +147,7 @@ class _Comparison:
 
     def _explain(self, attempt: Attempt, found: Counterexample) -> None:
         self._conclude_different(found, attempt.case.description)
+        self._result.shrink = functools.partial(simplified, attempt.case, found)
         self._blame(attempt, [gap.result for gap in found.gaps], found)
 
     def _blame(self, attempt: Attempt, wrong: list[str], found: Counterexample | None) -> None:
@@ -153,9 +166,7 @@ class _Comparison:
         if found.too_large and attempt.proof:
             unequal = (entry for entry in attempt.proof.open if entry.cause == "unequal")
             self._blame(attempt, [name for entry in unequal for name in entry.results], None)
-        if found.too_large and (sizes := smaller_sizes(self._pair.constants)):
-            flags = " ".join(f"--set {name}={size}" for name, size in sizes.items())
-            result.hints.append(f"to search for a counterexample, shrink the sizes:\n {flags}")
+        result.is_too_large = found.too_large
         result.obstacles = obstacles_of(attempt, is_located=bool(result.divergences))
         result.samples = describe_search(found)
         for obstacle in result.obstacles if case.description else ():
@@ -221,4 +232,4 @@ class _Comparison:
             else f"the program runs, but under capture {failure.cause}"
         )
         result.obstacles = [Obstacle(reason, failure.fix if isinstance(failure, CaptureError) else None, failure.where)]
-        result.samples = describe_search(found)
+        result.samples, result.is_too_large = describe_search(found), found.too_large

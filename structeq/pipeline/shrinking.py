@@ -1,13 +1,59 @@
-"""Suggesting smaller sizes, for a pair that is too large to run."""
+"""Trying a pair that is too large to run at smaller sizes. That may show the faulty line, but decides nothing."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+
+from structeq.core.graph import Graph, Node
+from structeq.errors import StructeqError
+from structeq.loading import FilePair
+from structeq.report.result import Result
 
 _SMALL = 8
 _DEPTH = re.compile(r"layer|depth|blocks$", re.IGNORECASE)
 _PRIMES = (3, 5, 7)
+
+
+def try_smaller_sizes(pair: FilePair, result: Result, compare: Callable[[FilePair], Result]) -> None:
+    if not (sizes := smaller_sizes(pair.constants)):
+        return
+    flags = " ".join(f"--set {name}={size}" for name, size in sizes.items())
+    try:
+        smaller = compare(pair.with_overrides(sizes))
+    except StructeqError:
+        result.hints.append(
+            f"to search for a counterexample, shrink the sizes until they fit, starting from:\n {flags}"
+        )
+        return
+    if smaller.verdict != "different":
+        result.hints.append(f"the verdict is {smaller.verdict} at these smaller sizes:\n {flags}")
+        return
+    result.hints.append(f"the cause was found at smaller sizes, where there is a counterexample:\n {flags}")
+    suspected = [name for entry in result.divergences for name in entry.outputs]
+    result.divergences = smaller.divergences
+    for entry in result.divergences if result.picture else ():
+        assert result.picture is not None
+        entry.nodes = (
+            _namesake(entry.nodes[0], result.picture.reference),
+            _namesake(entry.nodes[1], result.picture.production),
+        )
+        entry.repeats = len({n.site.module for n in _namesakes(entry.nodes[1], result.picture.production)}) or 1
+    if suspected and len(result.divergences) == 1:
+        result.divergences[0].outputs = suspected
+
+
+def _namesakes(node: Node | None, graph: Graph) -> list[Node]:
+    """The nodes of another trace that the same expression made."""
+
+    def place(other: Node) -> object:
+        return other.site.stack, other.site.derived, other.site.expression, other.name
+
+    return [other for other in graph.nodes if node is not None and place(other) == place(node)]
+
+
+def _namesake(node: Node | None, graph: Graph) -> Node | None:
+    return next(iter(_namesakes(node, graph)), None)
 
 
 def smaller_sizes(sizes: Mapping[str, int]) -> dict[str, int]:

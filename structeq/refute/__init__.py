@@ -1,5 +1,5 @@
-"""Looking for a concrete input on which the programs differ, and for the line to blame."""
+"""Looking for a concrete input on which the programs differ."""
 
-from structeq.refute.search import Search, SearchResult
+from structeq.refute.search import Search, SearchResult, simplified
 
-__all__ = ["Search", "SearchResult"]
+__all__ = ["Search", "SearchResult", "simplified"]

@@ -51,6 +51,7 @@ class Recipe:
 
 RANDOM = Recipe("random values")
 EXAMPLES = Recipe("the example inputs", uses_examples=True)
+GRID = Recipe("small whole numbers, with zeros and ties", grid=1.0)
 POLES = (Recipe("some elements equal to 0", planted=0.0), Recipe("zeros throughout", planted=0.0, density=1.0))
 
 
@@ -58,7 +59,7 @@ def recipes(thresholds: Sequence[float]) -> Iterator[Recipe]:
     yield RANDOM
     yield EXAMPLES
     yield Recipe("random values of both signs", keeps_signs=False)
-    yield Recipe("small whole numbers, with zeros and ties", grid=1.0)
+    yield GRID
     integers = dict.fromkeys([0, *(int(t) for t in thresholds if t == int(t)), 1, -1])
     for number in integers:
         yield Recipe(f"some integers equal to {number}", planted=number, for_floats=False)

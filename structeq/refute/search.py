@@ -8,13 +8,16 @@ import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import torch
+
 from structeq.core.eager import Runner
 from structeq.core.evaluate import elements_in
 from structeq.core.findings import Case, Counterexample, Gap
-from structeq.core.graph import Opaque
+from structeq.core.graph import Opaque, Variable
 from structeq.core.precision import CONSTANT_SLACK, RESULT_SLACK, Noise
 from structeq.core.program import Program
 from structeq.core.progress import tracked
+from structeq.core.settings import preserved_settings
 from structeq.core.step import Layout, Signature
 from structeq.errors import ProgramError
 from structeq.refute.executors import (
@@ -27,7 +30,8 @@ from structeq.refute.executors import (
     on_programs,
 )
 from structeq.refute.gaps import QUICK, THOROUGH, Runs, gross_gaps, real_gaps, shown_natively
-from structeq.refute.samples import EXAMPLES, POLES, RANDOM, Examples, Recipe, Sample, recipes, thresholds_in
+from structeq.refute.samples import EXAMPLES, GRID, POLES, RANDOM, Examples, Recipe, Sample, recipes, thresholds_in
+from structeq.refute.shrinking import shrunk
 
 _CHECKED_ELEMENTS = 1 << 23
 _MAX_TRIALS = 240
@@ -183,16 +187,39 @@ class Search:
         except ProductionRaised as raised:
             error = raised.__cause__
             is_real = not gaps and isinstance(error, ProgramError) and attempt(lambda: self.run_examples()[0])
-            return found([], error=error) if is_real and isinstance(error, ProgramError) else on_graphs_only
+            if is_real and isinstance(error, ProgramError):
+                return dataclasses.replace(found([], error=error), is_native=True)
+            return on_graphs_only
         if native is None:
             return on_graphs_only
         if shown := shown_natively(confirmed or gaps, native):
-            return found(shown)
+            return dataclasses.replace(found(shown), is_native=True)
         if plan.has_kernels and last.recipe.scale == 1 and not last.recipe.grid:
             truth = attempt(lambda: self._exact[0].run([s.__getitem__ for s in samples], last.seed, plan.layout))
             if truth is not None and (gross := gross_gaps(truth, native)):
-                return found(gross)
+                return dataclasses.replace(found(gross), is_native=True)
         return None
+
+
+def simplified(case: Case, found: Counterexample) -> Counterexample:
+    """The counterexample with simpler values, where the graphs are enough to judge them by."""
+    if not found.gaps or found.is_native or not _is_quick(case):
+        return found
+    plan, nodes = (
+        _Plan(on_graphs(case), False, False, QUICK, case.layout),
+        [*case.reference.nodes, *case.production.nodes],
+    )
+
+    def gaps_on(values: dict[Variable, torch.Tensor]) -> list[Gap]:
+        sample = Sample(GRID if found.at_kink else RANDOM, found.seed, Examples())
+        sample.update(values)
+        try:
+            return plan.gaps([sample]) or []
+        except ProductionRaised:
+            return []
+
+    with preserved_settings(), warnings.catch_warnings(action="ignore"):
+        return shrunk(found, gaps_on, min(_WORK // (elements_in(nodes) + _OVERHEAD * len(nodes)) // 4, _MAX_TRIALS))
 
 
 def _is_quick(case: Case) -> bool:

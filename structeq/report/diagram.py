@@ -8,6 +8,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import networkx as nx
+
 from structeq.core.findings import Status
 from structeq.core.graph import GENERATOR, Graph, Meta, Node, Variable
 from structeq.report.terminal import listed
@@ -30,7 +32,9 @@ class Diagram:
     edges: list[tuple[int, int]] = field(default_factory=list)
 
 
-def fold(graph: Graph, status: dict[Node, Status], blamed: Sequence[Node], wrong: Sequence[str]) -> Diagram:
+def fold(graph: Graph, status: dict[Node, Status] | None, blamed: Sequence[Node], wrong: Sequence[str]) -> Diagram:
+    """With no `status`, the graph is not being compared with another."""
+    words, status = _WORDS if status is not None else {}, status or {}
     sources = _visible_sources(graph, status, blamed)
     visible = [node for node in graph.nodes if sources[node] == (node,)]
     parents = {node: list(dict.fromkeys(s for parent in node.inputs for s in sources[parent])) for node in visible}
@@ -58,7 +62,7 @@ def fold(graph: Graph, status: dict[Node, Status], blamed: Sequence[Node], wrong
             names = [node.name for node in leaves]
             add(Shape("variables", "", [title, listed(names, 3)], listed(names, 40)), leaves)
     for (phase, state, module, _), members in _folds(rest, status, downstream).items():
-        add(_folded(members, phase, state, module), members)
+        add(_folded(members, phase, state if words else "matched", module, words.get(state, "")), members)
     for node in visible:
         if node in shown:
             add(_single(node, "blamed" if node in blamed else status.get(node, "open")), [node])
@@ -67,8 +71,19 @@ def fold(graph: Graph, status: dict[Node, Status], blamed: Sequence[Node], wrong
         if names := [name for name in graph.results if (name in wrong) == (role == "wrong") and name != GENERATOR]:
             target = add(Shape(role, "", [title, listed(names, 3)], listed(names, 40)), [])
             edges |= {(place[source], target): None for name in names for source in sources[graph.results[name]]}
-    diagram.edges = [(source, target) for source, target in edges if source != target]
+    diagram.edges = _thinned([edge for edge in edges if edge[0] != edge[1]], {place[node] for node in shown})
     return diagram
+
+
+def _thinned(edges: list[tuple[int, int]], single: set[int]) -> list[tuple[int, int]]:
+    """Without the edges that would close a cycle, and those between folds that a longer way implies."""
+    graph: nx.DiGraph[int] = nx.DiGraph()
+    graph.add_nodes_from(end for edge in edges for end in edge)
+    for source, target in edges:
+        if not nx.has_path(graph, target, source):
+            graph.add_edge(source, target)
+    needed = nx.transitive_reduction(graph)
+    return [edge for edge in edges if edge in needed.edges or (edge in graph.edges and edge[1] in single)]
 
 
 def _visible_sources(graph: Graph, status: dict[Node, Status], blamed: Sequence[Node]) -> dict[Node, tuple[Node, ...]]:
@@ -120,12 +135,12 @@ def _folds(
 _WORDS = {"matched": "matched", "proved": "proved equal", "open": "not matched"}
 
 
-def _folded(members: list[Node], phase: str, status: str, module: str) -> Shape:
+def _folded(members: list[Node], phase: str, status: str, module: str, words: str) -> Shape:
     counts = collections.Counter(node.name for node in members)
     frames = collections.Counter(frame for node in members if (frame := node.site.frame))
     tooltip = [", ".join(f"{count} {name}" for name, count in counts.most_common(10))]
     tooltip += [frame.excerpt() for frame in sorted(frames)[:12]]
-    title = f"{len(members):,} op{'s' * (len(members) > 1)} {_WORDS[status]}"
+    title = f"{len(members):,} op{'s' * (len(members) > 1)} {words}".strip()
     return Shape(
         status, phase, [title, module or ", ".join(name for name, _ in counts.most_common(3))], "\n".join(tooltip)
     )

@@ -12,7 +12,7 @@ from rich.text import Text
 from structeq.core.findings import Counterexample, Divergence, Imprecision, Obstacle
 from structeq.core.options import Level
 from structeq.core.source import Site, short_path
-from structeq.report import svg, terminal
+from structeq.report import repro, svg, terminal
 from structeq.report.result import Result, Verdict
 
 FORMAT_VERSION = 1
@@ -62,6 +62,10 @@ class Report:
     def save_svg(self, path: str | os.PathLike[str]) -> Path:
         """Draw both graphs, and return the file's path. Without Graphviz, that is a `.dot` file beside `path`."""
         return svg.save(self._result, Path(path))
+
+    def save_repro(self, path: str | os.PathLike[str]) -> Path:
+        """Write a script that shows the counterexample without structeq. The programs must have come from files."""
+        return repro.save(self._result, Path(path))
 
     def __rich__(self) -> Text:
         return terminal.render(self._result)

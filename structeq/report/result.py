@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 from structeq.core.findings import Counterexample, Divergence, Imprecision, Obstacle, Picture
 from structeq.core.graph import Variable
 from structeq.core.options import Level
+from structeq.core.step import Signature
 
 Verdict = Literal["equivalent", "different", "unknown"]
+
+
+class Sources(NamedTuple):
+    reference: Path
+    production: Path
+    overrides: Mapping[str, Any]
 
 
 @dataclass
@@ -19,20 +27,27 @@ class Result:
     level: Level | None = None
     reference: str = "the reference"
     production: str = "production"
-    variables: list[Variable] = field(default_factory=list)
+    sources: Sources | None = None
+    signature: Signature | None = None
     compared: list[str] = field(default_factory=list)
     proved: list[str] = field(default_factory=list)
     divergences: list[Divergence] = field(default_factory=list)
     counterexample: Counterexample | None = None
+    shrink: Callable[[], Counterexample] | None = None
     circumstances: str = ""  # of the difference, where it is not an ordinary first call
     obstacles: list[Obstacle] = field(default_factory=list)
     samples: str = ""  # what the search for a counterexample saw, where it found none
+    is_too_large: bool = False  # for that search
     numerics: list[Imprecision] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)
     hints: list[str] = field(default_factory=list)
     picture: Picture | None = None
     input_files: list[Path] = field(default_factory=list)
     strict_numerics: bool = False
+
+    @property
+    def variables(self) -> list[Variable]:
+        return self.signature.variables if self.signature else []
 
     @property
     def passed(self) -> bool:

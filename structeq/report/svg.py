@@ -66,13 +66,13 @@ def _render(dot: str) -> str | None:
 
 
 def to_dot(result: Result) -> str:
-    graph = new_graph(f"{result.verdict} {headline(result)}", [entry.problem for entry in result.divergences[:1]])
+    graph = new_graph(headline(result), [entry.problem for entry in result.divergences[:1]])
     picture = result.picture
     if picture is None:
         reasons = [entry.reason for entry in result.obstacles] or ["the programs were compared by running them"]
         _add_shape(graph, "note", Shape("open", "", ["no graphs to draw", *reasons]))
         return graph.to_string()
-    wrong = [name for entry in result.divergences for name in entry.outputs] if result.verdict == "different" else []
+    wrong = [name for entry in result.divergences for name in entry.outputs]
     sides = (("reference", result.reference, picture.reference), ("production", result.production, picture.production))
     status = picture.status()
     for position, (role, name, side) in enumerate(sides):

@@ -25,11 +25,11 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def headline(result: Result) -> str:
     if result.level:
-        return f"({result.level}): {_LEVELS[result.level]}"
+        return f"equivalent ({result.level}): {_LEVELS[result.level]}"
     if result.verdict == "unknown":
-        return "neither proved nor refuted"
+        return "unknown: neither proved nor refuted"
     outputs = list(dict.fromkeys(name for entry in result.divergences for name in entry.outputs))
-    return f"in {listed(outputs)}" if outputs else ""
+    return f"different in {listed(outputs)}" if outputs else "different"
 
 
 def listed(names: Sequence[str], most: int = 6) -> str:
@@ -43,8 +43,8 @@ def listed(names: Sequence[str], most: int = 6) -> str:
 
 def render(result: Result) -> Text:
     page = _Page()
-    page.add(result.verdict, _STYLES[result.verdict], end=" " if result.verdict != "unknown" else ": ")
-    page.add(headline(result), "bold")
+    page.add(result.verdict, _STYLES[result.verdict], end="")
+    page.add(headline(result).removeprefix(result.verdict), "bold")
     for number, divergence in enumerate(result.divergences):
         _divergence(page, divergence, is_first=number == 0)
     if result.counterexample:
@@ -59,12 +59,17 @@ def render(result: Result) -> Text:
     return page.text
 
 
+def printable(text: str) -> str:
+    """Without the control characters that a terminal would obey."""
+    return _CONTROL.sub("?", text)
+
+
 class _Page:
     def __init__(self) -> None:
         self.text = Text()
 
     def add(self, words: str, style: str = "", end: str = "\n") -> None:
-        self.text.append(_CONTROL.sub("?", words), style)
+        self.text.append(printable(words), style)
         self.text.append(end)
 
     def field(self, label: str, words: str, style: str = "") -> None:
@@ -84,11 +89,8 @@ class _Page:
         frame = site.frame if site else None
         if site is None or frame is None:
             return
-        context = [
-            f"in {frame.function}",
-            site.module,
-            "autograd's backward of this line" if site.derived else site.phase,
-        ]
+        stage = {"setup": "set-up", "convert": "conversion"}.get(site.phase, f"{site.phase} pass")
+        context = [f"in {frame.function}", site.module, "autograd's backward of this line" if site.derived else stage]
         if site.fused:
             context.append(f"through the reference for {site.fused}")
         self.field(label, f"{frame}  ({', '.join(dict.fromkeys(filter(None, context)))})")
@@ -99,6 +101,9 @@ class _Page:
             is_blamed = number == frame.line
             self.add(f"{'>' if is_blamed else '':>13}{number:>5} | ", "bold" if is_blamed else "dim", end="")
             self.add(lines[number][indent:], "bold" if is_blamed else "dim")
+            if is_blamed and (parts := site.parts) and parts[1] != lines[number].strip():
+                padding = re.sub(r"\S", " ", parts[0][indent:])
+                self.add(f"{'|':>20} {padding}{'^' * len(parts[1])}", "bold red")
         for caller in site.stack[site.stack.index(frame) + 1 :][:4]:
             self.add(f"{'':14}called from {caller}, in {caller.function}", "dim")
 

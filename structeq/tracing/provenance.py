@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +13,7 @@ from types import CodeType, FrameType
 import torch
 
 from structeq.core import private, step
-from structeq.core.source import Frame, Phase, Site, is_users
+from structeq.core.source import Frame, Phase, Site, Span, is_users
 
 _MAX_DEPTH = 12
 
@@ -51,14 +54,14 @@ class Provenance:
         return site
 
     def _walk(self) -> Site:
-        lines, module, expression = list[tuple[CodeType, int]](), None, 0
+        lines, module, expression = list[tuple[CodeType, int]](), None, None
         frame: FrameType | None = sys._getframe(2)
         while frame is not None and len(lines) < _MAX_DEPTH:
             code = frame.f_code
             if code is private.BACKWARD_ENTRY or code.co_filename == step.__file__:
                 break
             if is_users(code.co_filename):
-                expression = expression if lines else frame.f_lasti
+                expression = expression if lines else _span_of(code, frame.f_lasti)
                 lines.append((code, frame.f_lineno))
             if module is None and self._module_paths and code.co_argcount and _may_be_a_module_method(code):
                 module = self._module_paths.get(id(frame.f_locals.get("self")))
@@ -68,12 +71,27 @@ class Provenance:
             self._stacks[key] = tuple(Frame(code.co_filename, line, code.co_name) for code, line in lines)
         stack, number = self._stacks[key], private.running_sequence_number()
         if number is None:
-            return Site(stack, module or "", self.phase, path=self.path, expression=expression)
+            phase = "backward" if self.phase == "forward" and _names_a_backward(stack) else self.phase
+            return Site(stack, module or "", phase, path=self.path, expression=expression)
         forward = self._forward_sites.get(number, Site())
-        phase: Phase = "convert" if self.phase == "convert" else "backward"
+        phase = "convert" if self.phase == "convert" else "backward"
         if stack:
             return Site(stack, forward.module if module is None else module, phase, False, self.path, expression)
         return forward._replace(phase=phase, derived=True, path=self.path)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _span_of(code: CodeType, instruction: int) -> Span | None:
+    line, last_line, start, end = next(itertools.islice(code.co_positions(), instruction // 2, None))
+    return (
+        None if line is None or last_line is None or start is None or end is None else Span(line, last_line, start, end)
+    )
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _names_a_backward(stack: tuple[Frame, ...]) -> bool:
+    """Within `forward_backward`, only the names of helpers tell the passes apart."""
+    return any(re.search("(?<!forward_)backward|bwd", frame.function) for frame in stack)
 
 
 def _may_be_a_module_method(code: CodeType) -> bool:

@@ -69,6 +69,10 @@ class Trace:
     failing_layouts: dict[Layout, ProgramError] = field(default_factory=dict)  # of the output gradients
     assumptions: list[str] = field(default_factory=list)
 
+    @property
+    def every_call(self) -> list[Trace | Variant]:
+        return [self, *self.variants]
+
 
 class Tracer:
     """Also the `World` in which traced steps run."""
@@ -251,12 +255,11 @@ class Tracer:
         compared = [name for name in initials if name in affected or name in overwritten]
         lost = {v.name: self.leaf(v) for v in signature.variables if v in written.difference(*sources.values())}
 
-        variant: Trace | Variant
-        for variant in [production, *production.variants]:
+        for variant in production.every_call:
             own = _split_off_finals(variant.graph)
             finals = {name: own.get(name, initials[name]) for name in compared} | lost
             variant.graph = _with_finals(variant.graph, finals)
-        for variant in [reference, *reference.variants]:
+        for variant in reference.every_call:
             own = _split_off_finals(variant.graph)
             finals = {name: initials[name] for name in compared} | {name: own.get(name, lost[name]) for name in lost}
             if affected:

@@ -1,0 +1,187 @@
+"""The body of a repro script. It is copied into the script as text, so it imports nothing of structeq's."""
+
+import ast
+import contextlib
+import inspect
+import random
+import sys
+import types
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+Tensors = dict[str, torch.Tensor]
+
+
+class Float64(TorchDispatchMode):
+    """Widens every float, so that rounding explains no difference, and fills uninitialised memory with NaN."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widen(value: Any) -> Any:
+            narrow = (torch.float16, torch.bfloat16, torch.float32)
+            if isinstance(value, torch.Tensor):
+                return value.double() if value.dtype in narrow and not (op.is_view or op._schema.is_mutable) else value
+            return torch.float64 if isinstance(value, torch.dtype) and value in narrow else value
+
+        result = op(*tree_map(widen, args), **tree_map(widen, kwargs or {}))
+        return result.fill_(torch.nan) if "empty" in op.name() and result.is_floating_point() else result
+
+
+def load(path: Path, overrides: dict[str, Any]) -> dict[str, Any]:
+    for name, module in list(sys.modules.items()):  # each file may have a sibling of the same name
+        sibling = path.with_name(f"{name}.py")
+        if sibling.exists() and Path(getattr(module, "__file__", None) or sibling) != sibling:
+            del sys.modules[name]
+    sys.path.insert(0, str(path.parent))
+    module = sys.modules[f"repro_{path.stem}"] = types.ModuleType(f"repro_{path.stem}")
+    module.__file__ = str(path)
+    for statement in ast.parse(path.read_bytes(), str(path)).body:
+        exec(compile(ast.Module([statement], []), str(path), "exec", dont_inherit=True), vars(module))
+        vars(module).update({name: value for name, value in overrides.items() if name in vars(module)})
+    return vars(module)
+
+
+def mapped(tree: Any, name: str, function: Callable[[str, torch.Tensor], Any]) -> Any:
+    if isinstance(tree, torch.Tensor):
+        return function(name, tree)
+    if isinstance(tree, Mapping):
+        return {key: mapped(item, f"{name}.{key}", function) for key, item in tree.items()}
+    if isinstance(tree, list | tuple):
+        return [mapped(item, f"{name}.{index}", function) for index, item in enumerate(tree)]
+    return tree
+
+
+def named(tree: Any, name: str) -> Tensors:
+    found: Tensors = {}
+    mapped(tree, name, lambda path, tensor: found.setdefault(path.lstrip("."), tensor))
+    return found
+
+
+def outputs_of(returned: Any) -> Tensors:
+    return named(returned[0] if isinstance(returned, list | tuple) and len(returned) == 1 else returned, "output")
+
+
+def seed(number: int) -> None:
+    torch.manual_seed(number)
+    random.seed(number)
+
+
+class Side:
+    def __init__(self, case: dict[str, Any], file: dict[str, Any], reference: dict[str, Any]) -> None:
+        self.case, self.file, self.hooks = case, file, {} if file is reference else file
+        self.pairing = case["pairing"] if self.hooks else None
+        seed(0)
+        cls = self.hooks.get("ModelNew") or file.get("Model")
+        is_imported = cls is not None and cls.__module__ != file["__name__"] and "ModelNew" not in self.hooks
+        if cls is None or (is_imported and file.keys() & {"forward", "forward_backward"}):
+            self.program = types.SimpleNamespace(**file)
+        else:
+            self.program = cls(*reference.get("get_init_inputs", list)()).train(not case["eval"])
+        seed(1)
+        self.examples = dict(zip(case["arguments"], reference["get_inputs"]()))
+        self.state: Tensors = self.program.state_dict(keep_vars=True) if hasattr(self.program, "state_dict") else {}
+
+    def convert(self, values: Tensors) -> tuple[dict[str, Any], Tensors]:
+        arguments = [mapped(tree, name, lambda path, _: values[path]) for name, tree in self.examples.items()]
+        state = {name: values[variable] for name, variable in self.case["state"].items()}
+        converted = self.hooks.get("convert_inputs", lambda *inputs: inputs)(*arguments)
+        arguments = list(converted) if isinstance(converted, list | tuple) else [converted]
+        if "convert_state_dict" in self.hooks:
+            state = self.hooks["convert_state_dict"](state)
+        elif self.pairing is not None:
+            state = {own: state[name] for own, name in self.pairing.items()}
+        function = getattr(self.program, "forward_backward", None) or self.program.forward
+        names = [*inspect.signature(function).parameters, *map(str, range(len(arguments)))]
+        return dict(zip(names, arguments)), state
+
+    def step(self, values: Tensors) -> tuple[Tensors, Tensors]:
+        """The outputs and gradients, and then the final values of the inputs and the state."""
+        examples, sources = named(self.examples, "") | self.state, {}
+        for name, (dtype, requires_grad) in self.case["variables"].items():
+            like = examples[name] if name in examples and not self.hooks else values[name]
+            dtype = torch.float64 if self.case["float64"] and dtype.is_floating_point and dtype.itemsize > 1 else dtype
+            device = next(iter(examples.values())).device
+            source = torch.empty_like(like, dtype=dtype, device=device).copy_(values[name]).detach()
+            sources[name] = source.requires_grad_(requires_grad)
+        arguments, state = self.convert(sources)
+        converted = named(arguments, "") | state
+        arguments = mapped(arguments, "", lambda _, t: t.detach().clone().requires_grad_(t.requires_grad))
+        for name, value in state.items():
+            self.state[name].data, self.state[name].grad = value.detach().clone(), None
+        own = named(arguments, "") | {name: self.state[name] for name in state}
+
+        seed(self.case["seed"])
+        outputs, gradients = self.forward_and_backward(arguments, own, values)
+        distinct = {id(own[name]): name for name, g in gradients.items() if converted[name].requires_grad}.values()
+        torch.autograd.backward([converted[name] for name in distinct], [gradients[name] for name in distinct])
+        results = outputs | {"the generator's position": torch.get_rng_state()}
+        for name, source in sources.items():
+            results[f"{name}.grad"] = torch.zeros_like(source) if source.grad is None else source.grad
+        return results, own | {name: self.program.state_dict()[name] for name in state}
+
+    def forward_and_backward(self, arguments: dict[str, Any], own: Tensors, values: Tensors) -> tuple[Tensors, Tensors]:
+        program, publish = self.program, self.hooks.get("convert_outputs", lambda outputs: outputs)
+        if hasattr(program, "forward_backward"):
+            with torch.no_grad():
+                returned, gradients = program.forward_backward(*arguments.values())
+            outputs = outputs_of(publish(returned))
+        elif hasattr(program, "backward"):
+            with torch.no_grad():
+                returned, saved = program.forward(*arguments.values())
+            returned = mapped(returned, "", lambda _, t: t.detach().clone().requires_grad_(t.is_floating_point()))
+            outputs = outputs_of(publish(returned))
+            if not self.send_back(outputs, values):
+                return outputs, {}
+            with torch.no_grad():
+                arriving = [tensor.grad for tensor in outputs_of(returned).values() if tensor.grad is not None]
+                gradients = program.backward(saved, *arriving)
+        else:
+            outputs = outputs_of(publish((program if callable(program) else program.forward)(*arguments.values())))
+            before_backward = {name: output.detach().clone() for name, output in outputs.items()}
+            self.send_back(outputs, values)
+            return before_backward, {name: t.grad for name, t in own.items() if t.is_leaf and t.grad is not None}
+        if not isinstance(gradients, Mapping):
+            gradients = dict(zip(arguments, gradients if isinstance(gradients, list | tuple) else [gradients]))
+        return outputs, named(gradients, "")
+
+    def send_back(self, outputs: Tensors, values: Tensors) -> bool:
+        chosen = {name: t for name, t in outputs.items() if f"{name}.grad" in values and t.requires_grad}
+        arriving = [self.laid_out(values[f"{name}.grad"].to(output, copy=True)) for name, output in chosen.items()]
+        torch.autograd.backward(list(chosen.values()), arriving)
+        return bool(chosen)
+
+    def laid_out(self, gradient: torch.Tensor) -> torch.Tensor:
+        if self.case["layout"] == "expanded":
+            return gradient.flatten()[0].clone().expand(gradient.shape)
+        backwards = list(range(gradient.dim()))[:: -1 if self.case["layout"] == "transposed" else 1]
+        return gradient.permute(backwards).contiguous().permute(backwards)
+
+
+def main(case: dict[str, Any], calls: list[Tensors], folder: Path) -> int:
+    registry = types.SimpleNamespace(reference_for=lambda target: lambda reference: reference)
+    sys.modules["structeq"] = registry  # type: ignore[assignment]
+    torch.set_default_dtype(torch.float64 if case["float64"] else torch.float32)
+    precision = Float64() if case["float64"] else contextlib.nullcontext()  # type: ignore[no-untyped-call]
+    with precision, torch.compiler.set_stance("force_eager"):
+        file = load((folder / case["reference"]).resolve(), case["overrides"])
+        reference = Side(case, file, file)
+        expected, expected_finals = [reference.step(values) for values in calls][-1]
+        production = Side(case, load((folder / case["production"]).resolve(), case["overrides"]), file)
+        actual, finals = [production.step(values) for values in calls][-1]
+        arguments, state = production.convert(expected_finals)
+    expected |= {f"{name} (final value)": value for name, value in (named(arguments, "") | state).items()}
+    actual |= {f"{name} (final value)": value for name, value in finals.items()}
+    differences = 0
+    for name in case["results"]:
+        wanted, given = (results[name].detach().double() for results in (expected, actual))
+        distance = (wanted - given).abs().nan_to_num(torch.inf).where(wanted != given, 0)
+        index = [int(position) for position in torch.unravel_index(distance.argmax(), distance.shape)]
+        if float(distance.max()) > case["smallest gap"]:
+            print(f"{name}{index}: {wanted[*index]:.10g} in the reference, {given[*index]:.10g} in production")
+            differences += 1
+    print(f"{differences} of the {len(case['results'])} results that were reported differ")
+    return int(differences > 0)

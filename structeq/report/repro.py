@@ -1,0 +1,99 @@
+"""A script that shows a counterexample without structeq."""
+
+from __future__ import annotations
+
+import base64
+import math
+import os
+import pprint
+import textwrap
+import zlib
+from pathlib import Path
+
+import torch
+
+from structeq.core.findings import Counterexample
+from structeq.core.step import Signature
+from structeq.errors import OutputError
+from structeq.report import harness
+from structeq.report.files import write_whole
+from structeq.report.result import Result, Sources
+
+_MAX_SPELLED_OUT = 2048  # elements
+
+_HEADER = '''"""Runs two programs on an input on which they differ, and exits with 1 for as long as they do."""
+'''
+_HELPERS = """
+
+def sparse(shape, elements):
+    tensor = torch.zeros(shape, dtype=torch.float64)
+    for index, value in elements.items():
+        tensor[index] = value
+    return tensor
+
+
+def packed(shape, text):
+    import base64, zlib
+
+    return torch.frombuffer(bytearray(zlib.decompress(base64.b64decode(text))), dtype=torch.float64).view(shape)
+
+
+inf = torch.inf
+"""
+
+
+def save(result: Result, path: Path) -> Path:
+    if result.counterexample is None or result.signature is None:
+        raise OutputError(f"there is no counterexample to write to {path}")
+    if result.sources is None:
+        raise OutputError("a repro script loads two Python files, each the program of one process")
+    found = result.shrink() if result.shrink else result.counterexample
+    case = _description(found, result.signature, result.sources, path.resolve().parent)
+    body = Path(harness.__file__).read_text(encoding="utf-8").partition("\n")[2].rstrip()
+    calls = "".join(_call(found, number, result.signature) for number in range(len(found.calls)))
+    data = f"CASE = {pprint.pformat(case, width=110, sort_dicts=False)}\n\nCALLS = [\n{calls}]\n"
+    ending = '\nif __name__ == "__main__":\n    sys.exit(main(CASE, CALLS, Path(__file__).resolve().parent))\n'
+    write_whole(path, f"{_HEADER}{body}\n{_HELPERS}{data}{ending}", result.input_files)
+    return path
+
+
+def _description(found: Counterexample, signature: Signature, sources: Sources, folder: Path) -> dict[str, object]:
+    sizes = [abs(gap.reference - gap.production) for gap in found.gaps]
+    return {
+        "reference": os.path.relpath(sources.reference.resolve(), folder),
+        "production": os.path.relpath(sources.production.resolve(), folder),
+        "overrides": dict(sources.overrides),
+        "eval": signature.evaluation_mode,
+        "float64": not found.is_native,
+        "seed": found.seed,
+        "layout": found.layout,
+        "arguments": list(signature.arguments),
+        "variables": {variable.name: (variable.meta.dtype, variable.requires_grad) for variable in signature.variables},
+        "state": {name: variable.name for name, variable in signature.state.items()},
+        "pairing": signature.pairing,
+        "results": [gap.result for gap in found.gaps],
+        "smallest gap": min([size for size in sizes if math.isfinite(size)], default=1.0) / 2,
+    }
+
+
+def _call(found: Counterexample, number: int, signature: Signature) -> str:
+    lines = []
+    for variable, value in found.calls[number].items():
+        is_a_seed = variable.kind == "cotangent" and signature.loss_only
+        text = f"{variable.name!r}: {_tensor(torch.ones_like(value) if is_a_seed else value)},"
+        lines.append(
+            textwrap.fill(text, 120, initial_indent=" " * 8, subsequent_indent=" " * 12, break_long_words=False)
+        )
+    return "    {\n" + "\n".join(lines) + "\n    },\n"
+
+
+def _tensor(value: torch.Tensor) -> str:
+    value = value.double() if value.is_floating_point() else value
+    shape, flat = list(value.shape), value.reshape(-1)
+    if value.numel() and bool((flat == flat[0]).all()):
+        return f"torch.full({shape}, {flat[0].item()!r}, dtype={value.dtype})"
+    if value.is_floating_point() and int(value.count_nonzero()) <= min(value.numel() // 4, _MAX_SPELLED_OUT):
+        return f"sparse({shape}, { ({tuple(index): value[*index].item() for index in value.nonzero().tolist()}) })"
+    if value.numel() <= _MAX_SPELLED_OUT or not value.is_floating_point():
+        return f"torch.tensor({value.tolist()}, dtype={value.dtype}).view({shape})"
+    return f"packed({shape}, {base64.b64encode(zlib.compress(flat.numpy().tobytes())).decode()!r})"
