@@ -102,7 +102,10 @@ class _Inquiry:
                 if repair is None and goal != self._goals[name]:
                     repair = self._best_repair(self._goals[name])
         if repair is not None:
-            oddity = Oddity(repair.node, self._lines.of_repair(repair), repair.problem)
+            site, problem, inner = self._lines.of_repair(repair), repair.problem, repair.node.site.stack
+            if site.frame in inner[1:] and repair.number is None:
+                problem = f"`{inner[0].function}` is right for other callers, but not with these arguments"
+            oddity = Oddity(repair.node, site, problem)
         return self._describe(name, names, goal, oddity or self._guess(name, names, goal))
 
     def _certain_oddity(self, names: list[str]) -> Oddity | None:

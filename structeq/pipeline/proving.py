@@ -116,5 +116,6 @@ def _forms(first: Attempt) -> Iterator[Attempt]:
         not node.varies and (node.sizes or node.op == "table") and node not in first.matching.partners
         for node in first.production.nodes
     )
-    if has_own_tables and len(case.production.nodes) < 20_000 and (folded := _by_value(case)):
+    is_worth_repeating = len(case.production.nodes) < (2000 if first.proof and first.proof.proved else 20_000)
+    if has_own_tables and is_worth_repeating and (folded := _by_value(case)):
         yield folded

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping
 
+from structeq.core.findings import Status
 from structeq.core.graph import Graph, Node
 from structeq.errors import StructeqError
 from structeq.loading import FilePair
@@ -32,13 +33,12 @@ def try_smaller_sizes(pair: FilePair, result: Result, compare: Callable[[FilePai
     result.hints.append(f"the cause was found at smaller sizes, where there is a counterexample:\n {flags}")
     suspected = [name for entry in result.divergences for name in entry.outputs]
     result.divergences = smaller.divergences
-    for entry in result.divergences if result.picture else ():
-        assert result.picture is not None
-        entry.nodes = (
-            _namesake(entry.nodes[0], result.picture.reference),
-            _namesake(entry.nodes[1], result.picture.production),
-        )
-        entry.repeats = len({n.site.module for n in _namesakes(entry.nodes[1], result.picture.production)}) or 1
+    if picture := result.picture:
+        status = picture.status()
+        for entry in result.divergences:
+            theirs, own = entry.nodes
+            entry.nodes = _namesake(theirs, picture.reference, status), _namesake(own, picture.production, status)
+            entry.repeats = len({node.site.module for node in _namesakes(own, picture.production)}) or 1
     if suspected and len(result.divergences) == 1:
         result.divergences[0].outputs = suspected
 
@@ -52,8 +52,9 @@ def _namesakes(node: Node | None, graph: Graph) -> list[Node]:
     return [other for other in graph.nodes if node is not None and place(other) == place(node)]
 
 
-def _namesake(node: Node | None, graph: Graph) -> Node | None:
-    return next(iter(_namesakes(node, graph)), None)
+def _namesake(node: Node | None, graph: Graph, status: dict[Node, Status]) -> Node | None:
+    namesakes = _namesakes(node, graph)
+    return next((other for other in namesakes if status.get(other) == "open"), namesakes[0] if namesakes else None)
 
 
 def smaller_sizes(sizes: Mapping[str, int]) -> dict[str, int]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import networkx as nx
 
 from structeq.core.findings import Status
-from structeq.core.graph import GENERATOR, Graph, Meta, Node, Variable
+from structeq.core.graph import GENERATOR, Graph, Meta, Node, Position, Variable
 from structeq.report.terminal import listed
 
 _MAX_SHOWN = 9  # nodes near each divergence
@@ -91,7 +91,7 @@ def _visible_sources(graph: Graph, status: dict[Node, Status], blamed: Sequence[
     sources: dict[Node, tuple[Node, ...]] = {}
     for node in graph.nodes:
         computes = node in status if status else bool(node.inputs) and not getattr(node.op, "is_view", False)
-        computes &= node.op is not operator.getitem
+        computes &= node.op is not operator.getitem and not isinstance(node.op, Position)
         is_visible = isinstance(node.op, Variable) or node in blamed or computes
         sources[node] = (node,) if is_visible else tuple(dict.fromkeys(s for p in node.inputs for s in sources[p]))[:8]
     return sources
