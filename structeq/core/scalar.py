@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from structeq.core import private
+from structeq.core.graph import op_names
 
 
 class Scalar:
@@ -115,23 +116,6 @@ def _math_function(name: str) -> Callable[..., Any]:
     return function
 
 
-MATH_FUNCTIONS = {
-    name: _math_function(name)
-    for name in (
-        "sqrt",
-        "exp",
-        "log",
-        "log2",
-        "log10",
-        "tanh",
-        "sin",
-        "cos",
-        "fabs",
-        "floor",
-        "ceil",
-        "isfinite",
-        "isnan",
-        "isinf",
-    )
-}
+_MATH_NAMES = op_names("sqrt exp log log2 log10 tanh sin cos fabs floor ceil isfinite isnan isinf")
+MATH_FUNCTIONS = {name: _math_function(name) for name in sorted(_MATH_NAMES)}
 """Stand-ins for those of `math`, which take a `Scalar` too."""

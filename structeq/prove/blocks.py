@@ -116,7 +116,7 @@ def _serial_of(ref: Ref) -> tuple[int, tuple[int, ...]]:
 
 
 class Blocks:
-    """Makes blocks, one for each formula. `decide` gives the truth of a condition on indices alone, if it has one."""
+    """Makes blocks, one for each formula. `decide` gives the truth of a condition on integers alone, if it has one."""
 
     def __init__(self, decide: Callable[[Block], bool | None]) -> None:
         self._decide = decide
@@ -147,7 +147,8 @@ class Blocks:
         places = {var: place for place, var in enumerate((*free, *inner))}
         edges = tuple([(block, tuple([places[var] for var in args])) for block, args in operands])
         block = self._intern(op, attr, tuple([sizes[var] for var in free]), tuple([sizes[var] for var in inner]), edges)
-        if op in _LOGICAL and not block.varies and not block.doubtful:
+        is_decidable = not block.varies or (op == "any" and not block.continuous)  # as in: some key is not padding
+        if op in _LOGICAL and is_decidable and not block.doubtful:
             if block not in self._decided:
                 self._decided[block] = self._decide(block)
             if (truth := self._decided[block]) is not None:
@@ -320,7 +321,7 @@ def _describe(block: Block) -> None:
     if op == "const":
         block.extreme = abs(block.range.low) >= 1e30
     else:
-        block.extreme = block.kind == REAL and block.attr != "exp" and any(operand.extreme for operand in values)
+        block.extreme = block.kind != BOOLEAN and block.attr != "exp" and any(operand.extreme for operand in values)
     if op == "leaf":
         block.flat = block.kind != REAL
     elif op in ("add", "mul", "sum", "pow", "require") or (op == "fn" and block.attr in _SMOOTH):

@@ -59,7 +59,7 @@ class Translation:
         self._fixed: dict[Block, Poly] = {}
 
     def decide(self, condition: Block) -> bool | None:
-        """The truth of a condition on indices alone, if it is the same for all of them."""
+        """The truth of a condition on integers alone, if it is the same for all of them."""
         outer, self.algebra.budget = self.algebra.budget, _DECISION_BUDGET
         try:
             self.translate([condition], (), self._fixed)
