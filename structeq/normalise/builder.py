@@ -213,6 +213,7 @@ class Builder:
 
     def use_as_index(self, indices: Value, low: int, high: int, ignored: int | None = None) -> None:
         is_known = indices.number is not None and low <= indices.number < high
+        is_known |= indices.node.op == "row" and low <= 0 and indices.node.inner[0] <= high
         if indices.numel and not is_known and self.origin is not None:
             self.index_uses.append(IndexUse(indices.region, low, high, ignored, self.origin))
 

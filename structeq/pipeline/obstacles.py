@@ -61,7 +61,8 @@ def obstacles_of(attempt: Attempt, is_located: bool) -> list[Obstacle]:
         reason = "the programs seem to compute different values, and are too large to run"
         found.append(Obstacle(reason, outputs=[name for entry in unequal for name in entry.results]))
     others = [entry for entry in attempt.proof.open if entry not in unequal or not is_located]
-    return found or [_obstacle(entry) for entry in others[:_MAX_LISTED]]
+    distinct = {(o.reason, o.where): o for o in map(_obstacle, sorted(others, key=lambda e: not e.results)[:20][::-1])}
+    return found or sorted(distinct.values(), key=lambda obstacle: -len(obstacle.outputs))[:_MAX_LISTED]
 
 
 def _obstacle(entry: Open) -> Obstacle:

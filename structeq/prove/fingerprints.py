@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import zlib
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ Array = npt.NDArray[np.float64]
 SAMPLES = 2
 _REPRESENTATIVES = 3
 _INDEXED_REPRESENTATIVES = 8  # for a size that data indexes into, so that tokens seldom coincide
+_MAX_REPRESENTATIVES = 64
 _CANCELLED = 1e-12
 _MASKING = -1e4  # a constant this low would drown out whatever stands beside it
 _LOWEST = -37.3
@@ -44,7 +45,7 @@ _FUNCTIONS: dict[object, Callable[..., Any]] = {
 }
 
 
-def input_scales(nodes: Sequence[Nest]) -> dict[Variable, float]:
+def _input_scales(nodes: Sequence[Nest]) -> dict[Variable, float]:
     """An input that a long sum multiplies is made small, or every softmax and tanh after it would saturate."""
 
     def sources(node: Nest, depth: int = 0) -> list[Variable]:
@@ -68,6 +69,30 @@ def input_scales(nodes: Sequence[Nest]) -> dict[Variable, float]:
             for variable in (variable for group in groups for variable in group):
                 scales.setdefault(variable, (0.4 / math.prod(node.inner)) ** (1 / len(groups)))
     return scales
+
+
+def _index_targets(blocks: Sequence[Block]) -> tuple[set[int], list[int]]:
+    """The sizes that data indexes into, and the first few positions of each piece of them."""
+    sizes, targets = set[int](), set[int]()
+    for operand in (o for block in blocks if block.op == "eq" and block.varies for o, _ in block.operands):
+        if operand.op == "affine":
+            sizes.add(operand.sizes[-1])
+            count = operand.sizes[-1] if operand.sizes[-1] <= _INDEXED_REPRESENTATIVES else _INDEXED_REPRESENTATIVES - 1
+            targets.update(operand.attr[0] + step * operand.attr[1][-1] for step in range(count))
+        elif operand.op == "const" and operand.kind != REAL and operand.range.low >= 0:
+            targets.add(int(operand.range.low))
+    return sizes, sorted(targets)
+
+
+def _routed_counts(blocks: Sequence[Block]) -> dict[int, int]:
+    """Enough tokens that a router sends some to every expert. One that got none would look like no term at all."""
+    counts = {}
+    for block in blocks:
+        if block.op == "row" and block.attr[0][0] in ("topk", "argmax") and block.sizes:
+            experts, chosen = len(block.attr[1]), block.attr[0][1] if block.attr[0][0] == "topk" else 1
+            if experts > 2:
+                counts[max(block.sizes)] = min(max(6 * experts // chosen, _INDEXED_REPRESENTATIVES), _MAX_REPRESENTATIVES)
+    return counts
 
 
 def _seed(*parts: object) -> int:
@@ -107,11 +132,12 @@ def aligned(array: Array, args: tuple[int, ...], rank: int) -> Array:
 
 
 class Fingerprints:
-    def __init__(
-        self, scales: Mapping[Variable, float], domains: Domains, indexed: Container[int], targets: Iterable[int]
-    ) -> None:
-        """`indexed` are the sizes that data indexes into, and `targets` the positions that such an index may name."""
-        self._scales, self._domains, self._indexed, self._targets = scales, domains, indexed, sorted(targets)
+    def __init__(self, nodes: Sequence[Nest], blocks: Sequence[Block], domains: Domains) -> None:
+        self._scales, self._domains = _input_scales(nodes), domains
+        indexed, self._targets = _index_targets(blocks)
+        routed = _routed_counts(blocks)
+        self._counts = dict.fromkeys(indexed, _INDEXED_REPRESENTATIVES) | routed
+        self._routed = routed.keys() - indexed
         self._arrays: dict[Block, Array] = {}
         self._weights: dict[tuple[int, ...], Array] = {}
         self.cancelled: set[Block] = set()  # sums whose terms cancel
@@ -146,7 +172,7 @@ class Fingerprints:
         return values
 
     def _positions(self, size: int) -> npt.NDArray[np.int64]:
-        count = min(size, _INDEXED_REPRESENTATIVES if size in self._indexed else _REPRESENTATIVES)
+        count = min(size, self._counts.get(size, _REPRESENTATIVES))
         return np.array([*range(count - 1), size - 1])
 
     def _addresses(self, offset: int, sizes: Sequence[int], strides: Sequence[int]) -> npt.NDArray[np.int64]:
@@ -160,7 +186,10 @@ class Fingerprints:
             total = np.ones(())
             for size in sizes:
                 count = len(self._positions(size))
-                total = total[..., None] * np.array([1] * (count - 1) + [size - count + 1])
+                weights = np.array([1.0] * (count - 1) + [size - count + 1])
+                if size in self._routed and size > count:  # or the numbers of tokens that experts get would coincide
+                    weights = 1 + _uniform(size, np.arange(count))[0]
+                total = total[..., None] * (weights * (size / weights.sum()))
             self._weights[sizes] = total
         return self._weights[sizes]
 
@@ -271,7 +300,10 @@ class Fingerprints:
         )
 
     def _row(self, block: Block, arrays: list[Array]) -> Array:
-        """Rank the representatives that stand for themselves alone."""
+        """Rank the representatives that stand for themselves alone.
+
+        The scores are scrambled first: one representative dominates a long sum, so all rows would rank alike.
+        """
         rank = len(block.sizes)
         position, *parts = zip(arrays, block.operands)
         places, scores, start = [], [], 0
@@ -284,7 +316,8 @@ class Fingerprints:
             is_single = self._weights_of(where_block.sizes).reshape(-1) == 1
             scores.append(np.broadcast_to(value, shape + where.shape[1:]).reshape(*shape, -1)[..., is_single])
             places.append(where[0].reshape(-1)[is_single])
-        order = np.argsort(-np.concatenate(scores, -1).astype(np.float32), -1, kind="stable")
+        scrambled = np.sin(1e7 * np.arcsinh(np.concatenate(scores, -1)))
+        order = np.argsort(scrambled.round(4), -1, kind="stable")
         wanted = (
             np.broadcast_to(aligned(position[0], position[1][1], rank), order.shape[:-1]).astype(int) % order.shape[-1]
         )

@@ -22,7 +22,7 @@ from structeq.prove.algebra.ring import ONE, number
 from structeq.prove.axes import Axes
 from structeq.prove.blocks import INTEGER, Block, Blocks, Ref, blocks_under
 from structeq.prove.domains import Domains, intersection
-from structeq.prove.fingerprints import Fingerprints, aligned, input_scales
+from structeq.prove.fingerprints import Fingerprints, aligned
 from structeq.prove.infinities import Extended
 from structeq.prove.lemmas import Lemmas, agree
 from structeq.prove.lowering import Lowering, TooManyBlocks
@@ -103,8 +103,7 @@ class _Prover:
             expected += [values[0].finite[0] for piece in matched for values in piece]
         given, needed = (self._conditions(lowering, graph) for graph in (self._reference, self._production))
 
-        lowered = blocks_under([*expected, *actual])
-        fingerprints = Fingerprints(input_scales(self._nodes), self._domains, *_index_targets(lowered))
+        fingerprints = Fingerprints(self._nodes, blocks_under([*expected, *actual]), self._domains)
         lemmas = Lemmas(self._translation, fingerprints)
         sweep = Sweep(self._blocks, fingerprints, lemmas)
         sweep.add_reference(expected, [condition[0] for condition, _, _ in given])
@@ -282,21 +281,6 @@ def read_numbers(nodes: Sequence[Nest]) -> Numbers:
     ]
     is_double = any(node.dtype == torch.float64 and node.varies for node in nodes)
     return Numbers(literals, [int(base) for base in bases if 1 < base < 2**53 and base == int(base)], is_double)
-
-
-def _index_targets(blocks: Sequence[Block]) -> tuple[set[int], set[int]]:
-    """The sizes that data indexes into, and the first few positions of each piece of them."""
-    sizes, targets = set[int](), set[int]()
-    for block in blocks:
-        if block.op == "eq" and block.varies:
-            for operand, _ in block.operands:
-                if operand.op == "affine":
-                    sizes.add(operand.sizes[-1])
-                    count = operand.sizes[-1] if operand.sizes[-1] <= 8 else 7
-                    targets.update(operand.attr[0] + step * operand.attr[1][-1] for step in range(count))
-                elif operand.op == "const" and operand.kind != 0 and operand.range.low >= 0:
-                    targets.add(int(operand.range.low))
-    return sizes, targets
 
 
 class _Sources:
