@@ -267,3 +267,17 @@ def test_a_librarys_registrations_last_for_the_process(write, namespace, monkeyp
     production = write("pair/prod.py", f"from {namespace} import double\ndef forward(x):\n    return double(x)")
     assert structeq.compare_files(reference, production).verdict == "equivalent"
     assert compare(lambda x: x * 2, sys.modules.pop(namespace).double).verdict == "equivalent"
+
+
+def test_an_op_that_fills_an_empty_buffer_matches_itself():
+    @torch.library.custom_op("structeq_tests::fill_doubled", mutates_args=["out"])
+    def fill_doubled(x: torch.Tensor, out: torch.Tensor) -> None:
+        out.copy_(x * 2)
+
+    def program(x):
+        out = torch.empty_like(x)
+        fill_doubled(x, out)
+        return out + 1
+
+    report = structeq.compare(program, program, [torch.randn(3)])
+    assert report.level == "structural" and "fills any empty buffer" in str(report)

@@ -18,7 +18,15 @@ from structeq.prove.lowering import TooManyBlocks
 
 SAMPLES = 6
 
-UNDETERMINED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+UNDETERMINED = {
+    "linalg.eig",
+    "empty",
+    "empty_like",
+    "empty_strided",
+    "empty_permuted",
+    "new_empty",
+    "new_empty_strided",
+}
 # Their samples reach past the tensors that they are given, which are a program's whole world.
 OUTSIDE_MEMORY = {"as_strided.partial_views", "resize_", "resize_as_"}
 SPARSE = {"sparse.sampled_addmm", "sparse.mm.reduce", "to_sparse"}

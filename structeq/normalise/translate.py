@@ -153,6 +153,11 @@ class _Translator:
         op = node.op.op if is_opaque else node.op
         is_elementwise = not is_opaque and torch.Tag.pointwise in op.tags and isinstance(node.meta, Meta)
         operands = _values_in((args, kwargs))
+        if is_opaque and node.op.written:  # it is taken to fill the buffers that it is given, and not to read them
+            unwritten = Call(Position("unwritten", None), ("buffer",), ())
+            operands = [
+                self._builder.call(unwritten, [], v.shape, v.dtype) if v.node.op == "blank" else v for v in operands
+            ]
         positions = iter(range(len(operands)))
 
         def template(value: Any) -> Any:

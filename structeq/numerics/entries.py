@@ -107,7 +107,7 @@ def _narrowness(node: Nest, stretches: Stretches) -> Imprecision | None:
     if is_partial_sum:
         site = initialiser_of(origin) or site
     widest = max(stretch, key=lambda n: (n.dtype.itemsize, bool(site_of(n))))
-    rounds_once = is_partial_sum and any(_is_as_coarse(n, node) for n in equals)
+    rounds_once = is_partial_sum and any(_is_as_coarse(n, node) for n in stretch)
     instead = "rounds once, at the end" if rounds_once else f"keeps {_name(widest.dtype)}"
     severity = 100 * torch.finfo(node.dtype).eps * (3 if is_partial_sum else 1)
     if node.dtype == torch.float16 and not rounds_once:

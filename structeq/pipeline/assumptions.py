@@ -21,8 +21,9 @@ def assumptions_of(capture: Capture, attempts: list[Attempt]) -> list[str]:
         f"{entry.name} computes what its reference at {entry.frame} does"
         for entry in dict.fromkeys([*reference.references, *production.references])
     ]
-    opaque = dict.fromkeys(node.name for node in nodes if isinstance(node.op, Opaque))
+    opaque = {node.name: node.op for node in nodes if isinstance(node.op, Opaque)}
     found += [f"{name} is pure: equal arguments give equal results" for name in opaque]
+    found += [f"{name} fills any empty buffer that it is given" for name, op in opaque.items() if op.written]
     readers = dict.fromkeys(node.name for node in nodes if node.name in ("copysign", "atan2", "signbit"))
     found += [f"{name} is not given a zero whose sign matters" for name in readers]
     found += _conversions(production.graph.nodes)

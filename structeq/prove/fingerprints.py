@@ -91,7 +91,9 @@ def _routed_counts(blocks: Sequence[Block]) -> dict[int, int]:
         if block.op == "row" and block.attr[0][0] in ("topk", "argmax") and block.sizes:
             experts, chosen = len(block.attr[1]), block.attr[0][1] if block.attr[0][0] == "topk" else 1
             if experts > 2:
-                counts[max(block.sizes)] = min(max(6 * experts // chosen, _INDEXED_REPRESENTATIVES), _MAX_REPRESENTATIVES)
+                counts[max(block.sizes)] = min(
+                    max(6 * experts // chosen, _INDEXED_REPRESENTATIVES), _MAX_REPRESENTATIVES
+                )
     return counts
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 from collections.abc import Iterator
@@ -30,6 +31,8 @@ def bypasses_closed(recorder: Recorder) -> Iterator[None]:
         stack.enter_context(patched(torch, tensor=_tensor_from_numbers(recorder, torch.tensor)))
         stack.enter_context(patched(math, **MATH_FUNCTIONS))
         stack.enter_context(patched(torch.nn.init, _no_grad_trunc_normal_=_truncated_normal()))
+        stack.enter_context(patched(torch.nn.modules.batchnorm, float=torch.Tensor.item))
+        stack.enter_context(patched(torch.nn.functional, batch_norm=_cumulative_batch_norm()))
         yield
 
 
@@ -107,6 +110,24 @@ def _tensor_from_numbers(recorder: Recorder, original: Any) -> Any:
         return made.requires_grad_(requires_grad)
 
     return tensor
+
+
+def _cumulative_batch_norm() -> Any:
+    """With `momentum=None`, a module's momentum is one over its count of batches, which is a variable."""
+    original = torch.nn.functional.batch_norm
+
+    @functools.wraps(original)
+    def batch_norm(*args: Any, **kwargs: Any) -> Any:
+        if len(args) != 8 or not isinstance(args[6], Scalar):
+            return original(*args, **kwargs)
+        x, mean, variance, weight, bias, training, momentum, eps = args
+        batch_mean, batch_variance = torch.zeros_like(mean), torch.zeros_like(variance)
+        result = original(x, batch_mean, batch_variance, weight, bias, training, 1.0, eps)
+        mean.add_((batch_mean - mean) * momentum)
+        variance.add_((batch_variance - variance) * momentum)
+        return result
+
+    return batch_norm
 
 
 def _truncated_normal() -> Any:

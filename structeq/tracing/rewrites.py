@@ -24,6 +24,10 @@ def rewrite_for(op: private.Op) -> Callable[..., Any] | None:
         return lambda x, *window: x.as_strided(*window).clone(memory_format=torch.contiguous_format)
     if op is aten.as_strided_scatter.default:
         return _as_strided_scatter
+    if op is aten.rrelu_with_noise.default:
+        return _rrelu
+    if op is aten.rrelu_with_noise_backward.default:
+        return _rrelu_backward
     if op is aten.equal.default:
         return lambda left, right: left.shape == right.shape and bool((left == right).all())
     if op is aten.allclose.default:
@@ -41,6 +45,18 @@ def _as_strided_scatter(x: Any, source: Any, shape: Any, strides: Any, offset: i
     storage = x.as_strided([max(Meta.of(x).span, window.span)], [1], 0).clone()
     storage.as_strided(*window[:3]).copy_(source)
     return storage.as_strided(*Meta.of(x)[:3])
+
+
+def _rrelu(x: Any, noise: Any, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, *rest: Any) -> Any:
+    if not training:
+        return aten.leaky_relu(x, (lower + upper) / 2)
+    result, slopes = aten.rrelu_with_noise_functional(x, torch.zeros_like(noise), lower, upper, True, *rest)
+    noise.copy_(slopes)
+    return result
+
+
+def _rrelu_backward(grad: Any, x: Any, noise: Any, lower: float, upper: float, training: bool, is_result: bool) -> Any:
+    return grad * noise if training else aten.leaky_relu_backward(grad, x, (lower + upper) / 2, is_result)
 
 
 def _batch_norm(

@@ -45,11 +45,12 @@ class Comparisons(Functions):
         if self.has_integer_atoms(varying):
             units = self._integer_units(varying)
         else:
-            units = self.units("subject", varying, keep_sign=False)
-            if () not in units[0].scale:  # the scale is irrational, so the constant term stays in the subject
-                constants, coefficient = next(iter(units[0].scale.items()))
-                rest = self.divided(poly, constants)
-                return self._compare(rest, relation) if relation == "eq" or coefficient else {}
+            leaders = {m: c for m, c in varying.items() if not all(self.heads[f[0]].is_constant for f in m)}
+            units = self.units("subject", varying, keep_sign=False, leaders=leaders)
+            if rational := [unit for unit in units if () in unit.scale]:
+                units = rational
+            else:  # the irrational factor is positive
+                return self._compare(self.divided(poly, next(iter(units[0].scale))), relation)
         unit, scale = units[0], as_number(units[0].scale)
         assert scale is not None
         twin = next((other for other in units[1:] if other.head is unit.head and other.scale == {(): -scale}), None)

@@ -143,10 +143,10 @@ class Functions(Ring):
         leaders = ((m, coefficient) for m, coefficient in poly.items() if shape(m) == least)
         return list(dict.fromkeys((tuple(f for f in m if self.heads[f[0]].is_constant), c) for m, c in leaders))
 
-    def units(self, kind: str, poly: Poly, keep_sign: bool) -> list[Unit]:
-        """Each way of making a leading coefficient 1, with the canonical one first."""
+    def units(self, kind: str, poly: Poly, keep_sign: bool, leaders: Poly | None = None) -> list[Unit]:
+        """Each way of making a leading coefficient 1, with the canonical one first. `leaders` limits the choice."""
         found = []
-        for constants, coefficient in self.leading(poly):
+        for constants, coefficient in self.leading(leaders or poly):
             coefficient = -coefficient if keep_sign and coefficient < 0 else coefficient
             body = scaled(self.divided(poly, constants) if constants else poly, 1 / Fraction(coefficient))
             found.append(Unit({constants: coefficient}, *self.close(kind, None, [body])))

@@ -1,0 +1,24 @@
+"""Every small pair of `benchmarks/cases` gets its known answer."""
+
+import tomllib
+
+import pytest
+
+from benchmarks.pairs import pairs_in
+from benchmarks.verdicts import compare, is_unsound, marks
+
+GROUPS = ("structural", "algebraic", "fused", "traps", "reported", "steps", "extra", "control", "libraries")
+PAIRS = [pair for pair in pairs_in(*GROUPS) if not pair.enlargement]
+AT_FULL_SIZE = [pair for pair in pairs_in("algebraic", "control") if pair.kind == "large"]
+
+
+@pytest.mark.parametrize("pair", PAIRS + AT_FULL_SIZE, ids=lambda pair: pair.name)
+def test_case(pair):
+    report = compare(pair)
+    assert not is_unsound(pair, report), report["text"]
+    if pair.kind != "fault" and "unknown_because" in tomllib.loads((pair.case / "case.toml").read_text()):
+        assert report["verdict"] == "unknown" and report["obstacles"]
+    else:
+        # Which line is blamed, and whether a correct program gets a numerics entry, are shares: see the benchmark.
+        missed = [mark for mark, holds in marks(pair, report).items() if not holds and mark not in ("located", "quiet")]
+        assert not missed, report["text"]
