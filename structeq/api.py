@@ -13,6 +13,7 @@ from structeq.core.program import Bounds, Hooks
 from structeq.core.references import reference_for
 from structeq.loading import FilePair, ObjectPair
 from structeq.loading.objects import checked_hooks
+from structeq.loading.sharded import checked_mesh
 from structeq.pipeline import capture_one, compare_pair
 from structeq.report import Report
 from structeq.tracing import to_graph_module
@@ -33,6 +34,8 @@ def compare(
     convert_state_dict: Callable[[dict[str, torch.Tensor]], Mapping[str, torch.Tensor]] | None = None,
     convert_outputs: Callable[[Any], Any] | None = None,
     donated: Sequence[str] = (),
+    mesh: Mapping[str, int] | None = None,
+    placements: Mapping[str, Sequence[Any]] | None = None,
     level: Level = "algebraic",
     forward_only: bool = False,
     eval: bool = False,
@@ -47,7 +50,8 @@ def compare(
     a production file and the command's flags do.
     """
     hooks = checked_hooks(convert_inputs, convert_state_dict, convert_outputs, donated)
-    pair = ObjectPair(reference, production, inputs, hooks, ranges)
+    grid = None if mesh is None and placements is None else checked_mesh(mesh, placements or {})
+    pair = ObjectPair(reference, production, inputs, hooks, ranges, grid)
     return Report(compare_pair(pair, Options(level, forward_only, eval, ignore_kinks, strict_numerics, timeout)))
 
 

@@ -1,5 +1,7 @@
 """The errors that structeq raises."""
 
+from typing import Any
+
 
 class StructeqError(Exception):
     """Base class. The message gives the cause, then the user's line and the fix where they are known."""
@@ -27,6 +29,14 @@ class ProgramError(StructeqError):
 
 class CaptureError(StructeqError):
     """The program does something that a graph cannot represent."""
+
+
+class Fault(CaptureError):
+    """The program is wrong on any input: it would hang, race, or touch memory that is not its own."""
+
+    def __init__(self, cause: str, site: Any) -> None:
+        super().__init__(cause, where=site.frame.excerpt() if site.frame else None)
+        self.site = site
 
 
 class OutputError(StructeqError):

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import math
 import operator
 import warnings
@@ -26,6 +27,7 @@ from structeq.blame.trials import Budget, Goal, OutOfTrials, Trials
 from structeq.core.findings import Case, Counterexample, Divergence, Status
 from structeq.core.formulas import formula
 from structeq.core.graph import GENERATOR, History, Meta, Node, Variable, ancestors
+from structeq.core.mesh import name_ranks
 from structeq.core.precision import default_float64
 from structeq.core.source import Frame
 
@@ -103,7 +105,7 @@ class _Inquiry:
                     repair = self._best_repair(self._goals[name])
         if repair is not None:
             site, problem, inner = self._lines.of_repair(repair), repair.problem, repair.node.site.stack
-            if site.frame in inner[1:] and repair.number is None:
+            if site.frame in inner[1:] and repair.number is None and "reduce" not in problem:
                 problem = f"`{inner[0].function}` is right for other callers, but not with these arguments"
             oddity = Oddity(repair.node, site, problem)
         return self._describe(name, names, goal, oddity or self._guess(name, names, goal))
@@ -131,7 +133,7 @@ class _Inquiry:
     def _best_repair(self, goal: Goal) -> Repair | None:
         """The first that makes every result right, or else the one that mends the most and breaks none."""
         suspects = self._suspects(goal.actual)[:_MAX_SUSPECTS]
-        history = History([node for node in self._made if node in self._values], self._history.writes)
+        history = dataclasses.replace(self._history, nodes=[node for node in self._made if node in self._values])
         best, most = None, -1
         with contextlib.suppress(OutOfTrials):
             goals = {name: goal for name, goal in self._goals.items() if name != GENERATOR}
@@ -195,11 +197,19 @@ class _Inquiry:
             list(dict.fromkeys([name, *(self._reached(node.site.frame, names) if node else names)])),
             counterpart.site if counterpart.site.stack else None,
             cause.site if cause.site.stack else None,
-            cause.problem,
+            cause.problem + self._on_which_ranks(node),
             (formula(counterpart), formula(shown)),
             len({n.site.module for n in instances}) or 1,
             (counterpart, node),
         )
+
+    def _on_which_ranks(self, node: Node | None) -> str:
+        same = [
+            n for n in self._case.production.nodes if node and n.site.stack == node.site.stack and n.name == node.name
+        ]
+        ranks = {n.site.rank for n in same if n.site.rank is not None and n not in self._right}
+        mesh = self._history.mesh
+        return f" (on {name_ranks(ranks)} only)" if mesh and 0 < len(ranks) < mesh.size and self._samples else ""
 
     def _reached(self, frame: Frame | None, names: list[str], only_derived: bool = False) -> list[str]:
         tainted: set[Node] = set()

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from structeq.blame.trials import Change, Read, compute, recompute
+from structeq.blame.trials import Change, Read, checks_its_arguments, compute, recompute
 from structeq.core import private
 from structeq.core.graph import Node
 
@@ -60,7 +60,8 @@ def named_arguments(node: Node) -> dict[str, Any]:
 def alternatives(name: str, value: Any, node: Node) -> list[Any]:
     """Other values for an argument that is not a real number."""
     rank = len(getattr(node.inputs[0].meta, "shape", ())) if node.inputs else 0
-    if name in _UNEDITED or is_real_number(node, name, value):
+    is_a_setting = name in _CHOICES or name in ("dim", "ignore_index", "padding_idx", "is_causal", "correction")
+    if name in _UNEDITED or is_real_number(node, name, value) or not (is_a_setting or checks_its_arguments(node)):
         return []
     if name in _CHOICES:
         return [choice for choice in _CHOICES[name] if choice != value]

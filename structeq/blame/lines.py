@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from structeq.blame.repairs import Repair
 from structeq.core.graph import Node, Variable, ancestors
@@ -28,10 +28,11 @@ class Lines:
     def _makes_nodes(self, statement: Statement) -> bool:
         return any(map(statement.covers, self._frames))
 
-    def of_node(self, node: Node) -> Site:
+    def of_node(self, node: Node, repaired: Container[Node] | None = None) -> Site:
         """A helper that gives right values for another caller is not at fault: its arguments are."""
         stack = node.site.stack[node.site.stack.index(node.site.frame) :] if node.site.frame else ()
-        vouched = {n.site.stack for n in self._right if n.varies and n.name == node.name and not n.site.derived}
+        right = self._right if repaired is None else (n for n in self._nodes if n in self._right or n not in repaired)
+        vouched = {n.site.stack for n in right if n.varies and n.name == node.name and not n.site.derived}
         while len(stack) > 1 and any(_is_another_call(other, node.site.stack, stack) for other in vouched):
             stack = stack[1:]
         return node.site if stack == node.site.stack else node.site._replace(stack=stack, expression=None)
@@ -46,7 +47,8 @@ class Lines:
         return _at(source.frame, site) if source else site
 
     def of_repair(self, repair: Repair) -> Site:
-        site = self.of_node(repair.node)
+        is_whole_line = len({node.site.stack for node in repair.changes}) == 1
+        site = self.of_node(repair.node, repair.changes if is_whole_line else None)
         written = (n for n in self._right if n.site.stack and not n.site.derived and n.site.frame != site.frame)
         is_right_elsewhere = any(repair.number in (*node.args, *node.kwargs.values()) for node in written)
         if repair.number is not None and not is_right_elsewhere and (source := self._of_number(repair.number, site)):

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 import torch
 
-from structeq.blame import edits
+from structeq.blame import edits, reductions
 from structeq.blame.symptoms import times_too_large
-from structeq.blame.trials import Change, Changes, Read, Trials
+from structeq.blame.trials import Change, Changes, Read, Trials, checks_its_arguments
 from structeq.core import private
 from structeq.core.formulas import formula, name_of
 from structeq.core.graph import History, Meta, Node, Variable, op_names
@@ -53,7 +53,7 @@ class Repair:
 class Repairs:
     def __init__(self, trials: Trials, suspects: Sequence[Node], cleared: Sequence[Node], history: History) -> None:
         """`history` holds every node of production's that has a value, whether or not a result needs it."""
-        self._trials, self._suspects, self._writes = trials, {*suspects, *cleared}, history.writes
+        self._trials, self._suspects, self._history = trials, {*suspects, *cleared}, history
         self._users: dict[Node, list[Node]] = collections.defaultdict(list)
         self._by_place: dict[Hashable, Group] = collections.defaultdict(list)
         self._by_stack: dict[Hashable, list[Node]] = collections.defaultdict(list)
@@ -84,7 +84,15 @@ class Repairs:
 
     def __iter__(self) -> Iterator[Repair]:
         """The more specific kinds of edit come first, but a cleared line only after a few more kinds on the others."""
-        kinds = [self._arguments, self._swaps, self._numbers, self._exchanges, self._layouts, self._surplus]
+        kinds = [
+            self._collectives,
+            self._arguments,
+            self._swaps,
+            self._numbers,
+            self._exchanges,
+            self._layouts,
+            self._surplus,
+        ]
         kinds += [self._operands, self._scales, self._omissions, self._functions, self._scale]
         order = sorted(itertools.product(range(len(kinds)), (0, 1)), key=lambda pair: pair[0] + _HEAD_START * pair[1])
         yield from self._overwrites()
@@ -104,7 +112,7 @@ class Repairs:
         return next((node for node in group if node in self._suspects), group[0])
 
     def _overwrites(self) -> Iterator[Repair]:
-        for site, before, after in self._writes:
+        for site, before, after in self._history.writes:
             if not site.frame or after not in self._suspects or before.meta.shape != after.meta.shape:
                 continue
             backward = (node for node in self._users[after] if node.site.phase == "backward" and node.site.frame)
@@ -129,6 +137,13 @@ class Repairs:
             if a.serial < b.serial and a.meta.shape == b.meta.shape:
                 changes = {a: edits.as_recomputed(b), b: edits.as_recomputed(a)}
                 yield from self._tried(changes, a, "two results of this line are taken in the wrong order")
+
+    def _collectives(self, group: Group) -> Iterator[Repair]:
+        options = reductions.other_reductions(group, self._history)
+        if self._has_a_name(group[0]) or any(_only_moves(user) for user in self._users[group[0]]):
+            options = itertools.chain(options, reductions.missing_reductions(group, self._history))
+        for changes, problem in options:
+            yield from self._tried(changes, self._first(group), problem) if changes else ()
 
     def _arguments(self, group: Group) -> Iterator[Repair]:
         node = group[0]
@@ -169,7 +184,8 @@ class Repairs:
         is_symmetric = node.name == "mul" or (node.name == "add" and not node.kwargs)
         for (first, a), (second, b) in itertools.combinations(_tensors(node).items(), 2) if not is_symmetric else ():
             problem = f"`{_called(a)}` and `{_called(b)}` are swapped"
-            yield from self._edited(group, edits.swapped(first, second), problem)
+            if a.meta.dtype == b.meta.dtype and (a.meta.shape == b.meta.shape or checks_its_arguments(node)):
+                yield from self._edited(group, edits.swapped(first, second), problem)
         line = [n for n in self._by_stack[node.site.stack] if not n.site.derived]
         outer = (o for n in line if n.serial > node.serial for o in n.inputs if o.site.frame != node.site.frame)
         for a, b in itertools.product(node.inputs, list(dict.fromkeys(outer))[:6]):
@@ -213,7 +229,8 @@ class Repairs:
                     changes = {n: edits.with_argument(name, self._counterpart(new, n)) for n in group}
                     yield from self._tried(changes, node, f"{old:.7g} is used where `{_called(new)}` should be")
             elif isinstance(old, Node) and (old.site.frame != node.site.frame or not old.inputs):
-                for new in self._stand_ins(node, functools.partial(_is_like, old.meta)):
+                is_safe = old.meta.dtype.is_floating_point or checks_its_arguments(node)
+                for new in self._stand_ins(node, functools.partial(_is_like, old.meta)) if is_safe else ():
                     yield from self._replacing(group, name, old, new) if new is not old else ()
 
     def _replacing(self, group: Group, name: str, old: Node, new: Node) -> Iterator[Repair]:

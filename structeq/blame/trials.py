@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from structeq.blame.evidence import TOLERANCE, Values, as_numbers
-from structeq.core.graph import Draw, Node, Position, ancestors, map_nodes
+from structeq.core import private
+from structeq.core.graph import Draw, Node, Position, ancestors, map_nodes, op_names
 from structeq.core.precision import widened
 
 Read = Callable[[Node], Any]
@@ -19,6 +21,12 @@ Changes = Mapping[Node, Change]
 
 _ELEMENTS_PER_UNIT = 4096
 _FITTING_STEPS = 8
+_CHECKING = op_names("""
+    sum mean amax amin max min any all argmax argmin cumsum logsumexp var _softmax _log_softmax topk sort mm bmm addmm
+    baddbmm mv dot cat stack flip roll tril triu repeat clone _to_copy masked_fill index index_select index_add gather
+    index_put scatter scatter_add embedding as_strided_scatter constant_pad_nd arange full full_like zeros_like
+    floor_divide nll_loss_forward
+""")
 
 
 class OutOfTrials(Exception):
@@ -42,6 +50,13 @@ class Goal(NamedTuple):
 
     actual: Node
     expected: Node
+
+
+def checks_its_arguments(node: Node) -> bool:
+    """Other kernels, such as a pooling's backward, trust their indices and sizes, and crash the process on bad ones."""
+    op = node.op
+    is_plain = isinstance(op, private.Op) and (op.is_view or torch.Tag.pointwise in op.tags)
+    return is_plain or node.name in _CHECKING or op is operator.getitem
 
 
 def compute(op: Any, args: Any, kwargs: Mapping[str, Any], read: Read) -> Any:
@@ -81,6 +96,8 @@ class Trials:
 
         try:
             for position, node in enumerate(affected):
+                if not checks_its_arguments(node) and any(_is_risky(fresh.get(n), values[n]) for n in node.inputs):
+                    return None
                 value = changes.get(node, recompute)(node, read)
                 fresh[node] = value
                 if len(changes) == 1 and not position and _is_unchanged(value, values[node]):
@@ -136,6 +153,12 @@ class Trials:
                 return None
             old, old_error, new = new, error, new - share * (new - old)
         return new if self.repairs(changes(new)) else None
+
+
+def _is_risky(new: Any, old: Any) -> bool:
+    if not isinstance(new, torch.Tensor):
+        return False
+    return new.shape != old.shape or (new.dtype == torch.int64 and bool(new.min() < old.min() or new.max() > old.max()))
 
 
 def _is_unchanged(new: Any, old: Any) -> bool:

@@ -10,6 +10,7 @@ import torch
 
 from structeq.core import private
 from structeq.core.graph import GENERATOR, Meta, Variable
+from structeq.core.patterns import matches_any
 from structeq.core.precision import Float64, Noise, widened
 from structeq.core.program import Instance, Program
 from structeq.core.settings import preserved_settings
@@ -21,7 +22,6 @@ from structeq.core.step import (
     Tensors,
     expected_finals,
     final_name,
-    matches_any,
     run_step,
     with_layout,
 )

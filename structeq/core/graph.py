@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from structeq.core import private
+from structeq.core.mesh import Mesh, Ranks
 from structeq.core.source import Site
 
 
@@ -112,6 +113,10 @@ class Position:
     state: torch.Tensor | None = field(compare=False)
 
 
+class Arrival:
+    """What a rank receives from a collective. Joining the ranks replaces it, so only tracing sees one."""
+
+
 @dataclass(frozen=True)
 class Opaque:
     """A library op, or one that mutates, as a function: it returns its results, then the arguments it wrote."""
@@ -152,7 +157,7 @@ class Node:
         self.op, self.args, self.kwargs, self.meta, self.site = op, tuple(args), kwargs, meta, site
         self.inputs: tuple[Node, ...] = tuple(_nodes_in((*args, *kwargs.values())))
         self.serial = next(_serials)
-        is_free = isinstance(op, Variable) or (isinstance(op, Draw) and site.phase != "setup")
+        is_free = isinstance(op, Variable | Arrival) or (isinstance(op, Draw) and site.phase != "setup")
         self.varies: bool = is_free or any(node.varies for node in self.inputs)
 
     @property
@@ -250,12 +255,23 @@ class Write(NamedTuple):
     after: Node
 
 
+class Reduction(NamedTuple):
+    """One rank's part in an all-reduce."""
+
+    given: Node
+    result: Node
+    group: Ranks
+    reduction: str
+
+
 @dataclass
 class History:
     """What a traced call did that its graph does not show. Only reports rely on it."""
 
     nodes: list[Node] = field(default_factory=list)  # whether or not a result needs them
     writes: list[Write] = field(default_factory=list)
+    reductions: list[Reduction] = field(default_factory=list)
+    mesh: Mesh | None = None
 
 
 def completes(value: object) -> torch.Tensor:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
 
+from structeq.core.mesh import Mesh
 from structeq.core.settings import seed_generators
 from structeq.core.snapshot import Snapshot
-from structeq.core.source import users_line
+from structeq.core.source import excerpt_of, users_line
 from structeq.errors import LoadError, ProgramError, StructeqError
 
 Role = Literal["reference", "production"]
@@ -41,6 +42,8 @@ class Program:
     hooks: Hooks = Hooks()
     environment: Callable[[], AbstractContextManager[Any]] = nullcontext  # imports and patches that it relies on
     namespaces: Sequence[dict[str, Any]] = ()  # the globals of its files
+    mesh: Mesh | None = None
+    ranks: Sequence[Program] = ()  # with a mesh, what each rank runs
 
     def build(self, evaluation_mode: bool) -> Instance:
         seed_generators(BUILD_SEED)
@@ -94,8 +97,52 @@ class Instance:
         return names + [f"{rest}.{index}" for index in range(count - len(names))]
 
     def snapshot(self) -> Snapshot:
-        roots = {"self": self.target} | {space["__name__"]: space for space in self.program.namespaces}
-        return Snapshot(roots)
+        return Snapshot(dict(self.roots()))
+
+    def roots(self) -> list[tuple[str, Any]]:
+        return [("self", self.target), *((space["__name__"], space) for space in self.program.namespaces)]
+
+    def modules(self) -> list[torch.nn.Module]:
+        return [] if self.module is None else [self.module]
+
+    def tensors_for(self, names: Collection[str]) -> list[torch.Tensor]:
+        """The program's own tensors that hold these entries of its state."""
+        return [tensor for name, tensor in self.state().items() if name in names]
+
+    def load(
+        self, state: dict[str, torch.Tensor], assign: Callable[[torch.Tensor, torch.Tensor], None]
+    ) -> dict[str, torch.Tensor]:
+        """Give the program's own tensors these values, and return them."""
+        own = self.state()
+        for name, value in state.items():
+            assign(own[name], value.detach())
+        return {name: own[name] for name in state}
+
+    def call(self, arguments: Mapping[str, Any]) -> Any:
+        with running_users_code(
+            f"the {self.program.role}'s {'forward_backward' if self.form == 'loss' else 'forward'}"
+        ):
+            return self.entry(*arguments.values())
+
+    def call_backward(
+        self, saved: Any, outputs: dict[str, torch.Tensor], cotangents: dict[str, torch.Tensor | None]
+    ) -> Any:
+        """An explicit backward takes the gradients that there are, or else one for each float output."""
+        backward = self.target.backward
+        given = [cotangent for cotangent in cotangents.values() if cotangent is not None]
+        if not _accepts(backward, 1 + len(given)) and _accepts(backward, 1 + len(outputs)):
+            given = [torch.zeros_like(outputs[name]) if c is None else c for name, c in cotangents.items()]
+        if not _accepts(backward, 1 + len(given)):
+            raise LoadError(
+                f"backward must take `saved` and {len(given)} output gradient(s)",
+                where=excerpt_of(backward),
+                fix="give it one argument for each output of the reference that requires grad",
+            )
+        with running_users_code(f"the {self.program.role}'s backward"), torch.no_grad():
+            return backward(saved, *given)
+
+    def finish(self) -> None:
+        """The forward and the backward have both run."""
 
     def state(self) -> dict[str, torch.Tensor]:
         """Parameters and persistent buffers. A tied tensor appears under each of its names."""
@@ -108,6 +155,14 @@ class Instance:
                 if tensor is not None and name not in transient:
                     state[f"{path}.{name}".lstrip(".").replace("_orig_mod.", "")] = tensor
         return state
+
+
+def _accepts(function: Callable[..., Any], count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    return True
 
 
 @contextmanager

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import linecache
 import os
 import sysconfig
 import traceback
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -48,6 +50,7 @@ class Site(NamedTuple):
     derived: bool = False
     path: int | None = None  # which path through the program's branches on data made the node
     expression: Span | None = None  # in the innermost frame
+    rank: int | None = None
     fused: str = ""  # the fused op whose registered reference made the node
 
     @property
@@ -103,4 +106,14 @@ def users_site(error: BaseException) -> Site:
 
 def users_line(error: BaseException) -> str | None:
     frame = users_site(error).frame
+    return frame.excerpt() if frame else None
+
+
+def definition_of(function: Callable[..., Any]) -> Frame | None:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return Frame(code.co_filename, code.co_firstlineno, code.co_name) if code else None
+
+
+def excerpt_of(function: Callable[..., Any] | None) -> str | None:
+    frame = definition_of(function) if function else None
     return frame.excerpt() if frame else None

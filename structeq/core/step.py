@@ -5,19 +5,16 @@ The same code drives tracing and eager runs, so that a counterexample is replaye
 
 from __future__ import annotations
 
-import fnmatch
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 import torch
 
-from structeq.core import trees
+from structeq.core import forms, trees
 from structeq.core.graph import Meta, Variable
 from structeq.core.program import Instance, running_users_code
-from structeq.core.scalar import Scalar
-from structeq.core.source import Frame, Phase
+from structeq.core.source import Phase, excerpt_of
 from structeq.errors import LoadError
 
 Tensors = dict[str, torch.Tensor]
@@ -134,23 +131,8 @@ def named_tensors(arguments: Mapping[str, Any], state: Tensors) -> Tensors:
     return inputs | {name if name not in inputs else f"self.{name}": tensor for name, tensor in state.items()}
 
 
-def matches_any(name: str, patterns: Any) -> bool:
-    """Whether a glob names this tensor, or the list or dict that holds it."""
-    return any(fnmatch.fnmatchcase(name, glob) or fnmatch.fnmatchcase(name, f"{glob}.*") for glob in patterns)
-
-
-def definition_of(function: Callable[..., Any]) -> Frame | None:
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return Frame(code.co_filename, code.co_firstlineno, code.co_name) if code else None
-
-
-def _at(function: Callable[..., Any] | None) -> str | None:
-    frame = definition_of(function) if function else None
-    return frame.excerpt() if frame else None
-
-
 def _checked_state(converted: Any, instance: Instance) -> Tensors:
-    where, own = _at(instance.program.hooks.convert_state_dict), instance.state()
+    where, own = excerpt_of(instance.program.hooks.convert_state_dict), instance.state()
     if not isinstance(converted, Mapping):
         raise LoadError(
             f"convert_state_dict returned a {type(converted).__name__}", where=where, fix="return a dict of tensors"
@@ -193,7 +175,7 @@ class _Step:
             arguments, state = convert(instance, self.signature, sources)
         converted = named_tensors(arguments, state)
         self.arguments = {name: trees.map_leaves(tree, self._own_copy) for name, tree in arguments.items()}
-        self.tensors = self.outcome.given = named_tensors(self.arguments, self._load(state))
+        self.tensors = self.outcome.given = named_tensors(self.arguments, instance.load(state, world.assign))
         self.outcome.initials = {name: world.copy(tensor) for name, tensor in self.tensors.items()}
 
         world.before_call()
@@ -201,6 +183,7 @@ class _Step:
         run = {"autograd": self._run_autograd, "explicit": self._run_explicit, "loss": self._run_loss}[instance.form]
         gradients = run()
         world.enter("convert")
+        instance.finish()
         current = named_tensors(self.arguments, instance.state())  # the program may have rebound some
         self.outcome.finals = {name: world.copy(current.get(name, t)) for name, t in self.tensors.items()}
         world.after_call()
@@ -214,31 +197,12 @@ class _Step:
             return leaf
         return self.world.copy(leaf).requires_grad_(leaf.requires_grad)
 
-    def _load(self, state: Tensors) -> Tensors:
-        own = self.instance.state()
-        for name, value in state.items():
-            self.world.assign(own[name], value.detach())
-        return {name: own[name] for name in state}
-
     def _call(self) -> Any:
-        with running_users_code(
-            f"the {self.role}'s {'forward_backward' if self.instance.form == 'loss' else 'forward'}"
-        ):
-            returned = self.instance.entry(*self.arguments.values())
-        is_pair = self.instance.form != "autograd" and isinstance(returned, tuple | list) and len(returned) == 2
-        self.outcome.returned = _named_outputs(returned[0] if is_pair else returned)
+        returned = self.instance.call(self.arguments)
+        if self.instance.form != "autograd":
+            returned = forms.as_pair(self.instance, returned)
+        self.outcome.returned = forms.named_outputs(returned if self.instance.form == "autograd" else returned[0])
         return returned
-
-    def _call_for_pair(self, second: str) -> tuple[Any, Any]:
-        with torch.no_grad():
-            returned = self._call()
-        if not isinstance(returned, tuple | list) or len(returned) != 2:
-            raise LoadError(
-                f"the {self.role} must return the pair (outputs, {second})",
-                where=_at(self.instance.function),
-                fix=f"end it with `return outputs, {second}`, with several outputs in a tuple of their own",
-            )
-        return returned[0], returned[1]
 
     def _publish(self, outputs: Any) -> dict[str, Any]:
         """Note the outputs in the reference's layout, before the backward can overwrite them."""
@@ -246,7 +210,7 @@ class _Step:
             self.world.enter("convert")
             with running_users_code("convert_outputs"), torch.enable_grad():
                 outputs = hook(outputs)
-        named = _named_outputs(outputs)
+        named = forms.named_outputs(outputs)
         self.outcome.outputs = {
             name: self.world.copy(leaf) if isinstance(leaf, torch.Tensor) else leaf for name, leaf in named.items()
         }
@@ -275,13 +239,12 @@ class _Step:
             return {}
         pairs = self._cotangents(outputs)
         self.outcome.has_backward = bool(pairs)
-        if pairs:
-            with running_users_code(f"the {self.role}'s backward"):
-                torch.autograd.backward([output for output, _ in pairs], [cotangent for _, cotangent in pairs])
+        forms.differentiate(self.instance, pairs)
         return {name: tensor.grad for name, tensor in self.tensors.items() if tensor.requires_grad and tensor.is_leaf}
 
     def _run_explicit(self) -> dict[str, Any]:
-        outputs, saved = self._call_for_pair("saved")
+        with torch.no_grad():
+            outputs, saved = self._call()
         outputs = trees.map_leaves(outputs, self._differentiable_copy)
         published = self._publish(outputs)
         if self.signature.forward_only:
@@ -289,21 +252,11 @@ class _Step:
         pairs = self._cotangents(published)
         if not pairs:
             return {}
-        floats = [leaf for leaf in trees.named_leaves(outputs, "").values() if getattr(leaf, "requires_grad", False)]
-        cotangents = torch.autograd.grad([o for o, _ in pairs], floats, [c for _, c in pairs], allow_unused=True)
-        backward = self.instance.target.backward
-        given = [self.world.copy(cotangent.contiguous()) for cotangent in cotangents if cotangent is not None]
-        if not _accepts(backward, 1 + len(given)) and _accepts(backward, 1 + len(floats)):
-            given = [torch.zeros_like(o) if c is None else self.world.copy(c) for o, c in zip(floats, cotangents)]
-        if not _accepts(backward, 1 + len(given)):
-            raise LoadError(
-                f"backward must take `saved` and {len(given)} output gradient(s)",
-                where=_at(backward),
-                fix="give it one argument for each output of the reference that requires grad",
-            )
-        with running_users_code(f"the {self.role}'s backward"), torch.no_grad():
-            gradients = backward(saved, *given)
-        return self._name_gradients(gradients, backward)
+        floats = {name: t for name, t in forms.named_outputs(outputs).items() if getattr(t, "requires_grad", False)}
+        found = torch.autograd.grad([o for o, _ in pairs], [*floats.values()], [c for _, c in pairs], allow_unused=True)
+        cotangents = {name: c if c is None else self.world.copy(c.contiguous()) for name, c in zip(floats, found)}
+        gradients = self.instance.call_backward(saved, floats, cotangents)
+        return forms.named_gradients(self.instance, gradients, self.arguments, self.tensors)
 
     def _differentiable_copy(self, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
@@ -311,33 +264,10 @@ class _Step:
         return self.world.copy(leaf).requires_grad_(leaf.is_floating_point() or leaf.is_complex())
 
     def _run_loss(self) -> dict[str, Any]:
-        outputs, gradients = self._call_for_pair("grads")
+        with torch.no_grad():
+            outputs, gradients = self._call()
         self._publish(outputs)
-        return self._name_gradients(gradients, self.instance.function)
-
-    def _name_gradients(self, gradients: Any, function: Callable[..., Any]) -> dict[str, Any]:
-        if not isinstance(gradients, Mapping):
-            entries = list(gradients) if isinstance(gradients, tuple | list) else [gradients]
-            if len(entries) != len(self.arguments):
-                raise LoadError(
-                    f"the {self.role} returned {len(entries)} gradient(s) for {len(self.arguments)} input(s)",
-                    where=_at(function),
-                    fix=f"return one entry for each of {', '.join(self.arguments)}, with None for those that have "
-                    "no gradient, or a dict keyed by argument and parameter names",
-                )
-            gradients = dict(zip(self.arguments, entries))
-        named: dict[str, Any] = {}
-        for key, tree in gradients.items():
-            named |= {name: leaf for name, leaf in trees.named_leaves(tree, key).items() if leaf is not None}
-        for name, gradient in named.items():
-            if name not in self.tensors or not isinstance(gradient, torch.Tensor):
-                problem = "is not a tensor" if name in self.tensors else "names no tensor argument or parameter"
-                raise LoadError(
-                    f"the gradient for {name!r} {problem}",
-                    where=_at(function),
-                    fix=f"return tensors or None for these names: {', '.join(list(self.tensors)[:8])}",
-                )
-        return named
+        return forms.named_gradients(self.instance, gradients, self.arguments, self.tensors)
 
     def _pull_back(self, gradients: dict[str, Any], converted: Tensors, sources: dict[Variable, Any]) -> None:
         """Express the program's gradients as gradients of the reference's variables."""
@@ -378,27 +308,6 @@ class _Step:
                 own = name.removeprefix("self.")
                 direct[name] = names[pairing.get(own, own)]
         return direct
-
-
-def _named_outputs(outputs: Any) -> dict[str, Any]:
-    is_single = isinstance(outputs, tuple | list) and len(outputs) == 1
-    leaves = trees.named_leaves(outputs[0] if is_single else outputs, "output")
-    return {name: _number_as_tensor(leaf) for name, leaf in leaves.items()}
-
-
-def _number_as_tensor(leaf: Any) -> Any:
-    """A Python number among the outputs is compared as a tensor is: over the reals, and for all inputs."""
-    if isinstance(leaf, Scalar):
-        return leaf.tensor.to(torch.get_default_dtype()) if leaf.tensor.is_floating_point() else leaf.tensor
-    return torch.tensor(leaf) if isinstance(leaf, float) or (isinstance(leaf, int) and abs(leaf) < 2**63) else leaf
-
-
-def _accepts(function: Callable[..., Any], count: int) -> bool:
-    try:
-        inspect.signature(function).bind(*range(count))
-    except TypeError:
-        return False
-    return True
 
 
 def _misfit(gradient: torch.Tensor, tensor: torch.Tensor) -> str | None:

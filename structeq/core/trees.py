@@ -34,6 +34,11 @@ def named_leaves(tree: Any, name: str) -> dict[str, Any]:
     return leaves
 
 
+def map_named_leaves(tree: Any, name: str, function: Callable[[str, Any], Any]) -> Any:
+    names = iter(named_leaves(tree, name))
+    return map_leaves(tree, lambda leaf: function(next(names), leaf))
+
+
 def map_leaves(tree: Any, function: Callable[[Any], Any]) -> Any:
     """A copy of the containers, with `function` applied to the leaves in the order of `named_leaves`."""
     children = _children(tree)

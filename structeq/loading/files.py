@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -21,6 +21,7 @@ from structeq.loading.devices import file_mentions_cuda
 from structeq.loading.environment import Environment
 from structeq.loading.objects import checked_hooks, checked_ranges, example_inputs, program_from_object
 from structeq.loading.script import Script, existing_file
+from structeq.loading.sharded import checked_mesh, on_a_rank, rank_contexts, together
 
 PathLike = str | os.PathLike[str]
 
@@ -97,7 +98,23 @@ class FilePair:
     def production(self) -> Program:
         if "production" not in self._scripts:
             return _archived(_load_archive(self.paths["production"]), "production", self.paths["production"])
-        module, environment = self._import(self._scripts["production"])
+        axes = self.overrides.get("MESH", self._scripts["production"].literal("MESH"))
+        if axes is None:
+            with rank_contexts(1)[0]() if "MESH" in self._scripts["production"].constants else nullcontext():
+                program, names = self._production(self._scripts["production"].up_to("MESH"))
+            if (axes := names.get("MESH")) is None and "PLACEMENTS" in names:
+                raise LoadError("production has PLACEMENTS, but no MESH", fix='declare one, as in MESH = {"tp": 2}')
+            if axes is None:
+                return program()
+        programs = []
+        for rank in rank_contexts(checked_mesh(axes, {}).size):
+            with rank():
+                program, names = self._production(self._scripts["production"])
+            programs.append(on_a_rank(program(), rank))
+        return together(programs, checked_mesh(axes, names.get("PLACEMENTS", {})))
+
+    def _production(self, source: Script) -> tuple[Callable[[], Program], dict[str, Any]]:
+        module, environment = self._import(source)
         for script in self._extras:
             environment.folders += [
                 folder for folder in script.environment().folders if folder not in environment.folders
@@ -110,11 +127,14 @@ class FilePair:
             names.get("convert_outputs"),
             names.get("DONATED", ()),
         )
-        return dataclasses.replace(self._program(module, environment, "production", ("ModelNew", "Model")), hooks=hooks)
+        classes = ("ModelNew", "Model")
+        return lambda: dataclasses.replace(
+            self._program(module, environment, "production", classes), hooks=hooks
+        ), names
 
     def _import(self, script: Script) -> tuple[ModuleType, Environment]:
         environment = script.environment()
-        for earlier in self._environments:
+        for earlier in self._environments[: "reference" in self._scripts]:  # each rank has siblings of its own
             environment.share_modules_of(earlier)
         self._environments.append(environment)
         return script.run(environment, self.overrides), environment

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 
 from structeq.core import private
+from structeq.core.mesh import Mesh
 from structeq.core.program import Bounds, Hooks, Inputs, Program, Role
 from structeq.errors import LoadError
 from structeq.loading.devices import object_mentions_cuda
+from structeq.loading.sharded import on_a_rank, rank_contexts, together
 
 
 class ObjectPair:
@@ -22,7 +24,9 @@ class ObjectPair:
     files: list[Path] = []
     constants: dict[str, Any] = {}
 
-    def __init__(self, reference: Any, production: Any, inputs: Any, hooks: Hooks, ranges: Any) -> None:
+    def __init__(
+        self, reference: Any, production: Any, inputs: Any, hooks: Hooks, ranges: Any, mesh: Mesh | None = None
+    ) -> None:
         if inputs is None and isinstance(reference, torch.export.ExportedProgram):
             inputs = example_inputs(reference)
         if isinstance(inputs, torch.Tensor):
@@ -34,6 +38,8 @@ class ObjectPair:
             )
         self._reference = program_from_object(reference, "reference")
         self._production = dataclasses.replace(program_from_object(production, "production"), hooks=hooks)
+        if mesh is not None:
+            self._production = together([on_a_rank(self._production, rank) for rank in rank_contexts(mesh.size)], mesh)
         self._inputs = Inputs(inputs if callable(inputs) else lambda: inputs, checked_ranges(ranges or {}))
         self._modules = [target for target in (reference, production) if isinstance(target, torch.nn.Module)]
         self.is_for_gpu = any(map(object_mentions_cuda, (reference, production, inputs)))

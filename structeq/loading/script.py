@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 import importlib
 import linecache
 import os
@@ -55,6 +56,21 @@ class Script:
         assignments = (statement for statement in self.tree.body if isinstance(statement, ast.Assign | ast.AnnAssign))
         nodes = ([node for node in ast.walk(statement) if isinstance(node, ast.Name)] for statement in assignments)
         return [node.id for names in nodes if all(isinstance(n.ctx, ast.Store) for n in names) for node in names]
+
+    def literal(self, name: str) -> Any:
+        """The constant's value, if one plain assignment gives it one that needs no code to run."""
+        assigning = [statement for statement in self.tree.body if name in _assigned_by(statement)]
+        try:
+            return ast.literal_eval(getattr(assigning[0], "value", "")) if len(assigning) == 1 else None
+        except (ValueError, SyntaxError):
+            return None
+
+    def up_to(self, name: str) -> Script:
+        """The script as far as its last assignment of the constant. All of it, if there is none."""
+        ends = [place + 1 for place, statement in enumerate(self.tree.body) if name in _assigned_by(statement)]
+        shorter = copy.copy(self)
+        shorter.tree = ast.Module(self.tree.body[: max(ends, default=None)], [])
+        return shorter
 
     def defines(self, function: str) -> bool:
         return any(isinstance(node, ast.FunctionDef) and node.name == function for node in ast.walk(self.tree))

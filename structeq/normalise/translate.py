@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import operator
 from typing import Any
@@ -26,10 +27,11 @@ from structeq.core.graph import (
 )
 from structeq.core.progress import tracked
 from structeq.errors import InternalError
-from structeq.normalise import folding
+from structeq.normalise import complexes, folding
 from structeq.normalise.builder import Builder, Windows
+from structeq.normalise.complexes import Complex
 from structeq.normalise.constants import Constants
-from structeq.normalise.nest import Call, Literal, NormalGraph, Slot
+from structeq.normalise.nest import Call, Literal, NormalGraph, Region, Slot
 from structeq.normalise.rules import RULES, Context, NoRule, decomposition_for
 from structeq.normalise.value import Value
 from structeq.tracing import trace_function
@@ -52,13 +54,17 @@ def normalise(graph: Graph, constants: Constants, windows: Windows = "selected")
             values[node] = _accumulate(node, values, flattened[node])
         else:
             values[node] = translator.translate(node, values)
-    results = {name: values[node].region for name, node in graph.results.items()}
+    results = {name: _region_of(builder, values[node]) for name, node in graph.results.items()}
     paths = collections.defaultdict(set)
     for use in builder.index_uses:
         paths[use[:4]].add(use.origin.site.path)
     uses = [use._replace(is_certain=len(paths[use[:4]]) >= graph.path_count) for use in builder.index_uses]
     requirements = [values[node].region for node in graph.requirements if not values[node].number]
     return NormalGraph(results, requirements, uses)
+
+
+def _region_of(builder: Builder, value: Value | Complex) -> Region:
+    return (complexes.side_by_side(builder, value) if isinstance(value, Complex) else value).region
 
 
 class _Translator:
@@ -73,16 +79,18 @@ class _Translator:
         if op is completes:  # the op's own rule has said when it raises
             return builder.constant(True, torch.bool)
         if isinstance(op, Variable):
-            return builder.variable(op)
+            return complexes.split(builder, builder.variable(op))
         if isinstance(op, Table):
             return self._table(op)
         if isinstance(op, Position):
             return builder.call(Call(op, (), ()), [], [], torch.uint8)
         args, kwargs = map_nodes((node.args, node.kwargs), values.__getitem__)
+        if op in UNINITIALISED and not node.meta.dtype.is_complex:
+            return builder.blank(node.meta.shape, node.meta.dtype)
+        if _has_complex_values(node):
+            return self._on_complex_values(node, args, kwargs)
         if isinstance(op, Draw):
             return self._draw(node, args, kwargs)
-        if op in UNINITIALISED:
-            return builder.blank(node.meta.shape, node.meta.dtype)
         if not isinstance(op, Opaque) and _has_ordinary_dtypes(node):
             if rule := RULES.get(op):
                 try:
@@ -93,14 +101,23 @@ class _Translator:
                 return _conformed(self._inline(decomposed, _values_in((args, kwargs))), node.meta, node)
         return self._uninterpreted(node, args, kwargs)
 
-    def _table(self, table: Table) -> Value:
+    def _on_complex_values(self, node: Node, args: Any, kwargs: Any) -> Any:
+        builder = self._builder
+        if node.op in UNINITIALISED:
+            return Complex(*(builder.blank(node.meta.shape, node.meta.dtype.to_real()) for _ in range(2)))
+        with contextlib.suppress(NoRule):
+            if isinstance(node.op, private.Op):
+                return complexes.translate(builder, node.op, node.meta, args, kwargs)
+        translate = self._draw if isinstance(node.op, Draw) else self._uninterpreted
+        return complexes.split(builder, translate(node, *complexes.merged(builder, (args, kwargs))))
+
+    def _table(self, table: Table) -> Any:
         builder, value = self._builder, table.value
-        if (
-            value.is_meta
-            or value.is_complex()
-            or not value.numel()
-            or (value.dtype.itemsize == 1 and value.is_floating_point())
-        ):
+        if value.is_complex():
+            with private.outside_modes():
+                parts = [Table(part.contiguous()) for part in (value.resolve_conj().real, value.resolve_conj().imag)]
+            return Complex(*map(self._table, parts))
+        if value.is_meta or not value.numel() or (value.dtype.itemsize == 1 and value.is_floating_point()):
             return builder.table(table)
         with private.outside_modes():
             flat = value.reshape(-1)
@@ -204,12 +221,17 @@ def _values_in(tree: Any) -> list[Value]:
 
 @functools.cache
 def _is_ordinary(dtype: torch.dtype) -> bool:
-    return not dtype.is_complex and dtype not in (torch.uint16, torch.uint32, torch.uint64)
+    return dtype not in (torch.uint16, torch.uint32, torch.uint64)
 
 
 def _has_ordinary_dtypes(node: Node) -> bool:
     metas = (n.meta for n in (node, *node.inputs) if isinstance(n.meta, Meta))
     return all(_is_ordinary(meta.dtype) for meta in metas)
+
+
+def _has_complex_values(node: Node) -> bool:
+    metas = [n.meta for n in (node, *node.inputs)] + (list(node.meta) if type(node.meta) in (list, tuple) else [])
+    return any(isinstance(meta, Meta) and meta.dtype.is_complex for meta in metas)
 
 
 def _conformed(result: Any, meta: Any, node: Node) -> Any:

@@ -58,7 +58,9 @@ def _first_repeats(nodes: list[Nest]) -> list[Nest]:
 
 
 def _rounds(node: Nest) -> bool:
-    is_selection = node.op == "sum" and node.attr == "select"
+    is_selection = (node.op == "sum" and node.attr == "select") or (
+        node.op == "mul" and any(operand.dtype == torch.bool for operand in operands_of(node))
+    )
     is_computed = bool(node.operands) and node.op not in _EXACT and not is_selection
     return is_computed and node.dtype.is_floating_point and node.dtype.itemsize > 1
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from structeq.core.graph import Node, Opaque, op_names
-from structeq.core.step import matches_any
+from structeq.core.patterns import matches_any
 from structeq.pipeline.capture import Capture
 from structeq.pipeline.proving import Attempt
 

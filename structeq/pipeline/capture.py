@@ -43,6 +43,10 @@ class Capture:
         return self.instances[0].program, self.instances[1].program
 
     @property
+    def runs_here(self) -> bool:
+        return self.programs[1].mesh is None and all(trace.runs_here for trace in self.traces or ())
+
+    @property
     def failure_site(self) -> Site | None:
         """Production's line that could not be captured, for want of a better place to blame."""
         return self.tracer.refusal_site if self.failed_role == "production" else None

@@ -11,7 +11,7 @@ from structeq.core.graph import History
 from structeq.core.options import Options
 from structeq.core.progress import Listener, TimeIsUp, Watch, report, watched
 from structeq.core.source import users_site
-from structeq.errors import CaptureError, ProgramError
+from structeq.errors import CaptureError, Fault, ProgramError
 from structeq.loading import FilePair
 from structeq.numerics import audit
 from structeq.pipeline.assumptions import assumptions_of
@@ -44,7 +44,11 @@ def compare_pair(pair: Pair, options: Options, listener: Listener | None = None)
                 0, Obstacle(f"{cause} while {watch.stage}", "allow more time, or smaller sizes with --set")
             )
     result.input_files = pair.files
-    if isinstance(pair, FilePair) and all(path.suffix != ".pt2" for path in pair.paths.values()):
+    if (
+        isinstance(pair, FilePair)
+        and not result.is_sharded
+        and all(path.suffix != ".pt2" for path in pair.paths.values())
+    ):
         result.sources = Sources(pair.paths["reference"], pair.paths["production"], pair.overrides)
     return result
 
@@ -58,9 +62,9 @@ class _Comparison:
     def __init__(self, pair: Pair, gpu: Gpu | None, options: Options, result: Result) -> None:
         self._capture = capture = capture_pair(pair, options)
         self._gpu, self._options, self._result = gpu, options, result
-        self._search = Search(*capture.programs, capture.signature, options.ignore_kinks)
+        self._search = Search(*capture.programs, capture.signature, options.ignore_kinks, capture.runs_here)
         result.reference, result.production = (program.name for program in capture.programs)
-        result.signature = capture.signature
+        result.signature, result.is_sharded = capture.signature, capture.programs[1].mesh is not None
 
     def run(self) -> None:
         capture, result = self._capture, self._result
@@ -153,7 +157,9 @@ class _Comparison:
     def _blame(self, attempt: Attempt, wrong: list[str], found: Counterexample | None) -> None:
         assert self._capture.traces is not None
         report("looking for the line to blame")
-        history = History() if attempt.case.description else self._capture.traces[1].history
+        history = self._capture.traces[1].history
+        if attempt.case.description and history.mesh is None:
+            history = History()
         if causes := blame(attempt.case, wrong, attempt.status(), history, found):
             self._result.divergences = causes
 
@@ -207,6 +213,11 @@ class _Comparison:
     def _compare_by_running(self) -> None:
         capture, result, failure = self._capture, self._result, self._capture.failure
         assert failure is not None
+        if isinstance(failure, Fault):
+            if capture.failed_role == "reference":
+                raise failure
+            result.verdict, result.divergences = "different", [Divergence([], None, failure.site, failure.cause)]
+            return
         runs = None
         if self._search.can_run:
             try:

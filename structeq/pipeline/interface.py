@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from structeq.core.findings import Divergence
+from structeq.core.forms import definition_site
 from structeq.core.graph import Graph, ancestors, describe_tensor
 from structeq.core.program import Instance
 from structeq.core.source import Site
-from structeq.core.step import Outcome, definition_of
+from structeq.core.step import Outcome
 
 
 def interface_differences(
@@ -31,7 +32,7 @@ def interface_differences(
     def site(side: int, name: str) -> Site:
         root = graphs[side].results.get(name) if graphs else None
         sites = (node.site for node in reversed(ancestors([root])) if node.site.stack) if root else ()
-        return next(iter(sites), _definition(instances[side]))
+        return next(iter(sites), definition_site(instances[side]))
 
     return [Divergence([name], site(0, name), site(1, name), problem) for name, problem in problems.items()]
 
@@ -41,12 +42,7 @@ def missing_backward(outcomes: tuple[Outcome, Outcome], instances: tuple[Instanc
     if outcomes[1].has_backward or not gradients:
         return None
     problem = "production has no backward: none of its outputs requires grad"
-    return Divergence(gradients, _definition(instances[0]), _definition(instances[1]), problem)
-
-
-def _definition(instance: Instance) -> Site:
-    frame = definition_of(instance.function)
-    return Site((frame,) if frame else (), phase="forward")
+    return Divergence(gradients, definition_site(instances[0]), definition_site(instances[1]), problem)
 
 
 def _describe(value: Any) -> str:

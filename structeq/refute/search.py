@@ -74,8 +74,10 @@ class _Plan:
 
 
 class Search:
-    def __init__(self, reference: Program, production: Program, signature: Signature, ignore_kinks: bool) -> None:
-        self._signature, self._ignore_kinks = signature, ignore_kinks
+    def __init__(
+        self, reference: Program, production: Program, signature: Signature, ignore_kinks: bool, runs_here: bool
+    ) -> None:
+        self._signature, self._ignore_kinks, self._runs_here = signature, ignore_kinks, runs_here
         self._exact = (Runner(reference, signature, in_float64=True), Runner(production, signature, in_float64=True))
         self._native = (Runner(reference, signature, in_float64=False), Runner(production, signature, in_float64=False))
         self._examples = Examples()
@@ -84,7 +86,7 @@ class Search:
     @property
     def can_run(self) -> bool:
         """A guess from the variables alone, for programs that have no graph."""
-        return self._size <= MAX_ELEMENTS >> 4
+        return self._runs_here and self._size <= MAX_ELEMENTS >> 4
 
     def run_examples(self) -> Runs:
         """Both programs on the example inputs, in their own dtypes. Raises what they raise."""
@@ -120,7 +122,7 @@ class Search:
             return self.in_programs(case.calls, has_kernels, thresholds, min(trials, 24))
         plan = _Plan(on_graphs(case), False, has_kernels, THOROUGH if trials > _MAX_TRIALS else QUICK, case.layout)
         found = self._search(plan, recipes(thresholds), trials)
-        if found.counterexample is None and any(graph.path_count > 1 for graph in graphs):
+        if found.counterexample is None and self._runs_here and any(graph.path_count > 1 for graph in graphs):
             return self.in_programs(1, has_kernels, thresholds)  # a graph computes every path, and one may raise
         return found
 
@@ -134,7 +136,7 @@ class Search:
     ) -> SearchResult:
         """For programs with no graph, and for hidden state. Their tables and kernels may round to float32."""
         if not self.can_run:
-            return SearchResult(too_large=True)
+            return SearchResult(too_large=self._runs_here)
         plan = _Plan(on_programs(self._exact, layout), True, has_kernels, THOROUGH, layout, calls, CONSTANT_SLACK)
         return self._search(plan, recipes(thresholds), min(trials, _WORK // (256 * self._size + 1)))
 
@@ -169,9 +171,11 @@ class Search:
         last, variables = samples[-1], [*self._signature.variables, *self._signature.cotangents.values()]
 
         def found(gaps: list[Gap], replayed: bool = True, error: ProgramError | None = None) -> Counterexample:
-            calls = [{variable: sample[variable] for variable in variables} for sample in samples]
+            calls = [{variable: sample[variable] for variable in [*variables, *sample]} for sample in samples]
             return Counterexample(last.recipe.description, calls, last.seed, plan.layout, gaps, error, replayed)
 
+        if not self._runs_here:
+            return found(gaps, replayed=False) if gaps and not plan.has_kernels else None
         confirmed: list[Gap] | None = gaps
         if gaps and not plan.is_eager:
             exact = dataclasses.replace(plan, execute=on_programs(self._exact, plan.layout), noisy_runs=QUICK)

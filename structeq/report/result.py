@@ -28,6 +28,7 @@ class Result:
     reference: str = "the reference"
     production: str = "production"
     sources: Sources | None = None
+    is_sharded: bool = False
     signature: Signature | None = None
     compared: list[str] = field(default_factory=list)
     proved: list[str] = field(default_factory=list)

@@ -32,8 +32,7 @@ class HiddenState:
 
     def _look(self) -> tuple[Snapshot, dict[str, Node | None]]:
         snapshot = self._instance.snapshot()
-        state = self._instance.state()
-        variables = {id(state[name]) for name in self._bound if name in state}
+        variables = set(map(id, self._instance.tensors_for(self._bound)))
         fixed = {path: tensor for path, tensor in snapshot.tensors.items() if id(tensor) not in variables}
         snapshot.tensors = fixed
         return snapshot, {path: self._recorder.written_value(tensor) for path, tensor in fixed.items()}

@@ -7,7 +7,7 @@ import itertools
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import CodeType, FrameType
 
 import torch
@@ -22,25 +22,27 @@ class Provenance:
     def __init__(self) -> None:
         self.phase: Phase = "setup"
         self.path: int | None = None
+        self.rank: int | None = None
         self._module_paths: dict[int, str] = {}
         self._forward_sites: dict[int, Site] = {}
         self._last_number, self._last_site = private.next_sequence_number() - 1, Site()
         self._pinned: Site | None = None
         self._stacks: dict[tuple[tuple[CodeType, int], ...], tuple[Frame, ...]] = {}
 
-    def name_modules(self, root: torch.nn.Module | None) -> None:
-        modules = root.named_modules() if root is not None else ()
-        self._module_paths = {id(module): path for path, module in modules}
+    def name_modules(self, roots: list[torch.nn.Module]) -> None:
+        self._module_paths = {id(module): path for root in roots for path, module in root.named_modules()}
 
     @contextmanager
-    def inside_reference(self, fused: str) -> Iterator[None]:
-        """Ops of a registered reference belong to the line that called the fused op."""
-        outer = self._pinned
-        self._pinned = outer or self.site()._replace(fused=fused)
+    def pinned(self, site: Site) -> Iterator[None]:
+        outer, self._pinned = self._pinned, site
         try:
             yield
         finally:
             self._pinned = outer
+
+    def inside_reference(self, fused: str) -> AbstractContextManager[None]:
+        """Ops of a registered reference belong to the line that called the fused op."""
+        return self.pinned(self._pinned or self.site()._replace(fused=fused))
 
     def site(self) -> Site:
         site = self._pinned or self._walk()
@@ -72,12 +74,14 @@ class Provenance:
         stack, number = self._stacks[key], private.running_sequence_number()
         if number is None:
             phase = "backward" if self.phase == "forward" and _names_a_backward(stack) else self.phase
-            return Site(stack, module or "", phase, path=self.path, expression=expression)
+            return Site(stack, module or "", phase, False, self.path, expression, self.rank)
         forward = self._forward_sites.get(number, Site())
         phase = "convert" if self.phase == "convert" else "backward"
         if stack:
-            return Site(stack, forward.module if module is None else module, phase, False, self.path, expression)
-        return forward._replace(phase=phase, derived=True, path=self.path)
+            return Site(
+                stack, forward.module if module is None else module, phase, False, self.path, expression, self.rank
+            )
+        return forward._replace(phase=phase, derived=True, path=self.path, rank=self.rank)
 
 
 @functools.lru_cache(maxsize=1 << 14)

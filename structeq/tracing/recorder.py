@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,9 +16,9 @@ from structeq.core.evaluate import UNINITIALISED, constant_value, elements_in
 from structeq.core.graph import History, Meta, Node, Opaque, Table, Variable, Write, ancestors, completes, op_names
 from structeq.core.references import registration_stub
 from structeq.core.source import Site
-from structeq.errors import CaptureError
+from structeq.errors import CaptureError, Fault
 from structeq.tracing import draws
-from structeq.tracing.memory import Memory, Window, fills, same_window
+from structeq.tracing.memory import Lock, Memory, Window, fills, same_window
 from structeq.tracing.overlap import check_overlap
 from structeq.tracing.paths import Path
 from structeq.tracing.provenance import Provenance
@@ -52,6 +54,8 @@ class Recorder(private.DispatchMode):
         self.refusal_site: Site | None = None
         self.elements_made = 0
         self.path = Path()
+        self.communicate: Callable[..., Any] = _refuse_collective
+        self.locks: dict[Memory, list[Lock]] = {}
         self.real_gradients: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         self._real_windows: dict[int, tuple[torch.Tensor, Window]] = {}
         self._real_memories: dict[int, Memory] = {}
@@ -79,6 +83,10 @@ class Recorder(private.DispatchMode):
         if replacement := self.replacements.get(op) or _rewrite_for(op):
             with self:
                 return replacement(*args, **kwargs)
+        if op.namespace.lstrip("_").startswith("c10d"):
+            self._site = self.provenance.site()
+            with self:
+                return self.communicate(op, args, kwargs)
         info = info_of(op)
         if info.kind is Kind.COMPOSITE:
             with self:
@@ -93,6 +101,8 @@ class Recorder(private.DispatchMode):
             return self._reshape_in_place(op, info, args, kwargs)
         if info.kind is Kind.MUTATING:
             return self._mutate(op, info, args, kwargs)
+        if self.locks and re.fullmatch("new_.*|.*_like", op.overloadpacket.__name__):
+            args = (self.tensor(self._blank(self.window(args[0]).meta)), *args[1:])  # only its shape is read
         if op in _ASSERTS:
             return self.requirements.append(self._cast(self.read(args[0]), torch.bool))
         if op is aten._local_scalar_dense.default and args[0].dtype == torch.bool and self.read(args[0]).varies:
@@ -115,9 +125,13 @@ class Recorder(private.DispatchMode):
         return self._real_windows[id(tensor)][1]
 
     def read(self, tensor: torch.Tensor) -> Node:
+        if self.locks:
+            self.check_locks(tensor, writes=False)
         return self.window(tensor).read(self.emit)
 
     def write(self, tensor: torch.Tensor, value: Node) -> None:
+        if self.locks:
+            self.check_locks(tensor, writes=True)
         window = self.window(tensor)
         if value.meta.shape != window.meta.shape:
             shape = window.meta.shape
@@ -140,9 +154,39 @@ class Recorder(private.DispatchMode):
         memory = self._real_memories.get(private.storage_identity(tensor)) if tensor.layout == torch.strided else None
         return memory.node if memory and memory.version else None
 
+    def lock(self, tensor: torch.Tensor, owner: str, site: Site, writes: bool) -> Lock:
+        lock = Lock(self.window(tensor), owner, site, writes)
+        self.locks.setdefault(lock.window.memory, []).append(lock)
+        return lock
+
+    def unlock(self, locks: list[Lock]) -> None:
+        for lock in locks:
+            if others := [other for other in self.locks.pop(lock.window.memory, []) if other is not lock]:
+                self.locks[lock.window.memory] = others
+
+    def check_locks(self, tensor: torch.Tensor, writes: bool) -> None:
+        window = self.window(tensor)
+        for lock in self.locks.get(window.memory, ()):
+            if lock.forbids(window, writes) and self._site.frame:
+                use = "writes to" if writes else "reads"
+                raise self.refuse(
+                    Fault(f"rank {lock.site.rank} {use} a buffer before waiting for {lock.owner}", self._site)
+                )
+            if lock.forbids(window, writes):
+                raise self.refuse(
+                    Fault(f"rank {lock.site.rank} returns a buffer without waiting for {lock.owner}", lock.site)
+                )
+
+    @contextmanager
+    def pinned(self, site: Site) -> Iterator[None]:
+        outer, self._site = self._site, site
+        with self.provenance.pinned(site):
+            yield
+        self._site = outer
+
     def leave_site(self) -> None:
         """What is emitted from now until the next op belongs to no line of the user's."""
-        self._site = Site(phase=self.provenance.phase)
+        self._site = Site(phase=self.provenance.phase, rank=self.provenance.rank)
 
     def forget_real_tensors(self) -> None:
         for tensor, gradient in self.real_gradients:
@@ -374,7 +418,7 @@ class Recorder(private.DispatchMode):
     def _mutate_opaquely(
         self, op: private.Op, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any], targets: list[Any]
     ) -> Any:
-        if op.namespace in ("c10d", "_c10d_functional") or (info.is_random and draws.really_draws(op, args, kwargs)):
+        if info.is_random and draws.really_draws(op, args, kwargs):
             raise CaptureError(f"{op.overloadpacket} cannot be captured")
         returned = self._infer(op, args, kwargs)
         meta = (returned, self._arguments(targets, lambda tensor: self.window(tensor).meta))
@@ -407,6 +451,13 @@ class Recorder(private.DispatchMode):
             raise self.refuse(CaptureError(message, fix="use `tensor.data.copy_(value)`"))
         private.set_data(tensor, Symbolic.over(window))
         tensor.window = Window(window.memory, window.meta, window.read(self.emit), window.replay)
+
+
+def _refuse_collective(op: private.Op, *arguments: Any) -> None:
+    raise CaptureError(
+        f"{op.overloadpacket} is a collective, but the program has no mesh",
+        fix='declare one for production, as in MESH = {"dp": 2}',
+    )
 
 
 def _returned(op: private.Op, targets: list[Any]) -> Any:

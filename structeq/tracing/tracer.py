@@ -6,7 +6,6 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -14,8 +13,8 @@ import torch
 from structeq.core import private
 from structeq.core.graph import GENERATOR, Graph, History, Meta, Node, Variable, ancestors
 from structeq.core.options import Options
+from structeq.core.patterns import matches_any
 from structeq.core.program import BUILD_SEED, Inputs, Instance, Program, running_users_code
-from structeq.core.references import Registration
 from structeq.core.settings import seed_generators
 from structeq.core.source import Phase, Site, is_installed
 from structeq.core.step import (
@@ -26,17 +25,17 @@ from structeq.core.step import (
     convert,
     expected_finals,
     final_name,
-    matches_any,
     run_step,
     with_layout,
 )
-from structeq.errors import CaptureError, LoadError, ProgramError
+from structeq.errors import CaptureError, Fault, LoadError, ProgramError
 from structeq.tracing.bypasses import bypasses_closed, libraries_told_of_tracing
 from structeq.tracing.fused import References
 from structeq.tracing.hidden import HiddenState
 from structeq.tracing.memory import Memory
 from structeq.tracing.paths import Explored, Path, explore, join
 from structeq.tracing.recorder import RAW_MEMORY_FIX, Recorder
+from structeq.tracing.trace import Trace, Variant
 from structeq.tracing.variables import declare_signature, pair_state
 
 aten = torch.ops.aten
@@ -44,34 +43,6 @@ T = TypeVar("T")
 
 _RAW_MEMORY_ERRORS = ("its data is not allocated yet", "Cannot access data pointer")
 _MAX_ALLOCATED = 1 << 28  # elements, for a constructor that has to run on real tensors
-
-
-@dataclass
-class Variant:
-    """Another way in which the program may be called, which must agree too."""
-
-    description: str
-    graph: Graph
-    layout: Layout = "contiguous"
-    calls: int = 1
-
-
-@dataclass
-class Trace:
-    graph: Graph  # holds outputs and gradients; `Tracer.align` adds final values
-    outcome: Outcome
-    changed: set[str]  # the inputs, parameters and buffers that the program wrote
-    aliases: set[tuple[str, str]]
-    references: list[Registration]
-    history: History
-    variants: list[Variant] = field(default_factory=list)
-    drifting_state: list[str] = field(default_factory=list)  # hidden state that the call changed
-    failing_layouts: dict[Layout, ProgramError] = field(default_factory=dict)  # of the output gradients
-    assumptions: list[str] = field(default_factory=list)
-
-    @property
-    def every_call(self) -> list[Trace | Variant]:
-        return [self, *self.variants]
 
 
 class Tracer:
@@ -103,6 +74,12 @@ class Tracer:
                     raise CaptureError(message, where=error.where, fix=RAW_MEMORY_FIX) from None
                 if recorder.refusal is None:
                     raise
+            except Fault as fault:
+                recorder.refusal = fault
+            if isinstance(recorder.refusal, Fault) and recorder.path.decisions:  # no input may take this path
+                raise CaptureError(
+                    f"on one side of a branch on data, {recorder.refusal.cause}", where=recorder.refusal.where
+                )
             if recorder.refusal is not None:
                 raise recorder.refusal
 
@@ -124,7 +101,17 @@ class Tracer:
         return self._recorder.refusal_site
 
     def build(self, program: Program) -> Instance:
-        return self._set_up(program, lambda: program.build(self._options.evaluation_mode))
+        if program.mesh is None:
+            return self._set_up(program, lambda: program.build(self._options.evaluation_mode))
+        from structeq.tracing.sharding.job import Job  # only now, since torch.distributed is slow to import
+        from structeq.tracing.sharding.network import Network
+
+        network = Network(self._recorder, program.mesh)
+        with network.connected():
+            instances = [self.build(rank) for rank in program.ranks]
+        with self._recording(program):
+            network.settle()
+            return Job(program, instances, self, self._recorder, network)
 
     def signature(self, reference: Instance, inputs: Inputs) -> Signature:
         def make_inputs() -> Any:
@@ -152,6 +139,10 @@ class Tracer:
         """The first call's graph, and the variants that production's code makes necessary."""
         self._signature = signature
         trace = self._trace_calls(instance, "contiguous")
+        if instance.program.mesh is not None:
+            from structeq.tracing.sharding.joining import join_ranks
+
+            join_ranks(trace, instance)
         runs_own_backward = any(
             n.site.phase == "backward" and not n.site.derived for n in trace.graph.nodes if n.site.stack
         )
@@ -218,7 +209,7 @@ class Tracer:
 
     def _trace_call(self, instance: Instance, hidden: HiddenState, path: Path) -> Trace:
         recorder, references = self._recorder, References(self._recorder)
-        recorder.provenance.name_modules(instance.module)
+        recorder.provenance.name_modules(instance.modules())
         recorder.requirements, recorder.history = [], History()
         recorder.path, recorder.provenance.path = path, path.number
         with references.installed():

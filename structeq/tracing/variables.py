@@ -14,8 +14,9 @@ from structeq.core import private, trees
 from structeq.core.evaluate import constant_value, elements_in
 from structeq.core.graph import Draw, Meta, Node, Table, Variable, ancestors, digest_of, map_nodes
 from structeq.core.options import Options
+from structeq.core.patterns import matches_any
 from structeq.core.program import Bounds, Instance
-from structeq.core.step import Signature, matches_any
+from structeq.core.step import Signature
 from structeq.errors import LoadError
 from structeq.tracing.memory import box_of
 from structeq.tracing.recorder import Recorder
@@ -35,18 +36,12 @@ def declare_signature(
         bounds = ranges[patterns[-1]] if patterns else (None, None)
         return Variable(name, kind, meta, tensor.requires_grad, example, bounds, _infinities_in(example))
 
-    def declare_argument(name: str, tree: Any) -> Any:
-        paths = iter(trees.named_leaves(tree, name))
-
-        def declare_leaf(leaf: Any) -> Any:
-            path = next(paths)
-            return declare(path, "input", leaf) if isinstance(leaf, torch.Tensor) else leaf
-
-        return trees.map_leaves(tree, declare_leaf)
+    def declare_input(name: str, leaf: Any) -> Any:
+        return declare(name, "input", leaf) if isinstance(leaf, torch.Tensor) else leaf
 
     unused = set(ranges)
     names = reference.argument_names(len(inputs))
-    arguments = {name: declare_argument(name, tree) for name, tree in zip(names, inputs)}
+    arguments = {name: trees.map_named_leaves(tree, name, declare_input) for name, tree in zip(names, inputs)}
     by_tensor: dict[int, Variable] = {}
     state = {}
     for name, tensor in reference.state().items():

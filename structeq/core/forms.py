@@ -1,0 +1,78 @@
+"""What the three forms of a program return, checked and named."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from structeq.core import trees
+from structeq.core.program import Instance, running_users_code
+from structeq.core.scalar import Scalar
+from structeq.core.source import Site, definition_of, excerpt_of
+from structeq.errors import LoadError
+
+
+def definition_site(instance: Instance) -> Site:
+    frame = definition_of(instance.function)
+    return Site((frame,) if frame else (), phase="forward")
+
+
+def as_pair(instance: Instance, returned: Any) -> tuple[Any, Any]:
+    if not isinstance(returned, tuple | list) or len(returned) != 2:
+        second = "grads" if instance.form == "loss" else "saved"
+        raise LoadError(
+            f"the {instance.program.role} must return the pair (outputs, {second})",
+            where=excerpt_of(instance.function),
+            fix=f"end it with `return outputs, {second}`, with several outputs in a tuple of their own",
+        )
+    return returned[0], returned[1]
+
+
+def named_outputs(outputs: Any) -> dict[str, Any]:
+    is_single = isinstance(outputs, tuple | list) and len(outputs) == 1
+    leaves = trees.named_leaves(outputs[0] if is_single else outputs, "output")
+    return {name: _number_as_tensor(leaf) for name, leaf in leaves.items()}
+
+
+def _number_as_tensor(leaf: Any) -> Any:
+    """A Python number among the outputs is compared as a tensor is: over the reals, and for all inputs."""
+    if isinstance(leaf, Scalar):
+        return leaf.tensor.to(torch.get_default_dtype()) if leaf.tensor.is_floating_point() else leaf.tensor
+    return torch.tensor(leaf) if isinstance(leaf, float) or (isinstance(leaf, int) and abs(leaf) < 2**63) else leaf
+
+
+def differentiate(instance: Instance, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    """Run autograd from each output, with its gradient."""
+    if pairs:
+        with running_users_code(f"the {instance.program.role}'s backward"):
+            torch.autograd.backward([output for output, _ in pairs], [cotangent for _, cotangent in pairs])
+
+
+def named_gradients(
+    instance: Instance, gradients: Any, arguments: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    where = excerpt_of(getattr(instance.target, "backward", instance.function))
+    if not isinstance(gradients, Mapping):
+        entries = list(gradients) if isinstance(gradients, tuple | list) else [gradients]
+        if len(entries) != len(arguments):
+            raise LoadError(
+                f"the {instance.program.role} returned {len(entries)} gradient(s) for {len(arguments)} input(s)",
+                where=where,
+                fix=f"return one entry for each of {', '.join(arguments)}, with None for those that have "
+                "no gradient, or a dict keyed by argument and parameter names",
+            )
+        gradients = dict(zip(arguments, entries))
+    named: dict[str, Any] = {}
+    for key, tree in gradients.items():
+        named |= {name: leaf for name, leaf in trees.named_leaves(tree, key).items() if leaf is not None}
+    for name, gradient in named.items():
+        if name not in tensors or not isinstance(gradient, torch.Tensor):
+            problem = "is not a tensor" if name in tensors else "names no tensor argument or parameter"
+            raise LoadError(
+                f"the gradient for {name!r} {problem}",
+                where=where,
+                fix=f"return tensors or None for these names: {', '.join(list(tensors)[:8])}",
+            )
+    return named

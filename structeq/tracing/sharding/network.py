@@ -1,0 +1,131 @@
+"""Collectives while the ranks are traced one after another: what a rank receives is a stand-in, defined later."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from structeq.core import private, ranks
+from structeq.core.graph import Arrival, Meta, Node, Reduction
+from structeq.core.mesh import Mesh
+from structeq.core.patching import patched
+from structeq.errors import Fault
+from structeq.tracing.memory import Lock
+from structeq.tracing.recorder import Recorder
+from structeq.tracing.schemas import with_defaults
+from structeq.tracing.sharding.collectives import Call, decode, received
+from structeq.tracing.sharding.schedule import Event, Operation, channel_of, describe, paired
+
+_SAME_FOR_ALL = ("all_reduce", "all_gather", "broadcast")
+
+
+class Network:
+    def __init__(self, recorder: Recorder, mesh: Mesh) -> None:
+        self._recorder, self._mesh = recorder, mesh
+        self.definitions: dict[Node, Node] = {}
+        self.reset()
+
+    def reset(self) -> None:
+        self._events: dict[int, list[Event]] = collections.defaultdict(list)
+        self._counts: collections.Counter[Hashable] = collections.Counter()
+        self._shared: dict[Hashable, Arrival] = collections.defaultdict(Arrival)
+        self._in_flight: dict[Operation, tuple[Call, list[Lock]]] = {}
+        self._works: dict[int, tuple[Any, list[Operation]]] = {}
+        self._recorder.locks.clear()
+
+    @contextmanager
+    def connected(self) -> Iterator[None]:
+        def wait(work: Any, *args: Any, **kwargs: Any) -> bool:
+            self._wait(self._works.get(id(work), (None, []))[1], blocks=True)
+            return True
+
+        with (
+            patched(self._recorder, communicate=self._dispatch),
+            patched(ranks.Work, wait=wait, is_completed=wait),
+        ):
+            yield
+
+    def _dispatch(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name, schema = op.overloadpacket.__name__, private.schema(op)
+        if name in ("wait_tensor", "_wrap_tensor_autograd"):
+            locks = self._recorder.locks.get(self._recorder.window(args[0]).memory, ())
+            self._wait([op for op, (_, own) in self._in_flight.items() if set(own) & set(locks)], blocks=False)
+            return args[0].detach()
+        positional, keywords = with_defaults(op, args, kwargs)
+        arguments = dict(zip((parameter.name for parameter in schema.arguments), positional)) | keywords
+        calls, returned = decode(name, arguments, dist.get_rank())
+        operations = [self._start(call) for call in calls]
+        if op.namespace != "c10d":
+            return returned
+        if not arguments.get("async_op", bool(schema.returns)):
+            self._wait(operations, blocks=True)
+        work = ranks.Work()
+        self._works[id(work)] = work, operations
+        return (None, work.boxed(), (returned, work.boxed()))[len(schema.returns)]
+
+    def _start(self, call: Call) -> Operation:
+        recorder, rank, site = self._recorder, dist.get_rank(), self._recorder.provenance.site()
+        number = self._counts[rank, channel_of(call)]
+        self._counts[rank, channel_of(call)] += 1
+        inputs: list[torch.Tensor] = [recorder.tensor(recorder.read(tensor), _dense(tensor)) for tensor in call.inputs]
+        # Ranks that receive the same value share its stand-in, and so take the same way at a branch on it.
+        sharer = None if call.kind in _SAME_FOR_ALL else rank
+        stand_ins = (self._shared[channel_of(call), number, sharer, k] for k in range(len(call.outputs)))
+        arrivals = [recorder.emit(op, (), {}, _dense(tensor)) for op, tensor in zip(stand_ins, call.outputs)]
+        operation = Operation(dataclasses.replace(call, inputs=inputs), rank, site, number, arrivals)
+        self._events[rank].append(Event(operation, is_a_wait=False))
+        owner = f"the {describe(operation, self._mesh)} at {site.frame}"
+        for tensor in call.outputs:
+            recorder.check_locks(tensor, writes=True)
+        buffers = [*((tensor, False) for tensor in call.inputs), *((tensor, True) for tensor in call.outputs)]
+        self._in_flight[operation] = call, [recorder.lock(tensor, owner, site, writes) for tensor, writes in buffers]
+        return operation
+
+    def _wait(self, operations: list[Operation], blocks: bool) -> None:
+        for operation in (operation for operation in operations if operation in self._in_flight):
+            call, locks = self._in_flight.pop(operation)
+            self._recorder.unlock(locks)
+            self._events[operation.rank] += [Event(operation, is_a_wait=True)] * blocks
+            with self._recorder.pinned(operation.site):
+                for tensor, arrival in zip(call.outputs, operation.arrivals):
+                    self._recorder.write(tensor, arrival)
+
+    def settle(self) -> None:
+        """Once every rank has run, say what each stand-in is."""
+        recorder, events = self._recorder, self._events
+        self._recorder.locks.clear()
+        for members in paired(events, self._mesh):
+            first = members[0]
+            with recorder.pinned(first.site._replace(rank=None)):
+                self._check_sizes(members)
+                for member, values in zip(members, received([member.call for member in members])):
+                    for arrival, value in zip(member.arrivals, values):
+                        self._define(member, arrival, value)
+            for member in members if first.call.kind == "all_reduce" else ():
+                given, call = recorder.read(member.call.inputs[0]), member.call
+                recorder.history.reductions.append(Reduction(given, member.arrivals[0], call.group, str(call.option)))
+        self.reset()
+
+    def _check_sizes(self, members: list[Operation]) -> None:
+        first, *others = members
+        for other in others if "reduce" in first.call.kind else ():
+            own, theirs = ([(t.numel(), t.dtype) for t in member.call.inputs] for member in (first, other))
+            if own != theirs:
+                given = (f"{Meta.of(member.call.inputs[0])} on rank {member.rank}" for member in (first, other))
+                raise Fault(f"the {describe(first, self._mesh)} is given {' and '.join(given)}", other.site)
+
+    def _define(self, member: Operation, arrival: Node, value: torch.Tensor) -> None:
+        if (value.numel(), value.dtype) != (arrival.meta.numel, arrival.meta.dtype):
+            problem = f"rank {member.rank} receives {Meta.of(value)} in a buffer of {arrival.meta}"
+            raise Fault(f"in its {describe(member, self._mesh)}, {problem}", member.site)
+        self.definitions[arrival] = self._recorder.read(value)
+
+
+def _dense(tensor: torch.Tensor) -> Meta:
+    return Meta.contiguous(tensor.shape, tensor.dtype)
