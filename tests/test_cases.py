@@ -7,7 +7,7 @@ import pytest
 from benchmarks.pairs import pairs_in
 from benchmarks.verdicts import compare, is_unsound, marks
 
-GROUPS = ("structural", "algebraic", "fused", "traps", "reported", "steps", "extra", "control", "libraries")
+GROUPS = ("structural", "algebraic", "fused", "traps", "reported", "steps", "extra", "control", "libraries", "sharded")
 PAIRS = [pair for pair in pairs_in(*GROUPS) if not pair.enlargement]
 AT_FULL_SIZE = [pair for pair in pairs_in("algebraic", "control") if pair.kind == "large"]
 
@@ -16,6 +16,7 @@ AT_FULL_SIZE = [pair for pair in pairs_in("algebraic", "control") if pair.kind =
 def test_case(pair):
     report = compare(pair)
     assert not is_unsound(pair, report), report["text"]
+    assert "bug in structeq" not in report["text"]
     if pair.kind != "fault" and "unknown_because" in tomllib.loads((pair.case / "case.toml").read_text()):
         assert report["verdict"] == "unknown" and report["obstacles"]
     else:

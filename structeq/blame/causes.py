@@ -26,7 +26,7 @@ from structeq.blame.repairs import Repair, Repairs
 from structeq.blame.trials import Budget, Goal, OutOfTrials, Trials
 from structeq.core.findings import Case, Counterexample, Divergence, Status
 from structeq.core.formulas import formula
-from structeq.core.graph import GENERATOR, History, Meta, Node, Variable, ancestors
+from structeq.core.graph import GENERATOR, Meta, Node, Variable, ancestors
 from structeq.core.mesh import name_ranks
 from structeq.core.precision import default_float64
 from structeq.core.source import Frame
@@ -39,11 +39,11 @@ _BUDGET = 200_000
 
 
 def blame(
-    case: Case, wrong: Sequence[str], status: dict[Node, Status], history: History, found: Counterexample | None
+    case: Case, wrong: Sequence[str], status: dict[Node, Status], found: Counterexample | None
 ) -> list[Divergence]:
     """The causes of the `wrong` results, likeliest first."""
     remaining = [name for name in wrong if name in case.production.results and name in case.reference.results]
-    inquiry, causes = _Inquiry(case, remaining, status, history, found), list[Divergence]()
+    inquiry, causes = _Inquiry(case, remaining, status, found), list[Divergence]()
     while remaining and len(causes) < _MAX_CAUSES:
         cause = inquiry.cause_of(remaining)
         remaining = [name for name in remaining if name not in cause.outputs]
@@ -56,13 +56,11 @@ def blame(
 
 
 class _Inquiry:
-    def __init__(
-        self, case: Case, wrong: list[str], status: dict[Node, Status], history: History, found: Counterexample | None
-    ) -> None:
-        self._case, self._wrong, self._history, self._found = case, wrong, history, found
+    def __init__(self, case: Case, wrong: list[str], status: dict[Node, Status], found: Counterexample | None) -> None:
+        self._case, self._wrong, self._history, self._found = case, wrong, case.history, found
         reference, production = case.reference.nodes, case.production.nodes
         variables = (node for node in reference if isinstance(node.op, Variable))
-        self._made, self._budget = ancestors([*history.nodes, *production, *variables]), Budget(_BUDGET)
+        self._made, self._budget = ancestors([*case.history.nodes, *production, *variables]), Budget(_BUDGET)
         self._goals = {n: Goal(node, case.reference.results[n]) for n, node in case.production.results.items()}
         self._samples: list[Values] = []
         if found and case.calls == 1:
@@ -84,8 +82,10 @@ class _Inquiry:
         return float((actual - expected).norm() / (expected.norm() + 1e-300)) or 1
 
     def _suspects(self, root: Node) -> list[Node]:
-        nodes = ancestors([root], stop=lambda node: node in self._right and node is not root)
-        return [node for node in nodes if (node not in self._right or node is root) and node.site.stack]
+        """What makes the root, and what that reads and is not cleared. A wrong value's pieces may look right."""
+        making = set(ancestors([root], stop=lambda node: bool(node.site.stack) and not _only_views(node)))
+        nodes = ancestors([root], stop=lambda node: node in self._right and node not in making)
+        return [node for node in nodes if (node not in self._right or node in making) and node.site.stack]
 
     def cause_of(self, names: list[str]) -> Divergence:
         """The cause of the first of these results to be computed, with all of them that it reaches."""
@@ -117,6 +117,7 @@ class _Inquiry:
             next(filter(None, strays), None)
             or (oddities.other_draws(reference, production) if GENERATOR in names else None)
             or (oddities.assumed_layout(production, self._case.layout) if self._case.layout != "contiguous" else None)
+            or oddities.odd_access(self._history, ancestors(self._goals[n].actual for n in names), grave=True)
             or oddities.lost_write(self._history, set(production))
         )
 
@@ -170,6 +171,8 @@ class _Inquiry:
             variables = [v for v in reference.variables if f"{v.name}.grad" in names]
             if steering := self._lines.steering_gradients(variables, reference.nodes):
                 return Oddity(None, steering, f"the forward is right, but {problem}")
+        if odd := oddities.odd_access(self._history, ancestors([goal.actual]), grave=False):
+            return odd
         if reference.path_count == 1 and (branch := oddities.branch_on_data(suspects)):
             return branch
         if skipped := oddities.skipped_elements([*suspects, *self._near(suspects)], self._case.production.nodes):
@@ -207,9 +210,9 @@ class _Inquiry:
         same = [
             n for n in self._case.production.nodes if node and n.site.stack == node.site.stack and n.name == node.name
         ]
-        ranks = {n.site.rank for n in same if n.site.rank is not None and n not in self._right}
-        mesh = self._history.mesh
-        return f" (on {name_ranks(ranks)} only)" if mesh and 0 < len(ranks) < mesh.size and self._samples else ""
+        everywhere = {n.site.rank for n in same if n.site.rank is not None}
+        ranks = everywhere & {n.site.rank for n in same if n not in self._right}
+        return f" (on {name_ranks(ranks)} only)" if ranks and ranks < everywhere and self._samples else ""
 
     def _reached(self, frame: Frame | None, names: list[str], only_derived: bool = False) -> list[str]:
         tainted: set[Node] = set()

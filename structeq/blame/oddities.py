@@ -12,7 +12,7 @@ from structeq.blame.trials import Goal
 from structeq.core.formulas import formula, name_of
 from structeq.core.graph import Draw, History, Node, Opaque, Variable
 from structeq.core.source import Site
-from structeq.core.statements import definition, statement_at, statements_in
+from structeq.core.statements import definition, loop_around, statement_at
 
 
 class Oddity(NamedTuple):
@@ -64,6 +64,15 @@ def assumed_layout(nodes: Sequence[Node], layout: str) -> Oddity | None:
     return Oddity(node, node.site, problem) if node else None
 
 
+def odd_access(history: History, wrong: Sequence[Node], grave: bool) -> Oddity | None:
+    """A kernel's access that is suspicious, and that a wrong result depends on."""
+    for access, cause, problem, is_grave in history.suspicions:
+        nodes = [node for node in wrong if node.site.stack == access.stack]
+        if nodes and is_grave == grave:
+            return Oddity(nodes[0], cause, problem)
+    return None
+
+
 def branch_on_data(suspects: Sequence[Node]) -> Oddity | None:
     node = next((n for n in suspects if n.name == "where" and n.site.path is None and n.varies), None)
     return Oddity(node, node.site, "one side of this branch on data differs from the reference") if node else None
@@ -107,7 +116,5 @@ def _python_definitions(site: Site, nodes: Sequence[Node]) -> Iterator[Site]:
 
 
 def _loop_around(site: Site) -> Site | None:
-    frame = site.frame
-    loops = [s for s in statements_in(frame.file) if isinstance(s.tree, ast.For | ast.While)] if frame else []
-    around = [s for s in loops if frame and s.frame.line <= frame.line <= (s.tree.end_lineno or 0)]
-    return site._replace(stack=(around[-1].frame, *site.stack[1:])) if around else None
+    loop = loop_around(site.frame)
+    return site._replace(stack=(loop.frame, *site.stack[1:])) if loop else None

@@ -34,8 +34,9 @@ def _reducing(sources: Sequence[Node], kind: str, afresh: bool) -> Change:
 def other_reductions(group: Sequence[Node], history: History) -> Iterator[tuple[Changes, str]]:
     """For the nodes that one all-reduce of the source gave."""
     records, mesh = {record.result: record for record in history.reductions if record.result in group}, history.mesh
-    if mesh is None or len(records) != len(group):
+    if mesh is None or not records:
         return
+    group = [node for node in group if node in records]
     used_axes, used_kind = mesh.axes_of(records[group[0]].group), records[group[0]].reduction
     others = [(axes, used_kind) for axes in ((), *mesh.spans) if axes != used_axes]
     others += [(used_axes or (), kind) for kind in _KINDS if kind != used_kind]

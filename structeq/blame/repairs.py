@@ -84,15 +84,8 @@ class Repairs:
 
     def __iter__(self) -> Iterator[Repair]:
         """The more specific kinds of edit come first, but a cleared line only after a few more kinds on the others."""
-        kinds = [
-            self._collectives,
-            self._arguments,
-            self._swaps,
-            self._numbers,
-            self._exchanges,
-            self._layouts,
-            self._surplus,
-        ]
+        kinds = [self._other_reductions, self._missing_reductions, self._surplus_terms]
+        kinds += [self._arguments, self._swaps, self._numbers, self._exchanges, self._layouts, self._surplus]
         kinds += [self._operands, self._scales, self._omissions, self._functions, self._scale]
         order = sorted(itertools.product(range(len(kinds)), (0, 1)), key=lambda pair: pair[0] + _HEAD_START * pair[1])
         yield from self._overwrites()
@@ -138,12 +131,17 @@ class Repairs:
                 changes = {a: edits.as_recomputed(b), b: edits.as_recomputed(a)}
                 yield from self._tried(changes, a, "two results of this line are taken in the wrong order")
 
-    def _collectives(self, group: Group) -> Iterator[Repair]:
-        options = reductions.other_reductions(group, self._history)
-        if self._has_a_name(group[0]) or any(_only_moves(user) for user in self._users[group[0]]):
-            options = itertools.chain(options, reductions.missing_reductions(group, self._history))
-        for changes, problem in options:
+    def _other_reductions(self, group: Group) -> Iterator[Repair]:
+        for changes, problem in reductions.other_reductions(group, self._history):
+            yield from self._tried(changes, next(iter(changes)), problem) if changes else ()
+
+    def _missing_reductions(self, group: Group) -> Iterator[Repair]:
+        is_a_value = self._has_a_name(group[0]) or any(map(_only_moves, self._users[group[0]]))
+        for changes, problem in reductions.missing_reductions(group, self._history) if is_a_value else ():
             yield from self._tried(changes, self._first(group), problem) if changes else ()
+
+    def _surplus_terms(self, group: Group) -> Iterator[Repair]:
+        return self._surplus(group) if group[0].name == "add" else iter(())
 
     def _arguments(self, group: Group) -> Iterator[Repair]:
         node = group[0]
@@ -328,7 +326,7 @@ def _is_real(node: Node) -> bool:
 
 
 def _only_moves(node: Node) -> bool:
-    return bool(node.op.is_view) or node.name in ("clone", "_to_copy", "as_strided_scatter")
+    return getattr(node.op, "is_view", False) or node.name in ("clone", "_to_copy", "as_strided_scatter")
 
 
 def _is_like(first: Meta, second: Meta) -> bool:

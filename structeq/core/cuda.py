@@ -139,6 +139,10 @@ class Gpu:
         return query
 
 
+def is_pretended() -> bool:
+    return "is_cuda" in vars(torch.Tensor)
+
+
 def _property(name: str, answer: Any) -> property:
     original = vars(torch.Tensor.__base__)[name]
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 import torch
 
-from structeq.core.graph import Graph, Node, Variable
+from structeq.core.graph import Graph, History, Node, Variable
 from structeq.core.source import Site
 from structeq.core.step import Layout
 from structeq.errors import ProgramError
@@ -23,6 +23,7 @@ class Case:
     description: str = ""  # empty for an ordinary first call
     layout: Layout = "contiguous"
     calls: int = 1
+    history: History = field(default_factory=History)  # production's
 
 
 @dataclass(frozen=True)

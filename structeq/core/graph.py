@@ -264,6 +264,15 @@ class Reduction(NamedTuple):
     reduction: str
 
 
+class Suspicion(NamedTuple):
+    """Something odd about a kernel's access to memory."""
+
+    access: Site
+    cause: Site
+    problem: str
+    is_grave: bool = True  # it is hardly ever meant
+
+
 @dataclass
 class History:
     """What a traced call did that its graph does not show. Only reports rely on it."""
@@ -271,6 +280,7 @@ class History:
     nodes: list[Node] = field(default_factory=list)  # whether or not a result needs them
     writes: list[Write] = field(default_factory=list)
     reductions: list[Reduction] = field(default_factory=list)
+    suspicions: list[Suspicion] = field(default_factory=list)
     mesh: Mesh | None = None
 
 

@@ -10,6 +10,7 @@ from typing import Any, Self, TypeAlias
 
 import torch
 import torch._dynamo  # at import it takes stock of torch, so it must not be imported later, while things are patched
+from torch._library import triton as library_triton
 from torch._library.custom_ops import OPDEFS, CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses import fake_tensor
@@ -138,6 +139,25 @@ def overloads_of(target: object) -> list[Op]:
 def implementation_of(op: Op) -> object:
     """An object that changes when a library op is defined again under the same name."""
     return OPDEFS.get(op.name(), op)
+
+
+@contextmanager
+def triton_ops_opened(replacements: dict[Op, Callable[..., Any]]) -> Iterator[None]:
+    """Replace each library op that launches Triton kernels by its body, unless something else replaces it."""
+    for name, definition in list(OPDEFS.items()):
+        body = definition._init_fn
+        is_torchs = (
+            getattr(body, "__module__", "").startswith("torch.") and name not in library_triton.triton_ops_to_kernels
+        )
+        if body and not is_torchs and (name in library_triton.triton_ops_to_kernels or _launches_kernels(body)):
+            replacements.setdefault(definition._opoverload, body)
+    with library_triton.set_wrap_triton_enabled(False):
+        yield
+
+
+@functools.lru_cache(maxsize=256)
+def _launches_kernels(function: Callable[..., Any]) -> bool:
+    return bool(library_triton.get_inner_triton_kernels(function))
 
 
 def torch_decomposition(op: Op) -> Callable[..., Any] | None:

@@ -25,21 +25,25 @@ class Registration:
     def name(self) -> str:
         if overloads := private.overloads_of(self.target):
             return str(overloads[0].overloadpacket)
-        return str(getattr(self.target, "__name__", self.target))
+        return str(getattr(getattr(self.target, "base_fn", self.target), "__name__", self.target))
 
 
 _registrations: list[Registration] = []
 
 
+def is_a_kernel(target: Any) -> bool:
+    return type(target).__module__.startswith("triton.runtime.")
+
+
 def reference_for(target: Any) -> Callable[[Function], Function]:
     """Declare that the decorated function computes what `target` does, in plain PyTorch.
 
-    `target` is a `torch.library` op, an `autograd.Function` subclass or any other callable. The reference takes
-    the target's arguments and mutates what the target mutates. Proofs trust it, and say so.
+    `target` is a `torch.library` op, an `autograd.Function` subclass, a Triton kernel or any other callable. The
+    reference takes the target's arguments and mutates what the target mutates. Proofs trust it, and say so.
     """
     caller = sys._getframe(1)
     frame = Frame(caller.f_code.co_filename, caller.f_lineno, caller.f_code.co_name)
-    if not callable(target):
+    if not callable(target) and not is_a_kernel(target):
         raise LoadError(
             f"reference_for needs an op, an autograd.Function or a callable, and got {target!r}",
             where=frame.excerpt(),

@@ -75,6 +75,11 @@ def statement_at(frame: Frame | None) -> Statement | None:
     return next((s for s in reversed(statements_in(frame.file)) if s.covers(frame)), None) if frame else None
 
 
+def loop_around(frame: Frame | None) -> Statement | None:
+    loops = [s for s in statements_in(frame.file) if isinstance(s.tree, ast.For | ast.While)] if frame else []
+    return next((s for s in loops[::-1] if frame and s.frame.line <= frame.line <= (s.tree.end_lineno or 0)), None)
+
+
 def definition(name: str, user: Statement) -> Statement | None:
     """The assignment that most likely gave a name the value that `user` reads."""
     assigning = [

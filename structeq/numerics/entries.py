@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 import torch
 
@@ -20,19 +20,33 @@ _MAX_REPEATS = 8  # of one op of one line: deeper layers say nothing new
 
 
 def audit(
-    reference: NormalGraph, production: NormalGraph, partners: Mapping[Nest, Nest], matched: Container[Nest]
+    reference: NormalGraph,
+    production: NormalGraph,
+    partners: Mapping[Nest, Nest],
+    matched: Container[Nest],
+    known: Sequence[Imprecision],
 ) -> list[Imprecision]:
-    """Worst first. `partners` pairs production's nodes with equal ones, and those in `matched` round alike too."""
+    """Worst first. `partners` pairs production's nodes with equal ones, and those in `matched` round alike too.
+
+    `known` are entries that no graph shows.
+    """
     partners = {region.node: reference.results[name].node for name, region in production.results.items()} | {**partners}
+    if all(node in matched for node in production.nodes):
+        return _ranked(known)
     sides = Side(production), Side(reference)
     stretches = Stretches(*sides, partners)
     backwards = Stretches(sides[1], sides[0], {theirs: own for own, theirs in partners.items()})
     places, suspects = Places(production.nodes), _first_repeats([n for n in production.nodes if n not in matched])
     found = [
+        *known,
         *_with_common_causes(list(_narrow_nodes(suspects, stretches)), places),
         *_hazards(suspects, stretches, sides[1], places),
         *_rounding_that_production_lacks(backwards, sides[0]),
     ]
+    return _ranked(found)
+
+
+def _ranked(found: Sequence[Imprecision]) -> list[Imprecision]:
     distinct: dict[tuple[str, Frame | None], Imprecision] = {}
     for entry in sorted(found, key=lambda entry: -entry.severity):
         distinct.setdefault((entry.kind, entry.production.frame), entry)

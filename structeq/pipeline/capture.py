@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from structeq.core import private
-from structeq.core.cuda import Gpu
+from structeq.core.cuda import Gpu, is_pretended
 from structeq.core.findings import Case
 from structeq.core.graph import Graph, Opaque
 from structeq.core.options import Options
@@ -44,7 +44,7 @@ class Capture:
 
     @property
     def runs_here(self) -> bool:
-        return self.programs[1].mesh is None and all(trace.runs_here for trace in self.traces or ())
+        return self.programs[1].mesh is None and not self.tracer.saw_kernels
 
     @property
     def failure_site(self) -> Site | None:
@@ -64,7 +64,10 @@ class Capture:
                         self.tracer.with_expanded_cotangents(graphs[0]),
                         self.tracer.with_expanded_cotangents(graphs[1]),
                     )
-                yield Case(graphs[0], variant.graph, variant.description, variant.layout), Case(*graphs)
+                yield (
+                    Case(graphs[0], variant.graph, variant.description, variant.layout, 1, variant.history),
+                    Case(*graphs),
+                )
         later = [[v.graph for v in trace.variants if v.calls > 1] for trace in self.traces]
         for graphs in (
             itertools.product(later[0] or [reference.graph], later[1] or [production.graph]) if any(later) else ()
@@ -76,6 +79,8 @@ def _attempt(job: Callable[[], Trace]) -> Trace | Failure:
     try:
         return job()
     except (CaptureError, ProgramError) as error:
+        if any(words in error.cause for words in _NO_GPU) and not is_pretended():
+            raise
         return error
 
 

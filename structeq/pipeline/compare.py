@@ -7,7 +7,6 @@ import functools
 from structeq.blame import blame
 from structeq.core.cuda import Gpu
 from structeq.core.findings import Case, Counterexample, Divergence, Obstacle, Picture
-from structeq.core.graph import History
 from structeq.core.options import Options
 from structeq.core.progress import Listener, TimeIsUp, Watch, report, watched
 from structeq.core.source import users_site
@@ -70,7 +69,7 @@ class _Comparison:
         capture, result = self._capture, self._result
         if capture.traces is None:
             return self._compare_by_running()
-        first = Case(capture.traces[0].graph, capture.traces[1].graph)
+        first = Case(capture.traces[0].graph, capture.traces[1].graph, history=capture.traces[1].history)
         if self._has_another_interface(first):
             return None
         variants = [
@@ -86,8 +85,7 @@ class _Comparison:
                 return self._refute(attempts[-1])
         if self._fails_on_a_layout() or self._has_unsettled_state() or self._differs_at_a_pole(attempts[0]):
             return None
-        if attempts[0].proof is not None:
-            self._audit(attempts[0])
+        self._audit(attempts[0])
         result.verdict = "equivalent"
         result.level = "algebraic" if any(attempt.level == "algebraic" for attempt in attempts) else "structural"
         return None
@@ -103,7 +101,10 @@ class _Comparison:
 
     def _audit(self, attempt: Attempt) -> None:
         report("auditing the numerics")
-        for entry in audit(attempt.reference, attempt.production, attempt.partners, attempt.matching.partners):
+        assert self._capture.traces is not None
+        theirs, own = (trace.kernels.imprecisions for trace in self._capture.traces)
+        graphs, matched = (attempt.reference, attempt.production), attempt.matching.partners
+        for entry in audit(*graphs, attempt.partners, matched, [] if theirs else own):
             if entry.is_waived:
                 self._result.assumptions.append(f"the {entry.kind} at {entry.production.frame} is accepted")
             else:
@@ -155,13 +156,13 @@ class _Comparison:
         self._blame(attempt, [gap.result for gap in found.gaps], found)
 
     def _blame(self, attempt: Attempt, wrong: list[str], found: Counterexample | None) -> None:
-        assert self._capture.traces is not None
         report("looking for the line to blame")
-        history = self._capture.traces[1].history
-        if attempt.case.description and history.mesh is None:
-            history = History()
-        if causes := blame(attempt.case, wrong, attempt.status(), history, found):
-            self._result.divergences = causes
+        try:
+            causes = blame(attempt.case, wrong, attempt.status(), found)
+        except Exception as error:  # the verdict stands without a line
+            self._result.hints.append(f"no line is named, because of a bug in structeq: {error!r}")
+        else:
+            self._result.divergences = causes or self._result.divergences
 
     def _refute(self, attempt: Attempt) -> None:
         result, case = self._result, attempt.case

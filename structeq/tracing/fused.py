@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from structeq.core import private
-from structeq.core.references import Registration, registrations
+from structeq.core.references import Registration, is_a_kernel, registrations
 from structeq.errors import LoadError
 from structeq.tracing.recorder import Recorder
 from structeq.tracing.schemas import with_defaults
@@ -52,13 +52,13 @@ class References:
                     owner, torch.autograd.Function
                 ):
                     functions[owner] = entry
-                else:
+                elif not is_a_kernel(target):  # a launch looks up its kernel's reference itself
                     stack.enter_context(self._replaced_callable(entry))
             if functions:
                 stack.enter_context(self._replaced_functions(functions))
             yield
 
-    def _run(self, entry: Registration, args: Any, kwargs: dict[str, Any]) -> Any:
+    def run(self, entry: Registration, args: Any, kwargs: dict[str, Any]) -> Any:
         if entry in self._running:
             raise LoadError(
                 f"the reference for {entry.name} calls {entry.name} itself",
@@ -74,7 +74,7 @@ class References:
             self._running.pop()
 
     def _call_op(self, entry: Registration, op: private.Op, /, *args: Any, **kwargs: Any) -> Any:
-        results = self._run(entry, *with_defaults(op, args, kwargs))
+        results = self.run(entry, *with_defaults(op, args, kwargs))
         returns = private.schema(op).returns
         if not returns:
             return None
@@ -96,9 +96,9 @@ class References:
         try:
             bound = inspect.signature(target).bind(*args, **kwargs)
         except (TypeError, ValueError):
-            return self._run(entry, args, kwargs)
+            return self.run(entry, args, kwargs)
         bound.apply_defaults()
-        return self._run(entry, bound.args, bound.kwargs)
+        return self.run(entry, bound.args, bound.kwargs)
 
     @contextmanager
     def _replaced_functions(self, entries: dict[type, Registration]) -> Iterator[None]:
@@ -127,7 +127,7 @@ class References:
         receiver = target.__self__ if isinstance(target, types.MethodType) else target
         method = target.__func__ if isinstance(target, types.MethodType) else type(target).__call__
         if not isinstance(method, types.FunctionType):
-            with _rebound(entry, _Stand(lambda *args, **kwargs: self._run(entry, args, kwargs))):
+            with _rebound(entry, _Stand(lambda *args, **kwargs: self.run(entry, args, kwargs))):
                 yield
             return
         unbound = _copy_of(method)

@@ -14,6 +14,7 @@ import torch
 from structeq.core import private
 from structeq.core.evaluate import UNINITIALISED, constant_value, elements_in
 from structeq.core.graph import History, Meta, Node, Opaque, Table, Variable, Write, ancestors, completes, op_names
+from structeq.core.patching import patched
 from structeq.core.references import registration_stub
 from structeq.core.source import Site
 from structeq.errors import CaptureError, Fault
@@ -179,10 +180,8 @@ class Recorder(private.DispatchMode):
 
     @contextmanager
     def pinned(self, site: Site) -> Iterator[None]:
-        outer, self._site = self._site, site
-        with self.provenance.pinned(site):
+        with patched(self, _site=site), self.provenance.pinned(site):
             yield
-        self._site = outer
 
     def leave_site(self) -> None:
         """What is emitted from now until the next op belongs to no line of the user's."""

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
+from structeq.core.findings import Imprecision
 from structeq.core.graph import Graph, History
 from structeq.core.references import Registration
 from structeq.core.step import Layout, Outcome
@@ -18,6 +20,16 @@ class Variant:
     graph: Graph
     layout: Layout = "contiguous"
     calls: int = 1
+    history: History = field(default_factory=History)
+
+
+@dataclass
+class Kernels:
+    """What was seen of Triton kernels."""
+
+    were_launched: bool = False
+    configurations: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # of each that is autotuned
+    imprecisions: list[Imprecision] = field(default_factory=list)
 
 
 @dataclass
@@ -28,11 +40,11 @@ class Trace:
     aliases: set[tuple[str, str]]
     references: list[Registration]
     history: History
+    kernels: Kernels
     variants: list[Variant] = field(default_factory=list)
     drifting_state: list[str] = field(default_factory=list)  # hidden state that the call changed
     failing_layouts: dict[Layout, ProgramError] = field(default_factory=dict)  # of the output gradients
     assumptions: list[str] = field(default_factory=list)
-    runs_here: bool = True  # whether the program's own code can be run in this process
 
     @property
     def every_call(self) -> list[Trace | Variant]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ import torch
 from structeq.core import private
 from structeq.core.graph import GENERATOR, Graph, History, Meta, Node, Variable, ancestors
 from structeq.core.options import Options
+from structeq.core.patching import patched
 from structeq.core.patterns import matches_any
 from structeq.core.program import BUILD_SEED, Inputs, Instance, Program, running_users_code
 from structeq.core.settings import seed_generators
@@ -35,13 +37,14 @@ from structeq.tracing.hidden import HiddenState
 from structeq.tracing.memory import Memory
 from structeq.tracing.paths import Explored, Path, explore, join
 from structeq.tracing.recorder import RAW_MEMORY_FIX, Recorder
-from structeq.tracing.trace import Trace, Variant
+from structeq.tracing.trace import Kernels, Trace, Variant
 from structeq.tracing.variables import declare_signature, pair_state
 
 aten = torch.ops.aten
 T = TypeVar("T")
 
 _RAW_MEMORY_ERRORS = ("its data is not allocated yet", "Cannot access data pointer")
+_MAX_CONFIGURATIONS = 8
 _MAX_ALLOCATED = 1 << 28  # elements, for a constructor that has to run on real tensors
 
 
@@ -53,6 +56,8 @@ class Tracer:
         self._recorder = Recorder()
         self._leaves: dict[Variable, Node] = {}
         self._layout: Layout = "contiguous"
+        self._configuration = 0  # of autotuned kernels
+        self.saw_kernels = False
         self._signature: Signature
         self._generator: Node
 
@@ -139,6 +144,7 @@ class Tracer:
         """The first call's graph, and the variants that production's code makes necessary."""
         self._signature = signature
         trace = self._trace_calls(instance, "contiguous")
+        self._add_configurations(trace, instance)
         if instance.program.mesh is not None:
             from structeq.tracing.sharding.joining import join_ranks
 
@@ -149,12 +155,30 @@ class Tracer:
         if instance.program.role == "production" and instance.form == "autograd" and runs_own_backward:
             for layout in _other_layouts(signature):
                 try:
-                    graph = self._trace_calls(instance, layout).graph
+                    other = self._trace_calls(instance, layout)
+                except Fault as fault:
+                    raise Fault(f"when output gradients arrive {layout}, {fault.cause}", fault.site) from None
                 except ProgramError as error:
                     trace.failing_layouts[layout] = error
                 else:
-                    trace.variants.append(Variant(f"output gradients arrive {layout}", graph, layout))
+                    trace.variants.append(
+                        Variant(f"output gradients arrive {layout}", other.graph, layout, history=other.history)
+                    )
         return trace
+
+    def _add_configurations(self, trace: Trace, instance: Instance) -> None:
+        """The autotuned kernels take their first configurations together, then their second, and so on."""
+        tuned = trace.kernels.configurations
+        count = max(map(len, tuned.values()), default=1)
+        checked = min(count, _MAX_CONFIGURATIONS) if instance.program.role == "production" else 1
+        for number in range(1, checked):
+            with patched(self, _configuration=number):
+                other = self._trace_calls(instance, "contiguous")
+            chosen = ", ".join(f"{name} takes {own[number % len(own)]}" for name, own in tuned.items())
+            trace.variants.append(Variant(chosen, other.graph, history=other.history))
+            trace.kernels.imprecisions += other.kernels.imprecisions
+        for name, own in tuned.items() if checked < count else ():
+            trace.assumptions.append(f"autotuning gives {name} one of the configurations checked: {own[:checked]}")
 
     def _trace_calls(self, instance: Instance, layout: Layout) -> Trace:
         """Trace a call. If it leaves state behind, trace the next too, with that state unknown."""
@@ -202,6 +226,7 @@ class Tracer:
             trace.changed |= other.changed
             trace.aliases |= other.aliases
             trace.references += other.references
+            trace.kernels.configurations |= other.kernels.configurations
             trace.outcome.misfits |= other.outcome.misfits
             trace.outcome.has_backward |= other.outcome.has_backward
         trace.drifting_state = [name for other in traces for name in other.drifting_state] if earlier else []
@@ -212,7 +237,7 @@ class Tracer:
         recorder.provenance.name_modules(instance.modules())
         recorder.requirements, recorder.history = [], History()
         recorder.path, recorder.provenance.path = path, path.number
-        with references.installed():
+        with references.installed(), self._kernels_caught(references) as kernels:
             outcome = run_step(instance, self._signature, self)
         results = {name: recorder.read(t) for name, t in outcome.outputs.items() if isinstance(t, torch.Tensor)}
         for name, gradient in outcome.gradients.items():
@@ -225,7 +250,22 @@ class Tracer:
         changed = {name for name, node in finals.items() if node is not recorder.read(outcome.initials[name])}
         results |= {final_name(name): finals[name] for name in finals if name in changed}
         graph = Graph(results, list(recorder.requirements))
-        return Trace(graph, outcome, changed, self._aliases(outcome), list(references.used), recorder.history)
+        return Trace(graph, outcome, changed, self._aliases(outcome), list(references.used), recorder.history, kernels)
+
+    @contextmanager
+    def _kernels_caught(self, references: References) -> Iterator[Kernels]:
+        """Triton is optional, and a program that has not imported it has no kernel."""
+        if "triton.runtime.jit" not in sys.modules:
+            yield Kernels()
+            return
+        from structeq.tracing.kernels.launches import Launches
+
+        launches = Launches(self._recorder, references, self._configuration)
+        try:
+            with launches.caught():
+                yield launches.seen
+        finally:
+            self.saw_kernels |= launches.seen.were_launched
 
     def _aliases(self, outcome: Outcome) -> set[tuple[str, str]]:
         sharing: dict[Memory, list[str]] = {}

@@ -24,7 +24,7 @@ def join_ranks(trace: Trace, job: Instance) -> None:
     assert isinstance(job, Job)
     job.check_keys()
     joiner, graph = _Joiner(job.network.definitions, trace.history), trace.graph
-    trace.history, trace.runs_here = joiner.history(), False
+    trace.history = joiner.history()
     for call in trace.every_call:
         call.graph = joiner.graph(call.graph)
     others: dict[Ranks, dict[Node, Node]] = collections.defaultdict(dict)
@@ -34,7 +34,7 @@ def join_ranks(trace: Trace, job: Instance) -> None:
                 others[ranks][marker] = replica
     for ranks, replacements in others.items():
         description = f"the results are taken from {name_ranks(ranks)}"
-        trace.variants.append(Variant(description, joiner.graph(graph.replacing(replacements))))
+        trace.variants.append(Variant(description, joiner.graph(graph.replacing(replacements)), history=trace.history))
 
 
 class _Joiner:
@@ -54,6 +54,7 @@ class _Joiner:
             [self._copies[node] for node in history.nodes],
             [w._replace(before=self._copies[w.before], after=self._copies[w.after]) for w in history.writes],
             [r._replace(given=self._copies[r.given], result=self._copies[r.result]) for r in history.reductions],
+            history.suspicions,
             history.mesh,
         )
 

@@ -1,0 +1,64 @@
+"""From a kernel and its arguments to its IR, which needs no GPU. This holds the uses of Triton's private API."""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import triton
+from triton._C.libtriton import ir, passes
+from triton.backends.compiler import GPUTarget
+from triton.compiler.compiler import ASTSource, make_backend
+from triton.runtime.jit import mangle_type
+
+from structeq.core import private
+from structeq.errors import CaptureError
+from structeq.tracing.kernels.ir import Region, parse
+
+TARGET = GPUTarget("cuda", 90, 32)
+_LOWERINGS = ("add_rewrite_tensor_pointer", "add_rewrite_tensor_descriptor_to_pointer")  # those that this release has
+
+_compiled: weakref.WeakKeyDictionary[Any, dict[str, Region]] = weakref.WeakKeyDictionary()
+
+
+def lifted_arguments(kernel: Any, arguments: Mapping[str, Any]) -> tuple[Region, list[str]]:
+    """The kernel's body, and the names of the arguments that are not compiled into it."""
+    signature = {
+        parameter.name: "constexpr" if parameter.is_constexpr else _type_of(parameter, arguments[parameter.name])
+        for parameter in kernel.params
+    }
+    constants = {name: arguments[name] for name, kind in signature.items() if kind == "constexpr"}
+    bodies, key = _compiled.setdefault(kernel.fn, {}), repr((signature, constants))
+    if key not in bodies:
+        with private.outside_modes(), warnings.catch_warnings(action="ignore"):
+            bodies[key] = parse(_to_text(kernel, signature, constants), kernel.__name__)
+    return bodies[key], [name for name in signature if name not in constants]
+
+
+def _type_of(parameter: Any, value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        return str(mangle_type(triton.MockTensor(value.dtype)))
+    if isinstance(value, bool | int | float):
+        return str(getattr(parameter, "annotation_type", "") or mangle_type(value))
+    if value is None or isinstance(value, str | triton.language.dtype | triton.language.constexpr | triton.JITFunction):
+        return "constexpr"
+    raise CaptureError(f"its argument {parameter.name} is a {type(value).__name__}")
+
+
+def _to_text(kernel: Any, signature: dict[str, str], constants: dict[str, Any]) -> str:
+    backend, context = make_backend(TARGET), ir.context()
+    options = backend.parse_options({"sanitize_overflow": False})
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    functions = backend.get_codegen_implementation(options), backend.get_module_map()
+    module = ASTSource(kernel, signature, constants).make_ir(TARGET, options, *functions, context)
+    manager = ir.pass_manager(context)
+    passes.common.add_inliner(manager)
+    for name in _LOWERINGS:
+        getattr(passes.ttir, name, lambda _: None)(manager)
+    passes.common.add_symbol_dce(manager)
+    manager.run(module, "structeq")
+    return str(module.str())

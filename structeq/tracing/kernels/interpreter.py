@@ -1,0 +1,294 @@
+"""Running a kernel's body. Where programs disagree on a loop's length or a branch, the grid is cut and run in parts."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from structeq.core import private
+from structeq.core.evaluate import UNINITIALISED, constant_value
+from structeq.core.graph import ancestors
+from structeq.core.source import Frame, Site, Span, is_users
+from structeq.core.statements import statement_at
+from structeq.errors import CaptureError
+from structeq.tracing.kernels import arithmetic, blocks, known
+from structeq.tracing.kernels.blocks import Value
+from structeq.tracing.kernels.buffers import Buffers, Pointer
+from structeq.tracing.kernels.ir import Block, Op, Region, names_in
+from structeq.tracing.kernels.known import GRID_RANK, Known
+from structeq.tracing.kernels.races import Grid
+from structeq.tracing.recorder import Recorder
+
+MAX_STEPS = 200_000  # ops of the IR, in one launch
+_IGNORED = frozenset({"tt.print", "tt.assert", "gpu.barrier", "ttg.barrier", "llvm.intr.assume", "tt.return"})
+_CONSTRUCTS = {
+    "scf.while": "a while loop",
+    "tt.atomic_cas": "a lock",
+    "tt.elementwise_inline_asm": "inline assembly",
+    "tt.call": "a call that is not inlined",
+    "tt.bitcast": "a bitcast",
+}
+
+Scope = dict[str, Value]
+
+
+class _Disagreement(Exception):
+    def __init__(self, parts: list[Grid]) -> None:
+        self.parts = parts
+
+
+class Interpreter:
+    def __init__(self, recorder: Recorder, buffers: Buffers, launch: Site) -> None:
+        self._recorder, self._buffers, self._launch = recorder, buffers, launch
+        self._sizes, self._steps = [len(axis) for axis in buffers.grid], 0
+        self._guard: torch.Tensor | None = None  # the programs that take this branch on data
+        self._sites: dict[int, Site] = {}
+        self.site = launch  # of the op that is running
+        self.tf32_sites: dict[Site, None] = {}
+
+    def run(self, body: Region, arguments: Sequence[Value]) -> None:
+        pending, buffers = [self._buffers.grid], self._buffers
+        while pending:
+            buffers.grid, self._guard = pending.pop(0), None
+            saved = [(buffer, buffer.memory.saved(), len(buffer.accesses)) for buffer in buffers.all]
+            requirements = len(self._recorder.requirements)
+            try:
+                entry = next(iter(body.values()))
+                self._jump(body, entry, dict(zip(entry.parameters, arguments, strict=True)))
+            except _Disagreement as disagreement:
+                for buffer, contents, count in saved:
+                    buffer.memory.restore(contents)
+                    del buffer.accesses[count:]
+                del self._recorder.requirements[requirements:]
+                pending[:0] = disagreement.parts
+
+    # Control flow.
+
+    def _jump(self, body: Region, block: Block, scope: Scope) -> None:
+        """An early `return` makes several blocks. No jump leads backwards."""
+        self._run_ops(block.ops[:-1], scope)
+        last = block.ops[-1]
+        self.site, targets = self._site_of(last), re.findall(r"(\^\w+)(\([^)]*\))?", last.text)
+
+        def follow(position: int) -> list[Value]:
+            target, passed = body[targets[position][0]], names_in(targets[position][1])
+            self._jump(body, target, scope | {name: scope[value] for name, value in zip(target.parameters, passed)})
+            return []
+
+        if last.name == "cf.cond_br":
+            self._branch(scope[last.operands[0]], follow)
+        elif targets:
+            follow(0)
+
+    def _run_region(self, region: Region, scope: Scope) -> list[Value]:
+        (block,) = region.values()
+        yields = bool(block.ops) and block.ops[-1].name == "scf.yield"
+        self._run_ops(block.ops[: len(block.ops) - yields], scope)
+        return [scope[name] for name in block.ops[-1].operands] if yields else []
+
+    def _run_ops(self, ops: Sequence[Op], scope: Scope) -> None:
+        for op in ops:
+            if (steps := self._steps + 1) > MAX_STEPS:
+                raise CaptureError(f"its loops unroll to more than {MAX_STEPS:,} ops")
+            self._steps, self.site = steps, self._site_of(op)
+            with self._recorder.pinned(self.site):
+                scope.update(zip(op.results, self._apply(op, scope)))
+
+    def _loop(self, op: Op, scope: Scope) -> list[Value]:
+        counter, *bounds = op.operands[:4]
+        carried, values = op.operands[4::2], [scope[name] for name in op.operands[5::2]]
+        start, stop, step = (self._as_known(scope[name]) for name in bounds)
+        if any(bound.data is not None for bound in (start, stop, step)):
+            raise CaptureError("the bounds of a loop are loaded from memory")
+        if not step.number or step.number < 0:
+            raise CaptureError("the step of a loop is not one positive number")
+        for trip in range(self._agreed(np.maximum(-((start.table - stop.table) // step.number), 0))):
+            position = arithmetic.total(start, known.constant(trip * step.number, 0))
+            values = self._run_region(op.regions[0], scope | {counter: position} | dict(zip(carried, values)))
+        return values
+
+    def _branch(self, condition: Value, side: Callable[[int], list[Value]]) -> list[Value]:
+        truth = self._as_known(condition)
+        if not self._agreed(truth.table):
+            return side(1)
+        if truth.data is None:
+            return side(0)
+        outer, sides = self._guard, []
+        for position, holds in enumerate((truth.data, ~truth.data)):
+            self._guard = holds if outer is None else outer & holds
+            sides.append(side(position))
+        self._guard = outer
+        pairs = ((self._as_tensor(chosen), self._as_tensor(other)) for chosen, other in zip(*sides))
+        return [torch.where(_for_lanes(truth.data, chosen.dim()), chosen, other) for chosen, other in pairs]
+
+    def _agreed(self, table: known.Table) -> int:
+        """The value that all running programs have."""
+        table, grid = known.compact(table), self._buffers.grid
+        if table.size == 1:
+            return int(table.item())
+        axis = min(known.axes_of(table))
+        rows = np.moveaxis(table, axis, 0).reshape(table.shape[axis], -1)
+        edges = [0, *(np.flatnonzero((rows[1:] != rows[:-1]).any(axis=1)) + 1).tolist(), len(rows)]
+        raise _Disagreement([(*grid[:axis], grid[axis][a:b], *grid[axis + 1 :]) for a, b in itertools.pairwise(edges)])
+
+    # Single ops.
+
+    def _apply(self, op: Op, scope: Scope) -> Sequence[Value]:
+        if op.name == "scf.for":
+            return self._loop(op, scope)
+        operands, tensor = [scope[name] for name in op.operands], self._as_tensor
+        if op.name in blocks.RESHAPING:
+            return [self._at_this_line(blocks.reshaped(op, operands[0]))]
+        if name := arithmetic.function_name(op):
+            return [self._elementwise(op, name, operands)]
+        match op.name, operands:
+            case "scf.if", [condition]:
+                regions = [*op.regions, {"entry": Block()}]
+                return self._branch(condition, lambda side: self._run_region(regions[side], dict(scope)))
+            case "arith.constant" | "ub.poison", _:
+                return [self._constant(op)]
+            case "tt.get_program_id", _:
+                axis = "xyz".index(op.word)
+                return [
+                    self._at_this_line(
+                        known.progression(self._buffers.grid[axis].start, self._buffers.grid[axis].stop, axis, 0)
+                    )
+                ]
+            case "tt.get_num_programs", _:
+                return [known.constant(self._sizes["xyz".index(op.word)], 0)]
+            case "tt.make_range", _:
+                start, end = (int(op.attribute(name) or 0) for name in ("start", "end"))
+                return [self._at_this_line(known.progression(start, end, GRID_RANK, 1))]
+            case "tt.addptr", [Pointer() as pointer, offset]:
+                return [dataclasses.replace(pointer, offsets=arithmetic.total(pointer.offsets, self._as_known(offset)))]
+            case "tt.bitcast" | "arith.bitcast", [value] if _changes_no_bits(op):
+                return [value]
+            case "tt.load", [Pointer() as pointer, *rest]:
+                mask, other = self._mask(rest[:1], op), tensor(rest[1]) if len(rest) > 1 else None
+                return [self._buffers.load(pointer, mask, other, self.site)]
+            case "tt.store", [Pointer() as pointer, value, *rest]:
+                self._buffers.store(
+                    "writes", pointer, self._mask(rest, op), tensor(value), op.types[0].shape, self.site
+                )
+                return []
+            case "tt.atomic_rmw", [Pointer() as pointer, value, *rest] if op.word in ("fadd", "add"):
+                self._buffers.store(
+                    "adds to", pointer, self._mask(rest, op), tensor(value), op.types[0].shape, self.site
+                )
+                return [_UNUSABLE]
+            case "tt.reduce" | "tt.scan", _:
+                return blocks.reduced(op, list(map(tensor, operands)))
+            case "tt.dot", [left, right, accumulator]:
+                if op.attribute("inputPrecision") == "tf32" and op.types[0].dtype == torch.float32:
+                    self.tf32_sites[self.site] = None
+                return [blocks.product(op, tensor(left), tensor(right), tensor(accumulator))]
+            case "tt.join", _:
+                return [torch.stack(torch.broadcast_tensors(*map(tensor, operands)), -1)]
+            case "tt.split", [value]:
+                return blocks.in_full(tensor(value), op.types[0].shape).unbind(-1)
+        if op.name not in _IGNORED:
+            is_an_atomic = op.name == "tt.atomic_rmw"
+            raise CaptureError(
+                f"it uses {f'an atomic {op.word}' if is_an_atomic else _CONSTRUCTS.get(op.name, op.name)}"
+            )
+        return []
+
+    def _elementwise(self, op: Op, name: str, operands: list[Value]) -> Value:
+        if name == "select" and isinstance(operands[0], Known) and operands[0].number is not None:
+            return operands[1 if operands[0].number else 2]
+        are_integers = all(not isinstance(o, torch.Tensor) or not o.is_floating_point() for o in operands)
+        if are_integers and any(isinstance(operand, Known) for operand in operands):
+            integers = [self._as_known(operand) for operand in operands]
+            if (result := arithmetic.on_known(op, name, integers, self._later)) is not None:
+                return result
+        return arithmetic.on_tensors(op, name, [self._as_tensor(operand) for operand in operands])
+
+    def _constant(self, op: Op) -> Value:
+        rank, dtype = (len(op.types[-1].shape), op.types[-1].dtype) if op.types else (0, torch.bool)
+        shape = [1] * (GRID_RANK + rank)
+        if op.name == "ub.poison":
+            return torch.empty(shape, dtype=dtype)
+        number = arithmetic.constant_in(op)
+        return torch.full(shape, number, dtype=dtype) if isinstance(number, float) else known.constant(number, rank)
+
+    def _mask(self, given: Sequence[Value], op: Op) -> Known:
+        rank = len(op.types[0].shape)
+        mask = self._as_known(given[0]) if given else known.constant(True, rank)
+        if self._guard is None:
+            return mask
+        guard = _for_lanes(self._guard, GRID_RANK + rank)
+        data = guard if mask.data is None else guard & mask.data
+        return Known(mask.terms, lambda: mask.as_tensor() & guard, data)
+
+    # Between the kinds of value.
+
+    def _as_tensor(self, value: Value) -> torch.Tensor:
+        if value is _UNUSABLE or isinstance(value, Pointer):
+            raise CaptureError(
+                "it computes with a pointer" if value is not _UNUSABLE else "it uses the result of an atomic"
+            )
+        if isinstance(value, Known) and value.has_wrapped:
+            raise CaptureError("an integer overflows its 32 bits")
+        return value.as_tensor() if isinstance(value, Known) else value
+
+    def _as_known(self, value: Value) -> Known:
+        if isinstance(value, Known) and value is not _UNUSABLE:
+            return value
+        tensor = self._as_tensor(value)
+        node = self._recorder.read(tensor)
+        if (
+            node.varies
+            or tensor.numel() > known.MAX_ENUMERATED
+            or any(n.op in UNINITIALISED for n in ancestors([node]))
+        ):
+            return known.from_data(tensor)
+        with private.outside_modes():
+            table = constant_value(node).numpy()
+        return Known((table if tensor.dtype == torch.bool else table.astype(np.int64),), lambda: tensor)
+
+    def _later(self, compute: Callable[[], Any]) -> Callable[[], Any]:
+        site = self.site
+
+        @functools.cache
+        def at_its_line() -> Any:
+            with self._recorder.pinned(site):
+                return compute()
+
+        return at_its_line
+
+    def _at_this_line(self, value: Value) -> Value:
+        return dataclasses.replace(value, as_tensor=self._later(value.as_tensor)) if isinstance(value, Known) else value
+
+    def _site_of(self, op: Op) -> Site:
+        if id(op) not in self._sites:
+            places = [place for place in op.places if is_users(place.file) and "triton/language" not in place.file]
+            frames = [Frame(place.file, place.line, "") for place in places]
+            frames = [
+                frame._replace(function=s.frame.function if (s := statement_at(frame)) else "") for frame in frames
+            ]
+            span = Span(places[0].line, places[0].line, places[0].column, places[0].column) if places else None
+            self._sites[id(op)] = self._launch._replace(stack=(*frames, *self._launch.stack), expression=span)
+        return self._sites[id(op)]
+
+
+def _refuse() -> torch.Tensor:
+    raise CaptureError("it uses the result of an atomic")
+
+
+_UNUSABLE = Known((np.zeros(()),), _refuse)
+
+
+def _for_lanes(per_program: torch.Tensor, rank: int) -> torch.Tensor:
+    return per_program.reshape(*per_program.shape, *[1] * (rank - GRID_RANK))
+
+
+def _changes_no_bits(op: Op) -> bool:
+    """Booleans are loaded and stored as bytes."""
+    return {kind.dtype for kind in op.types} in ({torch.bool, torch.int8}, {op.types[0].dtype})

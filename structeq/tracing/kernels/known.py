@@ -1,0 +1,106 @@
+"""Integers that follow from program ids, ranges and scalar arguments.
+
+`row * n + column` is kept as a table of rows plus a table of columns, so it costs their sum and not their product.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from structeq.errors import CaptureError
+
+Table = npt.NDArray[Any]
+
+GRID_RANK = 3
+MAX_ENUMERATED = 1 << 26
+
+
+@dataclass(frozen=True)
+class Known:
+    """The sum of the terms, plus `scale * data`. For a mask, the conjunction of the terms and the data."""
+
+    terms: tuple[Table, ...]  # no two vary along the same axis
+    as_tensor: Callable[[], torch.Tensor]  # the same value, computed in the graph
+    data: torch.Tensor | None = None
+    scale: int = 1
+    has_wrapped: bool = False  # it left the range of its 32 bits
+
+    @property
+    def is_mask(self) -> bool:
+        return bool(self.terms[0].dtype == np.bool_)
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """Of the terms."""
+        combine: Callable[[Iterable[int]], int] = min if self.is_mask else sum
+        return combine(int(term.min()) for term in self.terms), combine(int(term.max()) for term in self.terms)
+
+    @property
+    def number(self) -> int | None:
+        """The value, if it is the same throughout."""
+        low, high = self.bounds
+        return low if low == high and (self.data is None or (self.is_mask and not high)) else None
+
+    @property
+    def table(self) -> Table:
+        return joined(self.terms)
+
+
+def axes_of(table: Table) -> set[int]:
+    return {axis for axis, size in enumerate(table.shape) if size > 1}
+
+
+def check_size(shapes: Iterable[Sequence[int]]) -> None:
+    if (count := math.prod(np.broadcast_shapes(*shapes))) > MAX_ENUMERATED:
+        raise CaptureError(f"its offsets are not affine, and there are {count:,} of them")
+
+
+def joined(terms: Sequence[Table]) -> Table:
+    check_size(term.shape for term in terms)
+    return functools.reduce(np.logical_and if terms[0].dtype == np.bool_ else np.add, terms)
+
+
+def compact(table: Table) -> Table:
+    """Without the axes along which it does not vary."""
+    for axis in axes_of(table):
+        first = table.take([0], axis)
+        table = first if (table == first).all() else table
+    return table
+
+
+def separated(terms: Iterable[Table]) -> tuple[Table, ...]:
+    kept: list[Table] = []
+    for term in terms:
+        meets = [not axes_of(other) or not axes_of(term) or bool(axes_of(other) & axes_of(term)) for other in kept]
+        merged = joined(
+            [term, *(other for other, does in zip(kept, meets) if does and (axes_of(term) or other is kept[0]))]
+        )
+        kept = [other for other, does in zip(kept, meets) if not (does and (axes_of(term) or other is kept[0]))]
+        kept.append(compact(merged))
+    return tuple(kept)
+
+
+def constant(value: int | bool, rank: int) -> Known:
+    shape = (1,) * (GRID_RANK + rank)
+    dtype = torch.bool if isinstance(value, bool) else torch.int64
+    return Known((np.full(shape, value),), lambda: torch.full(shape, value, dtype=dtype))
+
+
+def progression(start: int, stop: int, axis: int, rank: int) -> Known:
+    if stop - start == 1:
+        return constant(start, rank)
+    shape = [stop - start if k == axis else 1 for k in range(GRID_RANK + rank)]
+    return Known((np.arange(start, stop).reshape(shape),), lambda: torch.arange(start, stop).view(shape))
+
+
+def from_data(tensor: torch.Tensor) -> Known:
+    is_mask = tensor.dtype == torch.bool
+    return Known(constant(True if is_mask else 0, tensor.dim() - GRID_RANK).terms, lambda: tensor, tensor)

@@ -1,0 +1,151 @@
+"""Catching the launches of Triton kernels while a program is traced."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import triton
+from triton.compiler.errors import CompilationError
+from triton.runtime.autotuner import Autotuner, Heuristics
+
+from structeq.core import private
+from structeq.core.cuda import is_pretended
+from structeq.core.findings import Imprecision
+from structeq.core.patching import patched
+from structeq.core.references import Registration, registrations
+from structeq.core.scalar import Scalar
+from structeq.core.source import is_installed
+from structeq.errors import CaptureError, Fault
+from structeq.tracing.fused import References
+from structeq.tracing.kernels import coverage, known
+from structeq.tracing.kernels.blocks import Value
+from structeq.tracing.kernels.buffers import Buffers, Pointer
+from structeq.tracing.kernels.compiling import lifted_arguments
+from structeq.tracing.kernels.interpreter import Interpreter
+from structeq.tracing.kernels.known import GRID_RANK
+from structeq.tracing.memory import Window
+from structeq.tracing.recorder import Recorder
+from structeq.tracing.symbolic import Symbolic
+from structeq.tracing.trace import Kernels
+
+_TF32 = "tl.dot rounds float32 operands to TF32, which has 10 bits of mantissa"
+
+
+def kernel_in(target: Any) -> Any:
+    """The jitted function beneath `autotune` and `heuristics`. None for anything else."""
+    while isinstance(target, Autotuner | Heuristics):
+        target = target.fn
+    return target if isinstance(target, triton.JITFunction) else None
+
+
+class Launches:
+    def __init__(self, recorder: Recorder, references: References, configuration: int) -> None:
+        """Each autotuner takes the configuration with this number, counting round."""
+        self._recorder, self._references, self._configuration = recorder, references, configuration
+        self._registered = {id(kernel): entry for entry in registrations() if (kernel := kernel_in(entry.target))}
+        self.seen = Kernels()
+
+    @contextmanager
+    def caught(self) -> Iterator[None]:
+        with (
+            patched(triton.JITFunction, run=lambda kernel, *args, **kwargs: self._launch(kernel, *args, **kwargs)),
+            patched(Autotuner, run=lambda tuner, *args, **kwargs: self._tune(tuner, *args, **kwargs)),
+            private.triton_ops_opened(self._recorder.replacements),
+        ):
+            yield
+
+    def _tune(self, tuner: Any, /, *args: Any, **kwargs: Any) -> None:
+        with patched(tuner, nargs=dict(zip(tuner.arg_names, args))):
+            configurations = tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs
+            # Warps and stages do not change what a kernel computes.
+            distinct = list({repr(own.kwargs): own for own in configurations}.values())
+            chosen = distinct[self._configuration % len(distinct)]
+            if id(kernel_in(tuner)) not in self._registered:
+                self.seen.configurations[kernel_in(tuner).__name__] = [own.kwargs for own in distinct]
+            if chosen.pre_hook is not None:
+                chosen.pre_hook(tuner.nargs | kwargs | chosen.all_kwargs())
+            tuner.fn.run(*args, **kwargs, **chosen.all_kwargs())
+
+    def _launch(self, kernel: Any, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> None:
+        if warmup:
+            return
+        if is_installed(kernel.fn.__code__.co_filename) and not is_pretended():
+            raise RuntimeError("No CUDA GPUs: a library's kernel is launched as it would be on one")
+        bound = kernel.signature.bind(*args, **{name: kwargs[name] for name in kwargs if name in kernel.arg_names})
+        bound.apply_defaults()
+        self.seen.were_launched = True
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), private.without_cuda_autocast():
+            if entry := self._registered.get(id(kernel)):
+                self._call_reference(entry, bound.arguments)
+            else:
+                sizes = [*(grid(bound.arguments) if callable(grid) else grid), 1, 1][:GRID_RANK]
+                self._lift(kernel, bound.arguments, [int(size) for size in sizes])
+
+    def _call_reference(self, entry: Registration, arguments: dict[str, Any]) -> None:
+        """The reference may leave out the last parameters, such as block sizes."""
+        parameters = inspect.signature(entry.reference).parameters.values()
+        takes_any = any(parameter.kind == parameter.VAR_POSITIONAL for parameter in parameters)
+        count = (
+            None if takes_any else sum(parameter.kind <= parameter.POSITIONAL_OR_KEYWORD for parameter in parameters)
+        )
+        values = {name: self._unversioned(value) for name, value in arguments.items()}
+        keywords = {p.name: values[p.name] for p in parameters if p.kind == p.KEYWORD_ONLY and p.name in values}
+        self._references.run(entry, list(values.values())[:count], keywords)
+
+    def _unversioned(self, value: Any) -> Any:
+        """A real launch does not tell autograd what it overwrites."""
+        if not isinstance(value, torch.Tensor):
+            return value
+        window = self._recorder.window(value)
+        return Symbolic.over(Window(window.memory, window.meta, None, window.replay))
+
+    def _lift(self, kernel: Any, arguments: dict[str, Any], sizes: list[int]) -> None:
+        if 0 in sizes:
+            return
+        recorder, buffers = self._recorder, Buffers(sizes)
+        launch = recorder.provenance.site()
+        interpreter = Interpreter(recorder, buffers, launch)
+        try:
+            examples = {
+                name: v.tensor.new_ones(()).item() if isinstance(v, Scalar) else v for name, v in arguments.items()
+            }
+            body, names = lifted_arguments(kernel, examples)
+            values = {name: self._argument(name, arguments[name], buffers) for name in names}
+            interpreter.run(body, list(values.values()))
+            buffers.check_races()
+        except CompilationError as error:
+            raise RuntimeError(f"{kernel.__name__} does not compile: {error}") from None
+        except Fault as fault:
+            raise recorder.refuse(coverage.traced_back(fault, launch)) from None
+        except CaptureError as error:
+            frame = interpreter.site.frame
+            cause, where = f"{kernel.__name__} cannot be lifted: {error.cause}", frame.excerpt() if frame else None
+            raise recorder.refuse(CaptureError(cause, where=where, fix=_registration_for(kernel))) from None
+        pointers = {name: value for name, value in values.items() if isinstance(value, Pointer)}
+        recorder.history.suspicions += coverage.suspicions(pointers, sizes, launch, buffers.name_program)
+        instead = "multiplies in float32"
+        self.seen.imprecisions += [
+            Imprecision("rounding", site, _TF32, None, instead, 0.1) for site in interpreter.tf32_sites
+        ]
+
+    def _argument(self, name: str, value: Any, buffers: Buffers) -> Value:
+        if isinstance(value, torch.Tensor):
+            return buffers.pointer_to(self._recorder.window(value), name)
+        if isinstance(value, Scalar):
+            return value.tensor.reshape([1] * GRID_RANK)
+        return (
+            torch.full([1] * GRID_RANK, value, dtype=torch.float32)
+            if isinstance(value, float)
+            else known.constant(value, 0)
+        )
+
+
+def _registration_for(kernel: Any) -> str:
+    return (
+        f"say what one launch does, in plain PyTorch:\n\n    @structeq.reference_for({kernel.__name__})\n"
+        f"    def _({', '.join(kernel.arg_names)}):\n        ..."
+    )

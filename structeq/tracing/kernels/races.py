@@ -1,0 +1,90 @@
+"""Whether two programs of one launch touch the same address, when at least one of them writes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from structeq.core.source import Site
+from structeq.tracing.kernels.known import GRID_RANK, Table, check_size, joined
+from structeq.tracing.kernels.pieces import groups_of, restricted
+
+Grid = tuple[range, ...]
+Kind = Literal["reads", "writes", "adds to"]
+
+_FAR = 1 << 60
+
+
+class Access(NamedTuple):
+    kind: Kind
+    grid: Grid  # the programs that make it
+    addresses: tuple[Table, ...]
+    masks: tuple[Table, ...]
+    site: Site
+    is_certain: bool  # no data decides whether or where it happens
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        tables = np.broadcast_shapes(*(table.shape for table in (*self.addresses, *self.masks)))
+        return *map(len, self.grid), *tables[GRID_RANK:]
+
+    def enumerated(self, sizes: Sequence[int]) -> tuple[Table, Table]:
+        """The address and the program's number for each active lane."""
+        check_size([self.shape])
+        numbers = np.ravel_multi_index(np.ix_(*self.grid), tuple(sizes))
+        numbers = numbers.reshape(numbers.shape + (1,) * (len(self.shape) - GRID_RANK))
+        addresses, active, programs = np.broadcast_arrays(joined(self.addresses), joined(self.masks), numbers)
+        return addresses[active], programs[active]
+
+
+class Race(NamedTuple):
+    address: int
+    first: tuple[Access, int]  # with the program's number
+    second: tuple[Access, int]
+
+
+def find_race(accesses: Sequence[Access], sizes: Sequence[int]) -> Race | None:
+    kinds = {access.kind for access in accesses}
+    if kinds in ({"reads"}, {"adds to"}) or _keep_apart(accesses, sizes):
+        return None
+    lanes = [access.enumerated(sizes) for access in accesses]
+    addresses, programs = (np.concatenate(column) for column in zip(*lanes))
+    sources = np.repeat(np.arange(len(accesses)), [len(own) for own, _ in lanes])
+    lane_kinds = np.array([access.kind for access in accesses])[sources]
+    for kind in ("writes", "adds to"):
+        own = np.flatnonzero(lane_kinds == kind)
+        others = np.flatnonzero(lane_kinds != kind) if kind == "adds to" else np.arange(len(addresses))
+        for order in (own[np.lexsort((sign * programs[own], addresses[own]))] for sign in (1, -1) if len(own)):
+            rivals = order[np.searchsorted(addresses[order], addresses[others]).clip(max=len(order) - 1)]
+            clashes = np.flatnonzero((addresses[rivals] == addresses[others]) & (programs[rivals] != programs[others]))
+            if len(clashes):
+                first, second = (
+                    (accesses[sources[k]], int(programs[k])) for k in (rivals[clashes[0]], others[clashes[0]])
+                )
+                return Race(int(addresses[others[clashes[0]]]), first, second)
+    return None
+
+
+def _keep_apart(accesses: Sequence[Access], sizes: Sequence[int]) -> bool:
+    """Whether each program stays within a stretch of memory of its own, as in a row-wise kernel."""
+    lows, highs = np.full(sizes, _FAR), np.full(sizes, -_FAR)
+    for access in accesses:
+        shape, programs = access.shape, np.ix_(*access.grid)
+        low = high = np.array(sum(int(table.item()) for table in access.addresses if table.size == 1))
+        is_active, lanes = np.array(all(mask.any() for mask in access.masks)), tuple(range(GRID_RANK, len(shape)))
+        for group in groups_of(shape, [*access.addresses, *access.masks]):
+            offsets, active = (
+                restricted(access.addresses, group, shape, 0),
+                restricted(access.masks, group, shape, True),
+            )
+            low, high = (
+                low + offsets.min(lanes, where=active, initial=_FAR),
+                high + offsets.max(lanes, where=active, initial=-_FAR),
+            )
+            is_active = is_active & active.any(lanes)
+        lows[programs] = np.minimum(lows[programs], np.where(is_active, low, _FAR))
+        highs[programs] = np.maximum(highs[programs], np.where(is_active, high, -_FAR))
+    order = np.argsort(lows[lows <= highs])
+    return bool((highs[lows <= highs][order][:-1] < lows[lows <= highs][order][1:]).all())
