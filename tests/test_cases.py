@@ -1,5 +1,6 @@
 """Every small pair of `benchmarks/cases` gets its known answer."""
 
+import importlib.util
 import tomllib
 
 import pytest
@@ -7,13 +8,15 @@ import pytest
 from benchmarks.pairs import pairs_in
 from benchmarks.verdicts import compare, is_unsound, marks
 
-GROUPS = ("structural", "algebraic", "fused", "traps", "reported", "steps", "extra", "control", "libraries", "sharded")
-PAIRS = [pair for pair in pairs_in(*GROUPS) if not pair.enlargement]
+NEEDS = {"triton": "triton", "liger": "liger_kernel"}
+PAIRS = [pair for pair in pairs_in("") if not pair.enlargement]
 AT_FULL_SIZE = [pair for pair in pairs_in("algebraic", "control") if pair.kind == "large"]
 
 
 @pytest.mark.parametrize("pair", PAIRS + AT_FULL_SIZE, ids=lambda pair: pair.name)
 def test_case(pair):
+    if (package := NEEDS.get(pair.case.parent.name)) and not importlib.util.find_spec(package):
+        pytest.skip(f"{package} is not installed")
     report = compare(pair)
     assert not is_unsound(pair, report), report["text"]
     assert "bug in structeq" not in report["text"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -61,6 +62,8 @@ def alternatives(name: str, value: Any, node: Node) -> list[Any]:
     """Other values for an argument that is not a real number."""
     rank = len(getattr(node.inputs[0].meta, "shape", ())) if node.inputs else 0
     is_a_setting = name in _CHOICES or name in ("dim", "ignore_index", "padding_idx", "is_causal", "correction")
+    if name == "fill_value" and isinstance(value, float):
+        return [other for other in (0.0, -math.inf, math.inf) if other != value]
     if name in _UNEDITED or is_real_number(node, name, value) or not (is_a_setting or checks_its_arguments(node)):
         return []
     if name in _CHOICES:
@@ -125,6 +128,10 @@ def reading(replacements: dict[Node, Node]) -> Change:
 
 def then(edit: Callable[[torch.Tensor, Read], torch.Tensor]) -> Change:
     return lambda node, read: edit(recompute(node, read), read)
+
+
+def plus(others: list[Node]) -> Change:
+    return then(lambda value, read: sum(map(read, others), value))
 
 
 def as_operand(position: int) -> Change:

@@ -34,7 +34,7 @@ def lost_write(history: History, used: set[Node]) -> Oddity | None:
     """A write to a copy that nothing reads."""
     for site, before, after in history.writes:
         statement = statement_at(site.frame) if after not in used and before.name == "clone" else None
-        if statement is not None and statement.covers(before.site.frame):
+        if statement is not None and statement.covers(before.site.frame) and not site.in_kernel:
             return Oddity(None, before.site, "this writes to a copy, which nothing reads")
     return None
 
@@ -67,9 +67,9 @@ def assumed_layout(nodes: Sequence[Node], layout: str) -> Oddity | None:
 def odd_access(history: History, wrong: Sequence[Node], grave: bool) -> Oddity | None:
     """A kernel's access that is suspicious, and that a wrong result depends on."""
     for access, cause, problem, is_grave in history.suspicions:
-        nodes = [node for node in wrong if node.site.stack == access.stack]
-        if nodes and is_grave == grave:
-            return Oddity(nodes[0], cause, problem)
+        launched = [node for node in wrong if node.site.in_kernel and node.site.stack[1:] == access.stack[1:]]
+        if launched and is_grave == grave:
+            return Oddity(next((n for n in launched if n.site.stack == access.stack), launched[0]), cause, problem)
     return None
 
 

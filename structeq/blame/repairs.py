@@ -84,15 +84,17 @@ class Repairs:
 
     def __iter__(self) -> Iterator[Repair]:
         """The more specific kinds of edit come first, but a cleared line only after a few more kinds on the others."""
-        kinds = [self._other_reductions, self._missing_reductions, self._surplus_terms]
+        kinds = [self._other_reductions, self._missing_reductions, self._surplus_terms, self._accumulations]
         kinds += [self._arguments, self._swaps, self._numbers, self._exchanges, self._layouts, self._surplus]
-        kinds += [self._operands, self._scales, self._omissions, self._functions, self._scale]
+        kinds += [self._padding, self._operands, self._scales, self._omissions, self._functions, self._scale]
         order = sorted(itertools.product(range(len(kinds)), (0, 1)), key=lambda pair: pair[0] + _HEAD_START * pair[1])
         yield from self._overwrites()
         for kind, tier in order:
             for group in self._tiers[tier]:
-                is_trusted = group[0].site.fused and kind < kinds.index(self._operands)  # inside a reference
-                yield from () if is_trusted else kinds[kind](group)
+                is_about_values = kind >= kinds.index(self._padding)
+                is_trusted = group[0].site.fused and not is_about_values  # inside a reference
+                if not is_trusted and not (is_about_values and group[0].name == "amax"):
+                    yield from kinds[kind](group)
 
     def _tried(self, changes: Changes, node: Node, problem: str, **details: object) -> Iterator[Repair]:
         if self._trials.repairs(changes):
@@ -143,6 +145,17 @@ class Repairs:
     def _surplus_terms(self, group: Group) -> Iterator[Repair]:
         return self._surplus(group) if group[0].name == "add" else iter(())
 
+    def _accumulations(self, group: Group) -> Iterator[Repair]:
+        """A loop that keeps only what its last trip made."""
+        changes, dropped = dict[Node, Change](), list[Node]()
+        for node in group if _is_real(group[0]) else ():
+            if not self._users[node]:
+                dropped.append(node)
+            elif dropped:
+                changes[node], dropped = edits.plus(dropped), []
+        problem = "each trip of the loop overwrites this value: it should add to it"
+        return self._tried(changes, next(iter(changes)), problem) if changes else iter(())
+
     def _arguments(self, group: Group) -> Iterator[Repair]:
         node = group[0]
         for name in edits.confused_with(node):
@@ -161,7 +174,7 @@ class Repairs:
                     return dict.fromkeys(group, edits.with_argument(name, number))
 
                 if (wanted := self._trials.fit(changes, value)) is not None:
-                    label = "a constant" if name in ("other", "self", "s") else f"`{name}` of {node.name}"
+                    label = "a constant" if name in ("other", "self", "s", "fill_value") else f"`{name}` of {node.name}"
                     problem = f"{label} is {value:.7g}, and should be {round(wanted, 12) + 0:.7g}"
                     is_written = name in node.kwargs or value in node.args
                     for edit in (changes(wanted), self._everywhere(value, wanted)):
@@ -219,6 +232,9 @@ class Repairs:
                 change = edits.with_operand_edited(name, lambda value, _: value.mT)
                 yield from self._edited(group, change, f"`{_called(operand)}` should be transposed")
 
+    def _padding(self, group: Group) -> Iterator[Repair]:
+        return self._omissions(group, only_masks=True) if group[0].site.in_kernel else iter(())
+
     def _operands(self, group: Group) -> Iterator[Repair]:
         node = self._first(group)
         for name, old in edits.named_arguments(node).items():
@@ -259,13 +275,14 @@ class Repairs:
             if factor is not None and abs(factor) > 1e-9:
                 yield Repair(self._first(group), f"the value {times_too_large(1 / factor)}", changes(factor))
 
-    def _omissions(self, group: Group) -> Iterator[Repair]:
+    def _omissions(self, group: Group, only_masks: bool = False) -> Iterator[Repair]:
         node = self._first(group)
         if not _is_real(node) or (_only_moves(node) and node.name != "clone"):
             return
         summands = [name for name in _tensors(node) if node.name in ("add", "sub")]
         for other in self._stand_ins(node, lambda meta: _broadcasts(meta.shape, node.meta.shape)):
-            for noun, combine in (_MASKINGS if other.meta.dtype == torch.bool else _COMBINATIONS).items():
+            combinations = _MASKINGS if other.meta.dtype == torch.bool else {} if only_masks else _COMBINATIONS
+            for noun, combine in combinations.items():
                 problem = f"a {noun} is missing: `{_called(other)}`"
                 additions = {n: functools.partial(_combined, combine, self._counterpart(other, n)) for n in group}
                 yield from self._tried({n: edits.then(edit) for n, edit in additions.items()}, node, problem)

@@ -30,6 +30,10 @@ _SELECTING = op_names("""
     max_pool2d_with_indices max_pool3d_with_indices lift_fresh _unsafe_view scatter index_put nan_to_num full
     full_like new_full fill scalar_tensor bernoulli median kthvalue cummax cummin eye
 """)
+# Of those, these put their scalars into the result.
+_FILLING = op_names("""
+    full full_like new_full fill scalar_tensor masked_fill constant_pad_nd clamp clamp_min clamp_max hardtanh nan_to_num
+""")
 _EXACT_ON_A_GRID = frozenset(
     ["add", "sub", "rsub", "mul", "div", "mm", "bmm", "addmm", "sum", "mean", "pow", "dot", "convolution", "addcmul"]
 )
@@ -130,7 +134,7 @@ class Float64(private.DispatchMode):
                 return value.to(widened(value.dtype)) if value.dtype in _NARROW and not is_mutable else value
             if type(value) in (list, tuple):
                 return type(value)(map(prepare, value))
-            if type(value) is float and nudges and self.noise:
+            if type(value) is float and self.noise and (nudges or name in _FILLING):
                 return self.noise.constant(value)
             return widened(value) if isinstance(value, torch.dtype) else value
 

@@ -6,6 +6,7 @@ import functools
 import inspect
 import linecache
 import os
+import re
 import sysconfig
 import traceback
 from collections.abc import Callable
@@ -52,6 +53,7 @@ class Site(NamedTuple):
     expression: Span | None = None  # in the innermost frame
     rank: int | None = None
     fused: str = ""  # the fused op whose registered reference made the node
+    in_kernel: bool = False  # of Triton's
 
     @property
     def frame(self) -> Frame | None:
@@ -72,6 +74,7 @@ class Site(NamedTuple):
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_TRITON = re.compile(r"[/\\]triton[/\\](runtime|language)[/\\]")
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
 
 
@@ -81,8 +84,8 @@ def is_installed(file: str) -> bool:
 
 @functools.cache
 def is_users(file: str) -> bool:
-    """Whether a file is the user's or a library's that they chose, as opposed to Python's, torch's or ours."""
-    if file.startswith((_PACKAGE, _TORCH, "<frozen", "<structeq")):
+    """Whether a file is the user's or a chosen library's, as opposed to Python's, torch's, Triton's or ours."""
+    if file.startswith((_PACKAGE, _TORCH, "<frozen", "<structeq")) or _TRITON.search(file):
         return False
     return is_installed(file) or not file.startswith(_STANDARD_LIBRARY)
 

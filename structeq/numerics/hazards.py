@@ -52,6 +52,8 @@ def _is_limited(node: Nest, sign: int, depth: int = 0) -> bool:
         return sign < 0
     if op == "neg":
         return _is_limited(operands[0], -sign, depth + 1)
+    if op == "mul" and (factor := _factor_of_square(*operands) or _factor_of_square(*operands[::-1])):
+        return sign * factor < 0
     if op in ("mul", "div") and not operands[1].varies:
         return _is_limited(operands[0], -sign if (_number(operands[1]) or 1) < 0 else sign, depth + 1)
     if op == "add" and sign > 0 and (any(map(_subtracts_a_ceiling, operands)) or _subtracts_its_largest(operands)):
@@ -60,6 +62,14 @@ def _is_limited(node: Nest, sign: int, depth: int = 0) -> bool:
     if op == ("minimum" if sign > 0 else "maximum"):
         return any(limits)
     return op in (*PASSING, "add", "where", "sum", "maximum", "minimum") and all(limits)
+
+
+def _factor_of_square(scaled: Nest, other: Nest) -> float | None:
+    """The `c` in `(c * x) * x`."""
+    if scaled.op == "neg":
+        return -1 if operands_of(scaled) == [other] else None
+    factors = operands_of(scaled) if scaled.op == "mul" else []
+    return next(filter(None, map(_number, factors)), None) if other in factors else None
 
 
 def _subtracts_its_largest(terms: list[Nest]) -> bool:

@@ -53,6 +53,8 @@ def _moved(op: Op, array: Any) -> Any:
     if op.name == "tt.trans":
         order = [*range(GRID_RANK), *(GRID_RANK + int(k) for k in re.findall(r"\d+", op.text.partition("i32:")[2]))]
         return array.permute(order) if isinstance(array, torch.Tensor) else array.transpose(order)
+    if op.name == "tt.expand_dims" and isinstance(array, torch.Tensor):
+        return array.unsqueeze(GRID_RANK + int(op.attribute("axis") or 0))
     if all(size == 1 for size in lanes):
         return array.reshape(*grid, *[1] * (0 if op.name == "tt.unsplat" else len(after)))
     if _keeps_axes(op):
@@ -65,7 +67,7 @@ def _moved(op: Op, array: Any) -> Any:
 
 
 def in_full(tensor: torch.Tensor, lanes: Sequence[int]) -> torch.Tensor:
-    return tensor.expand(*tensor.shape[:GRID_RANK], *lanes)
+    return tensor if tensor.shape[GRID_RANK:] == tuple(lanes) else tensor.expand(*tensor.shape[:GRID_RANK], *lanes)
 
 
 def reduced(op: Op, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:

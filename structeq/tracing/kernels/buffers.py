@@ -40,6 +40,12 @@ class Pointer:
     offsets: Known
 
 
+class OutOfBounds(Fault):
+    def __init__(self, problem: str, pointer: Pointer, access: Access) -> None:
+        super().__init__(problem, access.site)
+        self.pointer, self.access = pointer, access
+
+
 class _Plan(NamedTuple):
     shape: tuple[int, ...]
     pieces: list[Piece]
@@ -49,7 +55,7 @@ class _Plan(NamedTuple):
 
 class Buffers:
     def __init__(self, sizes: Sequence[int]) -> None:
-        self._sizes = sizes
+        self.sizes = tuple(sizes)
         self.grid: Grid = tuple(map(range, sizes))  # the programs that are running
         self.all: list[Buffer] = []
 
@@ -149,13 +155,15 @@ class Buffers:
                 problem += ", but computes that in 32 bits, which wrap: cast the program id to tl.int64"
             else:
                 problem += f", outside its {size:,} elements"
-            raise Fault(problem, access.site) if access.is_certain else CaptureError(f"unless data masks it, {problem}")
+            if not access.is_certain:
+                raise CaptureError(f"unless data masks it, {problem}")
+            raise OutOfBounds(problem, pointer, access)
 
     def check_races(self) -> None:
         for buffer in self.all:
-            if buffer.accesses and (race := find_race(buffer.accesses, self._sizes)):
+            if buffer.accesses and (race := find_race(buffer.accesses, self.sizes)):
                 (first, one), (second, another) = race.first, race.second
-                programs = [self.name_program(np.unravel_index(number, self._sizes)) for number in (one, another)]
+                programs = [self.name_program(np.unravel_index(number, self.sizes)) for number in (one, another)]
                 elsewhere = "" if second.site.frame == first.site.frame else f" at {second.site.frame}"
                 problem = f"{programs[0]} {first.kind} {buffer.name} at offset {race.address:,}, "
                 problem += f"which {programs[1]} {second.kind}{elsewhere or ' too'}"
@@ -164,7 +172,7 @@ class Buffers:
                 raise CaptureError(f"there may be a race, depending on data: {problem}")
 
     def name_program(self, position: Sequence[int | np.integer]) -> str:
-        rank = max((axis + 1 for axis, size in enumerate(self._sizes) if size > 1), default=1)
+        rank = max((axis + 1 for axis, size in enumerate(self.sizes) if size > 1), default=1)
         return f"program {position[0]}" if rank == 1 else f"program ({', '.join(map(str, position[:rank]))})"
 
 

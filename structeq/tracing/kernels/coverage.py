@@ -1,123 +1,99 @@
-"""Accesses that are legal but odd, such as an output that is only partly written. If a result is wrong, they say why."""
+"""Accesses that are legal but odd, such as an output that is only partly written. They explain a wrong result."""
 
 from __future__ import annotations
 
-import ast
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from structeq.core.graph import Suspicion
 from structeq.core.source import Site
-from structeq.core.statements import Statement, definition, loop_around, statement_at, statements_in
-from structeq.errors import Fault
-from structeq.tracing.kernels.buffers import Pointer, addresses_in
-from structeq.tracing.kernels.known import Table
+from structeq.core.statements import loop_around
+from structeq.tracing.kernels import lines
+from structeq.tracing.kernels.buffers import Buffers, Pointer, addresses_in
+from structeq.tracing.kernels.known import Table, axes_of
 from structeq.tracing.kernels.races import Access
 from structeq.tracing.memory import box_of
 
 _MAX_EXAMINED = 1 << 18  # elements of a tensor, and lanes of an access
 
 
-def suspicions(
-    pointers: Mapping[str, Pointer], sizes: Sequence[int], launch: Site, name_program: Callable[[Sequence[int]], str]
-) -> Iterator[Suspicion]:
-    for name, pointer in pointers.items():
-        buffer = pointer.buffer
-        is_shared = sum(other.buffer is buffer for other in pointers.values()) > 1
-        lanes = sum(int(np.prod(access.shape)) for access in buffer.accesses)
-        if is_shared or not buffer.accesses or max(lanes // 16, buffer.memory.size) > _MAX_EXAMINED:
-            continue
-        own, is_blank = addresses_in(box_of(pointer.argument)).reshape(-1), buffer.before.name == "empty_strided"
-        touched = [access.enumerated(sizes) for access in buffer.accesses]
-        for access, (addresses, programs) in zip(buffer.accesses, touched):
-            if access.is_certain and len(stray := np.flatnonzero(~np.isin(addresses, own))):
-                program = name_program(np.unravel_index(programs[stray[0]], tuple(sizes)))  # type: ignore[arg-type]
+class Coverage:
+    def __init__(self, buffers: Buffers, arguments: Mapping[str, object], launch: Site) -> None:
+        """`arguments` holds a `Pointer` for each tensor."""
+        self._buffers, self._sizes, self._launch = buffers, buffers.sizes, launch
+        self._pointers = {name: value for name, value in arguments.items() if isinstance(value, Pointer)}
+        self._integers = {name: value for name, value in arguments.items() if type(value) is int}
+        self._positions = {name: position for position, name in enumerate(arguments)}
+
+    def suspicions(self) -> Iterator[Suspicion]:
+        for name, pointer in self._pointers.items():
+            buffer = pointer.buffer
+            accesses = [access for access in buffer.accesses if access.is_certain]
+            is_shared = sum(other.buffer is buffer for other in self._pointers.values()) > 1
+            lanes = sum(math.prod(access.shape) for access in accesses)
+            if accesses and not is_shared and max(lanes // 16, buffer.memory.size) <= _MAX_EXAMINED:
+                yield from self._strays(name, pointer, accesses)
+                yield from self._gaps(name, pointer, accesses)
+                yield from self._rereads(name, accesses)
+
+    def _addresses(self, access: Access) -> Table:
+        return access.enumerated(self._sizes)[0]
+
+    def _strays(self, name: str, pointer: Pointer, accesses: Sequence[Access]) -> Iterator[Suspicion]:
+        own = addresses_in(box_of(pointer.argument))
+        for access in accesses:
+            addresses, programs = access.enumerated(self._sizes)
+            if len(stray := np.flatnonzero(~np.isin(addresses, own))):
+                program = self._buffers.name_program(np.unravel_index(programs[stray[0]], self._sizes))
                 problem = f"{program} {access.kind} offset {addresses[stray[0]]}, which is no element of {name}"
-                yield Suspicion(access.site, access.site, problem)
-        first, missed = buffer.accesses[0], np.setdiff1d(own, np.concatenate([addresses for addresses, _ in touched]))
+                yield Suspicion(access.site, self.cause_of_stray(pointer, access), problem)
+
+    def cause_of_stray(self, pointer: Pointer, access: Access) -> Site:
+        """A stride that the host got wrong, one that the kernel mixed up, or else the mask."""
+        steps = {int(np.diff(term, axis=axis).flat[0]) for term in access.addresses for axis in axes_of(term)}
+        strides = {stride for size, stride in zip(*pointer.argument[:2]) if size > 1}
+        passed = set(self._integers.values())
+        foreign, unused = (steps - strides) & passed, strides - steps - {1}
+        if foreign and unused and not unused & passed:
+            name = next(name for name, value in self._integers.items() if value in foreign)
+            return lines.of_launch_argument(self._launch, name, self._positions[name])
+        return access.site if foreign and unused else lines.of_mask(access.site)
+
+    def _gaps(self, name: str, pointer: Pointer, accesses: Sequence[Access]) -> Iterator[Suspicion]:
+        first, before = accesses[0], pointer.buffer.before
+        own, is_blank = addresses_in(box_of(pointer.argument)), before.name == "empty_strided"
+        missed = np.setdiff1d(own, np.concatenate([self._addresses(access) for access in accesses]))
         if is_blank and first.kind == "adds to":
-            yield Suspicion(first.site, buffer.before.site, f"the kernel adds to {name}, which is not initialised")
+            yield Suspicion(first.site, before.site, f"the kernel adds to {name}, which is not initialised")
         elif len(missed) and (is_blank or first.kind == "reads"):
             verb = "read" if first.kind == "reads" else "written"
-            problem = (
-                f"{len(missed)} of the {len(own)} elements of {name} are never {verb}, the first at offset {missed[0]}"
-            )
-            yield Suspicion(first.site, _cause_of_gap(buffer.accesses, missed, sizes, launch), problem, is_blank)
+            problem = f"{len(missed)} of the {own.size} elements of {name} are never {verb}, from offset {missed[0]}"
+            is_grave = is_blank and len(accesses) == len(pointer.buffer.accesses)
+            yield Suspicion(first.site, self._cause_of_gap(accesses, missed), problem, is_grave)
 
+    def _cause_of_gap(self, accesses: Sequence[Access], missed: Table) -> Site:
+        """A mask that hides the elements, a loop or a grid that stops short of them, or else the address."""
+        last, trips = accesses[-1], [np.unique(self._addresses(access)) for access in accesses]
+        unmasked = last._replace(masks=tuple(np.ones_like(mask) for mask in last.masks))
+        if np.isin(missed, self._addresses(unmasked)).all():
+            return lines.of_mask(last.site)
+        touched = np.concatenate(trips)
+        is_beyond, loop = min(missed) > touched.max(initial=-1), loop_around(last.site.frame)
+        if is_beyond and (last.kind != "reads" or loop is None):
+            return lines.of_grid(self._launch)
+        if loop is None or len({tuple(trip[:1]) for trip in trips}) == 1:
+            return last.site
+        if len(np.unique(touched)) < len(touched):  # the trips overlap
+            return lines.of_advance(loop, last.site)
+        return lines.at(loop, last.site)
 
-def _cause_of_gap(accesses: Sequence[Access], missed: Table, sizes: Sequence[int], launch: Site) -> Site:
-    """A mask that hides the elements, a loop or a grid that stops short of them, or else the address."""
-    last = accesses[-1]
-    unmasked = last._replace(masks=tuple(np.ones_like(mask) for mask in last.masks))
-    if np.isin(missed, unmasked.enumerated(sizes)[0]).all():
-        return _line_of_argument(last.site, "mask") or last.site
-    beyond = min(missed) > max(access.enumerated(sizes)[0].max(initial=-1) for access in accesses)
-    masks_something = not all(mask.all() for mask in last.masks)
-    moves = len({tuple(access.enumerated(sizes)[0][:1]) for access in accesses}) > 1
-    loop = loop_around(last.site.frame)
-    if beyond and last.kind != "reads":
-        return _line_of_grid(launch)
-    if loop is not None and moves and (advance := _advance_in(loop, last.site)) and not _is_a_prefix(accesses, sizes):
-        return _at(advance, last.site)
-    if loop is not None and moves and (beyond or not masks_something or _is_a_prefix(accesses, sizes)):
-        return (
-            _at(loop, last.site) if len(accesses) > 1 and not _starts_per_program(accesses) else _line_of_grid(launch)
-        )
-    return _line_of_grid(launch) if beyond else last.site
-
-
-def _is_a_prefix(accesses: Sequence[Access], sizes: Sequence[int]) -> bool:
-    """Whether the trips of a loop touch different elements, as they should."""
-    trips = [np.unique(access.enumerated(sizes)[0]) for access in accesses]
-    return len(np.unique(np.concatenate(trips))) == sum(map(len, trips))
-
-
-def _starts_per_program(accesses: Sequence[Access]) -> bool:
-    return False
-
-
-def _advance_in(loop: Statement, site: Site) -> Statement | None:
-    user, end = statement_at(site.frame), loop.tree.end_lineno or 0
-    inside = (s for s in statements_in(loop.frame.file) if loop.frame.line < s.frame.line <= end)
-    advancing = (s for s in inside if isinstance(s.tree, ast.AugAssign))
-    return next((s for s in advancing if user and set(s.names(ast.Store)) & set(user.names())), None)
-
-
-def _line_of_argument(site: Site, keyword: str) -> Site | None:
-    """Where the variable that is passed under this keyword was assigned."""
-    user = statement_at(site.frame)
-    passed = (
-        [part.value for part in user.parts if isinstance(part, ast.keyword) and part.arg == keyword] if user else []
-    )
-    source = definition(passed[0].id, user) if user and passed and isinstance(passed[0], ast.Name) else None
-    return _at(source, site) if source else None
-
-
-def _line_of_grid(launch: Site) -> Site:
-    """The line that computes the number of programs."""
-    site, user = launch, statement_at(launch.frame)
-    grids = (
-        [p.func.slice for p in user.parts if isinstance(p, ast.Call) and isinstance(p.func, ast.Subscript)]
-        if user
-        else []
-    )
-    expression: ast.AST | None = grids[0] if grids else None
-    while user is not None and expression is not None and not _computes(expression):
-        names = [part.id for part in ast.walk(expression) if isinstance(part, ast.Name)]
-        sources = [source for name in names if (source := definition(name, user)) and source.scope == user.scope]
-        user = next((s for s in sources if _computes(s.tree)), sources[0] if len(sources) == 1 else None)
-        site, expression = (_at(user, launch), getattr(user.tree, "value", None)) if user else (site, None)
-    return site
-
-
-def _computes(tree: ast.AST) -> bool:
-    return any(isinstance(part, ast.BinOp) or getattr(part, "attr", "") == "cdiv" for part in ast.walk(tree))
-
-
-def _at(statement: Statement, site: Site) -> Site:
-    return site._replace(stack=(statement.frame, *site.stack[1:]), expression=None)
-
-
-def traced_back(fault: Fault, launch: Site) -> Fault:
-    return fault
+    def _rereads(self, name: str, accesses: Sequence[Access]) -> Iterator[Suspicion]:
+        written = np.zeros(0, dtype=int)
+        for access in accesses:
+            if access.kind != "reads":
+                written = np.union1d(written, self._addresses(access))
+            elif len(written) and np.isin(self._addresses(access), written).any():
+                problem = f"this reads elements of {name} that the kernel has already overwritten"
+                yield Suspicion(access.site, access.site, problem, is_grave=False)

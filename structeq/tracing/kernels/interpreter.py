@@ -49,18 +49,20 @@ class Interpreter:
         self._recorder, self._buffers, self._launch = recorder, buffers, launch
         self._sizes, self._steps = [len(axis) for axis in buffers.grid], 0
         self._guard: torch.Tensor | None = None  # the programs that take this branch on data
+        self._constants: dict[str, Op] = {}
         self._sites: dict[int, Site] = {}
         self.site = launch  # of the op that is running
         self.tf32_sites: dict[Site, None] = {}
 
     def run(self, body: Region, arguments: Sequence[Value]) -> None:
-        pending, buffers = [self._buffers.grid], self._buffers
+        pending, buffers, entry = [self._buffers.grid], self._buffers, next(iter(body.values()))
+        leading = itertools.takewhile(lambda op: op.name == "arith.constant", entry.ops)
+        self._constants = {op.results[0]: op for op in leading}
         while pending:
             buffers.grid, self._guard = pending.pop(0), None
             saved = [(buffer, buffer.memory.saved(), len(buffer.accesses)) for buffer in buffers.all]
             requirements = len(self._recorder.requirements)
             try:
-                entry = next(iter(body.values()))
                 self._jump(body, entry, dict(zip(entry.parameters, arguments, strict=True)))
             except _Disagreement as disagreement:
                 for buffer, contents, count in saved:
@@ -143,7 +145,7 @@ class Interpreter:
     def _apply(self, op: Op, scope: Scope) -> Sequence[Value]:
         if op.name == "scf.for":
             return self._loop(op, scope)
-        operands, tensor = [scope[name] for name in op.operands], self._as_tensor
+        operands, tensor = [self._operand(name, scope) for name in op.operands], self._as_tensor
         if op.name in blocks.RESHAPING:
             return [self._at_this_line(blocks.reshaped(op, operands[0]))]
         if name := arithmetic.function_name(op):
@@ -194,11 +196,12 @@ class Interpreter:
             case "tt.split", [value]:
                 return blocks.in_full(tensor(value), op.types[0].shape).unbind(-1)
         if op.name not in _IGNORED:
-            is_an_atomic = op.name == "tt.atomic_rmw"
-            raise CaptureError(
-                f"it uses {f'an atomic {op.word}' if is_an_atomic else _CONSTRUCTS.get(op.name, op.name)}"
-            )
+            raise CaptureError(f"it uses {_construct(op)}")
         return []
+
+    def _operand(self, name: str, scope: Scope) -> Value:
+        """Triton shares equal constants among lines. Each use gets its own, so that a wrong one has the right line."""
+        return self._constant(self._constants[name]) if name in self._constants else scope[name]
 
     def _elementwise(self, op: Op, name: str, operands: list[Value]) -> Value:
         if name == "select" and isinstance(operands[0], Known) and operands[0].number is not None:
@@ -207,6 +210,8 @@ class Interpreter:
         if are_integers and any(isinstance(operand, Known) for operand in operands):
             integers = [self._as_known(operand) for operand in operands]
             if (result := arithmetic.on_known(op, name, integers, self._later)) is not None:
+                if result.is_mask and not result.has_wrapped:
+                    result.as_tensor()  # so that blame can try it where a mask is missing
                 return result
         return arithmetic.on_tensors(op, name, [self._as_tensor(operand) for operand in operands])
 
@@ -268,7 +273,7 @@ class Interpreter:
 
     def _site_of(self, op: Op) -> Site:
         if id(op) not in self._sites:
-            places = [place for place in op.places if is_users(place.file) and "triton/language" not in place.file]
+            places = [place for place in op.places if is_users(place.file)]
             frames = [Frame(place.file, place.line, "") for place in places]
             frames = [
                 frame._replace(function=s.frame.function if (s := statement_at(frame)) else "") for frame in frames
@@ -276,6 +281,13 @@ class Interpreter:
             span = Span(places[0].line, places[0].line, places[0].column, places[0].column) if places else None
             self._sites[id(op)] = self._launch._replace(stack=(*frames, *self._launch.stack), expression=span)
         return self._sites[id(op)]
+
+
+def _construct(op: Op) -> str:
+    inside = (inner for region in op.regions for block in region.values() for inner in block.ops)
+    if any(inner.name == "tt.atomic_cas" for inner in inside):
+        return "a lock"
+    return f"an atomic {op.word}" if op.name == "tt.atomic_rmw" else _CONSTRUCTS.get(op.name, op.name)
 
 
 def _refuse() -> torch.Tensor:

@@ -16,7 +16,7 @@ _DTYPES = {
 }
 _NAME = r"%[\w$.\-]+(?:#\d+)?"
 _STATEMENT = re.compile(r'(?:(%[^=]*?) = )?"?([a-z_]+\.[\w.]+)"?(.*)')
-_TYPE = re.compile(r"(?:tensor<((?:\d+x)*))?(?:!tt\.ptr<)?\b(i\d+|b?f\d+\w*)")
+_TYPE = re.compile(r"(?:tensor<((?:\d+x)*)|(?<!\w))(?:!tt\.ptr<)?(i\d+|b?f\d+\w*)")
 
 
 class Place(NamedTuple):

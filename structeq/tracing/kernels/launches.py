@@ -21,10 +21,11 @@ from structeq.core.scalar import Scalar
 from structeq.core.source import is_installed
 from structeq.errors import CaptureError, Fault
 from structeq.tracing.fused import References
-from structeq.tracing.kernels import coverage, known
+from structeq.tracing.kernels import known
 from structeq.tracing.kernels.blocks import Value
-from structeq.tracing.kernels.buffers import Buffers, Pointer
+from structeq.tracing.kernels.buffers import Buffers, OutOfBounds, Pointer
 from structeq.tracing.kernels.compiling import lifted_arguments
+from structeq.tracing.kernels.coverage import Coverage
 from structeq.tracing.kernels.interpreter import Interpreter
 from structeq.tracing.kernels.known import GRID_RANK
 from structeq.tracing.memory import Window
@@ -107,26 +108,28 @@ class Launches:
         if 0 in sizes:
             return
         recorder, buffers = self._recorder, Buffers(sizes)
-        launch = recorder.provenance.site()
+        launch = recorder.provenance.site()._replace(in_kernel=True)
         interpreter = Interpreter(recorder, buffers, launch)
+        examples = {name: _example(value) for name, value in arguments.items()}
+        values: dict[str, Value] = {}
         try:
-            examples = {
-                name: v.tensor.new_ones(()).item() if isinstance(v, Scalar) else v for name, v in arguments.items()
-            }
             body, names = lifted_arguments(kernel, examples)
             values = {name: self._argument(name, arguments[name], buffers) for name in names}
             interpreter.run(body, list(values.values()))
             buffers.check_races()
         except CompilationError as error:
             raise RuntimeError(f"{kernel.__name__} does not compile: {error}") from None
+        except OutOfBounds as fault:
+            cause = _coverage(buffers, arguments, values, launch).cause_of_stray(fault.pointer, fault.access)
+            where = "" if cause.frame == fault.site.frame else f" ({fault.site.frame})"
+            raise recorder.refuse(Fault(fault.cause + where, cause)) from None
         except Fault as fault:
-            raise recorder.refuse(coverage.traced_back(fault, launch)) from None
+            raise recorder.refuse(fault) from None
         except CaptureError as error:
             frame = interpreter.site.frame
-            cause, where = f"{kernel.__name__} cannot be lifted: {error.cause}", frame.excerpt() if frame else None
-            raise recorder.refuse(CaptureError(cause, where=where, fix=_registration_for(kernel))) from None
-        pointers = {name: value for name, value in values.items() if isinstance(value, Pointer)}
-        recorder.history.suspicions += coverage.suspicions(pointers, sizes, launch, buffers.name_program)
+            reason, line = f"{kernel.__name__} cannot be lifted: {error.cause}", frame.excerpt() if frame else None
+            raise recorder.refuse(CaptureError(reason, where=line, fix=_registration_for(kernel))) from None
+        recorder.history.suspicions += _coverage(buffers, arguments, values, launch).suspicions()
         instead = "multiplies in float32"
         self.seen.imprecisions += [
             Imprecision("rounding", site, _TF32, None, instead, 0.1) for site in interpreter.tf32_sites
@@ -142,6 +145,18 @@ class Launches:
             if isinstance(value, float)
             else known.constant(value, 0)
         )
+
+
+def _example(value: Any) -> Any:
+    """A number that depends on data is compiled for as any other of its type."""
+    if not isinstance(value, Scalar):
+        return value
+    return 1.0 if value.tensor.is_floating_point() else 1
+
+
+def _coverage(buffers: Buffers, arguments: dict[str, Any], values: dict[str, Value], launch: Site) -> Coverage:
+    pointers = {name: value for name, value in values.items() if isinstance(value, Pointer)}
+    return Coverage(buffers, arguments | pointers, launch)
 
 
 def _registration_for(kernel: Any) -> str:

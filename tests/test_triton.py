@@ -1,0 +1,210 @@
+"""Lifting Triton kernels: against Triton's interpreter, and the verdicts that only kernels have."""
+
+import os
+import subprocess
+import sys
+import uuid
+
+import pytest
+import torch
+
+import structeq
+
+triton = pytest.importorskip("triton")
+
+import triton.language as tl  # noqa: E402
+from triton.language.extra import libdevice  # noqa: E402
+
+from tests import kernels  # noqa: E402
+
+
+@pytest.fixture(scope="module")
+def interpreted(tmp_path_factory):
+    """One process cannot both interpret kernels and compile them."""
+    path = tmp_path_factory.mktemp("interpreter") / "results.pt"
+    subprocess.run([sys.executable, kernels.__file__, path], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
+    return torch.load(path)
+
+
+def test_lifted_kernels_compute_what_the_interpreter_does(interpreted):
+    for name, (function, _) in kernels.LAUNCHERS.items():
+        if name == "block_pointers" and isinstance(interpreted[name], str):
+            continue  # this release of Triton has none
+        inputs = kernels.inputs_of(name)
+        lifted = structeq.capture(function, inputs)(*inputs)["output"]
+        torch.testing.assert_close(lifted, interpreted[name], rtol=1e-4, atol=1e-4, msg=lambda text, n=name: n + text)
+
+
+@triton.jit
+def double(X, Y, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(Y + at, 2 * tl.load(X + at, mask=at < n), mask=at < n)
+
+
+def launching(kernel, programs=None, **keywords):
+    def production(x):
+        y = torch.empty_like(x)
+        kernel[programs or (lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),))](x, y, x.numel(), **keywords)
+        return y
+
+    return production
+
+
+def against_doubling(production, shape=(10,), requires_grad=False):
+    return structeq.compare(lambda x: 2 * x, production, [torch.randn(shape, requires_grad=requires_grad)])
+
+
+def test_reading_out_of_bounds_is_a_difference_although_the_values_are_right():
+    @triton.jit
+    def kernel(X, Y, n, BLOCK: tl.constexpr):
+        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(Y + at, 2 * tl.load(X + at), mask=at < n)
+
+    report = against_doubling(launching(kernel, BLOCK=4))
+    (cause,) = report.to_dict()["divergences"]
+    assert report.verdict == "different" and "program 2 reads X at offset 11" in cause["problem"]
+    assert "tl.load(X + at)" in cause["production"]["source"]
+
+
+def test_offsets_that_wrap_in_32_bits():
+    def rows_of(widen):
+        @triton.jit
+        def kernel(X, Y, n, BLOCK: tl.constexpr, WIDEN: tl.constexpr):
+            row = tl.program_id(0)
+            if WIDEN:
+                row = row.to(tl.int64)
+            at = row * BLOCK + tl.arange(0, BLOCK)
+            tl.store(Y + at, 2 * tl.load(X + at))
+
+        production = launching(kernel, BLOCK=1 << 15, WIDEN=widen)
+        return structeq.compare(lambda x: 2 * x, production, [torch.empty((1 << 16) + 1, 1 << 15, device="meta")])
+
+    assert rows_of(True).verdict == "equivalent"
+    report = rows_of(False)
+    assert report.verdict == "different" and "32 bits" in str(report)
+
+
+def test_two_programs_writing_one_place():
+    @triton.jit
+    def kernel(X, Y, n, BLOCK: tl.constexpr):
+        at = tl.program_id(0) * (BLOCK - 1) + tl.arange(0, BLOCK)
+        tl.store(Y + at, 2 * tl.load(X + at))
+
+    report = against_doubling(launching(kernel, (3,), BLOCK=4))
+    assert report.verdict == "different" and "a race" in str(report) and "offset 3" in str(report)
+
+
+def test_output_left_unwritten():
+    report = against_doubling(launching(double, (2,), BLOCK=4))
+    assert report.verdict == "different" and "never written" in str(report)
+
+
+def test_a_masked_lane_without_other_reaches_a_sum():
+    @triton.jit
+    def kernel(X, Y, n, BLOCK: tl.constexpr):
+        at = tl.arange(0, BLOCK)
+        tl.store(Y + at, tl.sum(tl.load(X + at, mask=at < n)), mask=at < n)
+
+    report = structeq.compare(lambda x: x.sum().expand(10), launching(kernel, BLOCK=16), [torch.randn(10)])
+    assert report.verdict == "different" and "uninitialised" in str(report)
+
+
+@pytest.mark.parametrize(("prepare", "verdict"), [(torch.Tensor.contiguous, "equivalent"), (lambda t: t, "different")])
+def test_output_gradients_need_not_be_contiguous(prepare, verdict):
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return launching(double, BLOCK=4)(x)
+
+        @staticmethod
+        def backward(ctx, dy):
+            return launching(double, BLOCK=4)(prepare(dy))
+
+    report = against_doubling(Double.apply, (3, 5), requires_grad=True)
+    assert report.verdict == verdict
+    assert verdict == "equivalent" or "arrive expanded" in str(report)
+
+
+def test_every_autotune_configuration_is_checked():
+    @triton.jit
+    def kernel(X, Y, n, BLOCK: tl.constexpr, FACTOR: tl.constexpr):
+        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(Y + at, FACTOR * tl.load(X + at, mask=at < n), mask=at < n)
+
+    def tuned(*factors):
+        configs = [triton.Config({"BLOCK": 2 << k, "FACTOR": factor}) for k, factor in enumerate(factors)]
+        return against_doubling(launching(triton.autotune(configs, key=["n"])(kernel)))
+
+    assert tuned(2, 2, 2).verdict == "equivalent"
+    report = tuned(2, 2, 3)
+    assert report.verdict == "different" and "'BLOCK': 8" in str(report)
+    assert "configurations checked" in str(tuned(*[2] * 10))
+
+
+def test_heuristics():
+    kernel = triton.heuristics({"BLOCK": lambda arguments: triton.next_power_of_2(arguments["n"])})(double)
+    assert against_doubling(launching(kernel)).verdict == "equivalent"
+
+
+@pytest.mark.parametrize(("programs", "verdict"), [(3, "equivalent"), (2, "different")])
+def test_triton_op_and_wrap_triton(programs, verdict):
+    def wrapped(x: torch.Tensor) -> torch.Tensor:
+        return launching(torch.library.wrap_triton(double), (programs,), BLOCK=4)(x)
+
+    op = torch.library.triton_op(f"lib_{uuid.uuid4().hex}::double", wrapped, mutates_args=())
+    op.register_autograd(lambda ctx, dy: op(dy.contiguous()))
+    assert against_doubling(wrapped).verdict == verdict
+    assert against_doubling(op, requires_grad=True).verdict == verdict
+
+
+def test_libdevice():
+    @triton.jit
+    def kernel(X, Y, n, BLOCK: tl.constexpr):
+        at = tl.arange(0, BLOCK)
+        x = tl.load(X + at)
+        tl.store(Y + at, libdevice.tanh(x) * libdevice.rsqrt(x * x + 1) + libdevice.log1p(libdevice.exp(x)))
+
+    def reference(x):
+        return x.tanh() / (x * x + 1).sqrt() + x.exp().log1p()
+
+    assert structeq.compare(reference, launching(kernel, BLOCK=8), [torch.randn(8)]).verdict == "equivalent"
+
+
+def test_tf32_is_a_numerics_entry():
+    report = structeq.compare(torch.mm, kernels.grouped_product, kernels.inputs_of("grouped_product"))
+    (entry,) = report.to_dict()["numerics"]
+    assert report.verdict == "equivalent" and "TF32" in entry["problem"] and "tl.dot" in entry["production"]["source"]
+
+
+@triton.jit
+def locking(X, Y, n, BLOCK: tl.constexpr):
+    while tl.atomic_cas(Y.to(tl.pointer_type(tl.int32)), 0, 1) == 1:
+        pass
+
+
+@triton.jit
+def assembling(X, Y, n, BLOCK: tl.constexpr):
+    x = tl.load(X + tl.arange(0, BLOCK))
+    y = tl.inline_asm_elementwise("add.f32 $0, $1, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1)
+    tl.store(Y + tl.arange(0, BLOCK), y)
+
+
+@triton.jit
+def looping(X, Y, n, BLOCK: tl.constexpr):
+    for at in range(tl.load(X).to(tl.int32)):
+        tl.store(Y + at, 0.0)
+
+
+@pytest.mark.parametrize(("kernel", "words"), [(locking, "lock"), (assembling, "assembly"), (looping, "of a loop")])
+def test_what_cannot_be_lifted_is_named_with_the_registration_to_write(kernel, words):
+    report = against_doubling(launching(kernel, BLOCK=8), (8,))
+    assert report.verdict == "unknown"
+    assert words in report.to_dict()["obstacles"][0]["reason"].partition(":")[2]
+    assert f"@structeq.reference_for({kernel.__name__})" in str(report)
+
+
+def test_a_registered_reference_replaces_the_kernel_and_is_listed():
+    kernel = triton.jit(assembling.fn)
+    structeq.reference_for(kernel)(lambda x, y, n: y.copy_(x + x))
+    report = against_doubling(launching(kernel, BLOCK=8), (8,))
+    assert report.verdict == "equivalent" and "assembling" in " ".join(report.to_dict()["assumptions"])
