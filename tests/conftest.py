@@ -3,7 +3,16 @@ import textwrap
 import pytest
 import torch
 
+from structeq.core.references import scoped_registrations
+
 torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def own_registrations():
+    """One made outside a compared file would last for the process."""
+    with scoped_registrations(lambda file: file.endswith(".py") and "site-packages" not in file):
+        yield
 
 
 @pytest.fixture

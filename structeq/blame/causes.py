@@ -126,6 +126,7 @@ class _Inquiry:
         trials = Trials([goal], self._samples, self._budget)
         theirs = [n for n in self._suspects(goal.expected)[:_MAX_SUSPECTS] if isinstance(n.meta, Meta)]
         own = [n for n in self._suspects(goal.actual) if isinstance(n.meta, Meta) and not _only_views(n)]
+        own = [n for n in own if self._history.mesh is None or n.site.rank is not None]  # not inside a collective
         for node in own[:_MAX_CUTS]:
             for other in symptoms.most_alike(self._values, node, theirs) if node is not goal.actual else ():
                 if trials.repairs({node: edits.as_node(other)}):
@@ -147,7 +148,7 @@ class _Inquiry:
                 keeps_forward = repair.node.site.phase == "backward" or goal.actual.site.phase != "backward"
                 after = [is_right or (keeps_forward and name in derived) for name, is_right in zip(goals, after)]
                 if all(after):
-                    return repair
+                    return dataclasses.replace(repair, is_complete=True)
                 if sum(after) > most and all(new or not old for old, new in zip(before, after)):
                     best, most = repair, sum(after)
         return best

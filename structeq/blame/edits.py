@@ -62,7 +62,7 @@ def alternatives(name: str, value: Any, node: Node) -> list[Any]:
     """Other values for an argument that is not a real number."""
     rank = len(getattr(node.inputs[0].meta, "shape", ())) if node.inputs else 0
     is_a_setting = name in _CHOICES or name in ("dim", "ignore_index", "padding_idx", "is_causal", "correction")
-    if name == "fill_value" and isinstance(value, float):
+    if name in ("fill_value", "value") and node.name in ("full", "fill", "masked_fill", "full_like"):
         return [other for other in (0.0, -math.inf, math.inf) if other != value]
     if name in _UNEDITED or is_real_number(node, name, value) or not (is_a_setting or checks_its_arguments(node)):
         return []

@@ -35,6 +35,8 @@ class Lines:
         vouched = {n.site.stack for n in right if n.varies and n.name == node.name and not n.site.derived}
         while len(stack) > 1 and any(_is_another_call(other, node.site.stack, stack) for other in vouched):
             stack = stack[1:]
+            if _computes_an_argument(statement_at(stack[0])):
+                break
         return node.site if stack == node.site.stack else node.site._replace(stack=stack, expression=None)
 
     def of_guess(self, node: Node) -> Site:
@@ -47,8 +49,10 @@ class Lines:
         return _at(source.frame, site) if source else site
 
     def of_repair(self, repair: Repair) -> Site:
-        is_whole_line = len({node.site.stack for node in repair.changes}) == 1
-        site = self.of_node(repair.node, repair.changes if is_whole_line else None)
+        has_one_caller = len({node.site.stack for node in repair.changes}) == 1
+        site = self.of_node(repair.node, repair.changes if has_one_caller and repair.is_complete else None)
+        if not has_one_caller and "reduce" in repair.problem:
+            site = repair.node.site
         written = (n for n in self._right if n.site.stack and not n.site.derived and n.site.frame != site.frame)
         is_right_elsewhere = any(repair.number in (*node.args, *node.kwargs.values()) for node in written)
         if repair.number is not None and not is_right_elsewhere and (source := self._of_number(repair.number, site)):
@@ -135,6 +139,11 @@ def _of_keyword(name: str | None, site: Site) -> Site:
 def _passes_a_quotient(statement: Statement) -> bool:
     arguments = (argument for part in statement.parts if isinstance(part, ast.Call) for argument in part.args)
     return any(isinstance(a, ast.BinOp) and isinstance(a.op, ast.Div | ast.FloorDiv | ast.Pow) for a in arguments)
+
+
+def _computes_an_argument(statement: Statement | None) -> bool:
+    calls = (part for part in statement.parts if isinstance(part, ast.Call)) if statement else ()
+    return any(not isinstance(argument, ast.Name | ast.Starred) for call in calls for argument in call.args)
 
 
 def _is_arithmetic(statement: Statement) -> bool:

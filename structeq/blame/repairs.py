@@ -23,6 +23,7 @@ Group = list[Node]
 """The nodes that one expression made, each time that it ran. A line is edited for all of them at once."""
 
 _SCALING = op_names("mul div mean neg")
+_COUNTING = op_names("cumsum sum")
 _HEAD_START = 4.5
 _MAX_STAND_INS = 14
 _MAX_PERMUTED_RANK = 4
@@ -48,6 +49,7 @@ class Repair:
     number: float | None = None  # the constant that is wrong
     operands: tuple[Node, Node] | None = None  # the tensor that is used, and the one that should be
     site: Site | None = None  # where it is not the node's
+    is_complete: bool = False  # it makes every result right
 
 
 class Repairs:
@@ -84,11 +86,13 @@ class Repairs:
 
     def __iter__(self) -> Iterator[Repair]:
         """The more specific kinds of edit come first, but a cleared line only after a few more kinds on the others."""
-        kinds = [self._other_reductions, self._missing_reductions, self._surplus_terms, self._accumulations]
-        kinds += [self._arguments, self._swaps, self._numbers, self._exchanges, self._layouts, self._surplus]
+        kinds = [self._missing_reductions, self._surplus_terms, self._accumulations, self._arguments, self._swaps]
+        kinds += [self._numbers, self._other_sums, self._offsets, self._exchanges, self._layouts, self._surplus]
         kinds += [self._padding, self._operands, self._scales, self._omissions, self._functions, self._scale]
         order = sorted(itertools.product(range(len(kinds)), (0, 1)), key=lambda pair: pair[0] + _HEAD_START * pair[1])
         yield from self._overwrites()
+        for group in (*self._tiers[0], *self._tiers[1]):
+            yield from self._other_reductions(group)
         for kind, tier in order:
             for group in self._tiers[tier]:
                 is_about_values = kind >= kinds.index(self._padding)
@@ -133,12 +137,26 @@ class Repairs:
                 changes = {a: edits.as_recomputed(b), b: edits.as_recomputed(a)}
                 yield from self._tried(changes, a, "two results of this line are taken in the wrong order")
 
-    def _other_reductions(self, group: Group) -> Iterator[Repair]:
-        for changes, problem in reductions.other_reductions(group, self._history):
+    def _other_reductions(self, group: Group, of_sums: bool = False) -> Iterator[Repair]:
+        for changes, problem in reductions.other_reductions(group, self._history, of_sums):
             yield from self._tried(changes, next(iter(changes)), problem) if changes else ()
 
+    def _other_sums(self, group: Group) -> Iterator[Repair]:
+        """A sum that should be an average is more often a wrong divisor, so this comes after the numbers."""
+        return self._other_reductions(group, of_sums=True)
+
+    def _offsets(self, group: Group) -> Iterator[Repair]:
+        node = self._first(group)
+        for changes, problem in reductions.rank_offsets(group, self._history):
+            yield from self._tried(changes, node, problem)
+        for step in (1, -1) if node.name in _COUNTING and not _is_real(node) else ():
+            change = edits.then(lambda value, _, step=step: value + step)  # type: ignore[misc]
+            yield from self._edited(group, change, f"the value is 1 too {'small' if step > 0 else 'large'}")
+
     def _missing_reductions(self, group: Group) -> Iterator[Repair]:
-        is_a_value = self._has_a_name(group[0]) or any(map(_only_moves, self._users[group[0]]))
+        if not isinstance(group[0].meta, Meta):  # the values of a `max` that gives indices too
+            group = [user for node in group for user in self._users[node] if user.args[1] == 0] or group
+        is_a_value = group[0].name == "sum" or self._has_a_name(group[0]) or any(map(_only_moves, self._users[group[0]]))
         for changes, problem in reductions.missing_reductions(group, self._history) if is_a_value else ():
             yield from self._tried(changes, self._first(group), problem) if changes else ()
 
@@ -162,7 +180,8 @@ class Repairs:
             yield from self._edited(group, edits.as_op(name), f"`{node.name}` should be `{name}`")
         for name, value in edits.named_arguments(node).items():
             for other in edits.alternatives(name, value, node):
-                problem = f"`{name}` of {node.name} is {value!r}, and should be {other!r}"
+                shown = formula(value) if isinstance(value, Node) else repr(value)
+                problem = f"`{name}` of {node.name} is {shown}, and should be {other!r}"
                 yield from self._edited(group, edits.with_argument(name, other), problem, argument=name)
 
     def _numbers(self, group: Group) -> Iterator[Repair]:
@@ -218,9 +237,12 @@ class Repairs:
     def _layouts(self, group: Group) -> Iterator[Repair]:
         node = group[0]
         rank = len(node.inputs[0].meta.shape) if node.name == "reshape" else 0
-        for order in list(itertools.permutations(range(rank)))[1:] if rank <= _MAX_PERMUTED_RANK else ():
+        for order in _other_orders(rank):
             change = edits.with_operand_edited("self", functools.partial(_permuted, order))
             yield from self._edited(group, change, f"the axes must be permuted to {list(order)} before the reshape")
+        if node.name == "mm" and all(user.name == "reshape" for user in self._users[node]):
+            change = edits.then(lambda value, _: value.T.reshape(value.shape))
+            yield from self._edited(group, change, "the product is transposed")
         shape = node.meta.shape if isinstance(node.meta, Meta) and node.site.frame and self._has_a_name(node) else ()
         if len(shape) > 1 and shape[-1] == shape[-2] > 1:
             yield from self._edited(group, edits.then(lambda value, _: value.mT), "the value is transposed")
@@ -277,7 +299,7 @@ class Repairs:
 
     def _omissions(self, group: Group, only_masks: bool = False) -> Iterator[Repair]:
         node = self._first(group)
-        if not _is_real(node) or (_only_moves(node) and node.name != "clone"):
+        if not _is_real(node) or (_only_moves(node) and node.name not in ("clone", "_to_copy")):
             return
         summands = [name for name in _tensors(node) if node.name in ("add", "sub")]
         for other in self._stand_ins(node, lambda meta: _broadcasts(meta.shape, node.meta.shape)):
@@ -285,10 +307,16 @@ class Repairs:
             for noun, combine in combinations.items():
                 problem = f"a {noun} is missing: `{_called(other)}`"
                 additions = {n: functools.partial(_combined, combine, self._counterpart(other, n)) for n in group}
-                yield from self._tried({n: edits.then(edit) for n, edit in additions.items()}, node, problem)
+                changes = {n: edits.then(edit) for n, edit in additions.items()}
+                yield from self._tried(changes, node, problem, site=self._producer(node))
                 for name in summands if noun == "factor" else ():
                     changes = {n: edits.with_operand_edited(name, edit) for n, edit in additions.items()}
                     yield from self._tried(changes, node, problem)
+
+    def _producer(self, node: Node) -> Site | None:
+        """What a cast lacks belongs on the line that computes its operand, if nothing else reads that."""
+        operand = node.inputs[0] if node.name == "_to_copy" else None
+        return operand.site if operand and operand.site.stack and self._users[operand] == [node] else None
 
     def _functions(self, group: Group) -> Iterator[Repair]:
         for name in _FUNCTIONS if _is_real(group[0]) and not group[0].op.is_view else ():
@@ -298,16 +326,19 @@ class Repairs:
     def _stand_ins(self, user: Node, fits: Callable[[Meta], bool]) -> list[Node]:
         """Earlier tensors that have a name: those that nothing uses, then the latest, and then the variables."""
         earlier = [n for n in self._named if (n.serial < user.serial or not n.inputs) and fits(n.meta)]
-        computed = {_place(n): n for n in earlier if n.site.frame and not n.site.derived}
+        earlier = [n for n in earlier if n.site.rank in (None, user.site.rank)]
+        computed = {(_place(n), n.site.stack): n for n in earlier if n.site.frame and not n.site.derived}
         ranked = sorted(computed.values(), key=lambda n: (bool(self._users[n]), -n.serial))
+        masks = [n for n in ranked[_MAX_STAND_INS:] if n.meta.dtype == torch.bool][:4]
         arriving = [n for n in earlier if n.site.derived and any(not u.site.derived for u in self._users[n])]
         variables = [n for n in earlier if isinstance(n.op, Variable)]
         variables = [n for n in variables if n.op.kind != "cotangent" or user.site.phase == "backward"]
-        return [*ranked[:_MAX_STAND_INS], *arriving[-2:], *variables[-_MAX_STAND_INS // 2 :]]
+        return [*ranked[:_MAX_STAND_INS], *masks, *arriving[-2:], *variables[-_MAX_STAND_INS // 2 :]]
 
     def _counterpart(self, model: Node, user: Node) -> Node:
         """What the model's line made in the execution that `user` belongs to."""
         earlier = [n for n in self._by_place[_place(model)] if n.serial < user.serial] if model.site.frame else []
+        earlier = [n for n in earlier if n.site.rank in (None, user.site.rank) and n.site.stack == model.site.stack]
         return next((n for n in reversed(earlier) if n.site.module == user.site.module), (earlier or [model])[-1])
 
 
@@ -353,6 +384,12 @@ def _is_like(first: Meta, second: Meta) -> bool:
 def _broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
     from_the_right = len(shape) <= len(target) and all(a in (1, b) for a, b in zip(shape[::-1], target[::-1]))
     return from_the_right or shape == target[:-1]
+
+
+def _other_orders(rank: int) -> list[Sequence[int]]:
+    if rank <= _MAX_PERMUTED_RANK:
+        return list(itertools.permutations(range(rank)))[1:]
+    return [(*range(axis), axis + 1, axis, *range(axis + 2, rank)) for axis in range(rank - 1)]
 
 
 def _permuted(order: Sequence[int], value: torch.Tensor, read: Read) -> torch.Tensor:

@@ -25,6 +25,13 @@ from structeq.tracing.sharding import dtensors
 from structeq.tracing.sharding.network import Network
 
 
+_WRAPPERS = {
+    "DistributedDataParallel": "DistributedDataParallel",
+    "FullyShardedDataParallel": "FullyShardedDataParallel",
+    "FSDPModule": "fully_shard",
+}
+
+
 @dataclass
 class _Rank:
     number: int
@@ -45,6 +52,7 @@ class Job(Instance):
         self, program: Program, instances: Sequence[Instance], world: World, recorder: Recorder, network: Network
     ) -> None:
         assert program.mesh is not None
+        _refuse_wrappers(instances[0])
         self._mesh, self._world, self._recorder, self.network = program.mesh, world, recorder, network
         self._ranks = [_Rank(number, instance) for number, instance in enumerate(instances)]
         is_loss = instances[0].form == "loss"
@@ -265,6 +273,14 @@ class Job(Instance):
 
     def _definition(self) -> Site:
         return forms.definition_site(self)
+
+
+def _refuse_wrappers(instance: Instance) -> None:
+    """They communicate from C++ and free memory by hand, where the dispatcher does not see it."""
+    for module in (inner for outer in instance.modules() for inner in outer.modules()):
+        for name in (_WRAPPERS[kind.__name__] for kind in type(module).__mro__ if kind.__name__ in _WRAPPERS):
+            fix = "check the module without it, with its gradients Partial, or write out its collectives"
+            raise LoadError(f"production uses {name}, which cannot be captured", fix=fix)
 
 
 def _without_numbers(key: str) -> str:

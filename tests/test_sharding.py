@@ -1,0 +1,126 @@
+"""Sharded programs: collectives against real processes, and the faults that only they can have."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+import structeq
+from structeq.core.evaluate import evaluate
+from structeq.core.options import Options
+from structeq.core.program import Hooks
+from structeq.loading import ObjectPair
+from structeq.loading.sharded import checked_mesh
+from structeq.pipeline.capture import capture_pair
+from tests import collectives
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")  # the old names of collectives
+
+
+def test_collectives_mean_what_they_do_in_gloo(tmp_path):
+    subprocess.run([sys.executable, collectives.__file__, tmp_path], check=True, timeout=120)
+    real = [torch.load(tmp_path / f"{rank}.pt") for rank in range(collectives.RANKS)]
+    mesh = checked_mesh({"ranks": collectives.RANKS}, {"x": [Shard(0)], "output": [Shard(0)]})
+    for function in collectives.USES:
+        pair = ObjectPair(lambda x: x, function, [collectives.WHOLE], Hooks(), None, mesh)
+        graph = capture_pair(pair, Options()).traces[1].graph
+        (captured,) = evaluate([graph.results["output"]], dict.fromkeys(graph.variables, collectives.WHOLE), 0)
+        expected = torch.cat([results[function.__name__] for results in real])
+        torch.testing.assert_close(captured, expected, msg=lambda text, f=function: f"{f.__name__}: {text}")
+
+
+def against_a_sum(production, rows=4, mesh=None, **placements):
+    mesh = mesh or {"dp": 2}
+    placements = {"x": [Shard(0)] + [Replicate()] * (len(mesh) - 1)} | placements
+    return structeq.compare(lambda x: x.sum(0), production, [torch.randn(rows, 3)], mesh=mesh, placements=placements)
+
+
+def summing(x):
+    total = x.sum(0)
+    dist.all_reduce(total)
+    return total
+
+
+def problem_in(report):
+    assert report.verdict == "different", report
+    return report.to_dict()["divergences"][0]["problem"]
+
+
+@pytest.mark.parametrize("rows", [8, 7, 5, 2])
+def test_shards_may_be_uneven_or_empty(rows):
+    assert against_a_sum(summing, rows, {"dp": 4}).verdict == "equivalent"
+
+
+def test_a_missing_reduction_is_named():
+    assert "still partial over dp" in problem_in(against_a_sum(lambda x: x.sum(0)))
+    assert against_a_sum(lambda x: x.sum(0), output=[Partial()]).verdict == "equivalent"
+
+
+def test_the_wrong_group_is_named():
+    def production(x):
+        total = x.sum(0)
+        dist.all_reduce(total, group=init_device_mesh("cuda", (2, 2), mesh_dim_names=("dp", "tp")).get_group("tp"))
+        return total
+
+    assert "reduced over tp, should be dp" in problem_in(against_a_sum(production, mesh={"dp": 2, "tp": 2}))
+
+
+def test_every_replica_is_checked():
+    report = against_a_sum(lambda x: summing(x) * (1 + (dist.get_rank() == 3)), mesh={"dp": 4})
+    assert report.verdict == "different" and "rank 3" in str(report)
+
+
+def test_a_partial_input_is_a_variable_on_each_rank():
+    def verdict(production):
+        return against_a_sum(production, x=[Partial()]).verdict
+
+    assert verdict(summing) == "equivalent"
+    assert verdict(lambda x: 2 * x.sum(0)) == "different"
+
+
+def test_collectives_that_do_not_pair_up():
+    def production(x):
+        total = x.sum(0)
+        dist.all_reduce(total, dist.ReduceOp.MAX if dist.get_rank() else dist.ReduceOp.SUM)
+        return total
+
+    assert "rank 1 calls all_reduce (max)" in problem_in(against_a_sum(production))
+    assert "no counterpart on rank 0" in problem_in(against_a_sum(lambda x: summing(x) if dist.get_rank() else x[0]))
+
+
+def test_a_dtensor_output_says_how_it_is_placed():
+    def production(x):
+        return DTensor.from_local(x, init_device_mesh("cpu", (2,)), [Shard(0)]).sum(0)
+
+    assert against_a_sum(production).verdict == "equivalent"
+
+
+def test_a_misspelt_key_is_an_error():
+    with pytest.raises(structeq.StructeqError, match="outptu"):
+        against_a_sum(summing, outptu=[Partial()])
+
+
+def test_a_collective_without_a_mesh_is_no_proof():
+    with pytest.raises(structeq.StructeqError, match="process group"):
+        structeq.compare(lambda x: x.sum(0), summing, [torch.randn(4, 3)])
+
+
+def test_no_process_group_is_left_behind():
+    against_a_sum(summing)
+    assert not dist.is_initialized() and "RANK" not in os.environ
+
+
+@pytest.mark.parametrize("wrapper", ["DistributedDataParallel", "fully_shard"])
+def test_wrappers_that_cannot_be_captured_are_refused_by_name(write, wrapper):
+    model = "class Model(torch.nn.Module):\n    def forward(self, x):\n        return self.layer(x)\n"
+    layer = "    def __init__(self):\n        super().__init__()\n        self.layer = {}(torch.nn.Linear(4, 4))\n"
+    imports = "from torch.nn.parallel import DistributedDataParallel\nfrom torch.distributed.fsdp import fully_shard\n"
+    reference = write("ref.py", model + layer.format("") + "def get_inputs():\n    return [torch.randn(2, 4)]\n")
+    production = write("prod.py", imports + 'MESH = {"dp": 2}\n' + model + layer.format(wrapper))
+    with pytest.raises(structeq.StructeqError, match=f"{wrapper}.* cannot be captured"):
+        structeq.compare_files(reference, production)
