@@ -8,9 +8,36 @@ from typing import TYPE_CHECKING, Any
 from structeq.errors import StructeqError
 
 if TYPE_CHECKING:
-    from structeq.api import Report, assert_equivalent, capture, compare, compare_files, reference_for
+    from structeq.api import (
+        Report,
+        RunReport,
+        Translation,
+        assert_equivalent,
+        capture,
+        compare,
+        compare_files,
+        draft,
+        reference_for,
+        run,
+        run_files,
+        translate,
+    )
 
-__all__ = ["Report", "StructeqError", "assert_equivalent", "capture", "compare", "compare_files", "reference_for"]
+__all__ = [
+    "Report",
+    "RunReport",
+    "StructeqError",
+    "Translation",
+    "assert_equivalent",
+    "capture",
+    "compare",
+    "compare_files",
+    "draft",
+    "reference_for",
+    "run",
+    "run_files",
+    "translate",
+]
 
 
 def __getattr__(name: str) -> Any:

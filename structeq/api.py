@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,14 +12,31 @@ import torch
 from structeq.core.options import Level, Options
 from structeq.core.program import Bounds, Hooks
 from structeq.core.references import reference_for
+from structeq.drafting import verified_draft
 from structeq.loading import FilePair, ObjectPair
 from structeq.loading.objects import checked_hooks
 from structeq.loading.sharded import checked_mesh
 from structeq.pipeline import capture_one, compare_pair
 from structeq.report import Report
+from structeq.report.files import check_new_file, write_whole
+from structeq.running import RunOptions, RunReport, run_pair
 from structeq.tracing import to_graph_module
+from structeq.translating import Limits, Translation, translate_file
 
-__all__ = ["Report", "assert_equivalent", "capture", "compare", "compare_files", "reference_for"]
+__all__ = [
+    "Report",
+    "RunReport",
+    "Translation",
+    "assert_equivalent",
+    "capture",
+    "compare",
+    "compare_files",
+    "draft",
+    "reference_for",
+    "run",
+    "run_files",
+    "translate",
+]
 
 PathLike = str | os.PathLike[str]
 Arguments = Sequence[Any] | Callable[[], Sequence[Any]] | None
@@ -67,11 +85,18 @@ def compare_files(
     ignore_kinks: bool = False,
     strict_numerics: bool = False,
     timeout: float | None = None,
+    untrusted: bool = False,
 ) -> Report:
     """Compare two files, as `structeq compare` does. `with_files` is `--with`, and `overrides` is `--set`."""
+    options = Options(level, forward_only, eval, ignore_kinks, strict_numerics, timeout, untrusted)
+    return Report(compare_pair(_file_pair(reference, production, with_files, overrides), options))
+
+
+def _file_pair(
+    reference: PathLike, production: PathLike, with_files: Sequence[PathLike], overrides: Mapping[str, Any] | None
+) -> FilePair:
     extras = [with_files] if isinstance(with_files, str | os.PathLike) else with_files
-    pair = FilePair(reference, production, extras, overrides or {})
-    return Report(compare_pair(pair, Options(level, forward_only, eval, ignore_kinks, strict_numerics, timeout)))
+    return FilePair(reference, production, extras, overrides or {})
 
 
 def assert_equivalent(
@@ -103,3 +128,82 @@ def capture(
     graph, signature = capture_one(pair, Options(forward_only=forward_only, evaluation_mode=eval))
     cotangents = [] if signature.loss_only else signature.cotangents.values()
     return to_graph_module(graph, [*signature.variables, *cotangents])
+
+
+def run(
+    reference: Any,
+    production: Any,
+    inputs: Arguments = None,
+    *,
+    convert_inputs: Callable[..., Any] | None = None,
+    convert_state_dict: Callable[[dict[str, torch.Tensor]], Mapping[str, torch.Tensor]] | None = None,
+    convert_outputs: Callable[[Any], Any] | None = None,
+    donated: Sequence[str] = (),
+    device: str = "cpu",
+    within: float | None = None,
+    references: bool = False,
+    forward_only: bool = False,
+    eval: bool = False,
+) -> RunReport:
+    """Execute two programs on `inputs` with their real kernels, and compare the bits. This proves nothing."""
+    hooks = checked_hooks(convert_inputs, convert_state_dict, convert_outputs, donated)
+    options = RunOptions(str(device), within, references, forward_only, eval)
+    return run_pair(ObjectPair(reference, production, inputs, hooks, None), options)
+
+
+def run_files(
+    reference: PathLike,
+    production: PathLike,
+    *,
+    with_files: Sequence[PathLike] = (),
+    overrides: Mapping[str, Any] | None = None,
+    device: str = "cpu",
+    within: float | None = None,
+    references: bool = False,
+    forward_only: bool = False,
+    eval: bool = False,
+) -> RunReport:
+    """Execute two files, as `structeq run` does."""
+    options = RunOptions(str(device), within, references, forward_only, eval)
+    return run_pair(_file_pair(reference, production, with_files, overrides), options)
+
+
+def draft(
+    reference: PathLike,
+    output: PathLike | None = None,
+    *,
+    force: bool = False,
+    with_files: Sequence[PathLike] = (),
+    overrides: Mapping[str, Any] | None = None,
+    eval: bool = False,
+) -> str:
+    """The source of an explicit forward and backward, proved equivalent to the reference. `output` receives it too."""
+    pair = _file_pair(reference, reference, with_files, overrides)
+    if output is not None:
+        check_new_file(Path(output), pair.files, force)
+    source = verified_draft(pair, Options(evaluation_mode=eval))
+    if output is not None:
+        write_whole(Path(output), source, pair.files)
+    return source
+
+
+def translate(
+    reference: PathLike,
+    output: PathLike,
+    *,
+    agent: str | Sequence[str],
+    goal: str | None = None,
+    rounds: int = 5,
+    timeout: float = 600,
+    memory: float = 8,
+    force: bool = False,
+    with_files: Sequence[PathLike] = (),
+    overrides: Mapping[str, Any] | None = None,
+    eval: bool = False,
+) -> Translation:
+    """Ask `agent`, a shell command or a list of arguments, for a production file, as `structeq translate` does.
+
+    The agent's code runs on this machine, with this user's rights.
+    """
+    pair = _file_pair(reference, reference, with_files, overrides)
+    return translate_file(pair, agent, Path(output), goal, Limits(rounds, timeout, memory), force, eval)

@@ -52,6 +52,10 @@ _set_option = click.option(
     callback=_parse_overrides,
     help="Override a module-level constant, such as a size.",
 )
+_json_option = click.option(
+    "--json", "as_json", is_flag=True, help="Print the report as JSON, alone on standard output."
+)
+_force_option = click.option("--force", is_flag=True, help="Overwrite the output file.")
 _forward_only_option = click.option("--forward-only", is_flag=True, help="Leave the backward pass out.")
 _eval_option = click.option("--eval", "evaluation_mode", is_flag=True, help="Put modules in evaluation mode.")
 
@@ -63,7 +67,7 @@ _eval_option = click.option("--eval", "evaluation_mode", is_flag=True, help="Put
 @click.option(
     "--repro", type=click.Path(path_type=Path), metavar="FILE", help="Write a script that shows the difference."
 )
-@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON, alone on standard output.")
+@_json_option
 @_with_option
 @_set_option
 @click.option(
@@ -77,6 +81,7 @@ _eval_option = click.option("--eval", "evaluation_mode", is_flag=True, help="Put
 @click.option("--ignore-kinks", is_flag=True, help="Waive differences that are confined to kinks and ties.")
 @click.option("--strict-numerics", is_flag=True, help="Exit with 1 if production's rounding or range is worse.")
 @click.option("--timeout", type=float, metavar="SECONDS", help="Stop after this long, and report what is known.")
+@click.option("--untrusted", is_flag=True, help="Reject a production that excuses itself. This is no sandbox.")
 def compare(
     reference: str,
     production: str,
@@ -145,6 +150,103 @@ def graph(
         click.echo(listing.as_text(normal))
     else:
         _save(lambda path: listing.save_svg(normal, raw, file, path, pair.files), svg)
+
+
+@main.command()
+@click.argument("reference")
+@click.argument("production")
+@click.option("--device", default="cpu", metavar="DEVICE", help="Run on this device, such as cuda.  [default: cpu]")
+@click.option("--within", type=float, metavar="K", help="Accept an error of up to K times the reference's.")
+@click.option("--references", is_flag=True, help="Test each registered reference against its kernel instead.")
+@_json_option
+@_with_option
+@_set_option
+@_forward_only_option
+@_eval_option
+def run(
+    reference: str,
+    production: str,
+    as_json: bool,
+    with_files: tuple[str, ...],
+    overrides: dict[str, Any],
+    **options: Any,
+) -> None:
+    """Execute both programs on the example inputs, and compare the bits.
+
+    The exit status is 0 for equal bits, or errors within the bound, 1 otherwise, and 2 for an error.
+    """
+    with _errors_reported(as_json), _prints_to_stderr():
+        from structeq.loading import FilePair
+        from structeq.running import RunOptions, run_pair
+
+        report = run_pair(FilePair(reference, production, with_files, overrides), RunOptions(**options))
+    if as_json:
+        click.echo(json.dumps(report.to_dict(), indent=2))
+    else:
+        _print(report)
+    sys.exit(0 if report.passed else _FAILED)
+
+
+@main.command()
+@click.argument("reference")
+@click.option(
+    "-o", "--output", type=click.Path(path_type=Path), metavar="FILE", help="Write to FILE, and print nothing."
+)
+@_force_option
+@_with_option
+@_set_option
+@_eval_option
+def draft(reference: str, output: Path | None, evaluation_mode: bool, **options: Any) -> None:
+    """Write an explicit forward and backward for REFERENCE, and prove them."""
+    with _errors_reported(as_json=False), _prints_to_stderr():
+        from structeq import api
+
+        source = api.draft(reference, output, eval=evaluation_mode, **options)
+    if output is None:
+        click.echo(source, nl=False)
+    else:
+        click.echo(f"wrote {output}, which is proved equivalent", err=True)
+
+
+@main.command()
+@click.argument("reference")
+@click.option("--agent", required=True, metavar="COMMAND", help="A command that reads a prompt and prints code.")
+@click.option(
+    "-o", "--output", required=True, type=click.Path(path_type=Path), metavar="FILE", help="The file to write."
+)
+@click.option("--goal", metavar="TEXT", help="What the agent should improve.")
+@click.option("--rounds", type=int, default=5, show_default=True, metavar="N", help="Ask at most N times.")
+@click.option("--timeout", default=600.0, show_default=True, metavar="SECONDS", help="For each answer and each check.")
+@click.option("--memory", default=8.0, show_default=True, metavar="GB", help="For each check.")
+@_force_option
+@_with_option
+@_set_option
+@_eval_option
+def translate(
+    reference: str,
+    rounds: int,
+    timeout: float,
+    memory: float,
+    with_files: tuple[str, ...],
+    overrides: dict[str, Any],
+    **options: Any,
+) -> None:
+    """Ask an agent for a production version of REFERENCE, until one is proved.
+
+    The agent's code runs on this machine: this is no sandbox. The exit status is 0 where a file was written, 1 where
+    no candidate was proved, and 2 for an error.
+    """
+    with _errors_reported(as_json=False), _prints_to_stderr():
+        from structeq.loading import FilePair
+        from structeq.report.page import printable
+        from structeq.translating import Limits, translate_file
+
+        pair, limits = FilePair(reference, reference, with_files, overrides), Limits(rounds, timeout, memory)
+        ending = translate_file(pair, limits=limits, tell=lambda news: click.echo(printable(news), err=True), **options)
+    click.echo(printable(ending.report))
+    outcome = f"wrote {options['output']}" if ending.passed else "no candidate was proved, so nothing was written"
+    click.echo(f"{outcome}; the attempts are in {ending.attempts}", err=True)
+    sys.exit(0 if ending.passed else _FAILED)
 
 
 def _print(report: Any) -> None:

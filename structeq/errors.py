@@ -23,6 +23,14 @@ class LoadError(StructeqError):
     """A file or an argument does not follow the convention."""
 
 
+class Rejected(LoadError):
+    """An untrusted production tries to excuse itself from the check."""
+
+
+class AgentError(StructeqError):
+    """The agent's command fails, or does not end."""
+
+
 class ProgramError(StructeqError):
     """The user's code raised an exception."""
 

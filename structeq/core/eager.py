@@ -28,6 +28,8 @@ from structeq.core.step import (
 
 Values = Callable[[Variable], torch.Tensor]
 
+_CPU = torch.device("cpu")
+
 
 @dataclass
 class Run:
@@ -41,17 +43,28 @@ class Run:
 class Runner:
     """Runs one program again and again, each time from the state in which it was constructed."""
 
-    def __init__(self, program: Program, signature: Signature, in_float64: bool) -> None:
+    def __init__(
+        self,
+        program: Program,
+        signature: Signature,
+        in_float64: bool,
+        device: torch.device = _CPU,
+        compiles: bool = False,
+    ) -> None:
+        """Unless it `compiles`, code under `torch.compile` runs as it is written."""
         self.program, self.signature, self.in_float64 = program, signature, in_float64
+        self._device, self._compiler = device, nullcontext if compiles else private.eager_compiler
         self._instance: Instance | None = None
 
     @contextmanager
     def _running(self, noise: Noise | None = None) -> Iterator[tuple[Instance, Float64]]:
         mode = Float64(noise)
-        with preserved_settings(), self.program.environment(), private.eager_compiler():
+        with preserved_settings(), self.program.environment(), self._compiler():
             if self._instance is None:
                 with Float64() if self.in_float64 else nullcontext():
                     self._instance = self.program.build(self.signature.evaluation_mode)
+                for module in self._instance.modules() if self._device != _CPU else ():
+                    module.to(self._device)
             with _restored(self._instance), mode if self.in_float64 else nullcontext():
                 yield self._instance, mode
 
@@ -59,25 +72,32 @@ class Runner:
         """Call the program once for each set of values, and return what the last call gave."""
         with self._running(noise) as (instance, mode):
             for values in calls:
-                world = _RealWorld(values, seed, layout, self.signature.loss_only, self.in_float64)
+                world = _RealWorld(values, seed, layout, self.signature.loss_only, self.in_float64, self._device)
                 outcome = run_step(instance, self.signature, world)
             results = {name: value for name, value in outcome.outputs.items() if isinstance(value, torch.Tensor)}
             for name, gradient in outcome.gradients.items():
                 meta = self.signature.named_variables[name].meta
                 results[f"{name}.grad"] = (
-                    torch.zeros(meta.shape, dtype=meta.dtype) if gradient is None else gradient.clone()
+                    torch.zeros(meta.shape, dtype=meta.dtype, device=self._device)
+                    if gradient is None
+                    else gradient.clone()
                 )
         return Run(results | {GENERATOR: world.generator}, outcome, mode)
 
-    def add_finals(self, reference: Run, production: Run) -> None:
-        """Give both runs their final values in this program's layout, which is production's."""
+    def expected_finals(self, reference: Run) -> Tensors:
+        """The reference's final values in this program's layout, which is production's."""
         with self._running() as (instance, _):
             expected = expected_finals(instance, self.signature, reference.outcome.finals)
-            for name, value in production.outcome.finals.items():
-                is_unchanged = torch.equal(expected[name].to(value.dtype), production.outcome.initials[name])
-                if not (is_unchanged and matches_any(name, self.program.hooks.donated)):
-                    reference.results[final_name(name)] = expected[name].to(value.dtype)
-                    production.results[final_name(name)] = value
+        return {final_name(name): value for name, value in expected.items()}
+
+    def add_finals(self, reference: Run, production: Run) -> None:
+        """Give both runs their final values, except those of donated inputs."""
+        expected = self.expected_finals(reference)
+        for name, value in production.outcome.finals.items():
+            wanted = expected[final_name(name)].to(value.dtype)
+            is_donated = matches_any(name, self.program.hooks.donated)
+            if not (is_donated and torch.equal(wanted, production.outcome.initials[name])):
+                reference.results[final_name(name)], production.results[final_name(name)] = wanted, value
 
 
 @contextmanager
@@ -103,21 +123,23 @@ def _put_back(tensor: torch.Tensor, data: torch.Tensor, value: torch.Tensor, gra
 
 
 class _RealWorld:
-    def __init__(self, values: Values, seed: int, layout: Layout, loss_only: bool, in_float64: bool) -> None:
+    def __init__(
+        self, values: Values, seed: int, layout: Layout, loss_only: bool, in_float64: bool, device: torch.device
+    ) -> None:
         self._values, self._seed, self._layout = values, seed, layout
-        self._loss_only, self._in_float64 = loss_only, in_float64
+        self._loss_only, self._in_float64, self._device = loss_only, in_float64, device
         self.generator: torch.Tensor
 
     def tensor_for(self, variable: Variable) -> torch.Tensor:
-        meta = variable.meta
-        return _laid_out(self._values(variable), meta._replace(dtype=widened(meta.dtype)) if self._in_float64 else meta)
+        meta = variable.meta._replace(dtype=widened(variable.meta.dtype)) if self._in_float64 else variable.meta
+        return _laid_out(self._values(variable), meta, self._device)
 
     def cotangent_for(self, variable: Variable) -> torch.Tensor:
         tensor = self.tensor_for(variable)
         return torch.ones_like(tensor) if self._loss_only else with_layout(tensor, self._layout)
 
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        return _laid_out(tensor.detach(), Meta.of(tensor))
+        return _laid_out(tensor.detach(), Meta.of(tensor), self._device)
 
     def assign(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
         tensor.grad = None
@@ -129,15 +151,15 @@ class _RealWorld:
         """Only tracing cares which pass is running."""
 
     def before_call(self) -> None:
-        torch.default_generator.manual_seed(self._seed)
+        (torch.default_generator if self._device == _CPU else torch).manual_seed(self._seed)
 
     def after_call(self) -> None:
         self.generator = torch.get_rng_state()
 
 
-def _laid_out(value: torch.Tensor, meta: Meta) -> torch.Tensor:
+def _laid_out(value: torch.Tensor, meta: Meta, device: torch.device) -> torch.Tensor:
     with private.outside_modes():
-        tensor = torch.empty_strided(meta.shape, meta.strides, dtype=meta.dtype, device="cpu")
+        tensor = torch.empty_strided(meta.shape, meta.strides, dtype=meta.dtype, device=device)
         distinct = tuple(slice(None) if stride else slice(1) for stride in meta.strides)
         tensor[distinct].copy_(value[distinct])
     return tensor

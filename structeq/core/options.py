@@ -18,6 +18,7 @@ class Options:
     ignore_kinks: bool = False
     strict_numerics: bool = False
     timeout: float | None = None  # in seconds
+    untrusted: bool = False  # production may not excuse itself, and numerics are strict
     checks_proofs: bool = True  # on one sample; the fuzzer turns this off, so that it hides no false proof
 
     def __post_init__(self) -> None:

@@ -61,6 +61,16 @@ class Inputs:
     make: Callable[[], Sequence[Any]]
     ranges: Mapping[str, Bounds] = field(default_factory=dict)
 
+    def examples(self) -> Sequence[Any]:
+        seed_generators(BUILD_SEED + 1)
+        with running_users_code("get_inputs"):
+            examples = self.make()
+        if not isinstance(examples, list | tuple):
+            raise LoadError(
+                f"get_inputs() returned a {type(examples).__name__}", fix="return a list of the program's arguments"
+            )
+        return examples
+
 
 class Instance:
     """A constructed program."""

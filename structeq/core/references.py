@@ -8,7 +8,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import torch
+
 from structeq.core import private
+from structeq.core.kernels import is_a_kernel, kernel_in
 from structeq.core.source import Frame
 from structeq.errors import LoadError
 
@@ -25,14 +28,17 @@ class Registration:
     def name(self) -> str:
         if overloads := private.overloads_of(self.target):
             return str(overloads[0].overloadpacket)
-        return str(getattr(getattr(self.target, "base_fn", self.target), "__name__", self.target))
+        named = self.function_class or getattr(kernel_in(self.target), "fn", self.target)
+        return str(getattr(named, "__name__", self.target))
+
+    @property
+    def function_class(self) -> type[torch.autograd.Function] | None:
+        """The target, where that is an `autograd.Function` or its `apply`."""
+        owner = getattr(self.target, "__self__", self.target)
+        return owner if isinstance(owner, type) and issubclass(owner, torch.autograd.Function) else None
 
 
 _registrations: list[Registration] = []
-
-
-def is_a_kernel(target: Any) -> bool:
-    return type(target).__module__.startswith("triton.runtime.")
 
 
 def reference_for(target: Any) -> Callable[[Function], Function]:

@@ -253,8 +253,10 @@ class _Step:
         if not pairs:
             return {}
         floats = {name: t for name, t in forms.named_outputs(outputs).items() if getattr(t, "requires_grad", False)}
+        self.world.enter("convert")
         found = torch.autograd.grad([o for o, _ in pairs], [*floats.values()], [c for _, c in pairs], allow_unused=True)
         cotangents = {name: c if c is None else self.world.copy(c.contiguous()) for name, c in zip(floats, found)}
+        self.world.enter("backward")
         gradients = self.instance.call_backward(saved, floats, cotangents)
         return forms.named_gradients(self.instance, gradients, self.arguments, self.tensors)
 

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from structeq.core.program import Inputs, Program, Role, running_users_code
-from structeq.core.references import scoped_registrations
-from structeq.core.source import short_path
+from structeq.core.references import Registration, registrations, scoped_registrations
+from structeq.core.source import is_installed, short_path
 from structeq.errors import LoadError
 from structeq.loading.devices import file_mentions_cuda
 from structeq.loading.environment import Environment
@@ -33,12 +33,13 @@ class FilePair:
         self, reference: PathLike, production: PathLike, with_files: Sequence[PathLike], overrides: Mapping[str, Any]
     ) -> None:
         self.paths = {"reference": existing_file(reference), "production": existing_file(production)}
-        self._scripts = {role: Script(path) for role, path in self.paths.items() if path.suffix != ".pt2"}
+        self.scripts = {role: Script(path) for role, path in self.paths.items() if path.suffix != ".pt2"}
         self._extras = [Script(existing_file(path)) for path in with_files]
         self.overrides = overrides
         self._environments: list[Environment] = []
+        self._trusted: set[Registration] = set()
         self._init_inputs: Callable[[], Any] = list
-        constants = {name for script in self._scripts.values() for name in script.constants}
+        constants = {name for script in self.scripts.values() for name in script.constants}
         if unknown := sorted(overrides.keys() - constants):
             raise LoadError(
                 f"cannot set {', '.join(unknown)}: neither file assigns it at module level",
@@ -46,31 +47,43 @@ class FilePair:
             )
 
     def with_overrides(self, overrides: Mapping[str, Any]) -> FilePair:
-        extras = [script.path for script in self._extras]
-        return FilePair(self.paths["reference"], self.paths["production"], extras, {**self.overrides, **overrides})
+        return FilePair(
+            self.paths["reference"], self.paths["production"], self.with_files, {**self.overrides, **overrides}
+        )
+
+    def with_production(self, path: Path) -> FilePair:
+        return FilePair(self.paths["reference"], path, self.with_files, self.overrides)
+
+    @property
+    def with_files(self) -> list[Path]:
+        return [script.path for script in self._extras]
+
+    def vouches_for(self, entry: Registration) -> bool:
+        """Whether it was made by an installed library, by a `--with` file, or before production was imported."""
+        return entry in self._trusted or is_installed(entry.frame.file) or Path(entry.frame.file) in self.with_files
 
     @property
     def files(self) -> list[Path]:
         """Every file that was read, and that an output must not replace."""
         modules = (module for environment in self._environments for module in environment.modules.values())
         siblings = [Path(file) for module in modules if (file := vars(module).get("__file__"))]
-        return [*self.paths.values(), *(script.path for script in self._extras), *siblings]
+        return [*self.paths.values(), *self.with_files, *siblings]
 
     @property
     def constants(self) -> dict[str, Any]:
         """The reference's module-level integers that are written as numbers, which are usually its sizes."""
-        names = self._scripts["reference"].literals if "reference" in self._scripts else ()
+        names = self.scripts["reference"].literals if "reference" in self.scripts else ()
         values = {name: vars(self._reference_module).get(name) for name in names}
         return {name: value for name, value in values.items() if type(value) is int}
 
     @property
     def is_for_gpu(self) -> bool:
-        return any(file_mentions_cuda(script.tree, script.path.parent) for script in self._scripts.values())
+        return any(file_mentions_cuda(script.tree, script.path.parent) for script in self.scripts.values())
 
     @property
     def expects_loss_form(self) -> bool:
         """A guess, made without running production's file."""
-        return "production" in self._scripts and self._scripts["production"].defines("forward_backward")
+        return "production" in self.scripts and self.scripts["production"].defines("forward_backward")
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -80,10 +93,10 @@ class FilePair:
 
     def reference(self) -> tuple[Program, Inputs]:
         path = self.paths["reference"]
-        if "reference" not in self._scripts:
+        if "reference" not in self.scripts:
             exported = _load_archive(path)
             return _archived(exported, "reference", path), Inputs(lambda: example_inputs(exported))
-        module, environment = self._import(self._scripts["reference"])
+        module, environment = self._import(self.scripts["reference"])
         self._reference_module = module
         if not callable(getattr(module, "get_inputs", None)):
             raise LoadError(
@@ -96,12 +109,12 @@ class FilePair:
         return self._program(module, environment, "reference", ("Model",)), inputs
 
     def production(self) -> Program:
-        if "production" not in self._scripts:
+        if "production" not in self.scripts:
             return _archived(_load_archive(self.paths["production"]), "production", self.paths["production"])
-        axes = self.overrides.get("MESH", self._scripts["production"].literal("MESH"))
+        axes = self.overrides.get("MESH", self.scripts["production"].literal("MESH"))
         if axes is None:
-            with rank_contexts(1)[0]() if "MESH" in self._scripts["production"].constants else nullcontext():
-                program, names = self._production(self._scripts["production"].up_to("MESH"))
+            with rank_contexts(1)[0]() if "MESH" in self.scripts["production"].constants else nullcontext():
+                program, names = self._production(self.scripts["production"].up_to("MESH"))
             if (axes := names.get("MESH")) is None and "PLACEMENTS" in names:
                 raise LoadError("production has PLACEMENTS, but no MESH", fix='declare one, as in MESH = {"tp": 2}')
             if axes is None:
@@ -109,17 +122,21 @@ class FilePair:
         programs = []
         for rank in rank_contexts(checked_mesh(axes, {}).size):
             with rank():
-                program, names = self._production(self._scripts["production"])
+                program, names = self._production(self.scripts["production"])
             programs.append(on_a_rank(program(), rank))
         return together(programs, checked_mesh(axes, names.get("PLACEMENTS", {})))
 
     def _production(self, source: Script) -> tuple[Callable[[], Program], dict[str, Any]]:
+        if len(self._environments) <= ("reference" in self.scripts):
+            self._trusted = set(registrations())
         module, environment = self._import(source)
+        own = set(registrations())
         for script in self._extras:
             environment.folders += [
                 folder for folder in script.environment().folders if folder not in environment.folders
             ]
             script.run(environment, {})
+        self._trusted |= set(registrations()) - own
         names = vars(module)
         hooks = checked_hooks(
             names.get("convert_inputs"),
@@ -134,7 +151,7 @@ class FilePair:
 
     def _import(self, script: Script) -> tuple[ModuleType, Environment]:
         environment = script.environment()
-        for earlier in self._environments[: "reference" in self._scripts]:  # each rank has siblings of its own
+        for earlier in self._environments[: "reference" in self.scripts]:  # each rank has siblings of its own
             environment.share_modules_of(earlier)
         self._environments.append(environment)
         return script.run(environment, self.overrides), environment

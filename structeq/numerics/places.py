@@ -12,7 +12,7 @@ from structeq.core.source import Frame, Site
 from structeq.core.statements import Statement, definition, statement_at
 from structeq.normalise.nest import Nest
 
-_WAIVER = re.compile(r"#\s*structeq:\s*accept\b([\w ,]*)")
+WAIVER = re.compile(r"#\s*structeq:\s*accept\b([\w ,]*)")
 _NO_OPS = frozenset({"contiguous", "clone", "detach", "to"})
 
 
@@ -26,7 +26,7 @@ def accepted_kinds(site: Site) -> set[str]:
         return set()
     statement = statement_at(site.frame)
     lines = range(statement.frame.line, statement.last_line + 1) if statement else [site.frame.line]
-    comments = (_WAIVER.search(linecache.getline(site.frame.file, line)) for line in lines)
+    comments = (WAIVER.search(linecache.getline(site.frame.file, line)) for line in lines)
     return {word for comment in comments if comment for word in re.findall(r"\w+", comment[1])}
 
 

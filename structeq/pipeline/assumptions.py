@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+
 from structeq.core.graph import Node, Opaque, op_names
 from structeq.core.patterns import matches_any
 from structeq.pipeline.capture import Capture
@@ -26,7 +28,10 @@ def assumptions_of(capture: Capture, attempts: list[Attempt]) -> list[str]:
     found += [f"{name} fills any empty buffer that it is given" for name, op in opaque.items() if op.written]
     readers = dict.fromkeys(node.name for node in nodes if node.name in ("copysign", "atan2", "signbit"))
     found += [f"{name} is not given a zero whose sign matters" for name in readers]
-    found += _conversions(production.graph.nodes)
+    found += [
+        f"the conversion at {node.site.frame} is right: it does more than move elements"
+        for node in computing_conversions(production.graph.nodes)
+    ]
     for variable in capture.signature.variables:
         if variable.bounds != (None, None):
             low, high = variable.bounds
@@ -50,13 +55,13 @@ def assumptions_of(capture: Capture, attempts: list[Attempt]) -> list[str]:
     return list(dict.fromkeys([*found, *reference.assumptions, *production.assumptions]))
 
 
-def _conversions(nodes: list[Node]) -> list[str]:
-    computing = (
-        node
-        for node in nodes
-        if node.site.phase == "convert" and node.site.stack and not node.site.derived and isinstance(node.meta, tuple)
-        if not getattr(node.op, "is_view", False) and node.inputs and node.name not in _MOVES and node.varies
-        if not getattr(node.inputs[0].op, "is_view", False) or node.name != node.inputs[0].name
-    )
-    frames = dict.fromkeys(node.site.frame for node in computing)
-    return [f"the conversion at {frame} is right: it does more than move elements" for frame in frames]
+def only_moves(node: Node) -> bool:
+    """Whether the node just puts its operands' elements in other places, which do not depend on data."""
+    op = node.inputs[0].op if node.op is operator.getitem else node.op
+    is_lookup = node.name in ("index", "index_select") and any(index.varies for index in node.inputs[1:])
+    return bool(getattr(op, "is_view", False)) or (node.name in _MOVES and not is_lookup)
+
+
+def computing_conversions(nodes: list[Node]) -> list[Node]:
+    converting = (node for node in nodes if node.site.phase == "convert" and node.site.stack and not node.site.derived)
+    return [node for node in converting if node.varies and not only_moves(node)]

@@ -19,6 +19,7 @@ from structeq.pipeline.interface import interface_differences, missing_backward,
 from structeq.pipeline.obstacles import describe_search, obstacles_of
 from structeq.pipeline.proving import Attempt, are_isomorphic, attempt_proof
 from structeq.pipeline.shrinking import try_smaller_sizes
+from structeq.pipeline.untrusted import check_capture, check_source
 from structeq.refute import Search, simplified
 from structeq.report.result import Result, Sources
 
@@ -27,7 +28,7 @@ _BUG = "structeq proved these graphs equal and then saw them disagree. That is a
 
 def compare_pair(pair: Pair, options: Options, listener: Listener | None = None) -> Result:
     """With a `listener`, someone is watching, so Ctrl-C ends the comparison with what is known, as a timeout does."""
-    result, watch = Result(strict_numerics=options.strict_numerics), Watch(listener)
+    result, watch = Result(strict_numerics=options.strict_numerics or options.untrusted), Watch(listener)
     try:
         with watched(watch, options.timeout):
             _compare(pair, options, result)
@@ -53,6 +54,8 @@ def compare_pair(pair: Pair, options: Options, listener: Listener | None = None)
 
 
 def _compare(pair: Pair, options: Options, result: Result) -> Result:
+    if options.untrusted and isinstance(pair, FilePair):
+        check_source(pair)
     on_a_suitable_device(pair, lambda gpu: _Comparison(pair, gpu, options, result).run())
     return result
 
@@ -60,6 +63,8 @@ def _compare(pair: Pair, options: Options, result: Result) -> Result:
 class _Comparison:
     def __init__(self, pair: Pair, gpu: Gpu | None, options: Options, result: Result) -> None:
         self._capture = capture = capture_pair(pair, options)
+        if options.untrusted and isinstance(pair, FilePair):
+            check_capture(pair, capture)
         self._gpu, self._options, self._result = gpu, options, result
         self._search = Search(*capture.programs, capture.signature, options.ignore_kinks, capture.runs_here)
         result.reference, result.production = (program.name for program in capture.programs)

@@ -14,13 +14,10 @@ from structeq.core.source import Site
 from structeq.core.step import Outcome
 
 
-def interface_differences(
-    outcomes: tuple[Outcome, Outcome], instances: tuple[Instance, Instance], graphs: tuple[Graph, Graph] | None
-) -> list[Divergence]:
-    expected, actual = outcomes
+def outline_differences(expected: Outcome, actual: Outcome) -> dict[str, str]:
     problems: dict[str, str] = {}
     for name in dict.fromkeys([*expected.outputs, *actual.outputs]):
-        wanted, given = (_describe(outcome.outputs.get(name)) for outcome in outcomes)
+        wanted, given = (_describe(outcome.outputs.get(name)) for outcome in (expected, actual))
         if wanted != given:
             problems[name] = f"{name} is {given}, where the reference gives {wanted}"
     problems |= {name: f"{name} {misfit}" for name, misfit in actual.misfits.items()}
@@ -28,12 +25,18 @@ def interface_differences(
         wanted, given = _describe(expected.finals.get(name, final)), _describe(final)
         if given not in (wanted, _describe(actual.initials[name])):
             problems[name] = f"{name} becomes {given}, where the reference has {wanted}"
+    return problems
 
+
+def interface_differences(
+    outcomes: tuple[Outcome, Outcome], instances: tuple[Instance, Instance], graphs: tuple[Graph, Graph] | None
+) -> list[Divergence]:
     def site(side: int, name: str) -> Site:
         root = graphs[side].results.get(name) if graphs else None
         sites = (node.site for node in reversed(ancestors([root])) if node.site.stack) if root else ()
         return next(iter(sites), definition_site(instances[side]))
 
+    problems = outline_differences(*outcomes)
     return [Divergence([name], site(0, name), site(1, name), problem) for name, problem in problems.items()]
 
 

@@ -12,7 +12,7 @@ import networkx as nx
 
 from structeq.core.findings import Status
 from structeq.core.graph import GENERATOR, Graph, Meta, Node, Position, Variable
-from structeq.report.terminal import listed
+from structeq.report.page import listed
 
 _MAX_SHOWN = 9  # nodes near each divergence
 _MAX_FOLDS = 7  # for each pass

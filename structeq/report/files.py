@@ -19,6 +19,12 @@ def check_destination(path: Path, inputs: Iterable[Path]) -> None:
         raise OutputError(f"{path} is one of the inputs, and will not be overwritten", fix="choose another name")
 
 
+def check_new_file(path: Path, inputs: Iterable[Path], force: bool) -> None:
+    check_destination(path, inputs)
+    if (path.is_file() or (path.is_symlink() and not path.exists())) and not force:
+        raise OutputError(f"{path} exists", fix="choose another name, or overwrite it with --force")
+
+
 def write_whole(path: Path, text: str, inputs: Iterable[Path]) -> None:
     check_destination(path, inputs)
     target = path.resolve()

@@ -10,7 +10,7 @@ from structeq.core.strided import Box
 from structeq.normalise.nest import Call, Nest, NormalGraph
 from structeq.report import svg
 from structeq.report.diagram import Diagram, Shape, fold
-from structeq.report.terminal import printable
+from structeq.report.page import printable
 
 _MAX_DRAWN = 120  # nodes; a larger graph is folded by module
 _INLINED = ("variable", "const", "iota")

@@ -77,7 +77,7 @@ class Report:
         return f"<Report {self.verdict}{f' ({self.level})' if self.level else ''}>"
 
 
-def _place(site: Site | None) -> dict[str, Any] | None:
+def json_place(site: Site | None) -> dict[str, Any] | None:
     if site is None or site.frame is None:
         return None
     return {
@@ -93,8 +93,8 @@ def _place(site: Site | None) -> dict[str, Any] | None:
 def _divergence(entry: Divergence) -> dict[str, Any]:
     return {
         "outputs": list(entry.outputs),
-        "reference": _place(entry.reference),
-        "production": _place(entry.production),
+        "reference": json_place(entry.reference),
+        "production": json_place(entry.production),
         "problem": entry.problem,
         "formulas": dict(zip(("reference", "production"), entry.formulas)) if entry.formulas else None,
         "repeats": entry.repeats,
@@ -104,8 +104,8 @@ def _divergence(entry: Divergence) -> dict[str, Any]:
 def _imprecision(entry: Imprecision) -> dict[str, Any]:
     return {
         "kind": entry.kind,
-        "production": _place(entry.production),
-        "reference": _place(entry.reference),
+        "production": json_place(entry.production),
+        "reference": json_place(entry.reference),
         "problem": entry.problem,
         "instead": entry.instead,
     }
@@ -121,7 +121,7 @@ def _obstacle(entry: Obstacle) -> dict[str, Any]:
     }
 
 
-def _number(value: float) -> float | str:
+def json_number(value: float) -> float | str:
     """JSON has no NaN and no infinity."""
     return value if math.isfinite(value) else str(value)
 
@@ -138,8 +138,8 @@ def _counterexample(found: Counterexample) -> dict[str, Any]:
             {
                 "output": gap.result,
                 "index": list(gap.index),
-                "reference": _number(gap.reference),
-                "production": _number(gap.production),
+                "reference": json_number(gap.reference),
+                "production": json_number(gap.production),
                 "elements": gap.count,
             }
             for gap in found.gaps

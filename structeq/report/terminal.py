@@ -1,17 +1,12 @@
-"""The report as text. Everything is appended as plain text, so nothing of the user's is read as markup."""
+"""The report as text."""
 
 from __future__ import annotations
-
-import linecache
-import re
-import textwrap
-from collections.abc import Sequence
 
 from rich.text import Text
 
 from structeq.core.findings import Counterexample, Divergence, Gap, Imprecision, Obstacle
 from structeq.core.graph import GENERATOR
-from structeq.core.source import Site
+from structeq.report.page import Page, listed
 from structeq.report.result import Result
 
 _STYLES = {"equivalent": "bold green", "different": "bold red", "unknown": "bold yellow"}
@@ -19,8 +14,6 @@ _LEVELS = {
     "structural": "the same operations, rounding at the same points",
     "algebraic": "equal over the real numbers",
 }
-_WIDTH = 110
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def headline(result: Result) -> str:
@@ -32,17 +25,8 @@ def headline(result: Result) -> str:
     return f"different in {listed(outputs)}" if outputs else "different"
 
 
-def listed(names: Sequence[str], most: int = 6) -> str:
-    """Names, with those of repeated layers as one pattern."""
-    groups: dict[str, list[str]] = {}
-    for name in names:
-        groups.setdefault(re.sub(r"(?<=\.)\d+(?=\.)", "*", name), []).append(name)
-    shown = [members[0] if len(members) == 1 else f"{pattern} ({len(members)})" for pattern, members in groups.items()]
-    return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")
-
-
 def render(result: Result) -> Text:
-    page = _Page()
+    page = Page()
     page.add(result.verdict, _STYLES[result.verdict], end="")
     page.add(headline(result).removeprefix(result.verdict), "bold")
     for number, divergence in enumerate(result.divergences):
@@ -59,56 +43,7 @@ def render(result: Result) -> Text:
     return page.text
 
 
-def printable(text: str) -> str:
-    """Without the control characters that a terminal would obey."""
-    return _CONTROL.sub("?", text)
-
-
-class _Page:
-    def __init__(self) -> None:
-        self.text = Text()
-
-    def add(self, words: str, style: str = "", end: str = "\n") -> None:
-        self.text.append(printable(words), style)
-        self.text.append(end)
-
-    def field(self, label: str, words: str, style: str = "") -> None:
-        self.add(f"{label:>12}  ", "cyan", end="")
-        lines = [
-            wrapped
-            for line in words.splitlines()
-            for wrapped in (
-                [line]
-                if line.startswith(" ")
-                else textwrap.wrap(line, _WIDTH - 14, break_long_words=False, break_on_hyphens=False) or [""]
-            )
-        ]
-        self.add(("\n" + " " * 14).join(lines), style)
-
-    def excerpt(self, label: str, site: Site | None) -> None:
-        frame = site.frame if site else None
-        if site is None or frame is None:
-            return
-        stage = {"setup": "set-up", "convert": "conversion"}.get(site.phase, f"{site.phase} pass")
-        context = [f"in {frame.function}", site.module, "autograd's backward of this line" if site.derived else stage]
-        if site.fused:
-            context.append(f"through the reference for {site.fused}")
-        self.field(label, f"{frame}  ({', '.join(dict.fromkeys(filter(None, context)))})")
-        lines = {n: linecache.getline(frame.file, n).rstrip() for n in (frame.line - 1, frame.line, frame.line + 1)}
-        numbers = [number for number, line in lines.items() if line.strip()]
-        indent = min((len(lines[n]) - len(lines[n].lstrip()) for n in numbers), default=0)
-        for number in numbers:
-            is_blamed = number == frame.line
-            self.add(f"{'>' if is_blamed else '':>13}{number:>5} | ", "bold" if is_blamed else "dim", end="")
-            self.add(lines[number][indent:], "bold" if is_blamed else "dim")
-            if is_blamed and (parts := site.parts) and parts[1] != lines[number].strip():
-                padding = re.sub(r"\S", " ", parts[0][indent:])
-                self.add(f"{'|':>20} {padding}{'^' * len(parts[1])}", "bold red")
-        for caller in site.stack[site.stack.index(frame) + 1 :][:4]:
-            self.add(f"{'':14}called from {caller}, in {caller.function}", "dim")
-
-
-def _divergence(page: _Page, entry: Divergence, is_first: bool) -> None:
+def _divergence(page: Page, entry: Divergence, is_first: bool) -> None:
     page.add("")
     page.add("cause: " if is_first else "also possible: ", "bold red" if is_first else "bold", end="")
     page.add(entry.problem + (f" (at {entry.repeats} places in the graph)" if entry.repeats > 1 else ""), "bold")
@@ -130,7 +65,7 @@ def _gap(gap: Gap) -> str:
     return f"{gap.result}{index} is {values}" + (f" ({gap.count} of {gap.size} differ)" if gap.size > 1 else "")
 
 
-def _counterexample(page: _Page, found: Counterexample, circumstances: str) -> None:
+def _counterexample(page: Page, found: Counterexample, circumstances: str) -> None:
     page.add("")
     page.add("counterexample: ", "bold", end="")
     page.add(found.description + (f", when {circumstances}" if circumstances else ""))
@@ -147,7 +82,7 @@ def _counterexample(page: _Page, found: Counterexample, circumstances: str) -> N
         page.field("kink", "the programs differ only exactly at a kink or a tie; --ignore-kinks waives this")
 
 
-def _obstacle(page: _Page, entry: Obstacle) -> None:
+def _obstacle(page: Page, entry: Obstacle) -> None:
     page.add("")
     page.add("open: ", "bold yellow", end="")
     page.add(entry.reason, "bold")
@@ -162,7 +97,7 @@ def _obstacle(page: _Page, entry: Obstacle) -> None:
         page.field("next", entry.next_step)
 
 
-def _imprecision(page: _Page, entry: Imprecision) -> None:
+def _imprecision(page: Page, entry: Imprecision) -> None:
     page.add("")
     page.add(f"{entry.kind}: ", "bold yellow", end="")
     page.add(entry.problem, "bold")
@@ -173,7 +108,7 @@ def _imprecision(page: _Page, entry: Imprecision) -> None:
         page.field("reference", entry.instead + (f", at {frame.excerpt()}" if frame else ""))
 
 
-def _scope(page: _Page, result: Result) -> None:
+def _scope(page: Page, result: Result) -> None:
     inputs = [f"{v.name} {v.meta}" for v in result.variables if v.kind == "input"]
     state = [variable for variable in result.variables if variable.kind != "input"]
     shapes = ", ".join(inputs[:8]) + (f" and {len(inputs) - 8} more" if len(inputs) > 8 else "")

@@ -9,14 +9,15 @@ import inspect
 import types
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from structeq.core import private
-from structeq.core.references import Registration, is_a_kernel, registrations
+from structeq.core.kernels import is_a_kernel
+from structeq.core.references import Registration, registrations
 from structeq.errors import LoadError
-from structeq.tracing.recorder import Recorder
+from structeq.tracing.provenance import Provenance
 from structeq.tracing.schemas import with_defaults
 
 Handler = Callable[..., Any]
@@ -31,11 +32,19 @@ def outer({cells}):
 """
 
 
+class Host(Protocol):
+    """A dispatch mode that calls its `replacements` in the place of those ops."""
+
+    replacements: dict[private.Op, Handler]
+    provenance: Provenance
+
+
 class References:
     """Installs the registered references, and notes which of them a trace used."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, host: Host, on_call: Handler | None = None) -> None:
+        """`on_call` receives the registration and the arguments of each call."""
+        self._host, self._on_call = host, on_call
         self._running: list[Registration] = []
         self.used: dict[Registration, None] = {}
 
@@ -43,15 +52,13 @@ class References:
     def installed(self) -> Iterator[None]:
         functions: dict[type, Registration] = {}
         with ExitStack() as stack:
-            stack.callback(self._recorder.replacements.clear)
+            stack.callback(self._host.replacements.clear)
             for entry in {id(entry.target): entry for entry in registrations()}.values():
                 target = entry.target
                 if overloads := private.overloads_of(target):
-                    self._recorder.replacements |= {op: functools.partial(self._call_op, entry, op) for op in overloads}
-                elif isinstance(owner := getattr(target, "__self__", target), type) and issubclass(
-                    owner, torch.autograd.Function
-                ):
-                    functions[owner] = entry
+                    self._host.replacements |= {op: functools.partial(self._call_op, entry, op) for op in overloads}
+                elif entry.function_class:
+                    functions[entry.function_class] = entry
                 elif not is_a_kernel(target):  # a launch looks up its kernel's reference itself
                     stack.enter_context(self._replaced_callable(entry))
             if functions:
@@ -66,9 +73,11 @@ class References:
                 fix="write the reference in plain PyTorch",
             )
         self.used[entry] = None
+        if self._on_call:
+            self._on_call(entry, args, kwargs)
         self._running.append(entry)
         try:
-            with self._recorder.provenance.inside_reference(entry.name):
+            with self._host.provenance.inside_reference(entry.name):
                 return entry.reference(*args, **kwargs)
         finally:
             self._running.pop()

@@ -16,8 +16,7 @@ from structeq.core.graph import GENERATOR, Graph, History, Meta, Node, Variable,
 from structeq.core.options import Options
 from structeq.core.patching import patched
 from structeq.core.patterns import matches_any
-from structeq.core.program import BUILD_SEED, Inputs, Instance, Program, running_users_code
-from structeq.core.settings import seed_generators
+from structeq.core.program import Inputs, Instance, Program
 from structeq.core.source import Phase, Site, is_installed
 from structeq.core.step import (
     Layout,
@@ -30,7 +29,7 @@ from structeq.core.step import (
     run_step,
     with_layout,
 )
-from structeq.errors import CaptureError, Fault, LoadError, ProgramError
+from structeq.errors import CaptureError, Fault, ProgramError
 from structeq.tracing.bypasses import bypasses_closed, libraries_told_of_tracing
 from structeq.tracing.fused import References
 from structeq.tracing.hidden import HiddenState
@@ -119,16 +118,7 @@ class Tracer:
             return Job(program, instances, self, self._recorder, network)
 
     def signature(self, reference: Instance, inputs: Inputs) -> Signature:
-        def make_inputs() -> Any:
-            seed_generators(BUILD_SEED + 1)
-            with running_users_code("get_inputs"):
-                return inputs.make()
-
-        examples = self._set_up(reference.program, make_inputs)
-        if not isinstance(examples, list | tuple):
-            raise LoadError(
-                f"get_inputs() returned a {type(examples).__name__}", fix="return a list of the program's arguments"
-            )
+        examples = self._set_up(reference.program, inputs.examples)
         with self._recording(reference.program):
             return declare_signature(self._recorder, reference, examples, inputs.ranges, self._options)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,15 +9,16 @@ from typing import Any
 import torch
 import triton
 from triton.compiler.errors import CompilationError
-from triton.runtime.autotuner import Autotuner, Heuristics
+from triton.runtime.autotuner import Autotuner
 
 from structeq.core import private
 from structeq.core.cuda import is_pretended
 from structeq.core.findings import Imprecision
+from structeq.core.kernels import arguments_for, arguments_of, kernel_in
 from structeq.core.patching import patched
-from structeq.core.references import Registration, registrations
+from structeq.core.references import registrations
 from structeq.core.scalar import Scalar
-from structeq.core.source import is_installed
+from structeq.core.source import Site, is_installed
 from structeq.errors import CaptureError, Fault
 from structeq.tracing.fused import References
 from structeq.tracing.kernels import known
@@ -34,13 +34,6 @@ from structeq.tracing.symbolic import Symbolic
 from structeq.tracing.trace import Kernels
 
 _TF32 = "tl.dot rounds float32 operands to TF32, which has 10 bits of mantissa"
-
-
-def kernel_in(target: Any) -> Any:
-    """The jitted function beneath `autotune` and `heuristics`. None for anything else."""
-    while isinstance(target, Autotuner | Heuristics):
-        target = target.fn
-    return target if isinstance(target, triton.JITFunction) else None
 
 
 class Launches:
@@ -76,26 +69,15 @@ class Launches:
             return
         if is_installed(kernel.fn.__code__.co_filename) and not is_pretended():
             raise RuntimeError("No CUDA GPUs: a library's kernel is launched as it would be on one")
-        bound = kernel.signature.bind(*args, **{name: kwargs[name] for name in kwargs if name in kernel.arg_names})
-        bound.apply_defaults()
+        arguments = arguments_of(kernel, args, kwargs)
         self.seen.were_launched = True
         with torch.no_grad(), torch.autocast("cpu", enabled=False), private.without_cuda_autocast():
             if entry := self._registered.get(id(kernel)):
-                self._call_reference(entry, bound.arguments)
+                values = {name: self._unversioned(value) for name, value in arguments.items()}
+                self._references.run(entry, *arguments_for(entry.reference, values))
             else:
-                sizes = [*(grid(bound.arguments) if callable(grid) else grid), 1, 1][:GRID_RANK]
-                self._lift(kernel, bound.arguments, [int(size) for size in sizes])
-
-    def _call_reference(self, entry: Registration, arguments: dict[str, Any]) -> None:
-        """The reference may leave out the last parameters, such as block sizes."""
-        parameters = inspect.signature(entry.reference).parameters.values()
-        takes_any = any(parameter.kind == parameter.VAR_POSITIONAL for parameter in parameters)
-        count = (
-            None if takes_any else sum(parameter.kind <= parameter.POSITIONAL_OR_KEYWORD for parameter in parameters)
-        )
-        values = {name: self._unversioned(value) for name, value in arguments.items()}
-        keywords = {p.name: values[p.name] for p in parameters if p.kind == p.KEYWORD_ONLY and p.name in values}
-        self._references.run(entry, list(values.values())[:count], keywords)
+                sizes = [*(grid(arguments) if callable(grid) else grid), 1, 1][:GRID_RANK]
+                self._lift(kernel, arguments, [int(size) for size in sizes])
 
     def _unversioned(self, value: Any) -> Any:
         """A real launch does not tell autograd what it overwrites."""

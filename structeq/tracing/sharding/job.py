@@ -24,7 +24,6 @@ from structeq.tracing.recorder import Recorder
 from structeq.tracing.sharding import dtensors
 from structeq.tracing.sharding.network import Network
 
-
 _WRAPPERS = {
     "DistributedDataParallel": "DistributedDataParallel",
     "FullyShardedDataParallel": "FullyShardedDataParallel",

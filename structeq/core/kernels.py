@@ -1,0 +1,65 @@
+"""Triton's kernel objects, seen without importing Triton, which is optional."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from structeq.core.patching import patched
+
+Launch = Callable[[Any, dict[str, Any], Callable[[dict[str, Any]], Any]], Any]
+"""Receives a kernel, its arguments by name, and a function that really launches it on such arguments."""
+
+_CLASSES = {"triton.runtime.jit": "JITFunction", "triton.runtime.interpreter": "InterpretedFunction"}
+
+
+def is_a_kernel(target: Any) -> bool:
+    return type(target).__module__.startswith("triton.runtime.")
+
+
+def kernel_in(target: Any) -> Any:
+    """The jitted function beneath `autotune` and `heuristics`. None for anything else."""
+    while is_a_kernel(target) and is_a_kernel(getattr(target, "fn", None)):
+        target = target.fn
+    return target if is_a_kernel(target) else None
+
+
+def arguments_of(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """By name, without options such as `num_warps`."""
+    signature = inspect.signature(kernel.fn)
+    bound = signature.bind(*args, **{name: kwargs[name] for name in kwargs if name in signature.parameters})
+    bound.apply_defaults()
+    return dict(bound.arguments)
+
+
+def arguments_for(reference: Callable[..., Any], arguments: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """A kernel's reference may leave out the last parameters, such as block sizes."""
+    parameters = inspect.signature(reference).parameters.values()
+    takes_any = any(parameter.kind == parameter.VAR_POSITIONAL for parameter in parameters)
+    count = None if takes_any else sum(parameter.kind <= parameter.POSITIONAL_OR_KEYWORD for parameter in parameters)
+    keywords = {p.name: arguments[p.name] for p in parameters if p.kind == p.KEYWORD_ONLY and p.name in arguments}
+    return list(arguments.values())[:count], keywords
+
+
+@contextmanager
+def launches_handled(handler: Launch) -> Iterator[None]:
+    """Pass real launches, compiled or interpreted, through `handler`."""
+
+    def handled(original: Callable[..., Any]) -> Callable[..., Any]:
+        def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if kwargs.get("warmup"):
+                return original(kernel, *args, **kwargs)
+            arguments = arguments_of(kernel, args, kwargs)
+            options = {name: value for name, value in kwargs.items() if name not in arguments}
+            return handler(kernel, arguments, lambda given: original(kernel, **given, **options))
+
+        return run
+
+    with ExitStack() as stack:
+        for module, name in _CLASSES.items():
+            if cls := getattr(sys.modules.get(module), name, None):
+                stack.enter_context(patched(cls, run=handled(cls.run)))
+        yield
