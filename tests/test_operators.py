@@ -35,12 +35,14 @@ OPS = [
     op
     for op in op_db
     if torch.float64 in op.supported_dtypes("cpu") and op.full_name not in UNDETERMINED | OUTSIDE_MEMORY | SPARSE
+    if not op.name.startswith("jiterator")  # CUDA only
 ]
 DISCRETE_OPS = [
     pytest.param(op, dtype, id=f"{op.full_name}-{dtype}")
     for op in OPS
     for dtype in (torch.int8, torch.bool)
     if dtype in op.supported_dtypes("cpu") and not op.name.startswith(("fft", "special"))
+    if op.name != "polygamma"  # half of the integers are its poles
 ]
 
 
@@ -99,12 +101,15 @@ def check(program, inputs):
     replayed = dict(zip(trace.graph.results, evaluate(list(trace.graph.results.values()), values)))
     assert_close("raw graph", {name: replayed[name] for name in names}, expected)
 
+    of_inputs = [node for node in trace.graph.nodes if node.inputs and node.inputs[0].op in values]
     for windows in ("selected", "sliced")[: 1 + any("conv" in n.name or "col" in n.name for n in trace.graph.nodes)]:
         normal = normalise(trace.graph, Constants(), windows)
         if work_to_evaluate(normal.nodes) > 2e6 or any(tensor.is_complex() for tensor in expected.values()):
             break
         try:
             assert_close("normal form", run_normal_form(normal, names, values), expected, only_where_finite=True)
+            if any(node.name == "logsumexp" and values[node.inputs[0].op].max() > 700 for node in of_inputs):
+                break  # blocks are over the reals, so they subtract no maximum, and float64 overflows
             assert_close("blocks", run_blocks(normal, names, values), expected, only_where_finite=True)
         except (NotEvaluable, Uninterpreted, TooManyBlocks):
             break

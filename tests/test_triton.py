@@ -15,7 +15,7 @@ triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 from triton.language.extra import libdevice  # noqa: E402
 
-from tests import kernels  # noqa: E402
+from tests import sample_kernels as kernels  # noqa: E402
 
 
 @pytest.fixture(scope="module")

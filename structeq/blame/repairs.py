@@ -155,7 +155,7 @@ class Repairs:
 
     def _missing_reductions(self, group: Group) -> Iterator[Repair]:
         if not isinstance(group[0].meta, Meta):  # the values of a `max` that gives indices too
-            group = [user for node in group for user in self._users[node] if user.args[1] == 0] or group
+            group = [user for node in group for user in self._users[node] if user.args[1:] == (0,)] or group
         is_a_value = (
             group[0].name == "sum" or self._has_a_name(group[0]) or any(map(_only_moves, self._users[group[0]]))
         )

@@ -193,7 +193,12 @@ def _call(node: Node, op: private.Op, is_literal: bool) -> str:
     spell: Callable[[Any], str] = _axes if name in ("sum", "mean", "amax", "amin") and not is_literal else literal
     for parameter in (p for p in schema if p.name in given and not (is_factory and p.name in _PLACEMENT)):
         value, is_optional = given[parameter.name], parameter.has_default_value()
-        if is_optional and not isinstance(value, Node) and value == parameter.default_value and parameter.name != "reduction":
+        if (
+            is_optional
+            and not isinstance(value, Node)
+            and value == parameter.default_value
+            and parameter.name != "reduction"
+        ):
             continue
         words.append(f"{parameter.name}={spell(value)}" if is_optional or parameter.kwarg_only else spell(value))
     place = _placement(node) if is_factory else ""

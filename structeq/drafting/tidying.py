@@ -92,8 +92,12 @@ class _Tidier:
         if source.op is aten.sum.dim_IntList and source.args[2:] == (True,) and source not in self.labels:
             summed, axes = source.args[:2]
             rank = len(summed.meta.shape)
-            if axes and shape == tuple(n for k, n in enumerate(summed.meta.shape) if k not in axes and k - rank not in axes):
-                return Node(source.op, (summed, axes), source.kwargs, Meta.contiguous(shape, like.meta.dtype), like.site)
+            if axes and shape == tuple(
+                n for k, n in enumerate(summed.meta.shape) if k not in axes and k - rank not in axes
+            ):
+                return Node(
+                    source.op, (summed, axes), source.kwargs, Meta.contiguous(shape, like.meta.dtype), like.site
+                )
         return _derived(like, aten.reshape.default, (source, list(shape)), shape)
 
     def _unflattened(self, node: Node, kept: int) -> Node:
@@ -108,7 +112,11 @@ class _Tidier:
         if is_a_matrix_transpose(source) and source not in self.labels:
             return source.inputs[0]
         *batch, rows, columns = source.meta.shape
-        if source.op is aten.matmul.default and source.site == like.site and len(source.inputs[1].meta.shape) == len(source.meta.shape):
+        if (
+            source.op is aten.matmul.default
+            and source.site == like.site
+            and len(source.inputs[1].meta.shape) == len(source.meta.shape)
+        ):
             factors = [self._transposed(factor, like) for factor in reversed(source.inputs)]
             return _derived(like, source.op, factors, (*batch, columns, rows))
         if (inner := self._unflattened(source, 2)) is not source:

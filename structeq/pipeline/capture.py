@@ -90,7 +90,7 @@ def on_a_suitable_device(pair: Pair, job: Callable[[Gpu | None], T]) -> T:
         try:
             with preserved_settings(), pair.opened():
                 return job(None)
-        except ProgramError as error:
+        except (CaptureError, ProgramError) as error:
             if not any(words in error.cause for words in _NO_GPU):
                 raise
     gpu = Gpu()

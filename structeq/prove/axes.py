@@ -205,6 +205,9 @@ class Axes:
         (size, stride), rest = loops[0], loops[1:]
         reach = sum((count - 1) * step for count, step in rest)
         if axis.size % stride == 0 and offset % stride + reach < stride:
+            if size * stride < axis.size and _find(axis).parts and not _find(axis).is_product:
+                # The other parts of a concatenation, such as flattened weights, may have rows of other lengths.
+                return self._walk(self._slice(axis, offset - offset % stride, size * stride), offset % stride, loops)
             rows, columns = self._factor(axis, stride)
             return [self._slice(rows, offset // stride, size), *self._walk(columns, offset % stride, rest)]
         if offset + size * stride <= axis.size:

@@ -202,6 +202,10 @@ class Fingerprints:
         if op in ("call", "row"):
             return self._call(block, arrays) if op == "call" else self._row(block, arrays)
         values = [aligned(array, args, rank) for array, (_, args) in zip(arrays, block.operands)]
+        if op in ("add", "gt", "eq") and all(operand.kind != REAL for operand, _ in block.operands):
+            # Among integers, a very low constant is an offset, such as that of a shard of the vocabulary, and no mask.
+            constants = (operand.attr if operand.op == "const" else None for operand, _ in block.operands)
+            values = [v if c is None else np.full_like(v, float(c)) for v, c in zip(values, constants)]
         if op in ("add", "sum"):
             return self._total(block, values, is_real)
         inner = tuple(range(-len(block.inner), 0))

@@ -79,8 +79,10 @@ def explore(run: Callable[[Path], T]) -> list[Explored[T]]:
         try:
             found.append(Explored(path, run(path)))
         except ProgramError as error:
-            if not path.decisions or not _is_deliberate(error.__cause__):
+            if not path.decisions:
                 raise
+            if not _is_deliberate(error.__cause__):
+                raise CaptureError(f"on one side of a branch on data, {error.cause}", where=error.where) from error
             found.append(Explored(path, None, error))
         answers = [answer for _, answer in path.decisions]
         pending += [[*answers[:position], True] for position in range(len(path.planned), len(answers))]
@@ -100,7 +102,8 @@ def _is_deliberate(error: BaseException | None) -> bool:
     last = error.__traceback__
     while last.tb_next is not None:
         last = last.tb_next
-    return is_users(code.co_filename) and dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    checks_arguments = is_users(code.co_filename) or code.co_filename == torch.nn.functional.__file__
+    return checks_arguments and dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
 
 
 def join(explored: Sequence[tuple[Path, Graph | None]], default: Callable[[str], Node]) -> Graph:
