@@ -10,6 +10,7 @@ import torch
 
 from structeq.core import private
 from structeq.core.graph import GENERATOR, Meta, Variable
+from structeq.core.kernels import forget_interpreted_kernels
 from structeq.core.patterns import matches_any
 from structeq.core.precision import Float64, Noise, widened
 from structeq.core.program import Instance, Program
@@ -109,6 +110,7 @@ def _restored(instance: Instance) -> Iterator[None]:
     }
     with ExitStack() as stack:
         stack.callback(snapshot.restore)
+        stack.callback(forget_interpreted_kernels)
         for tensor in tensors.values():
             if tensor.is_leaf and not tensor.is_meta and 0 not in tensor.stride():
                 stack.callback(_put_back, tensor, tensor.data, tensor.data.clone(), tensor.grad)

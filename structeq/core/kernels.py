@@ -44,6 +44,12 @@ def arguments_for(reference: Callable[..., Any], arguments: dict[str, Any]) -> t
     return list(arguments.values())[:count], keywords
 
 
+def forget_interpreted_kernels() -> None:
+    """Triton's interpreter adds names to a kernel's globals once. When those are restored, it must do so again."""
+    interpreted = getattr(sys.modules.get("triton.runtime.interpreter"), "InterpretedFunction", None)
+    getattr(interpreted, "rewritten_fn", {}).clear()
+
+
 @contextmanager
 def launches_handled(handler: Launch) -> Iterator[None]:
     """Pass real launches, compiled or interpreted, through `handler`."""

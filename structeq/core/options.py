@@ -19,6 +19,7 @@ class Options:
     strict_numerics: bool = False
     timeout: float | None = None  # in seconds
     untrusted: bool = False  # production may not excuse itself, and numerics are strict
+    blames: bool = True  # finding the line takes longer than the verdict, which is all that some benchmarks need
     checks_proofs: bool = True  # on one sample; the fuzzer turns this off, so that it hides no false proof
 
     def __post_init__(self) -> None:

@@ -135,7 +135,7 @@ class Instance:
             return self.entry(*arguments.values())
 
     def call_backward(
-        self, saved: Any, outputs: dict[str, torch.Tensor], cotangents: dict[str, torch.Tensor | None]
+        self, saved: Any, outputs: dict[str, torch.Tensor], cotangents: Mapping[str, torch.Tensor | None]
     ) -> Any:
         """An explicit backward takes the gradients that there are, or else one for each float output."""
         backward = self.target.backward

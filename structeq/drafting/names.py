@@ -41,7 +41,8 @@ def labels_watched() -> Iterator[Labels]:
                 labels.names.setdefault(node, name)
                 if value.requires_grad and node not in hooked:
                     hooked.add(node)
-                    stack.callback(value.register_hook(functools.partial(note_gradient, node)).remove)
+                    hook = value.register_hook(functools.partial(note_gradient, node))  # type: ignore[no-untyped-call]
+                    stack.callback(hook.remove)
         return on_line
 
     with ExitStack() as stack:

@@ -161,6 +161,8 @@ class _Comparison:
         self._blame(attempt, [gap.result for gap in found.gaps], found)
 
     def _blame(self, attempt: Attempt, wrong: list[str], found: Counterexample | None) -> None:
+        if not self._options.blames:
+            return
         report("looking for the line to blame")
         try:
             causes = blame(attempt.case, wrong, attempt.status(), found)

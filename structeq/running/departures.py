@@ -12,7 +12,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from structeq.core import private
-from structeq.core.evaluate import UNINITIALISED
+from structeq.core.evaluate import UNINITIALISED, poison_
 from structeq.core.kernels import launches_handled
 from structeq.core.source import Site
 from structeq.running.distances import bits_of
@@ -22,7 +22,7 @@ from structeq.tracing.provenance import Provenance
 class Summary(NamedTuple):
     """Of a tensor's elements in any order, so that layout does not count."""
 
-    count: int
+    size: int
     dtype: torch.dtype
     digest: int
     total: float
@@ -37,7 +37,7 @@ class Summary(NamedTuple):
 
     @property
     def key(self) -> tuple[int, torch.dtype, int]:
-        return self.count, self.dtype, self.digest
+        return self.size, self.dtype, self.digest
 
     def is_near(self, other: Summary) -> bool:
         if self[:2] != other[:2] or not self.dtype.is_floating_point:
@@ -53,6 +53,7 @@ class Event:
     number: int
     site: Site
     reads: list[Read]
+    blank: Summary | None = None  # what it left in memory, if it only allocated
 
 
 class Read(NamedTuple):
@@ -93,11 +94,13 @@ class Log(private.DispatchMode):
     def _note(self, call: Callable[[], Any], arguments: Any, is_blank: bool) -> Any:
         given, self._count = [] if is_blank else _tensors_in(arguments), self._count + 1
         event = Event(self._count, self._provenance.site(), [self.read(tensor) for tensor in given])
-        result = call()
+        result = poison_(call()) if is_blank else call()  # or a kernel might seem to change nothing
         changed = [tensor for tensor, read in zip(given, event.reads) if Summary.of(tensor).key != read.value.key]
         for tensor in (*changed, *_tensors_in(result)):
             self._writers[StorageWeakRef(tensor.untyped_storage())] = event
-            if not is_blank:
+            if is_blank:
+                event.blank = Summary.of(tensor)
+            else:
                 self.read(tensor)
         return result
 
@@ -123,7 +126,7 @@ def departure_of(result: torch.Tensor, production: Log, reference: Log) -> Depar
         if read.writer is not None and read.value.key not in reference.values and read.writer not in seen:
             seen.add(read.writer)
             pending += read.writer.reads
-            strangers += [(read.writer, read.value)] if read.writer.site.frame else []
+            strangers += [(read.writer, read.value)] if read.writer.site.frame and read.value != read.writer.blank else []
     strangers.sort(key=lambda stranger: stranger[0].number)
     for writer, value in strangers:
         for known in reference.values.values():

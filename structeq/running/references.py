@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator
@@ -91,26 +90,25 @@ class CallLog(private.DispatchMode):
         outline = repr([Meta.of(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves])
         alike = self.calls.setdefault((call.registration, outline), [])
         if len(alike) < _MAX_CALLS:
-            with private.outside_modes():
-                call.arguments = _copied(call.arguments, call.is_differentiated)
+            call.arguments = _copied(call.arguments, call.is_differentiated)
             alike.append(call)
 
 
 def _copied(arguments: Any, keeps_grad: bool, in_float64: bool = False) -> Any:
     """Tensors keep their strides, and those that shared memory still do."""
-    memo: dict[int, Any] = {}
+    memories: dict[tuple[int, torch.dtype], torch.Tensor] = {}
 
     def copy_of(leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
             return leaf
-        made = copy.deepcopy(leaf.detach(), memo)
-        if in_float64 and widened(made.dtype) != made.dtype:
-            whole = made.as_strided([made.untyped_storage().nbytes() // made.element_size()], [1], 0)
-            wide = memo.setdefault(private.storage_identity(made), whole.to(widened(made.dtype)))
-            made = wide.as_strided(made.shape, made.stride(), made.storage_offset())
+        if (key := (private.storage_identity(leaf), leaf.dtype)) not in memories:
+            whole = leaf.detach().as_strided([leaf.untyped_storage().nbytes() // leaf.element_size()], [1], 0)
+            memories[key] = whole.to(widened(leaf.dtype) if in_float64 else leaf.dtype, copy=True)
+        made = memories[key].as_strided(leaf.shape, leaf.stride(), leaf.storage_offset()).detach()
         return made.requires_grad_(keeps_grad and leaf.requires_grad)
 
-    return private.tree_map(copy_of, arguments)
+    with private.outside_modes():
+        return private.tree_map(copy_of, arguments)
 
 
 def tests_of(log: CallLog, factor: float) -> list[ReferenceTest]:
