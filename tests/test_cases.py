@@ -8,6 +8,8 @@ import pytest
 from benchmarks.pairs import pairs_in
 from benchmarks.verdicts import compare, is_unsound, marks
 
+pytestmark = pytest.mark.cases
+
 NEEDS = {"triton": "triton", "liger": "liger_kernel"}
 PAIRS = [pair for pair in pairs_in("") if not pair.enlargement]
 AT_FULL_SIZE = [pair for pair in pairs_in("algebraic", "control") if pair.kind == "large"]

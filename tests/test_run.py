@@ -37,7 +37,8 @@ def test_a_recomputing_stack_has_equal_bits():
 
 def test_a_closed_form_passes_only_within_a_factor():
     strict, tolerant = (
-        CliRunner().invoke(main, ["run", *files("algebraic/layernorm_two_pass"), *flags]) for flags in ([], ["--within", "8"])
+        CliRunner().invoke(main, ["run", *files("algebraic/layernorm_two_pass"), *flags])
+        for flags in ([], ["--within", "8"])
     )
     assert (strict.exit_code, tolerant.exit_code) == (1, 0)
     assert "ulps" in strict.stdout and "equivalent" not in strict.stdout + tolerant.stdout
@@ -204,9 +205,8 @@ def test_triton_kernels_run_in_the_interpreter(write):
     script = f"import structeq; print(structeq.run_files({paths}), structeq.run_files({paths}, references=True))"
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     printed = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
-    assert "prod.py:12 " in printed.stdout and "argument target is off" in printed.stdout, (
-        printed.stdout + printed.stderr
-    )
+    words = " ".join(printed.stdout.split())
+    assert "prod.py:12 " in words and "argument target is off" in words, printed.stdout + printed.stderr
     if not torch.cuda.is_available():
         with pytest.raises(structeq.StructeqError, match="TRITON_INTERPRET"):
             structeq.run_files(reference, reference.with_name("prod.py"))

@@ -388,7 +388,7 @@ def _broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
     return from_the_right or shape == target[:-1]
 
 
-def _other_orders(rank: int) -> list[Sequence[int]]:
+def _other_orders(rank: int) -> list[tuple[int, ...]]:
     if rank <= _MAX_PERMUTED_RANK:
         return list(itertools.permutations(range(rank)))[1:]
     return [(*range(axis), axis + 1, axis, *range(axis + 2, rank)) for axis in range(rank - 1)]

@@ -108,7 +108,7 @@ class Mesh:
 
     def wholes(self, pieces: Sequence[torch.Tensor], placements: Placements) -> dict[Ranks, torch.Tensor]:
         """The tensor that each replica's ranks hold together."""
-        replicas = [[((rank,), piece) for rank, piece in enumerate(pieces)]]
+        replicas: list[list[tuple[Ranks, torch.Tensor]]] = [[((rank,), piece) for rank, piece in enumerate(pieces)]]
         for placement, ways in reversed(list(zip(placements, self.axes.values()))):
             grouped = [[held[start : start + ways] for start in range(0, len(held), ways)] for held in replicas]
             if placement.kind == "replicate":

@@ -126,7 +126,9 @@ def departure_of(result: torch.Tensor, production: Log, reference: Log) -> Depar
         if read.writer is not None and read.value.key not in reference.values and read.writer not in seen:
             seen.add(read.writer)
             pending += read.writer.reads
-            strangers += [(read.writer, read.value)] if read.writer.site.frame and read.value != read.writer.blank else []
+            strangers += (
+                [(read.writer, read.value)] if read.writer.site.frame and read.value != read.writer.blank else []
+            )
     strangers.sort(key=lambda stranger: stranger[0].number)
     for writer, value in strangers:
         for known in reference.values.values():

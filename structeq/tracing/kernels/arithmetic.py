@@ -23,8 +23,12 @@ _SHARED: dict[str, Function] = {  # these mean the same on arrays and on tensors
     **{"and": operator.and_, "or": operator.or_, "xor": operator.xor, "shl": operator.lshift, "shr": operator.rshift},
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
 }
-_ON_TABLES: dict[str, Function] = _SHARED | {
-    **{"max": np.maximum, "min": np.minimum, "rem": np.fmod, "select": np.where},
+_ON_TABLES: dict[str, Function] = {
+    **_SHARED,
+    "max": np.maximum,
+    "min": np.minimum,
+    "rem": np.fmod,
+    "select": np.where,
     "quotient": lambda a, b: (a - np.fmod(a, b)) // b,
 }
 _NAMESAKES = (
@@ -101,7 +105,7 @@ def on_known(op: Op, name: str, operands: Sequence[Known], later: Callable[[Func
             return on_tensors(op, name, tensors)
         if name in ("quotient", "rem") and all(operand.bounds[0] >= 0 for operand in operands):
             return tensors[0] // tensors[1] if name == "quotient" else tensors[0] % tensors[1]
-        return tensors[0].long() if name == "cast" else _ON_TENSORS[name](*tensors)  # type: ignore[no-any-return]
+        return tensors[0].long() if name == "cast" else _ON_TENSORS[name](*tensors)
 
     result = _linear(op, name, operands) or _by_table(name, operands)
     if result is None:

@@ -50,7 +50,7 @@ class _Plan(NamedTuple):
     shape: tuple[int, ...]
     pieces: list[Piece]
     guard: torch.Tensor | None  # the part of the mask that depends on data
-    index: torch.Tensor | None  # where the address depends on data: the position along one more, last axis
+    position: torch.Tensor | None  # where the address depends on data: the index along one more, last axis
 
 
 class Buffers:
@@ -71,12 +71,12 @@ class Buffers:
             "reads", pointer, mask, [] if other is None or pointer.offsets.data is not None else [other.shape], site
         )
         fill = flat.new_empty(()) if other is None else other.to(flat.dtype)
-        if plan.index is None:
+        if plan.position is None:
             value = _gathered(flat, plan, fill)
         else:
             rows = _gathered(flat, plan, flat.new_zeros(()))
-            shape = np.broadcast_shapes(rows.shape[:-1], plan.index.shape)
-            picked = rows.expand(*shape, -1).gather(-1, plan.index.expand(shape)[..., None]).squeeze(-1)
+            shape = np.broadcast_shapes(rows.shape[:-1], plan.position.shape)
+            picked = rows.expand(*shape, -1).gather(-1, plan.position.expand(shape)[..., None]).squeeze(-1)
             return picked if mask.number else torch.where(mask.as_tensor(), picked, fill)
         return value if plan.guard is None else torch.where(plan.guard, value, fill)
 
@@ -87,8 +87,8 @@ class Buffers:
         extents = [value.shape, (*map(len, self.grid), *(lanes if adds else [1] * len(lanes)))]
         plan = self._plan(kind, pointer, mask, extents, site)
         value, guard = value.to(flat.dtype), plan.guard
-        if plan.index is not None:
-            hit = plan.index[..., None] == torch.arange(plan.shape[-1])
+        if plan.position is not None:
+            hit = plan.position[..., None] == torch.arange(plan.shape[-1])
             value, guard = value[..., None], hit if guard is None else hit & guard[..., None]
         if guard is not None:
             value = torch.where(guard, value, 0 if adds else _gathered(flat, plan, flat.new_zeros(())))

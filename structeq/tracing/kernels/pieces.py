@@ -77,7 +77,8 @@ def _compressed(points: Table) -> list[_Run]:
         numbers: dict[tuple[Step, ...], int] = {}
         new_kinds = []
         for start, length in found:
-            step = [(length, *(points[start + 1] - points[start]).tolist())] if length > 1 else []
+            lanes, addresses = (points[start + 1] - points[start]).tolist() if length > 1 else (0, 0)
+            step = [(length, lanes, addresses)] if length > 1 else []
             new_kinds.append(numbers.setdefault((*step, *shapes[kinds[start]]), len(numbers)))
         points, kinds, shapes = points[[start for start, _ in found]], np.array(new_kinds), list(numbers)
     return [_Run(lane, address, shapes[kind]) for (lane, address), kind in zip(points.tolist(), kinds)]

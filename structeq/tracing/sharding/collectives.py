@@ -162,7 +162,7 @@ def _contiguous(tensor: torch.Tensor) -> torch.Tensor:
 
 def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
     """Backends move memory, so a transposed tensor is fine if every rank's is transposed alike."""
-    order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
+    order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])
     return tensor if tensor.is_contiguous() else _contiguous(tensor.permute(order))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import types
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -87,7 +87,7 @@ class Job(Instance):
         self._bound = super().load(state, assign)
         return self._bound
 
-    def call_backward(self, saved: Any, outputs: Tensors, cotangents: dict[str, torch.Tensor | None]) -> Any:
+    def call_backward(self, saved: Any, outputs: Tensors, cotangents: Mapping[str, torch.Tensor | None]) -> Any:
         gradients = []
         for rank in self._ranks:
             own = forms.named_outputs(rank.outputs)

@@ -1,0 +1,45 @@
+"""Run the program fuzzer: `python -m benchmarks.fuzzer [--pairs N] [--seed S]`"""
+
+import argparse
+import collections
+import multiprocessing
+import sys
+import traceback
+
+import torch
+
+from benchmarks.fuzzer.judging import judge
+from benchmarks.fuzzer.programs import generate
+
+
+def _outcomes(seed: int) -> dict[str, str]:
+    try:
+        return judge(generate(seed))
+    except Exception:
+        traceback.print_exc()
+        return {"rewrite": "ERROR", "mutation": "ERROR"}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pairs", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--show", help="also print the programs that get this verdict")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    seeds, totals = range(options.seed, options.seed + options.pairs // 2), collections.defaultdict(collections.Counter)
+    with multiprocessing.get_context("fork").Pool(options.jobs) as pool:
+        for seed, outcomes in zip(seeds, pool.imap(_outcomes, seeds, chunksize=10)):
+            trial = generate(seed)
+            for (kind, outcome), other in zip(outcomes.items(), (trial.rewritten, trial.mutated)):
+                totals[trial.family, kind][outcome] += 1
+                if outcome in ("WRONG", "ERROR", options.show):
+                    print(f"# seed {seed}, {kind}: {outcome}\n{trial.reference}{other}", flush=True)
+    for (family, kind), counts in sorted(totals.items()):
+        print(f"{family} {kind}s:", ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))
+    return any(counts["WRONG"] or counts["ERROR"] for counts in totals.values())
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,30 @@
+"""Holding structeq's verdicts on one trial against the judge's."""
+
+import structeq
+from benchmarks.fuzzer import eager, helpers
+from benchmarks.fuzzer.programs import SIZE, Trial, compiled, inputs_for
+from structeq.core.options import Options
+from structeq.core.program import Hooks
+from structeq.loading import ObjectPair
+from structeq.loading.sharded import checked_mesh
+from structeq.pipeline import compare_pair
+
+structeq.reference_for(helpers.fused_square)(lambda x, scale: scale * x * x)
+
+
+def verdict(trial: Trial, production: str) -> str:
+    mesh = checked_mesh({"tp": eager.RANKS}, {}) if trial.family == "sharded" else None
+    programs = (compiled(source, to_run=False) for source in (trial.reference, production))
+    pair = ObjectPair(*programs, inputs_for(1), Hooks(), {"i": (0, SIZE - 1)}, mesh)
+    return compare_pair(pair, Options(checks_proofs=False, blames=False)).verdict
+
+
+def judge(trial: Trial) -> dict[str, str]:
+    """The verdict on the rewrite and on the mutation, or `WRONG`."""
+    on_rewrite, on_mutation = verdict(trial, trial.rewritten), verdict(trial, trial.mutated)
+    programs = (compiled(source, to_run=True) for source in (trial.reference, trial.mutated))
+    is_false_proof = on_mutation == "equivalent" and eager.differ(*programs, trial.family == "sharded")
+    return {
+        "rewrite": "WRONG" if on_rewrite == "different" else on_rewrite,
+        "mutation": "WRONG" if is_false_proof else on_mutation,
+    }
