@@ -47,6 +47,14 @@ class Fault(CaptureError):
         self.site = site
 
 
+class LimitError(StructeqError):
+    """The program does not end, or is longer than structeq accepts."""
+
+
+class TorchError(StructeqError):
+    """The installed torch lacks something that structeq needs."""
+
+
 class OutputError(StructeqError):
     """An output file could not be written."""
 

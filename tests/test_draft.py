@@ -45,7 +45,8 @@ def test_a_draft_stands_alone_and_gives_autograds_gradients(tmp_path):
 @pytest.mark.parametrize(
     "program",
     [
-        'def forward(x):\n    F = torch_ = x.exp()  # """ \\\n    device = saved = F * 2\n    return {"a\'\\n": saved, "b": (device.sum(), None)}',
+        'def forward(x):\n    F = torch_ = x.exp()  # """ \\\n'
+        '    device = saved = F * 2\n    return {"a\'\\n": saved, "b": (device.sum(), None)}',
         "TABLE = torch.tensor([[1.5], [-2.0], [0.1]])\ndef forward(größe):\n    return größe * TABLE",
         "def forward(x):\n    torch.rand(2)\n    return torch.nn.functional.dropout(x.T, 0.5) + torch.randn(3)",
         "def forward(x):\n    y = x.clone()\n    y[:, 1] *= x[:, 0]\n    return y.cumsum(0) * x.sum().item()",
@@ -64,7 +65,8 @@ def test_awkward_references(program, write, tmp_path):
 
 
 def test_nested_arguments(write):
-    source = "def forward(batch, k):\n    return batch['x'][0] * k\nget_inputs = lambda: [{'x': [torch.ones(2, requires_grad=True)]}, 3]"
+    source = "def forward(batch, k):\n    return batch['x'][0] * k\n"
+    source += "get_inputs = lambda: [{'x': [torch.ones(2, requires_grad=True)]}, 3]"
     assert '"batch.x.0": ' in structeq.draft(write("ref.py", source))
 
 

@@ -1,14 +1,14 @@
 """Capture, each rule of the normal form and each lowering, against real execution of PyTorch's own samples."""
 
-import itertools
 import warnings
 
 import pytest
 import torch
 from oracles import Uninterpreted, run_blocks, run_normal_form, traced
 from torch.testing._internal.common_methods_invocations import op_db
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_leaves
 
+from benchmarks.samples import as_program, run_eagerly, spread
 from structeq.core.evaluate import evaluate
 from structeq.core.graph import GENERATOR
 from structeq.errors import CaptureError
@@ -44,37 +44,6 @@ DISCRETE_OPS = [
     if dtype in op.supported_dtypes("cpu") and not op.name.startswith(("fft", "special"))
     if op.name != "polygamma"  # half of the integers are its poles
 ]
-
-
-def spread(samples):
-    samples = list(itertools.islice(samples, 200))
-    return samples[:: len(samples) // SAMPLES + 1]
-
-
-def as_program(op, sample):
-    leaves, spec = tree_flatten((sample.input, sample.args, sample.kwargs))
-    places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
-
-    def program(*tensors):
-        filled = list(leaves)
-        for place, tensor in zip(places, tensors):
-            filled[place] = tensor
-        first, args, kwargs = tree_unflatten(filled, spec)
-        return [leaf for leaf in tree_leaves(op.op(first, *args, **kwargs)) if isinstance(leaf, torch.Tensor)]
-
-    return program, [leaves[place].detach().clone().requires_grad_(leaves[place].requires_grad) for place in places]
-
-
-def run_eagerly(program, inputs):
-    inputs = [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in inputs]
-    torch.manual_seed(0)
-    outputs = program(*inputs)
-    results = {"output" if len(outputs) == 1 else f"output.{k}": output for k, output in enumerate(outputs)}
-    cotangents = {name: torch.randn(o.shape, dtype=o.dtype) for name, o in results.items() if o.requires_grad}
-    if cotangents:
-        torch.autograd.backward([results[name] for name in cotangents], [g.clone() for g in cotangents.values()])
-    gradients = {f"tensors.{k}.grad": tensor.grad for k, tensor in enumerate(inputs) if tensor.grad is not None}
-    return results | gradients, cotangents
 
 
 def assert_close(form, actual, expected, only_where_finite=False):
@@ -120,8 +89,8 @@ def check_samples(op, dtype):
     differentiable = dtype in op.supported_backward_dtypes("cpu") and op.supports_autograd
     captured = []
     with warnings.catch_warnings(action="ignore"):
-        for sample in spread(op.sample_inputs("cpu", dtype, requires_grad=differentiable)):
-            program, inputs = as_program(op, sample)
+        for sample in spread(op.sample_inputs("cpu", dtype, requires_grad=differentiable), SAMPLES):
+            program, inputs = as_program(op.op, sample)
             if all(tensor.layout == torch.strided for tensor in inputs):
                 captured.append(check(program, inputs))
     if not any(captured):

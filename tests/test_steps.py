@@ -122,7 +122,9 @@ def test_a_timeout_ends_an_endless_loop(write):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="sends itself a signal")
-def test_ctrl_c_ends_with_a_report(write):
+def test_ctrl_c_ends_with_a_report(write, request):
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores the signal
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     source = f"import os\ndef forward(x):\n    os.kill(os.getpid(), {int(signal.SIGINT)})\n    return x\n"
     outcome = CliRunner().invoke(main, ["compare", str(write("ref.py", REFERENCE)), str(write("prod.py", source))])
     assert outcome.exit_code == 3 and "interrupted while tracing production" in outcome.stdout

@@ -14,6 +14,7 @@ import torch
 from structeq.core import private
 from structeq.core.evaluate import UNINITIALISED, poison_
 from structeq.core.graph import op_names
+from structeq.core.limits import count_op
 
 aten = torch.ops.aten
 
@@ -122,6 +123,7 @@ class Float64(private.DispatchMode):
             self.noise = noise
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        count_op()
         if op.is_view or op.namespace == "profiler":
             return op(*args, **(kwargs or {}))
         name = op.overloadpacket.__name__

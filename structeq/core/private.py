@@ -1,4 +1,7 @@
-"""Every use of torch's private API, behind names of ours, so that a new release breaks this module alone."""
+"""torch's private API, behind names of ours. It is imported by name, so that a release that lacks some says so at once.
+
+That of `torch.distributed` is in `ranks.py`.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,36 @@ from typing import Any, Self, TypeAlias
 
 import torch
 import torch._dynamo  # at import it takes stock of torch, so it must not be imported later, while things are patched
+from torch._C import (
+    DisableTorchFunction,
+    DispatchKey,
+    DispatchKeySet,
+    FunctionSchema,
+    TensorBase,
+    _autograd,
+    _construct_storage_from_data_pointer,
+    _current_autograd_node,
+    _DisableAutocast,
+    _disabled_torch_function_impl,
+    _dispatch_get_all_op_names,
+    _dispatch_has_kernel,
+    _dispatch_has_kernel_for_dispatch_key,
+    _ExcludeDispatchKeyGuard,
+    _get_cudnn_benchmark,
+    _get_cudnn_deterministic,
+    _get_flash_sdp_enabled,
+    _get_fp32_precision_getter,
+    _get_math_sdp_enabled,
+    _get_mkldnn_enabled,
+    _IncludeDispatchKeyGuard,
+    _set_cudnn_benchmark,
+    _set_cudnn_deterministic,
+    _set_fp32_precision_setter,
+    _set_mkldnn_enabled,
+    _set_sdp_use_flash,
+    _set_sdp_use_math,
+    _set_throw_on_mutable_data_ptr,
+)
 from torch._library import triton as library_triton
 from torch._library.custom_ops import OPDEFS, CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
@@ -19,10 +52,10 @@ from torch.utils import _mode_utils, _python_dispatch, _pytree
 from structeq.core.patching import patched
 
 Op: TypeAlias = OpOverload
-Schema: TypeAlias = torch._C.FunctionSchema
+Schema: TypeAlias = FunctionSchema
 tree_leaves = _pytree.tree_leaves
 tree_map = _pytree.tree_map
-no_torch_function: Any = torch._C._disabled_torch_function_impl
+no_torch_function: Any = _disabled_torch_function_impl
 NEEDS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 NO_SHAPE_RULE = fake_tensor.UnsupportedOperatorException
 
@@ -50,18 +83,18 @@ def outside_modes() -> Iterator[None]:
     """Run real kernels on real tensors, whatever modes are active."""
     with (
         _python_dispatch._disable_current_modes(),
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableAutocast(),
+        DisableTorchFunction(),
+        _DisableAutocast(),
     ):
         yield
 
 
 def set_layout(tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int, span: int) -> None:
     """Change a wrapper tensor's own sizes and strides."""
-    storage = torch._C._construct_storage_from_data_pointer(0, _CPU, span * tensor.element_size())
+    storage = _construct_storage_from_data_pointer(0, _CPU, span * tensor.element_size())
     with _mode_utils.no_dispatch(), torch.no_grad():
         tensor.set_(storage, offset, shape, strides)
-    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    _set_throw_on_mutable_data_ptr(tensor)
 
 
 @contextmanager
@@ -82,11 +115,9 @@ def eager_compiler() -> Iterator[None]:
 @contextmanager
 def cuda_autocast_kernels(make: Callable[[Op], Callable[..., Any]]) -> Iterator[None]:
     """Let `autocast("cuda")` reach CPU tensors, and replace the kernel of each op that has a policy under it."""
-    key, has_kernel = torch._C.DispatchKey.AutocastCUDA, torch._C._dispatch_has_kernel_for_dispatch_key
-    names = [
-        name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::") and has_kernel(name, key)
-    ]
-    with torch.library._scoped_library("aten", "IMPL") as library, torch._C._IncludeDispatchKeyGuard(key):
+    key, has_kernel = DispatchKey.AutocastCUDA, _dispatch_has_kernel_for_dispatch_key
+    names = [name for name in _dispatch_get_all_op_names() if name.startswith("aten::") and has_kernel(name, key)]
+    with torch.library._scoped_library("aten", "IMPL") as library, _IncludeDispatchKeyGuard(key):
         with warnings.catch_warnings(action="ignore"):
             for name in names:
                 packet, _, overload = name.removeprefix("aten::").partition(".")
@@ -96,7 +127,7 @@ def cuda_autocast_kernels(make: Callable[[Op], Callable[..., Any]]) -> Iterator[
 
 
 def without_cuda_autocast() -> AbstractContextManager[None]:
-    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCUDA))
+    return _ExcludeDispatchKeyGuard(DispatchKeySet(DispatchKey.AutocastCUDA))
 
 
 def redispatch(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -115,16 +146,14 @@ def schema(op: Op) -> Schema:
 def is_composite(op: Op) -> bool:
     """Whether the op is defined by other ops and has no CPU kernel of its own."""
     name = op.name()
-    if not torch._C._dispatch_has_kernel(name):
+    if not _dispatch_has_kernel(name):
         return False
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    return has_kernel(name, torch._C.DispatchKey.CompositeImplicitAutograd) and not has_kernel(
-        name, torch._C.DispatchKey.CPU
-    )
+    has_kernel = _dispatch_has_kernel_for_dispatch_key
+    return has_kernel(name, DispatchKey.CompositeImplicitAutograd) and not has_kernel(name, DispatchKey.CPU)
 
 
 def run_composite(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 def overloads_of(target: object) -> list[Op]:
@@ -173,7 +202,7 @@ def wrapper_tensor(
     tensor = torch.Tensor._make_wrapper_subclass(
         cls, shape, strides=strides, storage_offset=offset, dtype=dtype, device=_CPU
     )
-    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    _set_throw_on_mutable_data_ptr(tensor)
     return tensor
 
 
@@ -182,7 +211,7 @@ _CPU = torch.device("cpu")
 
 def set_data(tensor: torch.Tensor, source: torch.Tensor) -> None:
     """`tensor.data = source`, past any override."""
-    torch._C.TensorBase.data.__set__(tensor, source)  # type: ignore[attr-defined]
+    TensorBase.data.__set__(tensor, source)  # type: ignore[attr-defined]
 
 
 def storage_identity(tensor: torch.Tensor) -> int:
@@ -202,12 +231,12 @@ def fake_mode() -> AbstractContextManager[Any]:
 
 def next_sequence_number() -> int:
     """The number that autograd will give to the next node it creates."""
-    return int(torch._C._autograd._get_sequence_nr())
+    return int(_autograd._get_sequence_nr())
 
 
 def running_sequence_number() -> int | None:
     """The number of the autograd node whose backward is running."""
-    node = torch._C._current_autograd_node()
+    node = _current_autograd_node()
     return None if node is None else int(node._sequence_nr())
 
 
@@ -227,8 +256,8 @@ def default_device() -> torch.device | None:
 
 def _precision_setting(backend: str, op: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
     return (
-        functools.partial(torch._C._get_fp32_precision_getter, backend, op),
-        functools.partial(torch._C._set_fp32_precision_setter, backend, op),
+        functools.partial(_get_fp32_precision_getter, backend, op),
+        functools.partial(_set_fp32_precision_setter, backend, op),
     )
 
 
@@ -244,11 +273,11 @@ BACKEND_SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     _precision_setting("generic", "all"),
     _precision_setting("cuda", "matmul"),
     _precision_setting("mkldnn", "matmul"),
-    (torch._C._get_cudnn_benchmark, torch._C._set_cudnn_benchmark),
-    (torch._C._get_cudnn_deterministic, torch._C._set_cudnn_deterministic),
-    (torch._C._get_flash_sdp_enabled, torch._C._set_sdp_use_flash),
-    (torch._C._get_math_sdp_enabled, torch._C._set_sdp_use_math),
-    (torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled),
+    (_get_cudnn_benchmark, _set_cudnn_benchmark),
+    (_get_cudnn_deterministic, _set_cudnn_deterministic),
+    (_get_flash_sdp_enabled, _set_sdp_use_flash),
+    (_get_math_sdp_enabled, _set_sdp_use_math),
+    (_get_mkldnn_enabled, _set_mkldnn_enabled),
 ]
 """Readers and writers of the backend switches that training scripts set."""
 

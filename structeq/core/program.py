@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import torch
 
+from structeq.core import limits
 from structeq.core.mesh import Mesh
 from structeq.core.settings import seed_generators
 from structeq.core.snapshot import Snapshot
@@ -179,7 +180,8 @@ def _accepts(function: Callable[..., Any], count: int) -> bool:
 def running_users_code(activity: str) -> Iterator[None]:
     """Turn whatever the user's code raises into an error that names its line."""
     try:
-        yield
+        with limits.counted(activity):
+            yield
     except StructeqError as error:
         error.where = error.where or users_line(error)
         raise

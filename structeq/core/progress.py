@@ -52,6 +52,10 @@ def watched(watch: Watch, timeout: float | None) -> Iterator[None]:
         _watch.reset(token)
 
 
+def has_deadline() -> bool:
+    return (watch := _watch.get()) is not None and watch.deadline is not None
+
+
 def report(stage: str, share: float | None = None) -> None:
     if (watch := _watch.get()) is not None:
         watch.stage = stage

@@ -12,6 +12,7 @@ import torch
 
 from structeq.core.mesh import Mesh, Placements, placement_from
 from structeq.core.program import Program
+from structeq.core.releases import importing_private_api
 from structeq.errors import LoadError
 
 MAX_RANKS = 256
@@ -47,7 +48,8 @@ def _checked_placements(key: str, given: Any, count: int) -> Placements:
 def rank_contexts(size: int) -> list[Context]:
     if not torch.distributed.is_available():
         raise LoadError("MESH needs torch.distributed, which this build of torch lacks")
-    from structeq.core.ranks import Rank  # only now, since torch.distributed is slow to import
+    with importing_private_api():
+        from structeq.core.ranks import Rank  # only now, since torch.distributed is slow to import
 
     return [Rank(number, size).active for number in range(size)]
 

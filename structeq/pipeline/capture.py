@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
-from structeq.core import private
+from structeq.core import limits, private
 from structeq.core.cuda import Gpu, is_pretended
 from structeq.core.findings import Case
 from structeq.core.graph import Graph, Opaque
 from structeq.core.options import Options
 from structeq.core.program import Instance, Program, Role
-from structeq.core.progress import report
+from structeq.core.progress import has_deadline, report
 from structeq.core.references import registrations
 from structeq.core.settings import preserved_settings
 from structeq.core.source import Site
@@ -84,17 +84,18 @@ def _attempt(job: Callable[[], Trace]) -> Trace | Failure:
         return error
 
 
-def on_a_suitable_device(pair: Pair, job: Callable[[Gpu | None], T]) -> T:
+def on_a_suitable_device(pair: Pair, job: Callable[[Gpu | None], T], is_patient: bool = False) -> T:
     """Run the job as if on a GPU, where the source asks for one or the code turns out to."""
+    watches_idling = not is_patient and not has_deadline()
     if not pair.is_for_gpu:
         try:
-            with preserved_settings(), pair.opened():
+            with preserved_settings(), limits.enforced(watches_idling), pair.opened():
                 return job(None)
         except (CaptureError, ProgramError) as error:
             if not any(words in error.cause for words in _NO_GPU):
                 raise
     gpu = Gpu()
-    with preserved_settings(), pair.opened(), gpu.pretended():
+    with preserved_settings(), limits.enforced(watches_idling), pair.opened(), gpu.pretended():
         return job(gpu)
 
 

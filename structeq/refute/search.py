@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import warnings
 from collections.abc import Iterable, Sequence
@@ -29,6 +30,7 @@ from structeq.refute.executors import (
     on_graphs,
     on_programs,
 )
+from structeq.refute.footprint import fits
 from structeq.refute.gaps import QUICK, THOROUGH, Runs, gross_gaps, real_gaps, shown_natively
 from structeq.refute.samples import EXAMPLES, GRID, POLES, RANDOM, Examples, Recipe, Sample, recipes, thresholds_in
 from structeq.refute.shrinking import shrunk
@@ -83,10 +85,10 @@ class Search:
         self._examples = Examples()
         self._size = sum(variable.meta.numel for variable in signature.variables)
 
-    @property
+    @functools.cached_property
     def can_run(self) -> bool:
-        """A guess from the variables alone, for programs that have no graph."""
-        return self._runs_here and self._size <= MAX_ELEMENTS >> 4
+        """For programs that have no graph."""
+        return self._runs_here and self._size <= MAX_ELEMENTS >> 4 and fits(self.run_examples)
 
     def run_examples(self) -> Runs:
         """Both programs on the example inputs, in their own dtypes. Raises what they raise."""

@@ -52,7 +52,8 @@ class RunOptions:
 def run_pair(pair: Pair, options: RunOptions) -> RunReport:
     try:
         if torch.device(options.device).type == "cpu":
-            return RunReport(on_a_suitable_device(pair, lambda gpu: _Verification(pair, options, gpu).result()))
+            result = on_a_suitable_device(pair, lambda gpu: _Verification(pair, options, gpu).result(), is_patient=True)
+            return RunReport(result)
         with preserved_settings(), torch.random.fork_rng(), pair.opened():
             return RunReport(_Verification(pair, options, None).result())
     except ProgramError as error:

@@ -14,6 +14,7 @@ import torch
 from structeq.core import private
 from structeq.core.evaluate import UNINITIALISED, constant_value, elements_in
 from structeq.core.graph import History, Meta, Node, Opaque, Table, Variable, Write, ancestors, completes, op_names
+from structeq.core.limits import count_op
 from structeq.core.patching import patched
 from structeq.core.references import registration_stub
 from structeq.core.source import Site
@@ -65,6 +66,7 @@ class Recorder(private.DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind is not Symbolic and kind is not torch.Tensor for kind in types):
             return NotImplemented  # a tensor subclass unwraps itself, and calls us again
+        count_op()
         try:
             return self._dispatch(op, args, kwargs or {})
         except CaptureError as error:
