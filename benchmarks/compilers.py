@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 
 import torch
-from torch._functorch.aot_autograd import aot_function
+from torch._functorch.aot_autograd import aot_function, make_boxed_func
 from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
 from torch._inductor.fx_passes import fuse_attention
 
@@ -44,7 +44,7 @@ def partitioned(function: Callable, inputs: list, partition: Callable) -> Simple
 
     def keep(graph: torch.fx.GraphModule, examples: list) -> Callable:
         graphs.append(graph)
-        return graph
+        return make_boxed_func(graph)
 
     aot_function(function, keep, keep, partition)(*(t.detach().requires_grad_() for t in inputs)).sum().backward()
     forward_graph, backward_graph = graphs

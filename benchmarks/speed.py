@@ -1,6 +1,7 @@
-"""Ratios of times from one run: `python -m benchmarks.speed [sizes] [depth] [startup]`"""
+"""Ratios of times from one run: `python -m benchmarks.speed [MEASURE]...`"""
 
 import argparse
+import gc
 import multiprocessing
 import os
 import platform
@@ -90,7 +91,37 @@ def startup() -> None:
     print(f"the command on RMSNorm against importing torch._dynamo: {statistics.median(ratios):.2f}x (median of 7)")
 
 
-MEASURES = {measure.__name__: measure for measure in (sizes, depth, startup)}
+def ranks() -> None:
+    llama, first = enlarged("sharded/llama_dp_tp"), None
+    for dp, tp in ((1, 2), (2, 2), (2, 4), (2, 8)):
+        seconds, memory = alone(proving, llama, {"MESH": {"dp": dp, "tp": tp}})
+        first = first or seconds
+        print(f"Llama 70B on {dp * tp} ranks: {seconds / first:.1f}x ({seconds:.0f} s), {memory:.2f} GB", flush=True)
+
+
+def kernels() -> None:
+    (pair,) = (pair for pair in pairs_in("triton/rmsnorm_partials") if pair.kind == "correct")
+    alone(proving, pair)  # fills the disk's cache
+    large, small = (alone(proving, pair, sizes)[0] for sizes in ({"ROWS": 8192, "D": 4096}, {}))
+    print(f"Triton's RMSNorm at 8,192 x 4,096 against its own size: {large / small:.2f}x ({large:.1f} s)")
+
+
+def repetition() -> None:
+    def resident() -> float:
+        gc.collect()
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+
+    pair = next(pairs_in("algebraic/rmsnorm"))
+    marks = []
+    for count in (100, 900):
+        for _ in range(count):
+            proving(pair)
+        marks.append((resident(), len(gc.get_objects())))
+    (before, objects), (after, later) = marks
+    print(f"from 100 comparisons to 1,000: {after - before:+.0f} MB at the peak, {later - objects:+} Python objects")
+
+
+MEASURES = {measure.__name__: measure for measure in (sizes, depth, startup, ranks, kernels, repetition)}
 
 
 def main() -> None:

@@ -1,7 +1,10 @@
 """The examples in the docs run, and say what the product says."""
 
+import os
 import re
 import runpy
+import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -43,3 +46,14 @@ def test_every_flag_is_in_the_reference():
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\(([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.skipif(os.name != "posix", reason="the commands are a POSIX shell's")
+def test_the_recipe_works(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "docs" / "examples", tmp_path / "examples"))
+    commands = re.findall(r"```sh\nstructeq (.*?)\n```", (ROOT / "docs" / "recipe.md").read_text())
+    assert [command.split()[0] for command in commands] == ["draft", "compare", "translate", "run"]
+    for command in commands:
+        outcome = CliRunner().invoke(main, shlex.split(command.replace("$AGENT", "cat explicit.py")))
+        assert outcome.exit_code == 0, outcome.output
+    assert "d_scores" in Path("optimised.py").read_text()

@@ -9,6 +9,7 @@ import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from types import FunctionType
 from typing import Any, Self, TypeAlias
 
 import torch
@@ -132,7 +133,12 @@ def without_cuda_autocast() -> AbstractContextManager[None]:
 
 def redispatch(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
     """Call a Python function of torch's with the function modes still on inside it."""
-    return torch.overrides.redispatch_function(function, types, args, kwargs)
+    if hasattr(torch.overrides, "redispatch_function"):  # from torch 2.13
+        return torch.overrides.redispatch_function(function, types, args, kwargs)
+    checks = dict.fromkeys(("has_torch_function", "has_torch_function_unary"), lambda tensors: False)
+    unchecked = FunctionType(function.__code__, function.__globals__ | checks, None, function.__defaults__)
+    unchecked.__kwdefaults__ = function.__kwdefaults__
+    return unchecked(*args, **kwargs)
 
 
 def active_modes() -> list[Any]:
