@@ -75,9 +75,13 @@ def gradcheck(capture: Capture) -> bool:
 
 
 def identical_graphs(capture: Capture) -> bool:
-    variables = [*capture.signature.variables, *capture.signature.cotangents.values()]
-    graphs = [to_graph_module(trace.graph, list({*variables, *trace.graph.variables})) for trace in capture.traces]
-    return compare_graphs(*(module.graph for module in graphs))
+    """On the joint graphs as captured, without dead code."""
+    graphs = [to_graph_module(trace.graph, list(trace.graph.variables)).graph for trace in capture.traces]
+    for graph in graphs:
+        output = graph.output_node()
+        output.args = (tuple(value for _, value in sorted(output.args[0].items())),)  # it cannot match a dict
+        graph.eliminate_dead_code()
+    return compare_graphs(*graphs)
 
 
 CHECKS: dict[str, Callable[[Capture], bool]] = {
