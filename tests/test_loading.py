@@ -326,7 +326,7 @@ def global_state():
         "deterministic": torch.are_deterministic_algorithms_enabled(),
         "precision": torch.get_float32_matmul_precision(),
         "generators": (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()),
-        "methods": (dict(vars(torch.Tensor)), torch.autograd.Function.apply.__code__),
+        "methods": (dict(vars(torch.Tensor)), getattr(torch.autograd.Function.apply, "__code__", None)),
     }
 
 

@@ -164,7 +164,7 @@ UNEQUAL = {
     "conjugate_dropped": (lambda z: z * z.conj(), lambda z: z * z),
     "conjugate_imaginary_part": (lambda z: z.conj().imag + 0, lambda z: z.imag + 0),
     # Kinks and ties.
-    "relu_or_clamp": (lambda gx: gx.relu(), lambda gx: gx.clamp(min=0)),
+    "relu_or_closed_step": (lambda gx: gx.relu(), lambda gx: gx * (gx >= 0)),
     "abs_or_where": (lambda gx: gx.abs(), lambda gx: torch.where(gx >= 0, gx, -gx)),
     "maximum_or_where": (lambda gx, y: torch.maximum(gx, y), lambda gx, y: torch.where(gx > y, gx, y)),
     "amax_or_max": (lambda gx: gx.amax(1), lambda gx: gx.max(1).values),

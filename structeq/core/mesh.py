@@ -26,7 +26,9 @@ REDUCTIONS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
 
 def reduced(parts: Sequence[torch.Tensor], reduction: str) -> torch.Tensor:
     total = functools.reduce(REDUCTIONS[reduction], (part.reshape(parts[0].shape) for part in parts))
-    return total / len(parts) if reduction == "avg" else total
+    if reduction != "avg":
+        return total
+    return total.div(len(parts), rounding_mode=None if total.is_floating_point() or total.is_complex() else "trunc")
 
 
 class Placement(NamedTuple):

@@ -94,6 +94,10 @@ class Instance:
             )
 
     @property
+    def uses_autograd(self) -> bool:
+        return self.form == "autograd"
+
+    @property
     def function(self) -> Callable[..., Any]:
         """The user's function that `entry` runs."""
         return self.module.forward if self.module is not None and self.entry is self.module else self.entry

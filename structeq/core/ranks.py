@@ -9,6 +9,7 @@ import functools
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 from unittest import mock
 
@@ -28,6 +29,9 @@ from structeq.core.patching import patched
 _TABLES = ("_pg_map", "_pg_names", "_pg_group_ranks", "_pg_backend_config", "_tags_to_pg", "_pg_to_tag")
 _REDUCTIONS = {int(getattr(dist.ReduceOp, name.upper())): name for name in ("sum", "avg", "product", "min", "max")}
 
+_NEW_GROUP = c10d._new_group_with_tag
+_requests: ContextVar[dict[Ranks, None]] = ContextVar("requests")
+
 Work: Any = bindings.FakeWork
 
 
@@ -37,6 +41,7 @@ class Rank:
     def __init__(self, number: int, world_size: int) -> None:
         self.number, self._world_size = number, world_size
         self._state: dict[str, Any] = {name: {} for name in _TABLES} | {"_group_count": 0, "_world": c10d._World()}
+        self._requests: dict[Ranks, None] = {}
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -49,7 +54,8 @@ class Rank:
                     dist.init_process_group("fake", rank=self.number, world_size=self._world_size, store=FakeStore())
             # A script's own set-up finds the job already running, whatever backend and device it asks for.
             stack.enter_context(patched(dist, init_process_group=_nothing, destroy_process_group=_nothing))
-            stack.enter_context(patched(c10d, _new_group_with_tag=_on_the_fake_backend(c10d._new_group_with_tag)))
+            stack.enter_context(patched(c10d, _new_group_with_tag=_on_the_fake_backend(_NEW_GROUP, self._requests)))
+            stack.callback(_requests.reset, _requests.set(self._requests))
             stack.enter_context(patched(device_mesh.DeviceMesh, __init__=_on_the_cpu(device_mesh.DeviceMesh.__init__)))
             stack.enter_context(
                 patched(_functional_collectives, _maybe_wrap_tensor=_functional_collectives.wait_tensor)
@@ -83,8 +89,18 @@ def _swap_registered(old: dict[Any, Any], new: dict[Any, Any]) -> None:
         bindings._register_process_group(name, group)
 
 
-def _on_the_fake_backend(new_group: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda ranks=None, timeout=None, *args, **kwargs: new_group(ranks, timeout)
+def _on_the_fake_backend(new_group: Callable[..., Any], requests: dict[Ranks, None]) -> Callable[..., Any]:
+    def make(ranks: Any = None, timeout: Any = None, *args: Any, **options: Any) -> Any:
+        if ranks is not None and not options.get("use_local_synchronization") and not options.get("pg_tag"):
+            requests[tuple(sorted(ranks))] = None
+        return new_group(ranks, timeout, **{name: options[name] for name in options if name == "sort_ranks"})
+
+    return make
+
+
+def groups_requested() -> list[Ranks]:
+    """By the active rank, in calls that every rank has to make."""
+    return list(_requests.get())
 
 
 def _on_the_cpu(initialise: Callable[..., None]) -> Callable[..., None]:
@@ -96,13 +112,21 @@ def _on_the_cpu(initialise: Callable[..., None]) -> Callable[..., None]:
     return on_the_cpu
 
 
-def ranks_of(group: Any) -> Ranks:
-    """For a group as an op receives it: boxed, or by name."""
+def _resolved(group: Any) -> Any:
+    """An op receives its group boxed, or by name."""
     if isinstance(group, str):
-        group = bindings._resolve_process_group(group)  # type: ignore[arg-type]
-    elif isinstance(group, torch.ScriptObject):
-        group = dist.ProcessGroup.unbox(group)
-    return tuple(dist.get_process_group_ranks(group))
+        return bindings._resolve_process_group(group)  # type: ignore[arg-type]
+    return dist.ProcessGroup.unbox(group) if isinstance(group, torch.ScriptObject) else group
+
+
+def ranks_of(group: Any) -> Ranks:
+    return tuple(dist.get_process_group_ranks(_resolved(group)))
+
+
+def number_among_twins(group: Any) -> int:
+    """Groups of the same ranks are separate channels. This counts those that were made before it."""
+    members, group = ranks_of(group), _resolved(group)
+    return [other for other, ranks in c10d._world.pg_group_ranks.items() if tuple(ranks) == members].index(group)
 
 
 def reduction_of(op: Any) -> str | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -39,11 +40,19 @@ class ObjectPair:
         self._reference = program_from_object(reference, "reference")
         self._production = dataclasses.replace(program_from_object(production, "production"), hooks=hooks)
         if mesh is not None:
-            self._production = together([on_a_rank(self._production, rank) for rank in rank_contexts(mesh.size)], mesh)
+            self._production = together([on_a_rank(self._own(production), r) for r in rank_contexts(mesh.size)], mesh)
         self._inputs = Inputs(inputs if callable(inputs) else lambda: inputs, checked_ranges(ranges or {}))
         self._modules = [target for target in (reference, production) if isinstance(target, torch.nn.Module)]
         self.is_for_gpu = any(map(object_mentions_cuda, (reference, production, inputs)))
         self.expects_loss_form = hasattr(production, "forward_backward")
+
+    def _own(self, production: Any) -> Program:
+        """Each rank has its own parameters."""
+        if not isinstance(production, torch.nn.Module):
+            return self._production
+        return dataclasses.replace(
+            self._production, construct=program_from_object(deepcopy(production), "production").construct
+        )
 
     @contextmanager
     def opened(self) -> Iterator[None]:

@@ -69,7 +69,8 @@ class CallLog(private.DispatchMode):
             yield
 
     def _note_call(self, entry: Registration, args: Any, kwargs: dict[str, Any]) -> None:
-        target = entry.function_class.apply if entry.function_class else entry.target
+        cls = entry.function_class  # whose `apply` is looked up later, when it is no longer replaced
+        target = (lambda *args, **kwargs: cls.apply(*args, **kwargs)) if cls else entry.target
         self._keep(Call(entry, (args, kwargs), target, entry.reference))
 
     def _launch(self, kernel: Any, arguments: dict[str, Any], launch: Callable[[dict[str, Any]], Any]) -> Any:

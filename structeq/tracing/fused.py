@@ -15,6 +15,7 @@ import torch
 
 from structeq.core import private
 from structeq.core.kernels import is_a_kernel
+from structeq.core.patching import patched
 from structeq.core.references import Registration, registrations
 from structeq.errors import LoadError
 from structeq.tracing.provenance import Provenance
@@ -111,8 +112,9 @@ class References:
 
     @contextmanager
     def _replaced_functions(self, entries: dict[type, Registration]) -> Iterator[None]:
-        apply = vars(torch.autograd.Function)["apply"].__func__
-        original = _copy_of(apply)
+        apply = vars(torch.autograd.Function)["apply"]
+        is_builtin = not isinstance(apply, classmethod)  # as it is from torch 2.14
+        original = apply if is_builtin else _copy_of(apply.__func__)
 
         def handler(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
             if cls not in entries:
@@ -121,7 +123,14 @@ class References:
             forward = functools.partial(cls.forward, None) if takes_context else cls.forward
             return self._call_with_defaults(entries[cls], forward, args, kwargs)
 
-        with _redirected(apply, handler):
+        with ExitStack() as stack:
+            if is_builtin:
+                stack.enter_context(patched(torch.autograd.Function, apply=classmethod(handler)))
+                for cls, entry in entries.items():
+                    for alias in _aliases_of_apply(cls):
+                        stack.enter_context(_rebound(alias, _Stand(functools.partial(handler, cls)), entry))
+            else:
+                stack.enter_context(_redirected(apply.__func__, handler))
             yield
 
     @contextmanager
@@ -136,7 +145,7 @@ class References:
         receiver = target.__self__ if isinstance(target, types.MethodType) else target
         method = target.__func__ if isinstance(target, types.MethodType) else type(target).__call__
         if not isinstance(method, types.FunctionType):
-            with _rebound(entry, _Stand(lambda *args, **kwargs: self.run(entry, args, kwargs))):
+            with _rebound(target, _Stand(lambda *args, **kwargs: self.run(entry, args, kwargs)), entry):
                 yield
             return
         unbound = _copy_of(method)
@@ -148,6 +157,12 @@ class References:
 
         with _redirected(method, handler):
             yield
+
+
+def _aliases_of_apply(cls: type) -> collections.deque[Any]:
+    """What lines such as `swiglu = SwiGLU.apply` made."""
+    builtins = (holder for holder in gc.get_referrers(cls) if isinstance(holder, types.BuiltinMethodType))
+    return collections.deque(method for method in builtins if method.__name__ == "apply")
 
 
 def _copy_of(function: types.FunctionType) -> types.FunctionType:
@@ -185,9 +200,8 @@ class _Stand:
 
 
 @contextmanager
-def _rebound(entry: Registration, replacement: _Stand) -> Iterator[None]:
+def _rebound(target: Any, replacement: _Stand, entry: Registration) -> Iterator[None]:
     """A builtin has no code to swap, so point whatever holds it at the replacement."""
-    target = entry.target
     setters: list[Callable[[Any], None]] = []
     for holder in collections.deque(gc.get_referrers(target)):  # a list of them would count as a holder itself
         if holder is not entry and holder is not vars(entry):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +19,7 @@ class Variant:
 
     description: str
     graph: Graph
+    outcome: Outcome
     layout: Layout = "contiguous"
     calls: int = 1
     history: History = field(default_factory=History)
@@ -29,7 +31,23 @@ class Kernels:
 
     were_launched: bool = False
     configurations: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # of each that is autotuned
+    is_timed: bool = False  # an autotuner has a choice, so on the first call it runs its kernel many times
     imprecisions: list[Imprecision] = field(default_factory=list)
+    assumptions: list[str] = field(default_factory=list)
+
+    def add(self, other: Kernels) -> None:
+        self.configurations |= other.configurations
+        self.is_timed |= other.is_timed
+        self.imprecisions += other.imprecisions
+        self.assumptions += other.assumptions
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What the autotuners do in one call."""
+
+    choices: Mapping[str, int] = field(default_factory=dict)  # by kernel; the first configuration by default
+    times_first: bool = False
 
 
 @dataclass
@@ -45,6 +63,9 @@ class Trace:
     drifting_state: list[str] = field(default_factory=list)  # hidden state that the call changed
     failing_layouts: dict[Layout, ProgramError] = field(default_factory=dict)  # of the output gradients
     assumptions: list[str] = field(default_factory=list)
+
+    def as_variant(self, description: str, layout: Layout = "contiguous", calls: int = 1) -> Variant:
+        return Variant(description, self.graph, self.outcome, layout, calls, self.history)
 
     @property
     def every_call(self) -> list[Trace | Variant]:

@@ -36,14 +36,14 @@ from structeq.tracing.hidden import HiddenState
 from structeq.tracing.memory import Memory
 from structeq.tracing.paths import Explored, Path, explore, join
 from structeq.tracing.recorder import RAW_MEMORY_FIX, Recorder
-from structeq.tracing.trace import Kernels, Trace, Variant
+from structeq.tracing.trace import Kernels, Trace, Tuning
+from structeq.tracing.tunings import other_tunings
 from structeq.tracing.variables import declare_signature, pair_state
 
 aten = torch.ops.aten
 T = TypeVar("T")
 
 _RAW_MEMORY_ERRORS = ("its data is not allocated yet", "Cannot access data pointer")
-_MAX_CONFIGURATIONS = 8
 _MAX_ALLOCATED = 1 << 28  # elements, for a constructor that has to run on real tensors
 
 
@@ -55,7 +55,7 @@ class Tracer:
         self._recorder = Recorder()
         self._leaves: dict[Variable, Node] = {}
         self._layout: Layout = "contiguous"
-        self._configuration = 0  # of autotuned kernels
+        self._tuning = Tuning()
         self.saw_kernels = False
         self._signature: Signature
         self._generator: Node
@@ -115,7 +115,7 @@ class Tracer:
             instances = [self.build(rank) for rank in program.ranks]
         with self._recording(program):
             network.settle()
-            return Job(program, instances, self, self._recorder, network)
+            return Job(program, instances, self, self._recorder, network, lambda: self._layout)
 
     def signature(self, reference: Instance, inputs: Inputs) -> Signature:
         examples = self._set_up(reference.program, inputs.examples)
@@ -134,41 +134,43 @@ class Tracer:
         """The first call's graph, and the variants that production's code makes necessary."""
         self._signature = signature
         trace = self._trace_calls(instance, "contiguous")
-        self._add_configurations(trace, instance)
+        if instance.program.role == "production":
+            self._add_tunings(trace, instance)
+            self._add_layouts(trace, instance)
         if instance.program.mesh is not None:
             from structeq.tracing.sharding.joining import join_ranks
 
             join_ranks(trace, instance)
-        runs_own_backward = any(
-            n.site.phase == "backward" and not n.site.derived for n in trace.graph.nodes if n.site.stack
-        )
-        if instance.program.role == "production" and instance.form == "autograd" and runs_own_backward:
-            for layout in _other_layouts(signature):
-                try:
-                    other = self._trace_calls(instance, layout)
-                except Fault as fault:
-                    raise Fault(f"when output gradients arrive {layout}, {fault.cause}", fault.site) from None
-                except ProgramError as error:
-                    trace.failing_layouts[layout] = error
-                else:
-                    trace.variants.append(
-                        Variant(f"output gradients arrive {layout}", other.graph, layout, history=other.history)
-                    )
+        trace.assumptions += trace.kernels.assumptions
         return trace
 
-    def _add_configurations(self, trace: Trace, instance: Instance) -> None:
-        """The autotuned kernels take their first configurations together, then their second, and so on."""
-        tuned = trace.kernels.configurations
-        count = max(map(len, tuned.values()), default=1)
-        checked = min(count, _MAX_CONFIGURATIONS) if instance.program.role == "production" else 1
-        for number in range(1, checked):
-            with patched(self, _configuration=number):
+    def _add_layouts(self, trace: Trace, instance: Instance) -> None:
+        is_sharded = instance.program.mesh is not None
+        sites = (node.site for node in (trace.history.nodes if is_sharded else trace.graph.nodes))
+        runs_own_backward = any(site.stack and site.phase == "backward" and not site.derived for site in sites)
+        for layout in _other_layouts(self._signature) if instance.uses_autograd and runs_own_backward else ():
+            try:
+                other = self._trace_calls(instance, layout)
+            except Fault as fault:
+                raise Fault(f"when output gradients arrive {layout}, {fault.cause}", fault.site) from None
+            except (CaptureError, ProgramError) as error:
+                if is_sharded:  # what a backend does with such a tensor is up to it
+                    trace.assumptions.append(f"no output gradient arrives {layout}: see {error.where}")
+                elif isinstance(error, ProgramError):
+                    trace.failing_layouts[layout] = error
+                else:
+                    raise
+            else:
+                trace.variants.append(other.as_variant(f"output gradients arrive {layout}", layout))
+
+    def _add_tunings(self, trace: Trace, instance: Instance) -> None:
+        tunings, assumptions = other_tunings(trace.kernels)
+        for description, tuning in tunings.items():
+            with patched(self, _tuning=tuning):
                 other = self._trace_calls(instance, "contiguous")
-            chosen = ", ".join(f"{name} takes {own[number % len(own)]}" for name, own in tuned.items())
-            trace.variants.append(Variant(chosen, other.graph, history=other.history))
-            trace.kernels.imprecisions += other.kernels.imprecisions
-        for name, own in tuned.items() if checked < count else ():
-            trace.assumptions.append(f"autotuning gives {name} one of the configurations checked: {own[:checked]}")
+            trace.variants.append(other.as_variant(description))
+            trace.kernels.add(other.kernels)
+        trace.assumptions += assumptions
 
     def _trace_calls(self, instance: Instance, layout: Layout) -> Trace:
         """Trace a call. If it leaves state behind, trace the next too, with that state unknown."""
@@ -176,7 +178,7 @@ class Tracer:
         trace, changers = self._trace_paths(instance, None)
         for earlier in changers if layout == "contiguous" else ():
             later, _ = self._trace_paths(instance, earlier)
-            trace.variants.append(Variant("a later call", later.graph, calls=2))
+            trace.variants.append(later.as_variant("a later call", calls=2))
             trace.drifting_state += later.drifting_state
             trace.changed |= later.changed
         return trace
@@ -216,7 +218,7 @@ class Tracer:
             trace.changed |= other.changed
             trace.aliases |= other.aliases
             trace.references += other.references
-            trace.kernels.configurations |= other.kernels.configurations
+            trace.kernels.add(other.kernels)
             trace.outcome.misfits |= other.outcome.misfits
             trace.outcome.has_backward |= other.outcome.has_backward
         trace.drifting_state = [name for other in traces for name in other.drifting_state] if earlier else []
@@ -250,7 +252,7 @@ class Tracer:
             return
         from structeq.tracing.kernels.launches import Launches
 
-        launches = Launches(self._recorder, references, self._configuration)
+        launches = Launches(self._recorder, references, self._tuning)
         try:
             with launches.caught():
                 yield launches.seen

@@ -52,9 +52,12 @@ _SPELLINGS = {
     **{f"{name}{kind}": name for name in ("max", "min") for kind in ("si", "ui", "numf", "imumf")},
     **{"divsi": "quotient", "divui": "quotient", "remsi": "rem", "remui": "rem", "remf": "rem", "clampf": "clamp"},
     **{"shrsi": "shr", "shrui": "shr", "divf": "div", "precise_divf": "div", "precise_sqrt": "sqrt"},
+    **{"isnand": "isnan", "isinfd": "isinf", "isfinited": "finite", "powi": "pow"},
     **{"fabs": "abs", "fmax": "max", "fmin": "min", "divide": "div", "fdivide": "div", "nearbyint": "rint"},
 }
 _CASTS = frozenset({"extf", "truncf", "extsi", "extui", "trunci", "sitofp", "uitofp", "fptosi", "fptoui", "fp_to_fp"})
+_ON_ONE_BIT = {"add": "xor", "sub": "xor", "mul": "and"}
+_WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 _COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 
 
@@ -67,8 +70,10 @@ def function_name(op: Op) -> str | None:
             return None
     elif name == "extern_elementwise":
         symbol = (op.attribute("symbol") or "").removeprefix("__nv_").removeprefix("fast_")
-        name = next((n for n in (symbol, symbol[:-1]) if n in _ON_TENSORS or n in _SPELLINGS), symbol)
+        name = next((n for n in (symbol, symbol.removesuffix("f")) if n in _ON_TENSORS or n in _SPELLINGS), symbol)
     name = _SPELLINGS.get(name, name)
+    if name in _ON_ONE_BIT and op.types[-1].dtype == torch.bool:
+        return _ON_ONE_BIT[name]
     return "cast" if name in _CASTS else name if name in _ON_TENSORS else None
 
 
@@ -76,13 +81,34 @@ def _is_unsigned(op: Op) -> bool:
     return op.name.endswith("ui") or op.name == "arith.uitofp" or (op.name == "arith.cmpi" and op.word[0] == "u")
 
 
+def _is_signed(op: Op) -> bool:
+    is_comparison = op.name == "arith.cmpi" and op.word[0] == "s"
+    return op.name.endswith("si") or op.name in ("arith.sitofp", "math.absi") or is_comparison
+
+
+def as_read_by(op: Op, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The IR's integers have no sign: each op says how it reads their bits."""
+    integers = {t.dtype for t in operands if not t.is_floating_point()} - {torch.bool}
+    is_cast = function_name(op) == "cast"
+    if integers and op.types[0 if is_cast else -1].dtype == torch.int8:
+        is_unsigned = _is_unsigned(op) or (torch.uint8 in integers and not _is_signed(op))
+        return [t.to(torch.uint8 if is_unsigned else torch.int8) if t.dtype in integers else t for t in operands]
+    if any(dtype.is_signed for dtype in integers) and _is_unsigned(op):
+        raise CaptureError(f"{op.name} takes loaded integers as unsigned")
+    if integers.intersection(_WIDE_UNSIGNED) and not (is_cast and _is_unsigned(op)):
+        raise CaptureError(f"{op.name} computes with unsigned integers of more than 8 bits")
+    return list(operands)
+
+
 def on_tensors(op: Op, name: str, operands: Sequence[torch.Tensor]) -> torch.Tensor:
     dtype = op.types[-1].dtype
     if dtype is None:
         raise CaptureError(f"{op.name} makes a type that torch does not have")
-    is_signed = [operand.dtype.is_signed and not operand.is_floating_point() for operand in operands]
-    if _is_unsigned(op) and any(is_signed) and op.name != "arith.fptoui":
-        raise CaptureError(f"{op.name} takes loaded integers as unsigned")
+    if op.attribute("rounding") == "rtz" and dtype.itemsize == 1:
+        raise CaptureError("a cast to float8 rounds towards zero")
+    operands = as_read_by(op, operands)
+    if op.name == "arith.fptoui":
+        return operands[0].to(torch.uint8) if dtype == torch.int8 else operands[0].long().to(dtype)
     if name == "cast":
         return operands[0].to(dtype)
     result: torch.Tensor = _ON_TENSORS[name](*operands)
@@ -119,7 +145,8 @@ def on_known(op: Op, name: str, operands: Sequence[Known], later: Callable[[Func
             bool(number) if result.is_mask else number, result.terms[0].ndim - known.GRID_RANK
         ).as_tensor
     has_wrapped = overflows or any(operand.has_wrapped for operand in operands)
-    return dataclasses.replace(result, as_tensor=later(as_tensor), has_wrapped=has_wrapped)
+    narrow_scale = abs(result.scale) if result.data is not None and dtype == torch.int32 else result.narrow_scale
+    return dataclasses.replace(result, as_tensor=later(as_tensor), has_wrapped=has_wrapped, narrow_scale=narrow_scale)
 
 
 def _linear(op: Op, name: str, operands: Sequence[Known]) -> Known | None:
@@ -148,9 +175,8 @@ def total(first: Known, second: Known) -> Known:
     if first.data is not None and second.data is not None:
         data, scale = first.data * first.scale + second.data * second.scale, 1
     terms = known.separated(first.terms + second.terms)
-    return Known(
-        terms, lambda: first.as_tensor() + second.as_tensor(), data, scale, first.has_wrapped or second.has_wrapped
-    )
+    has_wrapped, narrow_scale = first.has_wrapped or second.has_wrapped, max(first.narrow_scale, second.narrow_scale)
+    return Known(terms, lambda: first.as_tensor() + second.as_tensor(), data, scale, has_wrapped, narrow_scale)
 
 
 def _scaled(value: Known, factor: int) -> Known:

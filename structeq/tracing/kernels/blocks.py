@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from structeq.errors import CaptureError
-from structeq.tracing.kernels.arithmetic import function_name
+from structeq.tracing.kernels.arithmetic import as_read_by, function_name
 from structeq.tracing.kernels.buffers import Pointer
 from structeq.tracing.kernels.ir import Op
 from structeq.tracing.kernels.known import GRID_RANK, Known
@@ -74,11 +74,14 @@ def reduced(op: Op, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     (block,) = op.regions[0].values()
     axis, value = GRID_RANK + int(op.attribute("axis") or 0), in_full(operands[0], op.types[0].shape)
     if len(operands) == 2 and op.name == "tt.reduce" and (largest := _is_an_argmax(block.ops)) is not None:
+        comparison = next(inner for inner in block.ops if inner.name.startswith("arith.cmp") and inner.word != "eq")
+        (value,) = as_read_by(comparison, [value])
         positions = value.argmax(axis, keepdim=True) if largest else value.argmin(axis, keepdim=True)
         labels = operands[1].expand(value.shape).gather(axis, positions).squeeze(axis)
         return [value.amax(axis) if largest else value.amin(axis), labels]
     is_simple = len(block.ops) == 2 and sorted(block.ops[0].operands) == sorted(block.parameters)
     name = function_name(block.ops[0]) if is_simple else None
+    (value,) = as_read_by(block.ops[0], [value]) if name else (value,)
     if op.name == "tt.scan" and name in ("add", "mul"):
         flips = [axis] * (op.attribute("reverse") == "true")
         return [(torch.cumsum if name == "add" else torch.cumprod)(value.flip(flips), axis).flip(flips).to(value.dtype)]

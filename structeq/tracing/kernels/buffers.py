@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from structeq.core.graph import Meta
-from structeq.core.source import Site
+from structeq.core.source import Frame, Site
 from structeq.core.strided import Box, are_disjoint
 from structeq.errors import CaptureError, Fault
 from structeq.tracing.kernels import known
@@ -58,6 +58,8 @@ class Buffers:
         self.sizes = tuple(sizes)
         self.grid: Grid = tuple(map(range, sizes))  # the programs that are running
         self.all: list[Buffer] = []
+        self.recent_stores: list[tuple[Buffer, list[Piece]]] = []  # since the last barrier
+        self.unordered_loads: dict[Frame | None, None] = {}  # of what other lanes of the program have just stored
 
     def pointer_to(self, window: Window, name: str) -> Pointer:
         if not any(buffer.memory is window.memory for buffer in self.all):
@@ -70,6 +72,9 @@ class Buffers:
         plan = self._plan(
             "reads", pointer, mask, [] if other is None or pointer.offsets.data is not None else [other.shape], site
         )
+        for buffer, stored in self.recent_stores:
+            if buffer is pointer.buffer and stored != plan.pieces and _overlap(stored, plan.pieces):
+                self.unordered_loads[site.frame] = None
         fill = flat.new_empty(()) if other is None else other.to(flat.dtype)
         if plan.position is None:
             value = _gathered(flat, plan, fill)
@@ -86,6 +91,7 @@ class Buffers:
         flat, adds = pointer.buffer.flat, kind == "adds to"
         extents = [value.shape, (*map(len, self.grid), *(lanes if adds else [1] * len(lanes)))]
         plan = self._plan(kind, pointer, mask, extents, site)
+        self.recent_stores.append((pointer.buffer, plan.pieces))
         value, guard = value.to(flat.dtype), plan.guard
         if plan.position is not None:
             hit = plan.position[..., None] == torch.arange(plan.shape[-1])
@@ -117,6 +123,9 @@ class Buffers:
         shape = np.broadcast_shapes(*shapes, *(table.shape for table in (*addresses, *masks)))
         if offsets.data is not None:
             extent = self._extent(pointer, pieces_of(shape, addresses, masks))
+            if extent * offsets.narrow_scale > 1 << 31:
+                name = pointer.buffer.name
+                raise CaptureError(f"a loaded index times a stride of {name} may wrap: cast the index to tl.int64")
             index = offsets.data if mask.number else torch.where(mask.as_tensor(), offsets.data, 0)
             if kind != "reads":
                 torch._assert_async(((index >= 0) & (index < extent)).all())
@@ -144,6 +153,10 @@ class Buffers:
             low, high = piece.memory.bounds
             if low >= 0 and high < size and not pointer.offsets.has_wrapped:
                 continue
+            if pointer.offsets.has_wrapped and all(
+                0 <= own.memory.bounds[1] < min(size, 1 << 31) for own in plan.pieces
+            ):
+                raise CaptureError(f"an offset into {name} wraps its 32 bits, though perhaps only in masked lanes")
             sign = -1 if low < 0 else 1
             corner = sum(
                 (n - 1) * lane for n, lane, step in zip(*piece.lanes[1:], piece.memory.strides) if sign * step > 0
@@ -174,6 +187,10 @@ class Buffers:
     def name_program(self, position: Sequence[int | np.integer]) -> str:
         rank = max((axis + 1 for axis, size in enumerate(self.sizes) if size > 1), default=1)
         return f"program {position[0]}" if rank == 1 else f"program ({', '.join(map(str, position[:rank]))})"
+
+
+def _overlap(first: Sequence[Piece], second: Sequence[Piece]) -> bool:
+    return not all(are_disjoint(one.memory, other.memory) for one in first for other in second)
 
 
 def _view(flat: torch.Tensor, box: Box) -> torch.Tensor:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,11 +13,14 @@ import triton
 from triton._C.libtriton import ir, passes
 from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import ASTSource, make_backend
+from triton.language.semantic import TritonSemantic
 from triton.runtime.jit import mangle_type
 
 from structeq.core import private
+from structeq.core.patching import patched
 from structeq.errors import CaptureError
-from structeq.tracing.kernels.ir import Region, parse
+from structeq.tracing.kernels.arithmetic import constant_in
+from structeq.tracing.kernels.ir import Region, ops_in, parse
 
 TARGET = GPUTarget("cuda", 90, 32)
 _LOWERINGS = ("add_rewrite_tensor_pointer", "add_rewrite_tensor_descriptor_to_pointer")  # those that this release has
@@ -34,8 +38,44 @@ def lifted_arguments(kernel: Any, arguments: Mapping[str, Any]) -> tuple[Region,
     bodies, key = _compiled.setdefault(kernel.fn, {}), repr((signature, constants))
     if key not in bodies:
         with private.outside_modes(), warnings.catch_warnings(action="ignore"):
-            bodies[key] = parse(_to_text(kernel, signature, constants), kernel.__name__)
+            with _literals_noted() as literals:
+                body = parse(_to_text(kernel, signature, constants), kernel.__name__)
+            _restore_literals(body, literals)
+            _fix_order_before_sums(body)
+            bodies[key] = body
     return bodies[key], [name for name in signature if name not in constants]
+
+
+@contextmanager
+def _literals_noted() -> Iterator[list[float]]:
+    literals, make_constant = [], TritonSemantic.scalar_constant
+
+    def noting(semantic: Any, value: Any, dtype: Any) -> Any:
+        if (dtype.is_fp16() or dtype.is_bf16()) and isinstance(value, int | float):
+            literals.append(float(value))
+        return make_constant(semantic, value, dtype)
+
+    with patched(TritonSemantic, scalar_constant=noting):
+        yield literals
+
+
+def _restore_literals(body: Region, literals: list[float]) -> None:
+    """The IR holds a 16-bit constant as rounded. To a proof that is a cast of the number which the source gave."""
+    for op in ops_in(body):
+        dtype = op.types[-1].dtype if op.name == "arith.constant" and op.types else None
+        if dtype in (torch.float16, torch.bfloat16):
+            rounded = torch.tensor(constant_in(op), dtype=dtype)
+            sources = {literal for literal in literals if torch.tensor(literal, dtype=dtype) == rounded}
+            if len(sources) == 1 and rounded.isfinite() and rounded != 0:
+                op.text = repr(sources.pop())
+
+
+def _fix_order_before_sums(body: Region) -> None:
+    """`tl.sum` with no axis flattens in any order, which makes no difference to it."""
+    ops = list(ops_in(body))
+    for op in (op for op in ops if op.name == "tt.reshape" and len(op.types[-1].shape) == 1):
+        if all(use.name == "tt.reduce" and len(use.results) == 1 for use in ops if op.results[0] in use.operands):
+            op.text = op.text.replace("allow_reorder", "")
 
 
 def _type_of(parameter: Any, value: Any) -> str:

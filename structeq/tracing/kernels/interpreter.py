@@ -27,9 +27,10 @@ from structeq.tracing.kernels.races import Grid
 from structeq.tracing.recorder import Recorder
 
 MAX_STEPS = 200_000  # ops of the IR, in one launch
-_IGNORED = frozenset({"tt.print", "tt.assert", "gpu.barrier", "ttg.barrier", "llvm.intr.assume", "tt.return"})
+_IGNORED = frozenset({"tt.print", "tt.assert", "llvm.intr.assume", "tt.return"})
+_HINT = re.compile(r"tt\.(divisibility|contiguity|constancy)")
 _CONSTRUCTS = {
-    "scf.while": "a while loop",
+    "tt.mulhiui": "tl.rand or tl.umulhi",
     "tt.atomic_cas": "a lock",
     "tt.elementwise_inline_asm": "inline assembly",
     "tt.call": "a call that is not inlined",
@@ -53,6 +54,7 @@ class Interpreter:
         self._sites: dict[int, Site] = {}
         self.site = launch  # of the op that is running
         self.tf32_sites: dict[Site, None] = {}
+        self.hints: dict[Frame | None, None] = {}  # promises to the compiler, which are not checked
 
     def run(self, body: Region, arguments: Sequence[Value]) -> None:
         pending, buffers, entry = [self._buffers.grid], self._buffers, next(iter(body.values()))
@@ -100,6 +102,8 @@ class Interpreter:
             if (steps := self._steps + 1) > MAX_STEPS:
                 raise CaptureError(f"its loops unroll to more than {MAX_STEPS:,} ops")
             self._steps, self.site = steps, self._site_of(op)
+            if op.name == "llvm.intr.assume" or _HINT.search(op.text):
+                self.hints[self.site.frame] = None
             with self._recorder.pinned(self.site):
                 scope.update(zip(op.results, self._apply(op, scope)))
 
@@ -115,6 +119,20 @@ class Interpreter:
             position = arithmetic.total(start, known.constant(trip * step.number, 0))
             values = self._run_region(op.regions[0], scope | {counter: position} | dict(zip(carried, values)))
         return values
+
+    def _while(self, op: Op, scope: Scope) -> list[Value]:
+        (test,), (body,) = (region.values() for region in op.regions)
+        values = [scope[name] for name in op.operands[1::2]]
+        while True:
+            inner = scope | dict(zip(op.operands[::2], values))
+            self._run_ops(test.ops[:-1], inner)
+            condition, *values = (inner[name] for name in test.ops[-1].operands)
+            if (truth := self._as_known(condition)).data is not None:
+                raise CaptureError("the condition of a loop is loaded from memory")
+            if not self._agreed(truth.table):
+                return values
+            self._steps += 1
+            values = self._run_region(op.regions[1], scope | dict(zip(body.parameters, values)))
 
     def _branch(self, condition: Value, side: Callable[[int], list[Value]]) -> list[Value]:
         truth = self._as_known(condition)
@@ -145,6 +163,8 @@ class Interpreter:
     def _apply(self, op: Op, scope: Scope) -> Sequence[Value]:
         if op.name == "scf.for":
             return self._loop(op, scope)
+        if op.name == "scf.while":
+            return self._while(op, scope)
         operands, tensor = [self._operand(name, scope) for name in op.operands], self._as_tensor
         if op.name in blocks.RESHAPING:
             return [self._at_this_line(blocks.reshaped(op, operands[0]))]
@@ -191,6 +211,9 @@ class Interpreter:
                 if op.attribute("inputPrecision") == "tf32" and op.types[0].dtype == torch.float32:
                     self.tf32_sites[self.site] = None
                 return [blocks.product(op, tensor(left), tensor(right), tensor(accumulator))]
+            case "gpu.barrier" | "ttg.barrier", _:
+                self._buffers.recent_stores.clear()
+                return []
             case "tt.join", _:
                 return [torch.stack(torch.broadcast_tensors(*map(tensor, operands)), -1)]
             case "tt.split", [value]:
@@ -284,9 +307,8 @@ class Interpreter:
 
 
 def _construct(op: Op) -> str:
-    inside = (inner for region in op.regions for block in region.values() for inner in block.ops)
-    if any(inner.name == "tt.atomic_cas" for inner in inside):
-        return "a lock"
+    if op.name == "tt.extern_elementwise":
+        return f"libdevice's {op.attribute('symbol')}"
     return f"an atomic {op.word}" if op.name == "tt.atomic_rmw" else _CONSTRUCTS.get(op.name, op.name)
 
 

@@ -67,6 +67,13 @@ def names_in(text: str) -> list[str]:
     return re.findall(_NAME, text)
 
 
+def ops_in(region: Region) -> Iterator[Op]:
+    for op in (op for block in region.values() for op in block.ops):
+        yield op
+        for inner in op.regions:
+            yield from ops_in(inner)
+
+
 def parse(module: str, kernel: str) -> Region:
     """The body of a function, in a module whose calls are all inlined."""
     locations = dict(re.findall(r"^(#loc\d*) = loc\((.*)\)$", module, re.MULTILINE))

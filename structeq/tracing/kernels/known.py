@@ -32,6 +32,7 @@ class Known:
     data: torch.Tensor | None = None
     scale: int = 1
     has_wrapped: bool = False  # it left the range of its 32 bits
+    narrow_scale: int = 0  # the factor by which the data was multiplied in 32 bits
 
     @property
     def is_mask(self) -> bool:

@@ -31,15 +31,16 @@ from structeq.tracing.kernels.known import GRID_RANK
 from structeq.tracing.memory import Window
 from structeq.tracing.recorder import Recorder
 from structeq.tracing.symbolic import Symbolic
-from structeq.tracing.trace import Kernels
+from structeq.tracing.trace import Kernels, Tuning
 
+_MAX_GRID = 65_535  # on CUDA, along the second and third axes
 _TF32 = "tl.dot rounds float32 operands to TF32, which has 10 bits of mantissa"
 
 
 class Launches:
-    def __init__(self, recorder: Recorder, references: References, configuration: int) -> None:
-        """Each autotuner takes the configuration with this number, counting round."""
-        self._recorder, self._references, self._configuration = recorder, references, configuration
+    def __init__(self, recorder: Recorder, references: References, tuning: Tuning) -> None:
+        self._recorder, self._references, self._tuning = recorder, references, tuning
+        self._tuners: dict[str, Any] = {}
         self._registered = {id(kernel): entry for entry in registrations() if (kernel := kernel_in(entry.target))}
         self.seen = Kernels()
 
@@ -57,12 +58,28 @@ class Launches:
             configurations = tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs
             # Warps and stages do not change what a kernel computes.
             distinct = list({repr(own.kwargs): own for own in configurations}.values())
-            chosen = distinct[self._configuration % len(distinct)]
+            name = self._name_of(tuner)
+            chosen = distinct[self._tuning.choices.get(name, 0) % len(distinct)]
             if id(kernel_in(tuner)) not in self._registered:
-                self.seen.configurations[kernel_in(tuner).__name__] = [own.kwargs for own in distinct]
-            if chosen.pre_hook is not None:
-                chosen.pre_hook(tuner.nargs | kwargs | chosen.all_kwargs())
-            tuner.fn.run(*args, **kwargs, **chosen.all_kwargs())
+                own = [configuration.kwargs for configuration in distinct]
+                self.seen.configurations[name] = max(own, self.seen.configurations.get(name, []), key=len)
+            self.seen.is_timed |= len(configurations) > 1
+            arguments, tuner.best_config = tuner.nargs | kwargs | chosen.all_kwargs(), chosen
+            for is_timing in (True, False) if self._tuning.times_first and len(configurations) > 1 else (False,):
+                if chosen.pre_hook is not None:
+                    chosen.pre_hook(arguments)
+                if is_timing:
+                    tuner.pre_hook(arguments)
+                tuner.fn.run(*args, **kwargs, **chosen.all_kwargs())
+                if is_timing:
+                    tuner.post_hook(arguments, exception=None)
+                    tuner.pre_hook(arguments, reset_only=True)
+
+    def _name_of(self, tuner: Any) -> str:
+        name: str = kernel_in(tuner).__name__
+        while self._tuners.setdefault(name, tuner) is not tuner:
+            name += "'"
+        return name
 
     def _launch(self, kernel: Any, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> None:
         if warmup:
@@ -95,6 +112,8 @@ class Launches:
         examples = {name: _example(value) for name, value in arguments.items()}
         values: dict[str, Value] = {}
         try:
+            if fixed := [p.name for p in kernel.params if p.is_constexpr and isinstance(arguments[p.name], Scalar)]:
+                raise CaptureError(f"its constexpr {fixed[0]} depends on data")
             body, names = lifted_arguments(kernel, examples)
             values = {name: self._argument(name, arguments[name], buffers) for name in names}
             interpreter.run(body, list(values.values()))
@@ -112,6 +131,13 @@ class Launches:
             reason, line = f"{kernel.__name__} cannot be lifted: {error.cause}", frame.excerpt() if frame else None
             raise recorder.refuse(CaptureError(reason, where=line, fix=_registration_for(kernel))) from None
         recorder.history.suspicions += _coverage(buffers, arguments, values, launch).suspicions()
+        self.seen.assumptions += [f"the hint to Triton's compiler at {frame} is true" for frame in interpreter.hints]
+        self.seen.assumptions += [
+            f"the load at {frame} sees what other lanes have stored, although no tl.debug_barrier() orders them"
+            for frame in buffers.unordered_loads
+        ]
+        if max(sizes[1:]) > _MAX_GRID:
+            self.seen.assumptions.append(f"the device can launch {kernel.__name__} on a grid of {sizes}: CUDA cannot")
         instead = "multiplies in float32"
         self.seen.imprecisions += [
             Imprecision("rounding", site, _TF32, None, instead, 0.1) for site in interpreter.tf32_sites

@@ -25,6 +25,7 @@ class Call:
     outputs: Tensors = field(default_factory=list)
     option: str | int | None = None  # the reduction, or the tag
     root: int | None = None  # a position in the group
+    twin: int = 0  # which of the groups of these ranks
 
 
 def received(calls: Sequence[Call]) -> list[Tensors]:
@@ -55,18 +56,15 @@ def received(calls: Sequence[Call]) -> list[Tensors]:
 
 def decode(name: str, arguments: dict[str, Any], rank: int) -> tuple[list[Call], Any]:
     """The calls that one of torch's ops stands for, and the tensors that it returns."""
-    if name == "batch_p2p_ops":
-        parts = zip(*(arguments[key] for key in ("op_list", "peer_list", "tag_list", "tensors")))
-        group = ranks.ranks_of(arguments["group_name"])
-        return [_transfer(op == "isend", group, rank, *rest) for op, *rest in parts], arguments["tensors"]
-    group = ranks.ranks_of(arguments["process_group" if "process_group" in arguments else "group_name"])
+    handle = arguments["process_group" if "process_group" in arguments else "group_name"]
+    group, twin = ranks.ranks_of(handle), ranks.number_among_twins(handle)
     reduction = ranks.reduction_of(arguments["reduce_op"]) if "reduce_op" in arguments else None
     if "reduce_op" in arguments and reduction not in REDUCTIONS:
         raise CaptureError(f"{name} has a reduction that cannot be captured", fix="use SUM, AVG, PRODUCT, MIN or MAX")
     decoder = _in_place if "process_group" in arguments else _functional
     calls, returned = decoder(name, arguments, group, rank)
     for call in calls:
-        call.option = reduction if call.option is None else call.option
+        call.option, call.twin = reduction if call.option is None else call.option, twin
     return calls, returned
 
 
@@ -90,10 +88,13 @@ def _in_place(name: str, arguments: dict[str, Any], group: Ranks, rank: int) -> 
             calls = [Call("reduce_scatter", group, _parts(second, len(group)), [first])]
         case "reduce_scatter_tensor_coalesced_":
             calls = [Call("reduce_scatter", group, _parts(t, len(group)), [out]) for out, t in zip(first, second)]
-        case "reduce_scatter_" | "scatter_":
-            calls = [Call(name[:-1], group, second[0] if second else [], first, root=root)]
+        case "reduce_scatter_":
+            calls = [Call("reduce_scatter", group, second[0], first)]
+        case "scatter_":
+            given = [_contiguous(tensor) for tensors in second for tensor in tensors]
+            calls = [Call("scatter", group, given, [_contiguous(first[0])], root=root)]
         case "alltoall_":
-            calls = [Call("all_to_all", group, second, first)]
+            calls = [Call("all_to_all", group, list(map(_contiguous, second)), list(map(_contiguous, first)))]
         case "alltoall_base_":
             calls = [_all_to_all(first, second, arguments, group)]
         case "send" | "recv_":
@@ -108,6 +109,9 @@ def _in_place(name: str, arguments: dict[str, Any], group: Ranks, rank: int) -> 
 
 def _functional(name: str, arguments: dict[str, Any], group: Ranks, rank: int) -> tuple[list[Call], Any]:
     first, size = next(iter(arguments.values())), len(group)
+    if name == "batch_p2p_ops":
+        parts = zip(*(arguments[key] for key in ("op_list", "peer_list", "tag_list", "tensors")))
+        return [_transfer(op == "isend", group, rank, *rest) for op, *rest in parts], arguments["tensors"]
     if "coalesced" in name:
         single = name.replace("_coalesced", "")
         decoded = [_functional(single, {**arguments, "inputs": tensor}, group, rank) for tensor in first]
@@ -128,7 +132,7 @@ def _functional(name: str, arguments: dict[str, Any], group: Ranks, rank: int) -
             out = buffer(len(first) // size)
             return [Call("reduce_scatter", group, _parts(first.contiguous(), size), [out])], out
         case "all_to_all_single":
-            out = buffer(sum(arguments["output_split_sizes"]) or len(first))
+            out = buffer(sum(arguments["output_split_sizes"]) if arguments["output_split_sizes"] else len(first))
             return [_all_to_all(out, first.contiguous(), arguments, group)], out
         case "isend" | "irecv":
             peer = arguments["dst" if name == "isend" else "src"]
@@ -137,7 +141,7 @@ def _functional(name: str, arguments: dict[str, Any], group: Ranks, rank: int) -
 
 
 def _transfer(sends: bool, group: Ranks, rank: int, peer: int, tag: int, tensor: torch.Tensor) -> Call:
-    channel = f"tag {tag} of the group of {len(group)}"
+    channel = f"tag {tag} of the group of {group}"
     if sends:
         return Call("send", (rank, group[peer]), [_contiguous(tensor)], [], channel)
     return Call("recv", (group[peer], rank), [], [_contiguous(tensor)], channel)

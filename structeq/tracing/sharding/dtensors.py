@@ -29,6 +29,10 @@ def placements_of(tensor: torch.Tensor, declared: Placements, mesh: Mesh) -> Pla
     return tuple(by_axis.values())
 
 
+def spans(tensor: torch.Tensor, mesh: Mesh) -> bool:
+    return isinstance(tensor, DTensor) and tensor.device_mesh.size() == mesh.size
+
+
 def gradient_for(output: torch.Tensor, piece: torch.Tensor) -> torch.Tensor:
     if not isinstance(output, DTensor):
         return piece

@@ -15,10 +15,10 @@ from structeq.core import forms, trees
 from structeq.core.graph import Meta, Node, Variable
 from structeq.core.mesh import Placements, Ranks, name_ranks, reduced
 from structeq.core.program import Instance, Program
-from structeq.core.ranks import local_part
+from structeq.core.ranks import groups_requested, local_part
 from structeq.core.snapshot import Snapshot
 from structeq.core.source import Phase, Site
-from structeq.core.step import Tensors, World, named_tensors
+from structeq.core.step import Layout, Tensors, World, named_tensors, with_layout
 from structeq.errors import CaptureError, Fault, LoadError
 from structeq.tracing.recorder import Recorder
 from structeq.tracing.sharding import dtensors
@@ -40,6 +40,7 @@ class _Rank:
     initials: dict[str, Node] = field(default_factory=dict)
     outputs: Any = None
     saved: Any = None
+    groups: list[Ranks] = field(default_factory=list)  # that it has asked `new_group` for
 
     @property
     def tensors(self) -> Tensors:
@@ -48,11 +49,18 @@ class _Rank:
 
 class Job(Instance):
     def __init__(
-        self, program: Program, instances: Sequence[Instance], world: World, recorder: Recorder, network: Network
+        self,
+        program: Program,
+        instances: Sequence[Instance],
+        world: World,
+        recorder: Recorder,
+        network: Network,
+        gradient_layout: Callable[[], Layout],
     ) -> None:
         assert program.mesh is not None
         _refuse_wrappers(instances[0])
         self._mesh, self._world, self._recorder, self.network = program.mesh, world, recorder, network
+        self._gradient_layout = gradient_layout
         self._ranks = [_Rank(number, instance) for number, instance in enumerate(instances)]
         is_loss = instances[0].form == "loss"
         entries = {"forward_backward": self._forward_backward} if is_loss else {"forward": self._forward}
@@ -70,6 +78,10 @@ class Job(Instance):
     @property
     def function(self) -> Callable[..., Any]:
         return self._ranks[0].instance.function
+
+    @property
+    def uses_autograd(self) -> bool:
+        return self._ranks[0].instance.uses_autograd
 
     def state(self) -> Tensors:
         return self._state
@@ -108,6 +120,11 @@ class Job(Instance):
             finals = (self._recorder.read(local_part(piece)) for piece in pieces)
             if any(final is not rank.initials[name] for final, rank in zip(finals, self._ranks)):
                 self._recorder.write(whole, self._recorder.read(self._whole(name, pieces)))
+        if odd := [rank for rank in self._ranks if rank.groups != self._ranks[0].groups]:
+            raise CaptureError(
+                f"ranks 0 and {odd[0].number} make other calls of new_group, which can hang",
+                fix="make every group on every rank, in one order",
+            )
         self.network.settle()
         self._recorder.history.mesh = self._mesh
         states = [rank.generator for rank in self._ranks if rank.generator is not None]
@@ -128,7 +145,7 @@ class Job(Instance):
             try:
                 yield
             finally:
-                provenance.rank, rank.generator = None, torch.get_rng_state()
+                provenance.rank, rank.generator, rank.groups = None, torch.get_rng_state(), groups_requested()
                 self._world.enter("convert")
 
     def _start(self, arguments: Sequence[Any]) -> None:
@@ -136,7 +153,13 @@ class Job(Instance):
         wholes = dict(zip(self.argument_names(len(arguments)), arguments))
         self._wholes = named_tensors(wholes, self._bound)
         generator = torch.get_rng_state()
-        for rank in self._ranks:
+        untouched = [rank.instance.snapshot() for rank in self._ranks]
+        for rank, before in zip(self._ranks, untouched):
+            if rank.number and (shared := rank.instance.snapshot().changes_since(before, lambda path: True)):
+                raise CaptureError(
+                    f"an earlier rank changed {shared[0]}, which rank {rank.number} shares in this process",
+                    fix="keep it in production's file, in a sibling that is not imported yet, or in the module",
+                )
             rank.generator = generator
             with self._as(rank, "convert"):
                 self._bind(rank, wholes)
@@ -183,6 +206,11 @@ class Job(Instance):
             gradients = instance.call_backward(rank.saved, {name: outputs[name] for name in pieces}, pieces)
             return forms.named_gradients(instance, gradients, rank.arguments, rank.tensors)
         live = {name: piece for name, piece in pieces.items() if piece is not None and outputs[name].requires_grad}
+        if self.program.hooks.convert_outputs is None:  # or else it decides how the gradients arrive
+            plain = [name for name in live if local_part(outputs[name]) is outputs[name]]
+            self._world.enter("convert")
+            live |= {name: with_layout(live[name], self._gradient_layout()) for name in plain}
+            self._world.enter("backward")
         forms.differentiate(instance, [(outputs[n], dtensors.gradient_for(outputs[n], live[n])) for n in live])
         return {name: t.grad for name, t in rank.tensors.items() if t.is_leaf and t.grad is not None}
 
@@ -245,6 +273,10 @@ class Job(Instance):
             kinds = itertools.groupby(range(len(parts)), lambda number: str(Meta.of(parts[number])))
             held = ", ".join(f"{meta} on {name_ranks(numbers)}" for meta, numbers in kinds)
             raise Fault(f"the pieces of {name} do not fit its placement: {held}", self._definition())
+        shape = next(iter(wholes.values())).shape
+        if claims := [p.shape for p in pieces if dtensors.spans(p, self._mesh) and p.shape != shape]:
+            problem = f"{name} is a DTensor that claims shape {list(claims[0])}, but its pieces make {list(shape)}"
+            raise Fault(problem, self._definition())
         (_, first), *others = ((held, self._recorder.read(whole)) for held, whole in wholes.items())
         marker = self._recorder.emit(torch.ops.aten.alias.default, (first,), {}, first.meta)
         self.replicas[marker] = dict(others)
@@ -254,7 +286,10 @@ class Job(Instance):
         wholes = {}
         for name in dict.fromkeys(name for own in gradients for name in own):
             model = next(own[name] for own in gradients if name in own)
-            pieces = [own[name] if name in own else torch.zeros_like(model) for own in gradients]
+            pieces = [
+                own[name] if name in own else _no_gradient(model, rank.tensors[name])
+                for own, rank in zip(gradients, self._ranks)
+            ]
             wholes[name] = self._whole(f"{name}.grad", pieces)
         return wholes
 
@@ -272,6 +307,12 @@ class Job(Instance):
 
     def _definition(self) -> Site:
         return forms.definition_site(self)
+
+
+def _no_gradient(anothers: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """With uneven shards, a rank's tensor has another shape than its neighbour's gradient."""
+    is_alike = anothers.dim() == tensor.dim() and local_part(anothers) is anothers
+    return anothers.new_zeros(tensor.shape) if is_alike else torch.zeros_like(anothers)
 
 
 def _refuse_wrappers(instance: Instance) -> None:

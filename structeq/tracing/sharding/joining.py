@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import operator
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
@@ -14,7 +15,7 @@ from structeq.core.mesh import Ranks, name_ranks
 from structeq.core.program import Instance
 from structeq.errors import Fault
 from structeq.tracing.sharding.job import Job
-from structeq.tracing.trace import Trace, Variant
+from structeq.tracing.trace import Trace
 
 _MAX_KEPT_APART = 40_000  # nodes. Beyond that nothing can run, so blame has no use for each rank's own copy
 
@@ -23,24 +24,27 @@ def join_ranks(trace: Trace, job: Instance) -> None:
     """Also adds a variant for each further replica of the results, unless it is plainly the same as the first."""
     assert isinstance(job, Job)
     job.check_keys()
-    joiner, graph = _Joiner(job.network.definitions, trace.history), trace.graph
-    trace.history = joiner.history()
+    merges = len(trace.history.nodes) > _MAX_KEPT_APART
     for call in trace.every_call:
-        call.graph = joiner.graph(call.graph)
-    others: dict[Ranks, dict[Node, Node]] = collections.defaultdict(dict)
-    for marker in (node for node in graph.nodes if node in job.replicas):
-        for ranks, replica in job.replicas[marker].items():
-            if not joiner.are_same(marker.inputs[0], replica):
-                others[ranks][marker] = replica
-    for ranks, replacements in others.items():
-        description = f"the results are taken from {name_ranks(ranks)}"
-        trace.variants.append(Variant(description, joiner.graph(graph.replacing(replacements)), history=trace.history))
+        joiner, graph = _Joiner(job.network.definitions, call.history, merges), call.graph
+        call.history = joiner.history()
+        call.graph = joiner.graph(graph)
+        others: dict[Ranks, dict[Node, Node]] = collections.defaultdict(dict)
+        for marker in (node for node in graph.nodes if node in job.replicas):
+            for ranks, replica in job.replicas[marker].items():
+                if not joiner.are_same(marker.inputs[0], replica):
+                    others[ranks][marker] = replica
+        model = call.as_variant("") if isinstance(call, Trace) else call
+        for ranks, replacements in others.items():
+            circumstances = filter(None, (model.description, f"the results are taken from {name_ranks(ranks)}"))
+            replaced = joiner.graph(graph.replacing(replacements))
+            trace.variants.append(dataclasses.replace(model, description=" and ".join(circumstances), graph=replaced))
+    trace.assumptions.append("the ranks, which were traced in one process, share no Python state inside libraries")
 
 
 class _Joiner:
-    def __init__(self, definitions: Mapping[Node, Node], history: History) -> None:
-        self._definitions, self._history = definitions, history
-        self._merges = len(history.nodes) > _MAX_KEPT_APART
+    def __init__(self, definitions: Mapping[Node, Node], history: History, merges: bool) -> None:
+        self._definitions, self._history, self._merges = definitions, history, merges
         self._copies: dict[Node, Node] = {}
         self._classes: dict[Node, int] = {}  # equal for what the same line computes from the same operands
         self._first: dict[Hashable, tuple[int, Node]] = {}

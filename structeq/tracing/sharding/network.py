@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Hashable, Iterator
+import functools
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -25,6 +26,16 @@ from structeq.tracing.sharding.schedule import Event, Operation, channel_of, des
 _SAME_FOR_ALL = ("all_reduce", "all_gather", "broadcast")
 
 
+class _Future:
+    """Its callbacks run when it is waited for."""
+
+    def __init__(self, compute: Callable[[], Any]) -> None:
+        self.wait = self.value = functools.cache(compute)
+
+    def then(self, callback: Callable[[_Future], Any]) -> _Future:
+        return _Future(lambda: (self.wait(), callback(self))[1])
+
+
 class Network:
     def __init__(self, recorder: Recorder, mesh: Mesh) -> None:
         self._recorder, self._mesh = recorder, mesh
@@ -36,18 +47,28 @@ class Network:
         self._counts: collections.Counter[Hashable] = collections.Counter()
         self._shared: dict[Hashable, Arrival] = collections.defaultdict(Arrival)
         self._in_flight: dict[Operation, tuple[Call, list[Lock]]] = {}
-        self._works: dict[int, tuple[Any, list[Operation]]] = {}
+        self._works: dict[int, tuple[Any, list[Operation], Any]] = {}
+        self._polls: collections.Counter[Hashable] = collections.Counter()
         self._recorder.locks.clear()
 
     @contextmanager
     def connected(self) -> Iterator[None]:
         def wait(work: Any, *args: Any, **kwargs: Any) -> bool:
-            self._wait(self._works.get(id(work), (None, []))[1], blocks=True)
+            self._wait(self._works.get(id(work), (None, [], None))[1], blocks=True)
             return True
+
+        def is_completed(work: Any) -> bool:
+            """Asking once is no wait. Asking again on the same line, as a loop does, is one."""
+            poll = id(work), self._recorder.provenance.site().stack
+            self._polls[poll] += 1
+            return self._polls[poll] > 1 and wait(work)
+
+        def get_future(work: Any) -> _Future:
+            return _Future(lambda: wait(work) and private.tree_leaves(self._works[id(work)][2]))
 
         with (
             patched(self._recorder, communicate=self._dispatch),
-            patched(ranks.Work, wait=wait, is_completed=wait),
+            patched(ranks.Work, wait=wait, is_completed=is_completed, get_future=get_future),
         ):
             yield
 
@@ -66,7 +87,7 @@ class Network:
         if not arguments.get("async_op", bool(schema.returns)):
             self._wait(operations, blocks=True)
         work = ranks.Work()
-        self._works[id(work)] = work, operations
+        self._works[id(work)] = work, operations, returned
         return (None, work.boxed(), (returned, work.boxed()))[len(schema.returns)]
 
     def _start(self, call: Call) -> Operation:
@@ -83,6 +104,10 @@ class Network:
         owner = f"the {describe(operation, self._mesh)} at {site.frame}"
         for tensor in call.outputs:
             recorder.check_locks(tensor, writes=True)
+            for given in call.inputs if call.kind == "all_to_all" else ():
+                lock, window = Lock(recorder.window(given), owner, site, False), recorder.window(tensor)
+                if lock.window.memory is window.memory and lock.forbids(window, True):
+                    raise Fault(f"{owner} receives into the buffer that it sends", site)
         buffers = [*((tensor, False) for tensor in call.inputs), *((tensor, True) for tensor in call.outputs)]
         self._in_flight[operation] = call, [recorder.lock(tensor, owner, site, writes) for tensor, writes in buffers]
         return operation

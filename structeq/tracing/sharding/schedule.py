@@ -36,7 +36,7 @@ class Event(NamedTuple):
 
 def channel_of(call: Call) -> Hashable:
     """The calls on one channel pair up in order."""
-    return (call.group, call.option) if call.kind in ("send", "recv") else call.group
+    return call.group, call.twin, call.option if call.kind in ("send", "recv") else None
 
 
 def describe(operation: Operation, mesh: Mesh) -> str:
