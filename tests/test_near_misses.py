@@ -23,6 +23,7 @@ EXAMPLES = {
     "u": lambda: torch.tensor([7, 3, 9], dtype=torch.uint8),
     "v": lambda: torch.tensor([1, 2, 4], dtype=torch.uint8),
 }
+TABLES = [(torch.arange(9.0) * k).index_fill(0, torch.tensor(8), math.nan).view(3, 3) for k in (1, 5)]
 
 
 def compare(reference, production, **options):
@@ -164,6 +165,30 @@ UNEQUAL = {
     "conjugate_dropped": (lambda z: z * z.conj(), lambda z: z * z),
     "conjugate_imaginary_part": (lambda z: z.conj().imag + 0, lambda z: z.imag + 0),
     # Kinks and ties.
+    "bound_that_rounds": (lambda x: torch.where(x.clamp(0, 49) / 49 < 1, x, 0), lambda x: x + 0),
+    "divisor_that_rounds": (lambda x: x + 0, lambda x: x * (d := 1 - x.clamp(0, 49) / 49) / d),
+    "index_before_its_guard": (
+        lambda x, i: x[i] if ((i >= 0) & (i < 3)).all() else x + 0,
+        lambda x, i: (x[i], x + 0)[0 if ((i >= 0) & (i < 3)).all() else 1],
+    ),
+    "one_hot_checks_labels": (lambda i: (i[:, None] == torch.arange(3)).long(), lambda i: F.one_hot(i, 3)),
+    "bce_checks_targets": (
+        lambda x, y: F.binary_cross_entropy_with_logits(x, y),
+        lambda x, y: F.binary_cross_entropy(x.sigmoid(), y),
+    ),
+    "cholesky_checks": (lambda x: torch.linalg.cholesky_ex(x)[0], lambda x: torch.linalg.cholesky(x)),
+    "unused_take": (lambda x, i: x + 0, lambda x, i: (x.take(i), x + 0)[1]),
+    "one_nan_in_a_table": (lambda x: x > TABLES[0], lambda x: x > TABLES[1]),
+    "item_is_a_bool": (lambda x: x + 0, lambda x: x * 2 if (x > 5).any().item() is True else x + 0),
+    "item_is_a_float": (lambda x: x + 0, lambda x: x * 2 if isinstance(x.sum().item(), float) else x + 0),
+    "formatted_item": (lambda x: f"{x.sum().item():.2f}", lambda x: f"{x.mean().item():.2f}"),
+    "branch_on_empty": (lambda x: x + 0, lambda x: x * 2 if torch.empty(3).sum() > 0 else x + 0),
+    "draw_with_gaps": (lambda x: torch.randn(4, 8), lambda x: torch.empty(4, 16)[:, :8].normal_()),
+    "draw_into_out": (lambda x: torch.rand(4, 8), lambda x: torch.rand(4, 8, out=torch.empty(8, 4).t())),
+    "seeded_again": (lambda x: torch.rand(3), lambda x: (torch.manual_seed(torch.initial_seed()), torch.rand(3))[1]),
+    "draws_as_needed": (lambda x: (torch.poisson(x.abs()), x)[1], lambda x: (torch.poisson(x.abs() + 5), x)[1]),
+    "stored_constant": (lambda x: x * torch.tensor(0.29 * 100).long(), lambda x: x * 28),
+    "lerp_to_infinity": (lambda x, bias: x + (bias - x) * 0.7, lambda x, bias: torch.lerp(x, bias, 0.7)),
     "relu_or_closed_step": (lambda gx: gx.relu(), lambda gx: gx * (gx >= 0)),
     "abs_or_where": (lambda gx: gx.abs(), lambda gx: torch.where(gx >= 0, gx, -gx)),
     "maximum_or_where": (lambda gx, y: torch.maximum(gx, y), lambda gx, y: torch.where(gx > y, gx, y)),
@@ -254,6 +279,7 @@ UNEQUAL = {
 
 # These ties hold on a whole region of inputs, so ignoring kinks does not waive them.
 UNEQUAL_AWAY_FROM_KINKS = {
+    "root_of_square": (lambda x: torch.where((x * x).sqrt() == x, 1.0, x), lambda x: x + 0),
     "flat_count_guard": (lambda x, mask: torch.where((x * mask).sum(1) == 0, 1.0, x.sum(1)), lambda x, mask: x.sum(1)),
     "flat_relu": (lambda x: torch.where(x.relu() == 0, 1.0, x), lambda x: x + 0),
     "flat_maxima": (lambda x: (x.floor() == x.floor().amax()).sum().float(), lambda x: torch.ones(())),

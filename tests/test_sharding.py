@@ -1,5 +1,6 @@
 """Sharded programs: collectives against real processes, and the faults that only they can have."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -124,3 +125,73 @@ def test_wrappers_that_cannot_be_captured_are_refused_by_name(write, wrapper):
     production = write("prod.py", imports + 'MESH = {"dp": 2}\n' + model + layer.format(wrapper))
     with pytest.raises(structeq.StructeqError, match=f"{wrapper}.* cannot be captured"):
         structeq.compare_files(reference, production)
+
+
+def test_twin_groups_are_separate_channels():
+    def production(x, same):
+        total, groups = x.sum(0), [dist.new_group([0, 1]), dist.new_group([0, 1])]
+        dist.all_reduce(total, group=groups[1 if same else dist.get_rank()])
+        return total
+
+    assert against_a_sum(lambda x: production(x, same=True)).verdict == "equivalent"
+    assert "no counterpart" in problem_in(against_a_sum(lambda x: production(x, same=False)))
+
+
+def test_a_group_that_only_its_members_make_is_not_proved():
+    def production(x):
+        dist.new_group([dist.get_rank()])
+        return summing(x)
+
+    report = against_a_sum(production)
+    assert report.verdict == "unknown" and "new_group" in str(report)
+
+
+def polling(work):
+    while not work.is_completed():
+        pass
+
+
+@pytest.mark.parametrize(
+    ("finish", "verdict"),
+    [
+        (lambda w: w.is_completed(), "different"),
+        (polling, "equivalent"),
+        (lambda w: w.get_future().wait(), "equivalent"),
+    ],
+)
+def test_ways_to_wait(finish, verdict):
+    def production(x):
+        total = x.sum(0)
+        finish(dist.all_reduce(total, async_op=True))
+        return total * 1
+
+    assert against_a_sum(production).verdict == verdict
+
+
+def test_an_all_to_all_in_place_is_a_fault():
+    assert "buffer that it sends" in problem_in(against_a_sum(lambda x: (dist.all_to_all_single(x, x), summing(x))[1]))
+
+
+def test_python_state_that_ranks_would_share_is_not_proved():
+    rank = functools.cache(lambda: dist.get_rank())
+    report = against_a_sum(lambda x: summing(x) * (1 + rank()))
+    assert report.verdict == "unknown" and "an earlier rank changed" in str(report)
+
+
+@pytest.mark.parametrize(("placement", "verdict"), [(Partial(), "equivalent"), (Replicate(), "different")])
+def test_each_rank_has_its_own_copy_of_a_module(placement, verdict):
+    layer = torch.nn.Linear(3, 3, bias=False)
+    placements = {"input": [Shard(0)], "output": [Shard(0)], "weight.grad": [placement]}
+    assert structeq.compare(layer, layer, [torch.randn(4, 3)], mesh={"dp": 2}, placements=placements).verdict == verdict
+
+
+def test_a_backward_that_assumes_contiguous_gradients_is_found():
+    class Doubled(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, g: g.as_strided(g.shape, (g.shape[1], 1)) * 2)
+
+    layout = {"mesh": {"dp": 2}, "placements": {"x": [Shard(0)], "output": [Shard(0)]}}
+    report = structeq.compare(
+        lambda x: x * 2, lambda x: Doubled.apply(x), [torch.randn(4, 4).requires_grad_()], **layout
+    )
+    assert report.verdict == "different" and "transposed" in str(report)

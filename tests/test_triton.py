@@ -30,6 +30,8 @@ def test_lifted_kernels_compute_what_the_interpreter_does(interpreted):
     for name, (function, _) in kernels.LAUNCHERS.items():
         if name == "block_pointers" and isinstance(interpreted[name], str):
             continue  # this release of Triton has none
+        if "only 0-dimensional arrays" in str(interpreted[name]):
+            continue  # Triton 3.6's interpreter cannot run a loop under this NumPy
         inputs = kernels.inputs_of(name)
         lifted = structeq.capture(function, inputs)(*inputs)["output"]
         torch.testing.assert_close(lifted, interpreted[name], rtol=1e-4, atol=1e-4, msg=lambda text, n=name: n + text)
@@ -138,7 +140,7 @@ def test_every_autotune_configuration_is_checked():
     assert tuned(2, 2, 2).verdict == "equivalent"
     report = tuned(2, 2, 3)
     assert report.verdict == "different" and "'BLOCK': 8" in str(report)
-    assert "configurations checked" in str(tuned(*[2] * 10))
+    assert "choices checked" in str(tuned(*[2] * 14))
 
 
 def test_heuristics():
@@ -208,3 +210,99 @@ def test_a_registered_reference_replaces_the_kernel_and_is_listed():
     structeq.reference_for(kernel)(lambda x, y, n: y.copy_(x + x))
     report = against_doubling(launching(kernel, BLOCK=8), (8,))
     assert report.verdict == "equivalent" and "assembling" in " ".join(report.to_dict()["assumptions"])
+
+
+@triton.jit
+def mapping(X, Y, FUNCTION: tl.constexpr):
+    tl.store(Y + tl.arange(0, 4), FUNCTION(tl.load(X + tl.arange(0, 4))))
+
+
+@triton.jit
+def zero_for_255(x):
+    return tl.where(x == 255, 0.0, x.to(tl.float32))
+
+
+@triton.jit
+def as_signed(x):
+    return x.to(tl.int8).to(tl.float32)
+
+
+@triton.jit
+def sum_of_bits(x):
+    return ((x > 0) + (x > 1)).to(tl.float32)
+
+
+@triton.jit
+def leaky(x):
+    return tl.where(x >= 0, x, 0.044715 * x)
+
+
+@triton.jit
+def tripled_in_a_loop(x):
+    total, count = x, 1
+    while count < 3:
+        total, count = total + x, count + 1
+    return total
+
+
+@triton.jit
+def centred(x):
+    return x - tl.sum(tl.reshape(x, (2, 2))) / 4
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "right", "wrong"),
+    [
+        (zero_for_255, torch.uint8, lambda x: torch.where(x == 255, 0.0, x.float()), lambda x: x.float()),
+        (as_signed, torch.uint8, lambda x: x.to(torch.int8).float(), lambda x: x.float()),
+        (sum_of_bits, torch.float32, lambda x: ((x > 0) ^ (x > 1)).float(), lambda x: ((x > 0) + (x > 1)).float()),
+        (leaky, torch.half, lambda x: x.where(x >= 0, 0.044715 * x).float(), lambda x: x.where(x >= 0, x / 20).float()),
+        (tripled_in_a_loop, torch.float32, lambda x: 3 * x, lambda x: 2 * x),
+        (centred, torch.float32, lambda x: x - x.mean(), lambda x: x - x.sum()),
+    ],
+)
+def test_what_the_ir_leaves_unsaid(function, dtype, right, wrong):
+    def production(x):
+        y = torch.empty(4)
+        mapping[(1,)](x, y, function)
+        return y
+
+    inputs = [torch.tensor([255, 200, 3, 0], dtype=dtype)]
+    assert structeq.compare(right, production, inputs).verdict == "equivalent"
+    assert structeq.compare(wrong, production, inputs).verdict == "different"
+
+
+def test_a_constexpr_that_depends_on_data_is_not_guessed():
+    report = structeq.compare(
+        lambda x, n: 2 * x, lambda x, n: launching(double, (1,), BLOCK=n.item())(x), [torch.ones(1), torch.tensor(1)]
+    )
+    assert report.verdict == "unknown" and "constexpr BLOCK" in str(report)
+
+
+@triton.jit
+def summing(X, Y, BLOCK: tl.constexpr):
+    tl.atomic_add(Y, tl.sum(tl.load(X + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))))
+
+
+@pytest.mark.parametrize(("resets", "verdict"), [(["Y"], "equivalent"), ([], "different")])
+def test_the_autotuners_timing_runs_count(resets, verdict):
+    kernel = triton.autotune([triton.Config({"BLOCK": size}) for size in (2, 4)], [], reset_to_zero=resets)(summing)
+
+    def production(x):
+        total = torch.zeros(())
+        kernel[lambda meta: (8 // meta["BLOCK"],)](x, total)
+        return total
+
+    assert structeq.compare(torch.sum, production, [torch.randn(8)]).verdict == verdict
+
+
+def test_autotuners_choose_independently():
+    @triton.jit
+    def scaled(X, Y, n, BLOCK: tl.constexpr, FACTOR: tl.constexpr):
+        tl.store(Y + tl.arange(0, BLOCK), FACTOR * tl.load(X + tl.arange(0, BLOCK)))
+
+    def tuned(*factors):
+        return launching(triton.autotune([triton.Config({"BLOCK": 8, "FACTOR": k}) for k in factors], [])(scaled))
+
+    first, second = tuned(1, 2), tuned(2, 1)
+    assert against_doubling(lambda x: second(first(x)), (8,)).verdict == "different"

@@ -111,6 +111,7 @@ def _restored(instance: Instance) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(snapshot.restore)
         stack.callback(forget_interpreted_kernels)
+        stack.enter_context(private.versions_preserved(t for t in tensors.values() if not t.is_inference()))
         for tensor in tensors.values():
             if tensor.is_leaf and not tensor.is_meta and 0 not in tensor.stride():
                 stack.callback(_put_back, tensor, tensor.data, tensor.data.clone(), tensor.grad)
@@ -148,6 +149,7 @@ class _RealWorld:
         if self._in_float64 and tensor.dtype != widened(tensor.dtype):
             tensor.data = tensor.data.to(widened(tensor.dtype))
         tensor.data.copy_(value)
+        torch.autograd.graph.increment_version(tensor)  # as an optimizer's step does, which a cache may watch for
 
     def enter(self, phase: Phase) -> None:
         """Only tracing cares which pass is running."""

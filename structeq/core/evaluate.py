@@ -111,6 +111,23 @@ def constant_value(node: Node) -> torch.Tensor:
     return value
 
 
+def reads_uninitialised_memory(node: Node) -> bool:
+    """Whether a constant changes with what `empty` happens to hold."""
+    if not any(source.op in UNINITIALISED for source in ancestors([node])):
+        return False
+
+    def value_with(filling: int) -> torch.Tensor:
+        def fill(source: Node, value: Any) -> Any:
+            return value.fill_(filling) if source.op in UNINITIALISED else value
+
+        value: torch.Tensor = evaluate([node], {}, adjust=fill)[0]
+        return value
+
+    with private.outside_modes():
+        first, second = value_with(0), value_with(1)
+        return not bool(((first == second) | ((first != first) & (second != second))).all())
+
+
 def elements_in(nodes: Iterable[Node]) -> int:
     """How many elements the nodes hold together: the measure of what evaluating them would cost."""
     total = 0

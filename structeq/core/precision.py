@@ -45,7 +45,7 @@ _SUMMING = op_names("""
 _COMPARING = op_names("gt ge lt le eq ne")
 _JUMPING = _COMPARING | op_names("sign sgn floor ceil trunc")
 _SATURATING = op_names("sigmoid tanh erf _softmax exp")
-_GROWING = frozenset(["exp", "exp2", "expm1", "sinh", "cosh", "mul", "pow", "mm", "bmm", "sum", "addmm", "prod"])
+_GROWING = op_names("exp exp2 expm1 softplus sinh cosh mul pow mm bmm sum addmm prod")
 _VANISHING = frozenset(["exp", "exp2", "_softmax", "sigmoid", "erfc", "softplus"])
 
 
@@ -171,7 +171,7 @@ class Float64(private.DispatchMode):
                 for a in args
                 if a is not result and isinstance(a, torch.Tensor | float)
             )
-            if name.startswith("exp") and operands:
+            if name.startswith(("exp", "softplus")) and operands:
                 has_infinity = not (result.isinf() & operands[0].isfinite()).any()
             self.overflowed |= not (is_pole or has_infinity)
         if name in _VANISHING:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from types import FunctionType
 from typing import Any, Self, TypeAlias
@@ -48,6 +48,7 @@ from torch._library import triton as library_triton
 from torch._library.custom_ops import OPDEFS, CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses import fake_tensor
+from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 from torch.utils import _mode_utils, _python_dispatch, _pytree
 
 from structeq.core.patching import patched
@@ -226,6 +227,10 @@ def storage_identity(tensor: torch.Tensor) -> int:
 
 def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def versions_preserved(tensors: Iterable[torch.Tensor]) -> AbstractContextManager[None]:
+    return _unsafe_preserve_version_counter(tuple(tensors))
 
 
 @functools.cache

@@ -12,6 +12,9 @@ import torch
 from structeq.core import private
 from structeq.core.graph import op_names
 
+NO_VALUE = "that depends on data"
+"""What stands in a string where the digits would."""
+
 
 class Scalar:
     """Arithmetic on it is recorded, and `bool` of it is a branch. Asking for the number itself is refused.
@@ -23,6 +26,11 @@ class Scalar:
         if tensor.dtype not in (torch.bool, torch.float64):
             tensor = tensor.to(torch.float32 if tensor.is_floating_point() else torch.int64)
         self.tensor = tensor.detach().reshape(()).clone()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For `isinstance(value, float)`."""
+        return float if self.tensor.is_floating_point() else bool if self.tensor.dtype == torch.bool else int
 
     def __bool__(self) -> bool:
         return bool(self.tensor)
@@ -39,7 +47,7 @@ class Scalar:
         return repr(self)
 
     def __repr__(self) -> str:
-        return "<a number that depends on data>"
+        return f"<a number {NO_VALUE}>"
 
     def __neg__(self) -> Scalar:
         return Scalar(-_number(self))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import collections
 import enum
 import functools
@@ -10,8 +11,9 @@ import itertools
 import pickle
 import random
 import sys
+import threading
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -22,7 +24,15 @@ from structeq.core.graph import digest_of
 from structeq.core.scalar import Scalar
 from structeq.core.source import is_installed, is_users
 
-_VALUES = (int, float, complex, str, bytes, type(None), enum.Enum, torch.dtype, torch.device, range, slice)
+_VALUES = (int, float, complex, str, bytes, type(None), enum.Enum, torch.dtype, torch.device, range, slice, np.generic)
+_RECORDS = (
+    torch.nn.Module,
+    torch.optim.Optimizer,
+    types.SimpleNamespace,
+    argparse.Namespace,
+    threading.local,
+    MutableMapping,
+)
 _SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 _HOLDERS = (functools.partial, type(functools.cache(len)), types.GeneratorType, types.MethodType)
 
@@ -43,16 +53,24 @@ class Snapshot:
         pending = collections.deque(roots.items())
         while pending:
             path, thing = pending.popleft()
-            if isinstance(thing, _VALUES):
+            if isinstance(thing, Scalar):
+                self.tensors[path] = thing.tensor
+            elif isinstance(thing, _VALUES):
                 self.values[path] = repr(thing)
-            elif isinstance(thing, torch.Tensor | Scalar):
-                self.tensors[path] = thing.tensor if isinstance(thing, Scalar) else thing
             elif id(thing) not in seen:
-                seen[id(thing)] = thing
+                seen[id(thing)] = thing, path
                 pending.extend(self._visit(path, thing))
+            elif isinstance(thing, torch.Tensor):
+                self.tensors[path] = thing
+            elif not isinstance(thing, type | tuple):
+                self.values[f"{path} (identity)"] = seen[id(thing)][1]
 
     def _visit(self, path: str, thing: Any) -> Iterator[tuple[str, Any]]:
-        if isinstance(thing, dict):
+        if isinstance(thing, torch.Tensor):
+            self.tensors[path] = thing
+            self._contents.append((vars(thing), dict(vars(thing))))
+            yield from ((f"{path}.{name}", value) for name, value in vars(thing).items() if name != "window")
+        elif isinstance(thing, dict):
             self._contents.append((thing, dict(thing)))
             for position, (key, value) in enumerate(thing.items()):
                 if not (isinstance(key, str) and key.startswith("__")):
@@ -87,6 +105,7 @@ class Snapshot:
             if _is_own_file(getattr(thing, "__file__", None)):
                 yield path, vars(thing)
         elif isinstance(thing, type):
+            self.values[f"{path} (class)"] = thing.__qualname__
             if _is_own_class(thing):
                 self._contents.append((thing, dict(vars(thing))))
                 for name, value in vars(thing).items():
@@ -97,9 +116,9 @@ class Snapshot:
             self.values[path] = getattr(thing, "__length_hint__", int)()
             parts = (part for part in gc.get_referents(thing) if not isinstance(part, type))
             yield from ((f"{path}[{index}]", part) for index, part in enumerate(parts))
-        elif isinstance(thing, torch.nn.Module | torch.optim.Optimizer | types.SimpleNamespace) or _is_own_class(
-            type(thing)
-        ):
+        elif isinstance(thing, types.BuiltinFunctionType | private.Op):
+            self.values[path] = thing.__name__
+        elif isinstance(thing, _RECORDS) or _is_own_class(type(thing)):
             yield path, type(thing)
             yield path, getattr(thing, "__dict__", None)
             for name in getattr(type(thing), "__slots__", ()):

@@ -20,6 +20,8 @@ from structeq.errors import LoadError
 Tensors = dict[str, torch.Tensor]
 Layout = Literal["contiguous", "expanded", "transposed"]
 
+AFTERWARDS = " (after the call)"
+
 
 @dataclass
 class Signature:
@@ -31,6 +33,7 @@ class Signature:
     evaluation_mode: bool = False
     loss_only: bool = False  # the first output is a loss whose gradient is 1, and the others get none
     cotangents: dict[str, Variable] = field(default_factory=dict)  # by output; the reference's first step fills it
+    new_state: set[str] = field(default_factory=set)  # buffers that the reference's call creates
     pairing: dict[str, str] = field(default_factory=dict)  # production's state names to the reference's
 
     @property
@@ -78,6 +81,7 @@ class Outcome:
     given: Tensors = field(default_factory=dict)  # the very tensors that the program worked on
     returned: dict[str, Any] = field(default_factory=dict)  # the very objects that the program handed back
     has_backward: bool = True
+    unexpected_gradients: list[str] = field(default_factory=list)  # these require grad in production only
 
 
 def run_step(instance: Instance, signature: Signature, world: World) -> Outcome:
@@ -176,6 +180,8 @@ class _Step:
         converted = named_tensors(arguments, state)
         self.arguments = {name: trees.map_leaves(tree, self._own_copy) for name, tree in arguments.items()}
         self.tensors = self.outcome.given = named_tensors(self.arguments, instance.load(state, world.assign))
+        self._given_leaves = self._argument_leaves()
+        self._inputs, known_state = named_tensors(self.arguments, {}), set(instance.state())
         self.outcome.initials = {name: world.copy(tensor) for name, tensor in self.tensors.items()}
 
         world.before_call()
@@ -186,11 +192,32 @@ class _Step:
         instance.finish()
         current = named_tensors(self.arguments, instance.state())  # the program may have rebound some
         self.outcome.finals = {name: world.copy(current.get(name, t)) for name, t in self.tensors.items()}
+        self._publish_leftovers(known_state)
         world.after_call()
 
         if not self.signature.forward_only:
             self._pull_back(gradients, converted, sources)
         return self.outcome
+
+    def _argument_leaves(self) -> dict[str, Any]:
+        leaves = (trees.named_leaves(tree, name) for name, tree in self.arguments.items())
+        return {name: leaf for group in leaves for name, leaf in group.items()}
+
+    def _publish_leftovers(self, known_state: set[str]) -> None:
+        """What the call added to its arguments or its state, or changed there beside tensors, counts as an output."""
+        before, after = self._given_leaves, self._argument_leaves()
+        leftovers: dict[str, Any] = {name: "removed" for name in before if name not in after}
+        for name, leaf in after.items():
+            is_a_final = name in self._inputs and isinstance(leaf, torch.Tensor)
+            if not is_a_final and (name not in before or leaf is not before[name]):
+                leftovers[name] = leaf
+        state = self.instance.state()
+        if self.role == "reference":
+            self.signature.new_state |= state.keys() - known_state
+        leftovers |= {name: state[name] for name in sorted(self.signature.new_state) if name in state}
+        for name, leaf in leftovers.items():
+            value = forms.named_outputs(leaf)["output"]
+            self.outcome.outputs[name + AFTERWARDS] = self.world.copy(value) if torch.is_tensor(value) else value
 
     def _own_copy(self, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
@@ -230,6 +257,8 @@ class _Step:
             variable = self.signature.cotangents.get(name)
             if variable and variable.meta.shape == output.shape:
                 pairs.append((output, self.world.cotangent_for(variable)))
+            elif self.instance.form == "autograd":
+                self.outcome.unexpected_gradients.append(name)
         return pairs
 
     def _run_autograd(self) -> dict[str, Any]:
@@ -275,6 +304,8 @@ class _Step:
         """Express the program's gradients as gradients of the reference's variables."""
         usable = {}
         for name, gradient in gradients.items():
+            if gradient is not None and not converted[name].requires_grad and self.instance.form == "autograd":
+                self.outcome.unexpected_gradients.append(name)
             if gradient is not None and converted[name].requires_grad:
                 self.outcome.returned[f"{name}.grad"] = gradient
                 if misfit := _misfit(gradient, self.tensors[name]):
@@ -301,7 +332,7 @@ class _Step:
         """The reference's name for each of the program's tensors that no hook stands between."""
         hooks = self.instance.program.hooks
         variable_of = {id(tensor): variable for variable, tensor in sources.items()}
-        inputs = named_tensors(self.arguments, {})
+        inputs = self._inputs
         direct = {} if hooks.convert_inputs else {name: variable_of[id(converted[name])].name for name in inputs}
         if not hooks.convert_state_dict:
             names = {name.removeprefix("self."): name for name in self.signature.named_variables}

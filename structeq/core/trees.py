@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,6 +16,8 @@ def _children(tree: Any) -> dict[Any, Any] | None:
         return dict(tree)
     if isinstance(tree, list | tuple):
         return dict(enumerate(tree))
+    if type(tree) is types.SimpleNamespace:
+        return dict(vars(tree))
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type | Variable):
         return {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
     return None

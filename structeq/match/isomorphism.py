@@ -36,6 +36,7 @@ class Matching:
 
 
 def match(reference: NormalGraph, production: NormalGraph) -> Matching:
+    assert reference.results.keys() == production.results.keys(), "a result would go uncompared"
     by_label = {node.label: node for node in reference.nodes}
     proposed = {node: by_label[node.label] for node in production.nodes if node.label in by_label}
     partners: dict[Nest, Nest] = {}
@@ -63,8 +64,12 @@ def match(reference: NormalGraph, production: NormalGraph) -> Matching:
         else []
     )
     requirements = [region for region in production.requirements if in_reference(region) not in reference.requirements]
-    uses = {use[:4] for use in reference.index_uses}
-    requirements += [use.indices for use in production.index_uses if (in_reference(use.indices), *use[1:4]) not in uses]
+    uses: dict[Hashable, Hashable] = {use[:4]: use.paths for use in reference.index_uses}
+    requirements += [
+        use.indices
+        for use in production.index_uses
+        if uses.get((in_reference(use.indices), *use[1:4]), "nowhere") not in (None, use.paths)
+    ]
     return Matching(partners, matched, unmatched, requirements)
 
 

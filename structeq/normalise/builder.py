@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import numpy as np
 import torch
 
 from structeq.core.graph import Node, Table, Variable, contiguous_strides
@@ -121,6 +122,8 @@ class Builder:
 
     def cast(self, value: Value, dtype: torch.dtype) -> Value:
         number = value.number
+        if isinstance(number, float) and value.dtype == torch.float32 and abs(number) < 1e38:
+            number = number if dtype.is_floating_point else float(np.float32(number))  # 28.999999999 is stored as 29
         if (number is not None and math.isfinite(number)) or (number is not None and dtype.is_floating_point):
             is_narrow = dtype.is_floating_point and dtype.itemsize < 4
             if not is_narrow or folding.is_representable(number, dtype):

@@ -122,7 +122,12 @@ class IndexUse(NamedTuple):
     high: int
     ignored: int | None
     origin: Node
-    is_certain: bool = True  # it happens on every path through the program's branches
+    paths: tuple[frozenset[int | None], int] | None = None  # those that it is on, of how many; None for all
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether it happens on every path through the program's branches."""
+        return self.paths is None
 
 
 @dataclass

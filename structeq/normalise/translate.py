@@ -35,7 +35,7 @@ from structeq.normalise.nest import Call, Literal, NormalGraph, Region, Slot
 from structeq.normalise.rules import RULES, Context, NoRule, decomposition_for
 from structeq.normalise.value import Value
 from structeq.tracing import trace_function
-from structeq.tracing.draws import takes_template
+from structeq.tracing.draws import draws_as_needed, takes_template
 from structeq.tracing.schemas import with_defaults
 
 aten = torch.ops.aten
@@ -58,7 +58,8 @@ def normalise(graph: Graph, constants: Constants, windows: Windows = "selected")
     paths = collections.defaultdict(set)
     for use in builder.index_uses:
         paths[use[:4]].add(use.origin.site.path)
-    uses = [use._replace(is_certain=len(paths[use[:4]]) >= graph.path_count) for use in builder.index_uses]
+    partial = {key: (frozenset(own), graph.path_count) for key, own in paths.items() if len(own) < graph.path_count}
+    uses = [use._replace(paths=partial.get(use[:4])) for use in builder.index_uses]
     requirements = [values[node].region for node in graph.requirements if not values[node].number]
     return NormalGraph(results, requirements, uses)
 
@@ -76,14 +77,18 @@ class _Translator:
         op, builder = node.op, self._builder
         if op is operator.getitem:
             return values[node.args[0]][node.args[1]]
-        if op is completes:  # the op's own rule has said when it raises
+        if op is completes and node.inputs[0].op in RULES:  # which has said when it raises
             return builder.constant(True, torch.bool)
+        if op is completes:
+            call = Call(Position("completes", None), (), ())
+            return builder.call(call, _values_in(values[node.inputs[0]]), [], torch.bool)
         if isinstance(op, Variable):
             return complexes.split(builder, builder.variable(op))
         if isinstance(op, Table):
             return self._table(op)
         if isinstance(op, Position):
-            return builder.call(Call(op, (), ()), [], [], torch.uint8)
+            greedy = [values[draw] for draw in node.inputs if draws_as_needed(draw)]
+            return builder.call(Call(op, (), ()), _values_in(greedy), [], torch.uint8)
         args, kwargs = map_nodes((node.args, node.kwargs), values.__getitem__)
         if op in UNINITIALISED and not node.meta.dtype.is_complex:
             return builder.blank(node.meta.shape, node.meta.dtype)

@@ -6,6 +6,8 @@ import operator
 
 from structeq.core.graph import Node, Opaque, op_names
 from structeq.core.patterns import matches_any
+from structeq.core.source import is_installed
+from structeq.core.statements import is_guarded
 from structeq.pipeline.capture import Capture
 from structeq.pipeline.proving import Attempt
 
@@ -44,6 +46,19 @@ def assumptions_of(capture: Capture, attempts: list[Attempt]) -> list[str]:
         f"nobody minds that {first} and {second} share memory in production"
         for first, second in sorted(production.aliases - reference.aliases)
         if first not in reference.outcome.given or first not in production.changed or not matches_any(first, donated)
+    ]
+    found += [
+        f"nobody minds that {name} requires grad in production only" for name in production.outcome.unexpected_gradients
+    ]
+    by_example: dict[Node | None, str] = {}
+    for variable in capture.signature.variables:
+        if (first := by_example.setdefault(variable.example, variable.name)) != variable.name:
+            found.append(f"{first} and {variable.name} are two tensors, although their examples are one")
+    found += [
+        f"the op at {node.site.frame} never raises: the `except` around it was not followed"
+        for trace in capture.traces
+        for node in trace.graph.requirements
+        if any(is_guarded(frame) for frame in node.site.stack if not is_installed(frame.file))
     ]
     for attempt in attempts:
         found += [f"{first!r} and {second!r} are the same constant" for first, second in attempt.constants.identified]

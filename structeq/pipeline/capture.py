@@ -17,7 +17,7 @@ from structeq.core.progress import has_deadline, report
 from structeq.core.references import registrations
 from structeq.core.settings import preserved_settings
 from structeq.core.source import Site
-from structeq.core.step import Signature
+from structeq.core.step import Outcome, Signature
 from structeq.errors import CaptureError, ProgramError
 from structeq.loading import FilePair, ObjectPair
 from structeq.normalise import Constants, NormalGraph, normalise
@@ -50,6 +50,12 @@ class Capture:
     def failure_site(self) -> Site | None:
         """Production's line that could not be captured, for want of a better place to blame."""
         return self.tracer.refusal_site if self.failed_role == "production" else None
+
+    def later_outcomes(self) -> list[tuple[Outcome, Outcome]]:
+        assert self.traces is not None
+        reference, production = ([v.outcome for v in trace.variants if v.calls > 1] for trace in self.traces)
+        pairs = itertools.product(reference or [self.traces[0].outcome], production or [self.traces[1].outcome])
+        return list(pairs) if reference or production else []
 
     def variants(self) -> Iterator[tuple[Case, Case]]:
         """The other ways of calling the programs, each with the ordinary call on the same inputs."""

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 
 from structeq.blame import blame
 from structeq.core.cuda import Gpu
 from structeq.core.findings import Case, Counterexample, Divergence, Obstacle, Picture
 from structeq.core.options import Options
+from structeq.core.program import Hooks
 from structeq.core.progress import Listener, TimeIsUp, Watch, report, watched
 from structeq.core.source import users_site
+from structeq.core.step import AFTERWARDS
 from structeq.errors import CaptureError, Fault, ProgramError
 from structeq.loading import FilePair
 from structeq.numerics import audit
@@ -58,6 +61,10 @@ def _compare(pair: Pair, options: Options, result: Result) -> Result:
         check_source(pair)
     on_a_suitable_device(pair, lambda gpu: _Comparison(pair, gpu, options, result).run())
     return result
+
+
+def _names_in(result: Result) -> list[str]:
+    return [name for divergence in result.divergences for name in divergence.outputs]
 
 
 class _Comparison:
@@ -120,8 +127,18 @@ class _Comparison:
         result, instances = self._result, self._capture.instances
         outcomes = (self._capture.traces[0].outcome, self._capture.traces[1].outcome)
         result.divergences = interface_differences(outcomes, instances, (case.reference, case.production))
-        if not result.divergences and (divergence := missing_backward(outcomes, instances)):
-            result.divergences = [divergence]
+        for later in self._capture.later_outcomes() if not result.divergences else ():
+            for divergence in interface_differences(later, instances, None):
+                result.divergences.append(
+                    dataclasses.replace(divergence, problem=f"on a later call, {divergence.problem}")
+                )
+        production = instances[1].program
+        if (production.hooks != Hooks() or production.mesh) and any(AFTERWARDS in name for name in _names_in(result)):
+            reason = "a program changes the containers that it is given, and production has them in another layout"
+            result.divergences, result.obstacles = [], [Obstacle(reason, "return those values instead")]
+            return True
+        if not result.divergences and (missing := missing_backward(outcomes, instances)):
+            result.divergences = [missing]
             result.hints.append("to compare the forward pass alone, use --forward-only")
         if result.divergences:
             result.verdict, result.picture = "different", Picture(case.reference, case.production, dict)

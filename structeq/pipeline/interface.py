@@ -10,6 +10,7 @@ from structeq.core.findings import Divergence
 from structeq.core.forms import definition_site
 from structeq.core.graph import Graph, ancestors, describe_tensor
 from structeq.core.program import Instance
+from structeq.core.scalar import NO_VALUE
 from structeq.core.source import Site
 from structeq.core.step import Outcome
 
@@ -23,7 +24,8 @@ def outline_differences(expected: Outcome, actual: Outcome) -> dict[str, str]:
     problems |= {name: f"{name} {misfit}" for name, misfit in actual.misfits.items()}
     for name, final in actual.finals.items():
         wanted, given = _describe(expected.finals.get(name, final)), _describe(final)
-        if given not in (wanted, _describe(actual.initials[name])):
+        is_reshaped = name in expected.finals and wanted != _describe(expected.initials[name])
+        if given != wanted and (is_reshaped or given != _describe(actual.initials[name])):
             problems[name] = f"{name} becomes {given}, where the reference has {wanted}"
     return problems
 
@@ -53,6 +55,8 @@ def _describe(value: Any) -> str:
         return describe_tensor(value.shape, value.dtype)
     if value is None:
         return "nothing"
+    if isinstance(value, str) and NO_VALUE in value:
+        return "a string that was made from data"
     return (
         repr(value)
         if isinstance(value, int | float | str | torch.dtype | torch.device)

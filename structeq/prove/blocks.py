@@ -319,14 +319,15 @@ def _describe(block: Block) -> None:
     else:
         block.wild = block.kind == REAL and any(operand.wild for operand in values)
     if op == "const":
-        block.extreme = abs(block.range.low) >= 1e30
+        block.extreme = abs(float(block.attr)) >= 1e30
     else:
         block.extreme = block.kind != BOOLEAN and block.attr != "exp" and any(operand.extreme for operand in values)
     if op == "leaf":
         block.flat = block.kind != REAL
     elif op in ("add", "mul", "sum", "pow", "require") or (op == "fn" and block.attr in _SMOOTH):
         flats = [operand.flat for operand in values if operand.varies]
-        block.flat = all(flats) if op == "add" else any(flats)
+        is_a_magnitude = op == "pow" and block.attr.denominator != 1 and not operands[0].range.is_positive
+        block.flat = all(flats) if op == "add" else any(flats) or is_a_magnitude  # sqrt(x * x) is x on a half-line
     else:
         block.flat = True
 
@@ -340,8 +341,9 @@ def _kind_and_range(block: Block, values: list[Block]) -> Traits:
         return traits
     if op == "const":
         is_integer = not attr.symbols and attr.rational.denominator == 1
-        value = float(attr) if attr.symbols else attr.rational.numerator if is_integer else float(attr.rational)
-        return Traits(REAL if not is_integer else BOOLEAN if value in (0, 1) else INTEGER, intervals.point(value))
+        value = attr.rational.numerator if is_integer else attr.rational
+        bounds = intervals.near(float(attr)) if attr.symbols else intervals.point(value)
+        return Traits(REAL if not is_integer else BOOLEAN if value in (0, 1) else INTEGER, bounds)
     if op == "affine":
         reaches = [(size - 1) * stride for size, stride in zip(block.sizes, attr[1])]
         return Traits(
@@ -359,7 +361,7 @@ def _kind_and_range(block: Block, values: list[Block]) -> Traits:
             quotient = intervals.times(ranges[0], intervals.power(ranges[1], -1))
             return Traits(
                 INTEGER,
-                Interval(0 if quotient.low >= 0 else quotient.low - 1, quotient.high + 1e-6 * abs(quotient.high)),
+                intervals.of_function("floor", quotient),
             )
         is_integer = attr in ("floor", "sign", "round") or (attr == "abs" and kind != REAL)
         return Traits(INTEGER if is_integer else REAL, intervals.of_function(attr, ranges[0]))

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from fractions import Fraction
 
 from structeq.core.graph import Variable
 from structeq.core.strided import Box, locate
 from structeq.prove.algebra.comparisons import Domain
 from structeq.prove.blocks import INTEGER, Traits
-from structeq.prove.intervals import Interval
+from structeq.prove.intervals import End, Interval
 
 
 def intersection(first: Domain, second: Domain) -> Domain:
@@ -35,9 +36,13 @@ class Domains:
         return domain
 
     def traits(self, variable: Variable, box: Box, of_dtype: Traits) -> Traits:
-        domain = intersection(self.of(variable, box), [of_dtype.range[:2]]) or [of_dtype.range[:2]]
+        domain = intersection(self.of(variable, box), [of_dtype.range.ends]) or [of_dtype.range.ends]
         low, high = domain[0][0], domain[-1][1]
-        return Traits(
-            of_dtype.kind,
-            Interval(math.ceil(low), math.floor(high)) if of_dtype.kind == INTEGER else Interval(low, high),
-        )
+        if of_dtype.kind == INTEGER:
+            return Traits(INTEGER, Interval(math.ceil(low), math.floor(high)))
+        return Traits(of_dtype.kind, Interval(_as_written(low), _as_written(high)))
+
+
+def _as_written(bound: End) -> End:
+    """A bound of 0.1 is a tenth, as that literal is in a program."""
+    return Fraction(str(bound)) if isinstance(bound, float) and math.isfinite(bound) else bound

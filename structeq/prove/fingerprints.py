@@ -159,17 +159,15 @@ class Fingerprints:
 
     def arbitrary(self, block: Block) -> Array:
         """Other values of the same sign and magnitude."""
-        array, bounds = self[block], block.range
+        array, (low, high) = self[block], block.range.ends
         uniform = _uniform(block.serial, np.arange(array[0].size).reshape(array.shape[1:]))
         size = float(np.abs(array).mean()) or 1.0
-        values = size * (
-            _signed(uniform) if bounds.low < 0 < bounds.high else (0.4 + uniform) * (1 if bounds.low >= 0 else -1)
-        )
-        if bounds.low >= -1 and bounds.high <= 1:
+        values = size * (_signed(uniform) if low < 0 < high else (0.4 + uniform) * (1 if low >= 0 else -1))
+        if low >= -1 and high <= 1:
             return np.clip(
                 values,
-                bounds.low + (bounds.high - bounds.low) * 0.1 * uniform * size,
-                bounds.high - (bounds.high - bounds.low) * 0.1 * uniform * size,
+                low + (high - low) * 0.1 * uniform * size,
+                high - (high - low) * 0.1 * uniform * size,
             )
         return values
 
@@ -266,9 +264,9 @@ class Fingerprints:
         if op == "leaf" and attr[2] != "value":
             return (uniform < 0.15).astype(np.float64)
         if block.kind != REAL:
-            domain = self._domains.of(source, box) if isinstance(source, Variable) else [block.range[:2]]
+            domain = self._domains.of(source, box) if isinstance(source, Variable) else [block.range.ends]
             return self._integers(block, uniform, domain)
-        low, high = block.range[:2]
+        low, high = block.range.ends
         scale = self._scales.get(source, 1.0) if op == "leaf" else 1.0
         if low == -math.inf and high == math.inf:
             return scale * _signed(uniform)
@@ -282,7 +280,7 @@ class Fingerprints:
 
     def _integers(self, block: Block, uniform: Array, domain: Sequence[tuple[float, float]]) -> Array:
         """An index names a representative that stands for itself alone. One label in each block is ignored."""
-        low, high = max(domain[-1][0], block.range.low), min(domain[-1][1], block.range.high)
+        low, high = max(domain[-1][0], block.range.ends[0]), min(domain[-1][1], block.range.ends[1])
         choices: list[float] = [t for t in self._targets if low <= t <= high] if high - low > 1 else []
         if len(choices) < 2:
             start = max(low, min(0, high))

@@ -1,17 +1,26 @@
-"""Sign analysis: bounds on a value, wherever it is defined."""
+"""Sign analysis: bounds on a value, wherever it is defined.
+
+Comparisons are decided on these bounds, so they are exact where that is cheap, and otherwise rounded outwards.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
+import sys
 from collections.abc import Callable
 from fractions import Fraction
 from typing import NamedTuple
 
+End = float | Fraction
+
+_MAX_BITS = 64  # of an exact end
+_SLACK = 1e-14  # the relative error of a function that was computed in floats
+
 
 class Interval(NamedTuple):
-    low: float
-    high: float
+    low: End
+    high: End
     open_low: bool = False
     open_high: bool = False
 
@@ -27,6 +36,12 @@ class Interval(NamedTuple):
         above = (self.low, self.open_low) >= (other.low, other.open_low) or other.low == -math.inf
         return above and ((-self.high, self.open_high) >= (-other.high, other.open_high) or other.high == math.inf)
 
+    @property
+    def ends(self) -> tuple[float, float]:
+        """Without fractions: exact for a range of integers, and good enough for samples."""
+        low, high = (float(end) if isinstance(end, Fraction) else end for end in (self.low, self.high))
+        return low, high
+
     def negated(self) -> Interval:
         return Interval(-self.high, -self.low, self.open_high, self.open_low)
 
@@ -37,27 +52,62 @@ POSITIVE = Interval(0, math.inf, open_low=True)
 UNIT = Interval(0, 1)
 
 
-def point(value: float) -> Interval:
+def point(value: End) -> Interval:
     return Interval(value, value)
+
+
+def near(value: float) -> Interval:
+    return Interval(value - abs(value) * _SLACK, value + abs(value) * _SLACK)
+
+
+def _exact(end: End) -> End:
+    """In a type whose arithmetic does not round."""
+    if isinstance(end, float) and math.isfinite(end):
+        return int(end) if end.is_integer() else Fraction(end)
+    return end
+
+
+def _at_most(end: End) -> End:
+    """A short number, which is `end` or just below it."""
+    if isinstance(end, float) or max(end.numerator.bit_length(), end.denominator.bit_length()) <= _MAX_BITS:
+        return end
+    if abs(end) > sys.float_info.max:
+        return sys.float_info.max if end > 0 else -math.inf
+    return float(end) if float(end) <= end else math.nextafter(float(end), -math.inf)
+
+
+def _enclosing(low: End, high: End, open_low: bool, open_high: bool) -> Interval:
+    lower, upper = _at_most(low), -_at_most(-high)
+    return Interval(lower, upper, open_low or lower != low, open_high or upper != high)
+
+
+def _is_infinite(end: End) -> bool:
+    return abs(end) == math.inf
+
+
+def _sum(x: End, y: End) -> End:
+    return x if _is_infinite(x) else y if _is_infinite(y) else _exact(x) + _exact(y)
 
 
 @functools.lru_cache(maxsize=1 << 12, typed=True)
 def plus(a: Interval, b: Interval) -> Interval:
-    return Interval(a.low + b.low, a.high + b.high, a.open_low or b.open_low, a.open_high or b.open_high)
+    return _enclosing(_sum(a.low, b.low), _sum(a.high, b.high), a.open_low or b.open_low, a.open_high or b.open_high)
 
 
 @functools.lru_cache(maxsize=1 << 12, typed=True)
 def times(a: Interval, b: Interval) -> Interval:
-    corners = []
+    corners: list[tuple[End, bool]] = []
     for x, open_x in ((a.low, a.open_low), (a.high, a.open_high)):
         for y, open_y in ((b.low, b.open_low), (b.high, b.open_high)):
             if x == 0 or y == 0:
-                corners.append((0.0, (x != 0 or open_x) and (y != 0 or open_y)))
+                corners.append((0, (x != 0 or open_x) and (y != 0 or open_y)))
+            elif _is_infinite(x) or _is_infinite(y):
+                corners.append((math.inf if (x > 0) == (y > 0) else -math.inf, open_x or open_y))
             else:
-                corners.append((x * y, open_x or open_y or x * y == 0))
+                corners.append((_exact(x) * _exact(y), open_x or open_y))
     low, open_low = min(corners)
     high, open_high = min((-value, is_open) for value, is_open in corners)
-    return Interval(low, -high, open_low, open_high)
+    return _enclosing(low, -high, open_low, open_high)
 
 
 def either(a: Interval, b: Interval) -> Interval:
@@ -77,18 +127,30 @@ def magnitude(a: Interval) -> Interval:
     return either(a, a.negated())._replace(low=0, open_low=False)
 
 
-def rising(function: Callable[[float], float], a: Interval, limits: Interval) -> Interval:
-    """The image under an increasing function whose values lie strictly within `limits`."""
+def rising(function: Callable[[End], End], a: Interval, limits: Interval) -> Interval:
+    """The image under an increasing function whose values lie strictly within `limits`. A float result is inexact."""
 
-    def end(value: float, is_open: bool, limit: float) -> tuple[float, bool]:
+    def end(value: End, is_open: bool, side: int) -> tuple[End, bool]:
         try:
-            result = function(value) if math.isfinite(value) else limit
+            result = limits[side] if _is_infinite(value) else function(_exact(value))
         except (OverflowError, ValueError, ZeroDivisionError):
-            result = limit
-        return (result, is_open) if limits.low < result < limits.high else (limit, True)
+            result = limits[side]
+        if isinstance(result, float) and math.isfinite(result) and (value, result) not in _EXACT_POINTS:
+            result = near(result)[side] if abs(result) > 1e-300 else limits[side]
+        return (result, is_open) if limits.low < result < limits.high else (limits[side], True)
 
-    (low, open_low), (high, open_high) = end(a.low, a.open_low, limits.low), end(a.high, a.open_high, limits.high)
-    return Interval(low, high, open_low, open_high)
+    (low, open_low), (high, open_high) = end(a.low, a.open_low, 0), end(a.high, a.open_high, 1)
+    return _enclosing(low, high, open_low, open_high)
+
+
+def _raised(base: End, exponent: int | Fraction) -> End:
+    if exponent.denominator == 1 and exponent <= _MAX_BITS:
+        whole: End = base ** int(exponent)
+        return whole
+    rough = float(float(base) ** float(exponent))
+    root = Fraction(rough).limit_denominator(1 << 20)
+    is_short = max(exponent.numerator, exponent.denominator) <= _MAX_BITS
+    return root if is_short and root**exponent.denominator == base**exponent.numerator else rough
 
 
 @functools.lru_cache(maxsize=1 << 12)
@@ -101,10 +163,10 @@ def power(a: Interval, exponent: int | Fraction) -> Interval:
         a = magnitude(a)
     elif a.low < 0:
         return power(a.negated(), exponent).negated() if a.high <= 0 else ANY
-    scaled = rising(lambda value: float(value ** abs(float(exponent))), a, NONNEGATIVE)
+    scaled = rising(lambda value: _raised(value, max(exponent, -exponent)), a, NONNEGATIVE)
     if exponent > 0:
         return scaled if a.is_positive else scaled._replace(open_low=False)
-    return rising(lambda value: -1 / value, scaled, Interval(-math.inf, 0)).negated()
+    return rising(lambda value: Fraction(-1) / value, scaled, Interval(-math.inf, 0)).negated()
 
 
 def of_function(name: str, a: Interval) -> Interval:
@@ -116,7 +178,8 @@ def of_function(name: str, a: Interval) -> Interval:
     return magnitude(a) if name == "abs" else _BOUNDED.get(name, ANY)
 
 
-_RISING: dict[str, tuple[Callable[[float], float], Interval]] = {
+_EXACT_POINTS = {(0, 0), (0, 0.5), (0, 1), (1, 0), (1, 1)}  # of these functions, and of powers
+_RISING: dict[str, tuple[Callable[[End], float], Interval]] = {
     "exp": (math.exp, NONNEGATIVE),
     "expm1": (math.expm1, Interval(-1, math.inf)),
     "log": (math.log, ANY),

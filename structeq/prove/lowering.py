@@ -17,7 +17,7 @@ from structeq.prove.axes import Axes
 from structeq.prove.blocks import BOOLEAN, INTEGER, Blocks, Ref, Traits
 from structeq.prove.domains import Domains
 from structeq.prove.infinities import Extended
-from structeq.prove.intervals import UNIT, Interval
+from structeq.prove.intervals import ANY, UNIT, Interval
 from structeq.prove.numbers import Numbers
 from structeq.prove.scalars import Scalars, traits_of
 
@@ -282,7 +282,7 @@ class Lowering:
         if node.op == "blank":
             unknown = blocks.leaf("leaf", (source, box, "value", traits_of(node.dtype)), box.sizes)
             return self._infinities.real(blocks.require("true", unknown, blocks.zero))
-        traits, infinities = traits_of(node.dtype), tuple[float, ...]()
+        traits, infinities, has_nan = traits_of(node.dtype), tuple[float, ...](), False
         if isinstance(source, Variable):
             traits, infinities = self._domains.traits(source, box, traits), source.infinities
         elif isinstance(source, Table) and not source.value.is_meta and not source.value.is_complex():
@@ -292,13 +292,14 @@ class Lowering:
                     box.sizes, [abs(s) for s in box.strides], values.storage_offset() + box.bounds[0]
                 )
                 values = values.double() if values.is_floating_point() else values
-                low, high = values.min().item(), values.max().item()
-            if low == high:
+                numbers = values[values == values]
+                has_nan = numbers.numel() < values.numel()
+                low, high = (numbers.min().item(), numbers.max().item()) if numbers.numel() else (math.nan, math.nan)
+            if math.isnan(low) or (low == high and not has_nan):
                 return self._number(low)
-            if math.isnan(low):
-                return self._number(math.nan)
-            traits, infinities = Traits(traits.kind, Interval(+low, +high)), (low, high)
+            traits, infinities = Traits(traits.kind, ANY if has_nan else Interval(+low, +high)), (low, high)
         finite = blocks.leaf("leaf", (source, box, "value", traits), box.sizes)
+        finite[0].wild = has_nan
         minus, plus = (
             blocks.leaf("leaf", (source, box, end, Traits(BOOLEAN, UNIT)), box.sizes)
             if end in infinities

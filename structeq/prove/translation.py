@@ -78,7 +78,7 @@ class Translation:
             and isinstance(block.attr[0], Variable)
             and block.attr[2] == "value"
         ):
-            allowed: Domain = intersection(self._domains.of(*block.attr[:2]), [bounds[:2]])
+            allowed: Domain = intersection(self._domains.of(*block.attr[:2]), [bounds.ends])
             domain = tuple((math.ceil(low), math.floor(high)) for low, high in allowed) if len(allowed) > 1 else ()
         elif block.op not in UNINTERPRETED and not bounds.lies_in(Interval(-1, 1)):  # so that layers look alike
             low, high = (0 if bounds.low >= 0 else -math.inf), (0 if bounds.high <= 0 else math.inf)

@@ -16,10 +16,12 @@ from structeq.core.patching import patched
 from structeq.core.scalar import MATH_FUNCTIONS, Scalar
 from structeq.core.source import is_installed, is_users
 from structeq.errors import CaptureError
+from structeq.tracing.checks import checked_one_hot
 from structeq.tracing.recorder import RAW_MEMORY_FIX, Recorder
 from structeq.tracing.symbolic import Symbolic, escaped_value
 
 _MAX_LISTED = 256  # elements that `tolist` turns into numbers that depend on data
+_ONE_HOT = checked_one_hot(torch.nn.functional.one_hot)
 _MAX_LITERAL = 8
 _MAX_INITIALISED = 1 << 20
 
@@ -32,7 +34,7 @@ def bypasses_closed(recorder: Recorder) -> Iterator[None]:
         stack.enter_context(patched(math, **MATH_FUNCTIONS))
         stack.enter_context(patched(torch.nn.init, _no_grad_trunc_normal_=_truncated_normal()))
         stack.enter_context(patched(torch.nn.modules.batchnorm, float=torch.Tensor.item))
-        stack.enter_context(patched(torch.nn.functional, batch_norm=_cumulative_batch_norm()))
+        stack.enter_context(patched(torch.nn.functional, batch_norm=_cumulative_batch_norm(), one_hot=_ONE_HOT))
         yield
 
 
@@ -65,6 +67,8 @@ def _tensor_methods(recorder: Recorder) -> dict[str, Any]:
             return value.tolist()
 
     def item(self: torch.Tensor) -> Any:
+        if self.dtype == torch.bool and self.numel() == 1:
+            return truth(self)  # a real bool, for the sake of `is True`
         return tolist(self.reshape(())) if self.numel() == 1 else base["item"](self)
 
     def numpy(self: torch.Tensor, *, force: bool = False) -> Any:
@@ -102,6 +106,8 @@ def _tensor_from_numbers(recorder: Recorder, original: Any) -> Any:
                 made = torch.stack([tensor(row, dtype=dtype) for row in data])
             else:
                 made = (data.tensor if isinstance(data, Scalar) else data).detach().clone()
+                if isinstance(data, Scalar) and made.is_floating_point():
+                    made = made.to(dtype or torch.get_default_dtype())
             return made.to(dtype or made.dtype).requires_grad_(requires_grad)
         made = original(data, dtype=dtype, **options)
         is_rounded = made.dtype in (torch.float32, torch.float16, torch.bfloat16) and made.numel() <= _MAX_LITERAL

@@ -35,6 +35,11 @@ def takes_template(op: private.Op) -> bool:
     return op.overloadpacket.__name__ in _TEMPLATED or op is torch.ops.aten.bernoulli.p
 
 
+def draws_as_needed(node: Node) -> bool:
+    """Whether how far it moves the generator depends on its arguments' values."""
+    return any(word in node.name for word in ("poisson", "rrelu", "binomial", "gamma", "dirichlet"))
+
+
 def really_draws(op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Ops such as fused attention are marked random for the sake of a dropout that may be off."""
     positional, keywords = with_defaults(op, args, kwargs)
@@ -64,6 +69,8 @@ class Draws:
 
     def _move(self, generator: torch.Generator, seed: int, label: str) -> None:
         generator.manual_seed(seed)
+        with private.outside_modes():
+            torch.rand((), generator=generator, device=generator.device)  # so that seeding it again is a move
         self._labels[_state_of(generator)[1]] = label
 
 

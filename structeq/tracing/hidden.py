@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
+import torch
+
+from structeq.core import trees
 from structeq.core.graph import Meta, Node, Variable
-from structeq.core.program import Instance
 from structeq.core.snapshot import Snapshot
+from structeq.core.step import Signature
+from structeq.errors import CaptureError
 from structeq.tracing.recorder import Recorder
 from structeq.tracing.symbolic import Symbolic
 from structeq.tracing.variables import recipe_digest, value_digest
@@ -15,8 +20,10 @@ from structeq.tracing.variables import recipe_digest, value_digest
 class HiddenState:
     """The state of a program, other than its variables, from one call to the next. It is restored on exit."""
 
-    def __init__(self, recorder: Recorder, instance: Instance, bound: Collection[str]) -> None:
-        self._recorder, self._instance, self._bound = recorder, instance, bound
+    def __init__(
+        self, recorder: Recorder, snapshot: Callable[[], Snapshot], variables: Callable[[], list[torch.Tensor]] = list
+    ) -> None:
+        self._recorder, self._snapshot, self._variables = recorder, snapshot, variables
 
     def __enter__(self) -> HiddenState:
         self._first, self._tokens = self._look()
@@ -31,8 +38,9 @@ class HiddenState:
             memory.restore(contents)
 
     def _look(self) -> tuple[Snapshot, dict[str, Node | None]]:
-        snapshot = self._instance.snapshot()
-        variables = set(map(id, self._instance.tensors_for(self._bound)))
+        snapshot = self._snapshot()
+        variables = {id(tensor): number for number, tensor in enumerate(self._variables())}
+        snapshot.values |= {path: variables[id(t)] for path, t in snapshot.tensors.items() if id(t) in variables}
         fixed = {path: tensor for path, tensor in snapshot.tensors.items() if id(tensor) not in variables}
         snapshot.tensors = fixed
         return snapshot, {path: self._recorder.written_value(tensor) for path, tensor in fixed.items()}
@@ -60,13 +68,42 @@ class HiddenState:
                 variable = Variable(path, "stale", Meta.contiguous(memory.layout.shape, memory.layout.dtype))
                 memory.write(memory.layout, Node(variable, (), {}, variable.meta, node.site), self._recorder.emit)
 
-    def gradients(self) -> dict[str, Node]:
-        """The gradients of fixed tensors, such as a closure's parameters, named by the tensor's value."""
-        results: dict[str, Node] = {}
-        for tensor in {id(tensor): tensor for tensor in self._first.tensors.values()}.values():
-            if tensor.requires_grad and tensor.is_leaf and isinstance(tensor.grad, Symbolic):
-                name = f"fixed tensor {Meta.of(tensor)} #{value_digest(self._recorder.read(tensor))[:8]}"
-                while f"{name}.grad" in results:
-                    name += "'"
-                results[f"{name}.grad"], tensor.grad = self._recorder.read(tensor.grad), None
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return self._first.tensors
+
+    def gradients(self, known: dict[str, torch.Tensor]) -> dict[str, Node]:
+        """The gradients of fixed tensors, such as a closure's parameters.
+
+        Both programs' tensors are named in `known`. One that they share has one name, and others pair by value.
+        """
+        reached = [*self._first.tensors.values(), *(tensor for tensor, _ in self._recorder.real_gradients)]
+        trained = {id(t): t for t in reached if t.requires_grad and t.is_leaf and isinstance(t.grad, Symbolic)}
+        variables = set(map(id, self._variables()))
+        names = {id(tensor): name for name, tensor in known.items() if id(tensor) in trained}
+        for tensor in (t for t in trained.values() if id(t) not in names and id(t) not in variables):
+            name = f"fixed tensor {Meta.of(tensor)} #{value_digest(self._recorder.read(tensor))[:8]}"
+            while name in names.values():
+                name += "'"
+            names[id(tensor)] = name
+            known.setdefault(name, tensor)
+        results = {}
+        for identity, name in names.items():
+            tensor = trained[identity]
+            assert tensor.grad is not None
+            results[f"{name}.grad"], tensor.grad = self._recorder.read(tensor.grad), None
         return results
+
+
+@contextmanager
+def objects_unchanged(recorder: Recorder, signature: Signature) -> Iterator[None]:
+    """What a program does to an argument that is neither a tensor nor a container cannot be compared."""
+    leaves = (trees.named_leaves(tree, name) for name, tree in signature.arguments.items())
+    objects = {name: leaf for group in leaves for name, leaf in group.items() if not isinstance(leaf, Variable)}
+    with HiddenState(recorder, lambda: Snapshot(objects)) as state:
+        yield
+        if changed := [path for path in state.advance() if not path.endswith("state()")]:  # those are generators
+            raise CaptureError(
+                f"the program changes {changed[0]}, inside an argument that structeq cannot compare",
+                fix="pass it in a list, a dict or a dataclass",
+            )

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 
 from structeq.core import private
-from structeq.core.evaluate import UNINITIALISED, constant_value, elements_in
+from structeq.core.evaluate import UNINITIALISED, constant_value, elements_in, reads_uninitialised_memory
 from structeq.core.graph import History, Meta, Node, Opaque, Table, Variable, Write, ancestors, completes, op_names
 from structeq.core.limits import count_op
 from structeq.core.patching import patched
 from structeq.core.references import registration_stub
 from structeq.core.source import Site
 from structeq.errors import CaptureError, Fault
-from structeq.tracing import draws
+from structeq.tracing import checks, draws
 from structeq.tracing.memory import Lock, Memory, Window, fills, same_window
 from structeq.tracing.overlap import check_overlap
 from structeq.tracing.paths import Path
@@ -39,7 +39,7 @@ _LAZY = {aten._conj.default: aten._conj_physical.default, aten._neg_view.default
 _RESHAPES = {aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default}
 _RAISING = op_names("""
     index gather embedding index_select index_put index_add scatter scatter_add nll_loss_forward floor_divide
-    remainder fmod div
+    index_copy index_fill index_reduce scatter_reduce take put remainder fmod div
 """)
 _ASSERTS = {aten._assert_async.default, aten._assert_async.msg}
 _rewrite_for = functools.cache(rewrite_for)
@@ -106,6 +106,9 @@ class Recorder(private.DispatchMode):
             return self._mutate(op, info, args, kwargs)
         if self.locks and re.fullmatch("new_.*|.*_like", op.overloadpacket.__name__):
             args = (self.tensor(self._blank(self.window(args[0]).meta)), *args[1:])  # only its shape is read
+        if check := checks.CHECKS.get(op):
+            with self, torch.no_grad():
+                check(*args)
         if op in _ASSERTS:
             return self.requirements.append(self._cast(self.read(args[0]), torch.bool))
         if op is aten._local_scalar_dense.default and args[0].dtype == torch.bool and self.read(args[0]).varies:
@@ -395,6 +398,8 @@ class Recorder(private.DispatchMode):
         if op in (aten.bernoulli_.float, aten.uniform_.default):  # these fill memory in order
             order = sorted(range(target.dim()), key=lambda axis: -target.stride(axis))
             target = self._view(aten.permute.default, (target, order), {}) if order != sorted(order) else target
+        elif info_of(op).is_random and Meta.of(target).span - target.storage_offset() > target.numel():
+            raise CaptureError(f"{op.overloadpacket} on a tensor with gaps draws in a way of its own")
         if op is aten.bernoulli_.float and len(args) == 1:
             args = (*args, 0.5)
         with self:
@@ -405,6 +410,8 @@ class Recorder(private.DispatchMode):
 
     def _write_out(self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any], targets: list[Any]) -> None:
         assert info.twin is not None
+        if info.is_random and not all(target.is_contiguous() for target in private.tree_leaves(targets)):
+            raise CaptureError("a draw into an `out` tensor that is not contiguous cannot be captured")
         lacks_dtype = "dtype" in info_of(info.twin).names and kwargs.get("dtype") is None and len(targets) == 1
         is_factory = not any(isinstance(argument, torch.Tensor) for argument in args)
         if lacks_dtype and (is_factory or targets[0].is_floating_point()):
@@ -441,6 +448,8 @@ class Recorder(private.DispatchMode):
             raise self.refuse(NeedsData(f"{use} depends on a tensor's data, which a graph cannot follow", fix=fix))
         if elements_in(ancestors([node])) > _MAX_COMPUTED:
             raise self.refuse(NeedsData(f"{use} needs the value of a constant that is too large to compute"))
+        if reads_uninitialised_memory(node):
+            raise self.refuse(CaptureError(f"{use} depends on uninitialised memory", fix="initialise it"))
         return constant_value(node)
 
     def rebind(self, tensor: torch.Tensor, source: torch.Tensor) -> None:

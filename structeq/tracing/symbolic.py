@@ -9,6 +9,7 @@ import torch
 from structeq.core import private
 from structeq.core.evaluate import constant_value
 from structeq.core.graph import Meta, Node
+from structeq.core.scalar import NO_VALUE
 from structeq.core.source import Site
 from structeq.errors import CaptureError
 from structeq.tracing.memory import Window
@@ -34,7 +35,7 @@ class Symbolic(torch.Tensor):
         return op(*args, **kwargs)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"tensor({self.window.meta})"
+        return f"<a {self.window.meta} {NO_VALUE}>"
 
     def __format__(self, format_spec: str) -> str:
         return repr(self)

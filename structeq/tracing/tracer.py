@@ -32,7 +32,7 @@ from structeq.core.step import (
 from structeq.errors import CaptureError, Fault, ProgramError
 from structeq.tracing.bypasses import bypasses_closed, libraries_told_of_tracing
 from structeq.tracing.fused import References
-from structeq.tracing.hidden import HiddenState
+from structeq.tracing.hidden import HiddenState, objects_unchanged
 from structeq.tracing.memory import Memory
 from structeq.tracing.paths import Explored, Path, explore, join
 from structeq.tracing.recorder import RAW_MEMORY_FIX, Recorder
@@ -54,6 +54,7 @@ class Tracer:
         self._options = options
         self._recorder = Recorder()
         self._leaves: dict[Variable, Node] = {}
+        self._trained: dict[str, torch.Tensor] = {}  # fixed tensors that get gradients
         self._layout: Layout = "contiguous"
         self._tuning = Tuning()
         self.saw_kernels = False
@@ -189,7 +190,11 @@ class Tracer:
         bound = self._signature.pairing if instance.program.role == "production" else self._signature.state
 
         def run(path: Path) -> Trace:
-            with self._recording(instance.program), HiddenState(recorder, instance, bound) as hidden:
+            with (
+                self._recording(instance.program),
+                HiddenState(recorder, instance.snapshot, lambda: instance.tensors_for(bound)) as hidden,
+                objects_unchanged(recorder, self._signature),
+            ):
                 if earlier is not None:
                     self._trace_call(instance, hidden, Path([answer for _, answer in earlier.decisions]))
                     hidden.advance()
@@ -236,13 +241,14 @@ class Tracer:
             meta = self._signature.named_variables[name].meta
             results[f"{name}.grad"] = zeros(meta) if gradient is None else recorder.read(gradient.to(meta.dtype))
         results |= {name: recorder.read(outcome.returned[name]) for name in outcome.misfits}
-        results |= hidden.gradients()
+        results |= hidden.gradients(self._trained)
         results[GENERATOR] = self._generator
         finals = {name: recorder.read(tensor) for name, tensor in outcome.finals.items()}
         changed = {name for name, node in finals.items() if node is not recorder.read(outcome.initials[name])}
         results |= {final_name(name): finals[name] for name in finals if name in changed}
         graph = Graph(results, list(recorder.requirements))
-        return Trace(graph, outcome, changed, self._aliases(outcome), list(references.used), recorder.history, kernels)
+        aliases = self._aliases(outcome, hidden.tensors)
+        return Trace(graph, outcome, changed, aliases, list(references.used), recorder.history, kernels)
 
     @contextmanager
     def _kernels_caught(self, references: References) -> Iterator[Kernels]:
@@ -259,9 +265,10 @@ class Tracer:
         finally:
             self.saw_kernels |= launches.seen.were_launched
 
-    def _aliases(self, outcome: Outcome) -> set[tuple[str, str]]:
+    def _aliases(self, outcome: Outcome, fixed: Tensors) -> set[tuple[str, str]]:
         sharing: dict[Memory, list[str]] = {}
-        for name, tensor in (outcome.given | outcome.returned).items():
+        workspaces = {name: t for name, t in fixed.items() if (node := self._recorder.written_value(t)) and node.varies}
+        for name, tensor in (workspaces | outcome.given | outcome.returned).items():
             if isinstance(tensor, torch.Tensor):
                 sharing.setdefault(self._recorder.window(tensor).memory, []).append(name)
         pairs = (pair for names in sharing.values() for pair in itertools.pairwise(names))
@@ -278,6 +285,12 @@ class Tracer:
         compared = [name for name in initials if name in affected or name in overwritten]
         lost = {v.name: self.leaf(v) for v in signature.variables if v in written.difference(*sources.values())}
 
+        calls = [*reference.every_call, *production.every_call]
+        for name in (f"{name}.grad" for name in self._trained):  # one that a program leaves out is zero
+            for meta in [call.graph.results[name].meta for call in calls if name in call.graph.results][:1]:
+                for call in (call for call in calls if name not in call.graph.results):
+                    results = call.graph.results | {name: zeros(meta)}
+                    call.graph = Graph(results, call.graph.requirements, call.graph.path_count)
         for variant in production.every_call:
             own = _split_off_finals(variant.graph)
             finals = {name: own.get(name, initials[name]) for name in compared} | lost

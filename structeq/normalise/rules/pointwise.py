@@ -112,6 +112,8 @@ def addcdiv(c: Context, x: Value, y: Value, z: Value, *, value: Number = 1) -> V
 @rule("lerp.Scalar lerp.Tensor")
 def lerp(c: Context, start: Value, end: Value, weight: Operand) -> Value:
     start = start.widened()
+    if not isinstance(weight, Value | complex) and abs(weight) >= 0.5:  # from the nearer end, as the kernel does it
+        return end - (end - start) + (end - start) * weight
     return start + (end - start) * weight
 
 

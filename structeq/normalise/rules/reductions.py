@@ -207,6 +207,8 @@ def times_vector(c: Context, left: Value, right: Value) -> Value:
 
 def _plus_product(c: Context, bias: Value, product: Value, beta: Number, alpha: Number) -> Value:
     """With `beta` 0 the bias is not read, so it may hold anything."""
+    if alpha == 0:  # and then the product is not computed
+        raise NoRule
     if beta == 0:
         return product * alpha
     return product * alpha + c.operand(bias).widened() * beta

@@ -117,7 +117,7 @@ class Comparisons(Functions):
             head = self.heads[monomial[0][0]]
             if domain := self.domains.get(head.payload if head.kind == "at" else head.id):
                 return domain
-        return [(subject.range.low, subject.range.high)]
+        return [subject.range.ends]
 
     def _condition(self, kind: str, subject: Head, args: Args, threshold: Rational) -> Poly:
         symmetries = set(subject.symmetries)

@@ -73,6 +73,7 @@ class Functions(Ring):
         if head.kind == "subject":  # as in x[i] - x[j], which is 0 on the whole diagonal
             leaves = [leaf for term in head.bodies[0] for leaf in self._leaves_in(term)]
             head.is_flat |= len(set(leaves)) > len({leaf for leaf, _ in leaves})
+        head.is_flat |= head.kind == "base" and head.range.low == 0 and not head.range.is_positive  # sqrt(x * x)
         head.is_flat |= (
             head.is_integer or head.kind in ("sup", "peak") or (head.kind == "fn" and head.payload not in _ODD | _EVEN)
         )
@@ -85,7 +86,7 @@ class Functions(Ring):
 
     def _symbol(self, symbol: Symbol) -> Head:
         value = float(Exact(Fraction(1), ((symbol, Fraction(1)),)))
-        return self.head("constant", symbol, range=intervals.point(value), is_constant=True)
+        return self.head("constant", symbol, range=intervals.near(value), is_constant=True)
 
     def constant(self, value: Exact) -> Poly:
         factors = [number(value.rational)]

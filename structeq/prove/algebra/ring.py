@@ -202,7 +202,7 @@ class Ring(Heads):
     def range_of(self, poly: Poly) -> Interval:
         total = intervals.point(0)
         for monomial, coefficient in poly.items():
-            product = intervals.point(coefficient)  # type: ignore[arg-type]
+            product = intervals.point(coefficient)
             for index, _, exponent in monomial:
                 product = intervals.times(product, intervals.power(self.heads[index].range, exponent))
             total = intervals.plus(total, product)

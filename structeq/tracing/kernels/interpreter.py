@@ -21,7 +21,7 @@ from structeq.errors import CaptureError
 from structeq.tracing.kernels import arithmetic, blocks, known
 from structeq.tracing.kernels.blocks import Value
 from structeq.tracing.kernels.buffers import Buffers, Pointer
-from structeq.tracing.kernels.ir import Block, Op, Region, names_in
+from structeq.tracing.kernels.ir import Block, Op, Region, names_in, ops_in
 from structeq.tracing.kernels.known import GRID_RANK, Known
 from structeq.tracing.kernels.races import Grid
 from structeq.tracing.recorder import Recorder
@@ -121,6 +121,8 @@ class Interpreter:
         return values
 
     def _while(self, op: Op, scope: Scope) -> list[Value]:
+        if any(inner.name == "tt.atomic_cas" for region in op.regions for inner in ops_in(region)):
+            raise CaptureError("it uses a lock")
         (test,), (body,) = (region.values() for region in op.regions)
         values = [scope[name] for name in op.operands[1::2]]
         while True:
