@@ -95,6 +95,21 @@ def test_convert_state_dict_is_an_argument():
     assert structeq.compare(*pair, [torch.randn(2, 3)], convert_state_dict=convert).verdict == "equivalent"
 
 
+def test_a_captured_graph_seeds_the_generator_as_its_program_does():
+    def program(x):
+        first = torch.rand(3)
+        with torch.random.fork_rng():
+            torch.manual_seed(7)
+            seeded = torch.rand(3)
+        return torch.stack([first, seeded, torch.rand(3)]) * x
+
+    graph, results = structeq.capture(program, [torch.ones(3)]), []
+    for function in (program, lambda x: graph(x)["output"]):
+        torch.manual_seed(0)
+        results.append(function(torch.ones(3)))
+    assert torch.equal(*results)
+
+
 def test_assert_equivalent_returns_the_report(tmp_path):
     assert structeq.assert_equivalent(reference, commuted, inputs(), svg=tmp_path / "diff.svg").level == "structural"
     assert not list(tmp_path.iterdir())

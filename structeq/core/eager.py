@@ -142,7 +142,8 @@ class _RealWorld:
         return torch.ones_like(tensor) if self._loss_only else with_layout(tensor, self._layout)
 
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        return _laid_out(tensor.detach(), Meta.of(tensor), self._device)
+        dense = tensor.detach().to_dense()
+        return _laid_out(dense, Meta.of(dense), self._device)
 
     def assign(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
         tensor.grad = None

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from structeq.core.evaluate import START
 from structeq.core.graph import GENERATOR, Draw, Graph, Node, Opaque, Position, Table, Variable, completes, map_nodes
 
 
@@ -22,6 +23,7 @@ def to_graph_module(graph: Graph, variables: Sequence[Variable]) -> torch.fx.Gra
         placeholders[variable].meta.update(name=variable.name, kind=variable.kind, **_tensor_meta(variable.meta))
     made: dict[Node, torch.fx.Node] = {}
     drawn: dict[str, torch.fx.Node] = {}
+    generator = _Generator(fx, root, [node.op for node in graph.nodes if isinstance(node.op, Draw)])
     for node in graph.nodes:
         op = node.op
         if isinstance(op, Variable):
@@ -34,12 +36,36 @@ def to_graph_module(graph: Graph, variables: Sequence[Variable]) -> torch.fx.Gra
                 made[node] = fx.get_attr(f"table_{len(made)}")
             else:
                 args, kwargs = map_nodes((node.args, node.kwargs), made.__getitem__)
+                if isinstance(op, Draw):
+                    generator.move_to(op)
                 made[node] = fx.call_function(_target(op), args, kwargs)
             made[node].meta.update(_provenance(node), **_tensor_meta(node.meta))
             if isinstance(op, Draw):
                 drawn[op.after] = made[node]
     fx.output({name: made[node] for name, node in graph.results.items() if name != GENERATOR})
     return torch.fx.GraphModule(root, fx, "JointGraph")
+
+
+class _Generator:
+    """Where a program seeds or restores the generator between its draws, so does the graph."""
+
+    def __init__(self, fx: torch.fx.Graph, root: torch.nn.Module, draws: list[Draw]) -> None:
+        self._fx, self._root, self._position = fx, root, START
+        self._needed = {draw.before for draw in draws}
+        self._saved: dict[str, torch.fx.Node] = {}
+
+    def move_to(self, draw: Draw) -> None:
+        self._needed.discard(draw.before)
+        if draw.before != self._position:
+            if self._position in self._needed:
+                self._saved[self._position] = self._fx.call_function(torch.get_rng_state)
+            if draw.state is not None:
+                name = f"generator_state_{len(self._saved)}"
+                self._root.register_buffer(name, draw.state, persistent=False)
+                self._saved[draw.before] = self._fx.get_attr(name)
+            if draw.before in self._saved:
+                self._fx.call_function(torch.set_rng_state, (self._saved[draw.before],))
+        self._position = draw.after
 
 
 def _target(op: Any) -> Callable[..., Any]:

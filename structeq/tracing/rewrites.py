@@ -16,6 +16,8 @@ aten = torch.ops.aten
 
 def rewrite_for(op: private.Op) -> Callable[..., Any] | None:
     name = op.overloadpacket.__name__
+    if (op.namespace, name) == ("prims", "as_strided"):  # its schema says that it writes to its argument
+        return torch.as_strided
     if op.namespace != "aten":
         return None
     if op in (aten.native_batch_norm.default, aten._native_batch_norm_legit.default):

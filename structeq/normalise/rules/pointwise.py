@@ -40,8 +40,10 @@ def _binary(op: str, c: Context, x: Operand, y: Operand) -> Value:
 
 rule("maximum clamp_min clamp_min.Tensor prims::maximum")(functools.partial(_binary, "maximum"))
 rule("minimum clamp_max clamp_max.Tensor prims::minimum")(functools.partial(_binary, "minimum"))
-rule("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor")(functools.partial(_binary, "remainder"))
-rule("fmod.Tensor fmod.Scalar")(functools.partial(_binary, "fmod"))
+rule("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor prims::remainder")(
+    functools.partial(_binary, "remainder")
+)
+rule("fmod.Tensor fmod.Scalar prims::fmod")(functools.partial(_binary, "fmod"))
 rule("floor_divide floor_divide.Scalar")(functools.partial(_binary, "floordiv"))
 
 

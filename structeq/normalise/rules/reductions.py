@@ -122,6 +122,13 @@ def var(c: Context, *args: Any, **options: Any) -> Value:
     return var_mean(c, *args, **options)[0]
 
 
+@rule("prims::var")
+def prims_var(c: Context, x: Value, dims: Dims, correction: Number | None = 1, **options: Any) -> Value:
+    if not dims and x.ndim:
+        raise NoRule
+    return var(c, x, dims, correction=correction)
+
+
 @rule("std.correction")
 def std(c: Context, *args: Any, **options: Any) -> Value:
     return var(c, *args, **options).apply("sqrt")
