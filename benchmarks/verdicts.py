@@ -11,16 +11,19 @@ from pathlib import Path
 
 import torch
 
-import structeq.api
 from benchmarks.pairs import KINDS, Pair, pairs_in
+from structeq.core.options import Options
+from structeq.loading import FilePair
+from structeq.pipeline import compare_pair
+from structeq.report import Report
 
 LOW_PRECISION = re.compile(r"float16|half\(|autocast|float8")
 
 
-def compare(pair: Pair, **options: object) -> dict:
+def compare(pair: Pair, overrides: dict | None = None, **options) -> dict:
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
-        report = structeq.api.compare_files(*pair.write(Path(folder)), **options)
+        report = Report(compare_pair(FilePair(*pair.write(Path(folder)), [], overrides or {}), Options(**options)))
         return report.to_dict() | {"seconds": time.perf_counter() - start, "text": str(report)}
 
 

@@ -11,6 +11,7 @@ from benchmarks.verdicts import compare, is_unsound, marks
 pytestmark = pytest.mark.cases
 
 NEEDS = {"triton": "triton", "liger": "liger_kernel"}
+QUICK_TO_BLAME = ("structural", "fused", "traps", "reported", "control", "collectives", "triton")
 PAIRS = [pair for pair in pairs_in("") if not pair.enlargement]
 AT_FULL_SIZE = [pair for pair in pairs_in("algebraic", "control") if pair.kind == "large"]
 
@@ -19,7 +20,7 @@ AT_FULL_SIZE = [pair for pair in pairs_in("algebraic", "control") if pair.kind =
 def test_case(pair):
     if (package := NEEDS.get(pair.case.parent.name)) and not importlib.util.find_spec(package):
         pytest.skip(f"{package} is not installed")
-    report = compare(pair)
+    report = compare(pair, blames=pair.case.parent.name in QUICK_TO_BLAME)
     assert not is_unsound(pair, report), report["text"]
     assert "bug in structeq" not in report["text"]
     if pair.kind != "fault" and "unknown_because" in tomllib.loads((pair.case / "case.toml").read_text()):

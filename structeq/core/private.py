@@ -225,10 +225,6 @@ def storage_identity(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-def version_of(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def versions_preserved(tensors: Iterable[torch.Tensor]) -> AbstractContextManager[None]:
     return _unsafe_preserve_version_counter(tuple(tensors))
 

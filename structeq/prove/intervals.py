@@ -48,7 +48,6 @@ class Interval(NamedTuple):
 
 ANY = Interval(-math.inf, math.inf)
 NONNEGATIVE = Interval(0, math.inf)
-POSITIVE = Interval(0, math.inf, open_low=True)
 UNIT = Interval(0, 1)
 
 

@@ -56,9 +56,6 @@ def logarithm(number: int) -> Exact:
     return Exact(Fraction(1), ((("log", number), Fraction(1)),))
 
 
-PI = Exact(Fraction(1), ((("pi", 0), Fraction(1)),))
-
-
 class _Effort(NamedTuple):
     """How complex a guess may be. The looser the tolerance, the likelier a coincidence."""
 

@@ -21,7 +21,7 @@ from structeq.core.source import Site
 from structeq.errors import CaptureError, Fault
 from structeq.tracing import checks, draws
 from structeq.tracing.memory import Lock, Memory, Window, fills, same_window
-from structeq.tracing.overlap import check_overlap
+from structeq.tracing.mutations import Mutations
 from structeq.tracing.paths import Path
 from structeq.tracing.provenance import Provenance
 from structeq.tracing.rewrites import rewrite_for
@@ -61,6 +61,7 @@ class Recorder(private.DispatchMode):
         self.real_gradients: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         self._real_windows: dict[int, tuple[torch.Tensor, Window]] = {}
         self._real_memories: dict[int, Memory] = {}
+        self._mutations = Mutations(self)
         self._site = Site()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -99,13 +100,13 @@ class Recorder(private.DispatchMode):
             kwargs = {name: value for name, value in kwargs.items() if name not in ("device", "pin_memory")}
             kwargs |= {"device": torch.device("cpu")} if op.namespace == "prims" else {}
         if info.kind is Kind.VIEW:
-            return self._view(op, args, kwargs)
+            return self.view(op, args, kwargs)
         if info.kind is Kind.RESHAPING:
-            return self._reshape_in_place(op, info, args, kwargs)
+            return self._mutations.reshape(op, info, args, kwargs)
         if info.kind is Kind.MUTATING:
-            return self._mutate(op, info, args, kwargs)
+            return self._mutations.apply(op, info, args, kwargs)
         if self.locks and re.fullmatch("new_.*|.*_like", op.overloadpacket.__name__):
-            args = (self.tensor(self._blank(self.window(args[0]).meta)), *args[1:])  # only its shape is read
+            args = (self.tensor(self.blank(self.window(args[0]).meta)), *args[1:])  # only its shape is read
         if check := checks.CHECKS.get(op):
             with self, torch.no_grad():
                 check(*args)
@@ -114,7 +115,7 @@ class Recorder(private.DispatchMode):
         if op is aten._local_scalar_dense.default and args[0].dtype == torch.bool and self.read(args[0]).varies:
             condition = self.emit(aten.reshape.default, (self.read(args[0]), []), {}, Meta((), (), 0, torch.bool))
             return self.path.decide(condition)
-        return self._wrap(self._call(op, info, args, kwargs))
+        return self.wrap(self._call(op, info, args, kwargs))
 
     # Tensors and nodes.
 
@@ -220,18 +221,18 @@ class Recorder(private.DispatchMode):
             return node
         return self.emit(aten._to_copy.default, (node,), {"dtype": dtype}, node.meta._replace(dtype=dtype))
 
-    def _arguments(self, values: Any, part: Callable[[torch.Tensor], Any]) -> Any:
+    def map_arguments(self, values: Any, part: Callable[[torch.Tensor], Any]) -> Any:
         if isinstance(values, torch.Tensor):
             return part(values)
         if isinstance(values, list | tuple):
-            return (tuple if type(values) is tuple else list)([self._arguments(value, part) for value in values])
+            return (tuple if type(values) is tuple else list)([self.map_arguments(value, part) for value in values])
         if type(values) is dict:
-            return {name: self._arguments(value, part) for name, value in values.items()}
+            return {name: self.map_arguments(value, part) for name, value in values.items()}
         return values
 
-    def _infer(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def infer(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            return infer(op, *self._arguments((args, kwargs), lambda tensor: self.window(tensor).meta))
+            return infer(op, *self.map_arguments((args, kwargs), lambda tensor: self.window(tensor).meta))
         except (RuntimeError, NotImplementedError) as error:
             if info_of(op).is_library and ("fake" in str(error).lower() or isinstance(error, private.NO_SHAPE_RULE)):
                 raise CaptureError(
@@ -240,80 +241,80 @@ class Recorder(private.DispatchMode):
                 ) from None
             raise
 
-    def _unpack(self, node: Node, meta: Any) -> Any:
+    def unpack(self, node: Node, meta: Any) -> Any:
         """One node for each tensor that an op returns."""
         if isinstance(meta, Meta):
             return node
         if not isinstance(meta, list | tuple):
             return meta
         items = (self.emit(operator.getitem, (node, index), {}, item) for index, item in enumerate(meta))
-        return type(meta)([self._unpack(item, item.meta) for item in items])
+        return type(meta)([self.unpack(item, item.meta) for item in items])
 
-    def _wrap(self, result: Any) -> Any:
+    def wrap(self, result: Any) -> Any:
         if type(result) is Node:
             self.elements_made += result.meta.numel
             return self.tensor(result)
-        return type(result)(map(self._wrap, result)) if isinstance(result, list | tuple) else result
+        return type(result)(map(self.wrap, result)) if isinstance(result, list | tuple) else result
 
     # The kinds of op.
 
     def _call(self, op: private.Op, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            meta = self._infer(op, args, kwargs)
+            meta = self.infer(op, args, kwargs)
         except NeedsData:
             return self._compute(op, args, kwargs)
-        node_args, node_kwargs = self._arguments((args, kwargs), self.read)
+        node_args, node_kwargs = self.map_arguments((args, kwargs), self.read)
         target: Any = op
         if info.is_library:
             target = Opaque(op, private.implementation_of(op))
-            node_args, node_kwargs = self._arguments((args, kwargs), self._read_with_strides)
+            node_args, node_kwargs = self.map_arguments((args, kwargs), self.read_with_strides)
         elif info.is_random and draws.really_draws(op, node_args, node_kwargs):
             return self._draw(op, node_args, node_kwargs, meta)
         elif op in UNINITIALISED:
-            return self._blank(meta)
+            return self.blank(meta)
         node = self.emit(target, node_args, node_kwargs, meta)
         if node.varies and node.name in _RAISING and any(not n.meta.dtype.is_floating_point for n in node.inputs[1:]):
             self.requirements.append(self.emit(completes, (node,), {}, Meta((), (), 0, torch.bool)))
-        return self._unpack(node, meta)
+        return self.unpack(node, meta)
 
-    def _blank(self, meta: Meta) -> Node:
+    def blank(self, meta: Meta) -> Node:
         return self.emit(
             aten.empty_strided.default, (list(meta.shape), list(meta.strides)), {"dtype": meta.dtype}, meta
         )
 
-    def _read_with_strides(self, tensor: torch.Tensor) -> Node:
+    def read_with_strides(self, tensor: torch.Tensor) -> Node:
         """A kernel that we cannot see may read strides, so its argument's node states them."""
         node, meta = self.read(tensor), self.window(tensor).meta
         return node if node.meta.strides == meta.strides else self.emit(aten.alias.default, (node,), {}, meta)
 
     def _draw(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any], meta: Any) -> Any:
         if draws.takes_template(op):
-            args = (self._blank(meta), *args[1:])
+            args = (self.blank(meta), *args[1:])
         draw = self.draws.draw(op, args, kwargs, meta)
         node = self.emit(draw, args, kwargs | ({"generator": None} if "generator" in kwargs else {}), meta)
         self.draws.nodes.append(node)
-        return self._unpack(node, meta)
+        return self.unpack(node, meta)
 
     def _compute(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run an op that needs data, which is possible where its arguments are constants."""
         use = "a Python int or float" if op is aten._local_scalar_dense.default else str(op.overloadpacket)
-        args, kwargs = self._arguments((args, kwargs), lambda tensor: self.value_of(tensor, use))
+        args, kwargs = self.map_arguments((args, kwargs), lambda tensor: self.value_of(tensor, use))
         with private.outside_modes():
             result = op(*args, **kwargs)
-        return self._arguments(result, lambda value: self.emit(Table(value), (), {}, Meta.of(value)))
+        return self.map_arguments(result, lambda value: self.emit(Table(value), (), {}, Meta.of(value)))
 
-    def _view(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def view(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         base = self.window(args[0])
         if op is aten.detach.default or op is aten.alias.default or op is aten.lift_fresh.default:
             node = base.read(self.emit)
             return Symbolic.over(Window(base.memory, base.meta, node, base.replay))
-        windows = self._windows(base, op, args, kwargs)
+        windows = self.windows(base, op, args, kwargs)
         return Symbolic.over(windows) if isinstance(windows, Window) else [Symbolic.over(w) for w in windows]
 
-    def _windows(self, base: Window, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def windows(self, base: Window, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op is aten.as_strided.default:
             return self._strided_window(base, *args[1:], **kwargs)
-        meta = self._infer(op, args, kwargs)
+        meta = self.infer(op, args, kwargs)
         if op in _RESHAPES:  # the graph promises values, not strides, and `reshape` is valid for any
             op, args = aten.reshape.default, args[:2]
 
@@ -321,7 +322,7 @@ class Recorder(private.DispatchMode):
         op = _LAZY.get(op, op)
 
         def replay() -> Any:
-            return self._unpack(self.emit(op, (base.read(self.emit), *args[1:]), kwargs, meta), meta)
+            return self.unpack(self.emit(op, (base.read(self.emit), *args[1:]), kwargs, meta), meta)
 
         if isinstance(meta, Meta):
             return Window(base.memory, meta, replay(), replay if needs_replay else None)
@@ -344,100 +345,6 @@ class Recorder(private.DispatchMode):
         window = Window(base.memory, meta, None)
         window.read(self.emit)
         return window
-
-    def _reshape_in_place(self, op: private.Op, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        tensor, name = args[0], op.overloadpacket.__name__
-        if name == "detach_":
-            return tensor
-        if name in ("resize_", "resize_as_"):
-            self._resize(tensor, self._infer(op, args, kwargs))
-        elif info.twin is not None and info_of(info.twin).kind is Kind.VIEW:
-            self._retarget(tensor, self._windows(self.window(tensor), info.twin, args, kwargs))
-        else:
-            raise CaptureError(f"Tensor.{name} swaps a tensor's memory, which cannot be captured", fix="use copy_")
-        return tensor
-
-    def _resize(self, tensor: torch.Tensor, meta: Meta) -> None:
-        window = self.window(tensor)
-        if meta.span <= window.memory.size:
-            self._retarget(tensor, Window(window.memory, meta, None))
-        elif window.memory.size == 0:
-            self._retarget(tensor, Window.fresh(self._blank(meta), meta))
-        else:
-            raise CaptureError("growing a tensor in place cannot be captured", fix="allocate it at its final size")
-
-    def _retarget(self, tensor: torch.Tensor, window: Window) -> None:
-        if type(tensor) is not Symbolic:
-            raise CaptureError("changing the shape of a captured tensor in place cannot be captured")
-        private.set_layout(tensor, window.meta.shape, window.meta.strides, window.meta.offset, window.meta.span)
-        tensor.window = window
-
-    def _mutate(self, op: private.Op, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        named = dict(zip(info.names, args)) | kwargs
-        targets = [named.get(name) for name in info.written]
-        check_overlap(op, named, info, self.window)
-        if info.twin is None:
-            return self._mutate_opaquely(op, info, args, kwargs, targets)
-        if op is aten.copy_.default:
-            self._infer(op, args, kwargs)
-            self.write(args[0], self._broadcast(self.read(args[1]), args[0]))
-        elif info.is_out:
-            self._write_out(info, args, {k: v for k, v in kwargs.items() if k not in info.written}, targets)
-        else:
-            self._write_in_place(op, info.twin, args, kwargs)
-        return _returned(op, targets)
-
-    def _broadcast(self, node: Node, like: torch.Tensor) -> Node:
-        if node.meta.numel == like.numel():
-            return node
-        shape = [1] * (like.dim() - len(node.meta.shape)) + list(node.meta.shape[-like.dim() :])
-        return self.emit(aten.reshape.default, (node, shape), {}, Meta.contiguous(shape, node.meta.dtype))
-
-    def _write_in_place(self, op: private.Op, twin: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        target = args[0]
-        if op in (aten.bernoulli_.float, aten.uniform_.default):  # these fill memory in order
-            order = sorted(range(target.dim()), key=lambda axis: -target.stride(axis))
-            target = self._view(aten.permute.default, (target, order), {}) if order != sorted(order) else target
-        elif info_of(op).is_random and Meta.of(target).span - target.storage_offset() > target.numel():
-            raise CaptureError(f"{op.overloadpacket} on a tensor with gaps draws in a way of its own")
-        if op is aten.bernoulli_.float and len(args) == 1:
-            args = (*args, 0.5)
-        with self:
-            result = twin(target, *args[1:], **kwargs)
-        if result.shape != target.shape or not torch.can_cast(result.dtype, target.dtype):
-            raise RuntimeError(f"{op}: a result of {Meta.of(result)} cannot be written to {Meta.of(target)}")
-        self.write(target, self.read(result))
-
-    def _write_out(self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any], targets: list[Any]) -> None:
-        assert info.twin is not None
-        if info.is_random and not all(target.is_contiguous() for target in private.tree_leaves(targets)):
-            raise CaptureError("a draw into an `out` tensor that is not contiguous cannot be captured")
-        lacks_dtype = "dtype" in info_of(info.twin).names and kwargs.get("dtype") is None and len(targets) == 1
-        is_factory = not any(isinstance(argument, torch.Tensor) for argument in args)
-        if lacks_dtype and (is_factory or targets[0].is_floating_point()):
-            kwargs = kwargs | {"dtype": targets[0].dtype}
-        with self:
-            results = info.twin(*args, **kwargs)
-        for target, result in zip(private.tree_leaves(targets), private.tree_leaves(results), strict=True):
-            if target.shape != result.shape:
-                self._resize(target, Meta.of(result)._replace(dtype=target.dtype, offset=target.storage_offset()))
-            self.write(target, self.read(result))
-
-    def _mutate_opaquely(
-        self, op: private.Op, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any], targets: list[Any]
-    ) -> Any:
-        if info.is_random and draws.really_draws(op, args, kwargs):
-            raise CaptureError(f"{op.overloadpacket} cannot be captured")
-        returned = self._infer(op, args, kwargs)
-        meta = (returned, self._arguments(targets, lambda tensor: self.window(tensor).meta))
-        target = Opaque(op, private.implementation_of(op), info.written)
-        node_args, node_kwargs = self._arguments((args, kwargs), self._read_with_strides)
-        results, written = self._unpack(self.emit(target, node_args, node_kwargs, meta), meta)
-        for tensor, node in zip(private.tree_leaves(targets), private.tree_leaves(written)):
-            if tensor is not None:
-                self.write(tensor, node)
-        returns = private.schema(op).returns
-        return _returned(op, targets) if returns and returns[0].alias_info else self._wrap(results)
 
     # What the methods that bypass the dispatcher call.
 
@@ -470,11 +377,6 @@ def _refuse_collective(op: private.Op, *arguments: Any) -> None:
     )
 
 
-def _returned(op: private.Op, targets: list[Any]) -> Any:
-    count = len(private.schema(op).returns)
-    return None if count == 0 else targets[0] if count == 1 else tuple(targets)
-
-
 def trace_function(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[list[Node], Any]:
     """Record a function whose tensor arguments are given as `Meta`s. Returns their nodes, and its results'."""
     recorder, leaves = Recorder(), []
@@ -488,4 +390,4 @@ def trace_function(function: Callable[..., Any], args: Any, kwargs: Any) -> tupl
     args, kwargs = stand_in(args), {name: stand_in(value) for name, value in kwargs.items()}
     with private.outside_modes(), torch.no_grad(), recorder:
         results = function(*args, **kwargs)
-    return leaves, recorder._arguments(results, recorder.read)
+    return leaves, recorder.map_arguments(results, recorder.read)
