@@ -84,7 +84,10 @@ def outcomes(name: str) -> tuple[str, dict[str, list[str]]]:
         found["against itself"].append(verdict(program, program, inputs))
         if found["against itself"][-1] == "refused":
             continue
-        expected, cotangents = run_eagerly(program, inputs)
+        try:
+            expected, cotangents = run_eagerly(program, inputs)
+        except RuntimeError:  # the backward of `linalg.eig` rejects most gradients
+            continue
         found["replayed"].append(replay(program, inputs, expected, cotangents))
         for _, other in zip(range(CHANGES), changed_calls(op, sample, expected)):
             found["with another argument"].append(verdict(program, other, inputs))
