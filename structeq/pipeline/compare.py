@@ -24,8 +24,10 @@ from structeq.pipeline.proving import Attempt, are_isomorphic, attempt_proof
 from structeq.pipeline.shrinking import try_smaller_sizes
 from structeq.pipeline.untrusted import check_capture, check_source
 from structeq.refute import Search, simplified
+from structeq.refute.executors import can_evaluate
 from structeq.report.result import Result, Sources
 
+_BLAMED_ELEMENTS = 1 << 23  # blame keeps every value and tries many edits, so larger pairs are shrunk for it
 _BUG = "structeq proved these graphs equal and then saw them disagree. That is a bug in structeq: please report it"
 
 
@@ -175,7 +177,9 @@ class _Comparison:
     def _explain(self, attempt: Attempt, found: Counterexample) -> None:
         self._conclude_different(found, attempt.case.description)
         self._result.shrink = functools.partial(simplified, attempt.case, found)
-        self._blame(attempt, [gap.result for gap in found.gaps], found)
+        is_small = can_evaluate(attempt.case.reference, attempt.case.production, limit=_BLAMED_ELEMENTS)
+        self._result.is_too_large = not is_small and self._options.blames
+        self._blame(attempt, [gap.result for gap in found.gaps], found if is_small else None)
 
     def _blame(self, attempt: Attempt, wrong: list[str], found: Counterexample | None) -> None:
         if not self._options.blames:

@@ -23,9 +23,8 @@ def try_smaller_sizes(pair: FilePair, result: Result, compare: Callable[[FilePai
     try:
         smaller = compare(pair.with_overrides(sizes))
     except StructeqError:
-        result.hints.append(
-            f"to search for a counterexample, shrink the sizes until they fit, starting from:\n {flags}"
-        )
+        aim = "for a better guess at the line" if result.verdict == "different" else "to search for a counterexample"
+        result.hints.append(f"{aim}, shrink the sizes, starting from:\n {flags}")
         return
     if smaller.verdict != "different":
         result.hints.append(f"the verdict is {smaller.verdict} at these smaller sizes:\n {flags}")

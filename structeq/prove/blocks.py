@@ -21,7 +21,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -136,7 +136,7 @@ class Blocks:
     def number(self, value: int | Fraction) -> Ref:
         return self.constant(exact(value))
 
-    def make(self, op: str, attr: Any, operands: Sequence[Ref], bound: Sequence[int] = ()) -> Ref:
+    def make(self, op: str, attr: Any, operands: Sequence[Ref], bound: Collection[int] = ()) -> Ref:
         if op in _COMMUTATIVE:
             operands = sorted(operands, key=_serial_of)
         sizes: dict[int, int] = {}
@@ -181,7 +181,7 @@ class Blocks:
     def reduce(self, op: str, attr: Any, operands: Sequence[Ref], bound: dict[int, int]) -> Ref:
         """`bound` gives the size of each index that is reduced over."""
         if op in ("row", "call"):
-            return self.make(op, attr, operands, tuple(bound))
+            return self.make(op, attr, operands, bound)
         if op == "sum" and len(operands) == 2 and (self.one in operands or self.zero in operands):
             operands = [self.mul(*operands)]
         used = [var for var in bound if any(var in args for _, args in operands)]

@@ -83,6 +83,7 @@ class Lowering:
         self._infinities = self.scalars.infinities
         self._axes, self._same, self._numbers, self._domains = axes, same, numbers, domains
         self.done: dict[tuple[Nest, Box], Lowered] = {}
+        self._calls: dict[Nest, tuple[Ref, tuple[object, ...]]] = {}
         self._limit = max(_BLOCKS_PER_NODE * size, _MIN_BLOCKS)
 
     def regions(self, *regions: Region) -> list[list[Extended]]:
@@ -239,7 +240,7 @@ class Lowering:
 
     def _call(self, node: Nest, box: Box) -> Task:
         pieces, counts = [], []
-        for operand in node.operands:
+        for operand in node.operands if node not in self._calls else ():
             source = self._same(operand.node)
             pending = list(reversed(self._axes.buffer_boxes(source)))
             while pending:
@@ -254,10 +255,11 @@ class Lowering:
                 if len(pending) + len(pieces) > _MAX_PIECES:
                     raise TooManyBlocks(node)
             counts.append(len(pieces))
-        layout, parts = self._whole_operands(pieces, 0)
-        call = self.blocks.make(
-            "call", (node.attr, tuple(counts), layout), parts, [var for _, args in parts for var in args]
-        )
+        if node not in self._calls:
+            layout, parts = self._whole_operands(pieces, 0)
+            bound = {var for _, args in parts for var in args}
+            self._calls[node] = self.blocks.make("call", (node.attr, tuple(counts), layout), parts, bound), layout
+        call, layout = self._calls[node]
         finite, minus, plus = (
             self.blocks.leaf("result", (part, box, traits), box.sizes, (call,))
             for part, traits in enumerate([traits_of(node.dtype), *[Traits(BOOLEAN, UNIT)] * 2])
