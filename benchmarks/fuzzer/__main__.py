@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import functools
 import multiprocessing
 import sys
 import traceback
@@ -12,9 +13,9 @@ from benchmarks.fuzzer.judging import judge
 from benchmarks.fuzzer.programs import generate
 
 
-def _outcomes(seed: int) -> dict[str, str]:
+def _outcomes(seed: int, refutes_mutations: bool) -> dict[str, str]:
     try:
-        return judge(generate(seed))
+        return judge(generate(seed), refutes_mutations)
     except Exception:
         traceback.print_exc()
         return {"rewrite": "ERROR", "mutation": "ERROR"}
@@ -26,11 +27,13 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--show", help="also print the programs that get this verdict")
+    parser.add_argument("--quick", action="store_true", help="leave a mutation that is not proved as unknown")
     options = parser.parse_args()
     torch.set_num_threads(1)
     seeds, totals = range(options.seed, options.seed + options.pairs // 2), collections.defaultdict(collections.Counter)
     with multiprocessing.get_context("fork").Pool(options.jobs) as pool:
-        for seed, outcomes in zip(seeds, pool.imap(_outcomes, seeds, chunksize=10)):
+        job = functools.partial(_outcomes, refutes_mutations=not options.quick)
+        for seed, outcomes in zip(seeds, pool.imap(job, seeds, chunksize=10)):
             trial = generate(seed)
             for (kind, outcome), other in zip(outcomes.items(), (trial.rewritten, trial.mutated)):
                 totals[trial.family, kind][outcome] += 1

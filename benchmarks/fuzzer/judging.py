@@ -1,5 +1,8 @@
 """Holding structeq's verdicts on one trial against the judge's."""
 
+from contextlib import nullcontext
+from unittest import mock
+
 import structeq
 from benchmarks.fuzzer import eager, helpers
 from benchmarks.fuzzer.programs import SIZE, Trial, compiled, inputs_for
@@ -8,6 +11,7 @@ from structeq.core.program import Hooks
 from structeq.loading import ObjectPair
 from structeq.loading.sharded import checked_mesh
 from structeq.pipeline import compare_pair
+from structeq.refute.search import Search, SearchResult
 
 structeq.reference_for(helpers.fused_square)(lambda x, scale: scale * x * x)
 
@@ -19,9 +23,14 @@ def verdict(trial: Trial, production: str) -> str:
     return compare_pair(pair, Options(checks_proofs=False, blames=False)).verdict
 
 
-def judge(trial: Trial) -> dict[str, str]:
-    """The verdict on the rewrite and on the mutation, or `WRONG`."""
-    on_rewrite, on_mutation = verdict(trial, trial.rewritten), verdict(trial, trial.mutated)
+def judge(trial: Trial, refutes_mutations: bool = True) -> dict[str, str]:
+    """The verdict on the rewrite and on the mutation, or `WRONG`.
+
+    Half of the time goes into refuting mutations, where only a proof can be judged wrong.
+    """
+    on_rewrite = verdict(trial, trial.rewritten)
+    with nullcontext() if refutes_mutations else mock.patch.object(Search, "in_graphs", return_value=SearchResult()):
+        on_mutation = verdict(trial, trial.mutated)
     programs = (compiled(source, to_run=True) for source in (trial.reference, trial.mutated))
     is_false_proof = on_mutation == "equivalent" and eager.differ(*programs, trial.family == "sharded")
     return {
