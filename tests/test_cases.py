@@ -8,7 +8,7 @@ import pytest
 from benchmarks.pairs import pairs_in
 from benchmarks.verdicts import compare, is_unsound, marks
 
-pytestmark = pytest.mark.cases
+pytestmark = pytest.mark.slow
 
 NEEDS = {"triton": "triton", "liger": "liger_kernel"}
 QUICK_TO_BLAME = ("structural", "fused", "traps", "reported", "control", "collectives", "triton")

@@ -49,6 +49,7 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="the commands are a POSIX shell's")
+@pytest.mark.slow
 def test_the_recipe_works(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(ROOT / "docs" / "examples", tmp_path / "examples"))
     commands = re.findall(r"```sh\nstructeq (.*?)\n```", (ROOT / "docs" / "recipe.md").read_text())

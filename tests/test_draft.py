@@ -16,7 +16,7 @@ TRANSFORMER = Path(__file__).parents[1] / "docs" / "examples" / "transformer.py"
 INPUTS = "\ndef get_inputs():\n    return [torch.randn(3, 4, requires_grad=True)]\n"
 
 
-@pytest.mark.cases
+@pytest.mark.slow
 @pytest.mark.parametrize("reference", sorted(CASES.rglob("ref.py")), ids=lambda path: path.parent.name)
 def test_every_reference_gets_a_proved_draft(reference):
     if "transformers import" in reference.read_text():

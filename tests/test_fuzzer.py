@@ -7,6 +7,7 @@ from benchmarks.fuzzer.judging import judge
 from benchmarks.fuzzer.programs import HAS_TRITON, compiled, generate
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", range(0, 60, 15))
 def test_no_verdict_is_wrong(first):
     verdicts = {seed: judge(generate(seed)) for seed in range(first, first + 15)}

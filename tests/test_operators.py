@@ -97,13 +97,13 @@ def check_samples(op, dtype):
         pytest.skip("refused by name: it needs data, or a sparse tensor")
 
 
-@pytest.mark.cases
+@pytest.mark.slow
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.full_name)
 def test_floats(op):
     check_samples(op, torch.float64)
 
 
-@pytest.mark.cases
+@pytest.mark.slow
 @pytest.mark.parametrize(("op", "dtype"), DISCRETE_OPS)
 def test_integers_and_booleans(op, dtype):
     check_samples(op, dtype)

@@ -151,6 +151,7 @@ def python(*arguments, **variables):
     )
 
 
+@pytest.mark.slow
 def test_the_hash_seed_does_not_change_a_report(tmp_path):
     pairs = []
     for number, pair in enumerate(list(pairs_in("algebraic/rmsnorm"))[:3] + list(pairs_in("algebraic/softmax"))[:2]):

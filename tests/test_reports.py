@@ -35,6 +35,7 @@ def fault(name):
         ("traps/residual_workspace:write_to_a_copy", "writes to a copy"),
     ],
 )
+@pytest.mark.slow
 def test_the_edited_line_is_blamed_and_the_fault_is_named(name, words):
     pair = fault(name)
     (cause, *_) = compare(pair)["divergences"]
@@ -114,6 +115,7 @@ def test_without_graphviz_the_source_of_the_drawing_is_written(stack, tmp_path, 
         "structural/conv_batchnorm_training:momentum_convention",
     ],
 )
+@pytest.mark.slow
 def test_the_repro_script_fails_until_the_fault_is_fixed(name, tmp_path):
     pair = fault(name)
     reference, production = pair.write(tmp_path)

@@ -12,6 +12,8 @@ from structeq.cli import main
 from structeq.translating.processes import run_within
 from structeq.translating.prompts import code_in
 
+pytestmark = pytest.mark.slow
+
 REFERENCE = """
 def forward(x):
     return x.tanh() * 3
