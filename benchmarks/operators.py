@@ -18,6 +18,7 @@ from structeq.loading import ObjectPair
 from structeq.pipeline import compare_pair
 
 SAMPLES, CHANGES = 4, 2  # for each op, and for each sample
+PATIENCE = 180  # seconds, for one op
 DTYPE = torch.float32
 OPS = {op.full_name: op for op in op_db if op.supports_autograd and DTYPE in op.supported_backward_dtypes("cpu")}
 OPS = {name: op for name, op in OPS.items() if not name.startswith("jiterator")}  # CUDA only
@@ -76,7 +77,7 @@ def changed_calls(op, sample, expected: dict) -> Iterator[Callable]:
             yield program
 
 
-def outcomes(name: str) -> tuple[str, dict[str, list[str]]]:
+def outcomes(name: str) -> dict[str, list[str]]:
     op, found = OPS[name], collections.defaultdict(list)
     torch.manual_seed(0)
     for sample in spread(op.sample_inputs("cpu", DTYPE, requires_grad=True), SAMPLES):
@@ -94,7 +95,7 @@ def outcomes(name: str) -> tuple[str, dict[str, list[str]]]:
         if name in REFS:  # many of them have no backward
             inputs = [tensor.detach() for tensor in inputs]
             found["against torch._refs"].append(verdict(program, as_program(REFS[name], sample)[0], inputs, True))
-    return name, dict(found)
+    return dict(found)
 
 
 WANTED = {"against itself": {"equivalent"}, "replayed": {"agrees"}, "against torch._refs": {"equivalent"}}
@@ -110,7 +111,11 @@ def main() -> int:
     warnings.simplefilter("ignore")
     samples, ops = collections.defaultdict(collections.Counter), collections.defaultdict(list)
     with multiprocessing.get_context("fork").Pool(options.jobs) as pool:
-        for name, found in pool.imap_unordered(outcomes, options.names):
+        for name, job in [(name, pool.apply_async(outcomes, (name,))) for name in options.names]:
+            try:
+                found = job.get(PATIENCE)
+            except multiprocessing.TimeoutError:  # some kernels trust their arguments, and corrupt the heap
+                found = {"against itself": ["crashed"]}
             for check, seen in found.items():
                 samples[check].update(seen)
                 ops[check].append(set(seen) <= WANTED.get(check, {"different", "unknown", "refused"}))
