@@ -94,6 +94,14 @@ def test_a_file_in_a_package_imports_relatively(write):
     assert structeq.compare_files(write("ref.py", REFERENCE), production).verdict == "equivalent"
 
 
+def test_a_sibling_hides_an_installed_package_of_its_name(write):
+    write("pluggy.py", "FACTOR = 2")
+    installed = sys.modules["pluggy"]
+    production = write("prod.py", "from pluggy import FACTOR\nforward = lambda x: FACTOR * x.tanh()")
+    assert structeq.compare_files(write("ref.py", REFERENCE), production).verdict == "equivalent"
+    assert sys.modules["pluggy"] is installed
+
+
 def test_quotes_and_markup_in_a_path_stay_text(tmp_path):
     folder = tmp_path / 'it\'s """ <b> & [red] {x} \\N'
     report = structeq.compare_files(*saved(folder, ("ref.py", "<i>'prod'.py"), 3))

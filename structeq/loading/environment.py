@@ -88,9 +88,20 @@ class Environment:
         clashing = []
         for name, module in list(sys.modules.items()):
             is_a_namesake = name.partition(".")[0] in names and _is_own(module) and not _lies_in(module, self.folders)
-            if name in self.modules or is_a_namesake:
+            is_shadowed = name.partition(".")[0] in names and self._shadows(name.partition(".")[0])
+            if name in self.modules or is_a_namesake or is_shadowed:
                 clashing.append(name)
         return clashing
+
+    def _shadows(self, package: str) -> bool:
+        """Whether a sibling, such as `kernels.py`, hides an installed package that happens to be imported already."""
+        file = getattr(sys.modules.get(package), "__file__", None)
+        if not isinstance(file, str) or not is_users(file) or not is_installed(file):
+            return False
+        folders = [Path(folder) for folder in self.folders if not is_installed(folder)]
+        return any(
+            (folder / name).is_file() for folder in folders for name in (f"{package}.py", f"{package}/__init__.py")
+        )
 
 
 def _is_own(module: ModuleType) -> bool:
