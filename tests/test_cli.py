@@ -118,6 +118,7 @@ def test_the_output_is_never_written_over_an_input(run, write, tmp_path, target)
     assert {path: path.read_text() for path in tmp_path.iterdir()} == before
 
 
+@pytest.mark.slow
 def test_json_is_alone_on_stdout_whatever_the_program_prints(write):
     production = """
         import ctypes, os, sys

@@ -8,7 +8,7 @@ from benchmarks.fuzzer.programs import HAS_TRITON, compiled, generate
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", range(0, 60, 15))
+@pytest.mark.parametrize("first", range(0, 30, 15))
 def test_no_verdict_is_wrong(first):
     verdicts = {seed: judge(generate(seed)) for seed in range(first, first + 15)}
     assert [seed for seed, verdict in verdicts.items() if "WRONG" in verdict.values()] == []

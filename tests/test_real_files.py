@@ -102,6 +102,7 @@ def test_a_sibling_hides_an_installed_package_of_its_name(write):
     assert sys.modules["pluggy"] is installed
 
 
+@pytest.mark.slow
 def test_quotes_and_markup_in_a_path_stay_text(tmp_path):
     folder = tmp_path / 'it\'s """ <b> & [red] {x} \\N'
     report = structeq.compare_files(*saved(folder, ("ref.py", "<i>'prod'.py"), 3))
@@ -188,6 +189,7 @@ def test_an_untested_torch_gets_a_warning(monkeypatch, recwarn, version, warns):
     assert any(version in str(warning.message) for warning in recwarn) == warns
 
 
+@pytest.mark.slow
 def test_a_missing_private_api_is_a_clear_error(tmp_path):
     script = "import torch._dynamo; del torch._C._current_autograd_node; from structeq.cli import main; main()"
     outcome = python("-c", script, "compare", *saved(tmp_path, ("ref.py", "prod.py"), 2))
