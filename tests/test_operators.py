@@ -16,7 +16,7 @@ from structeq.normalise import Constants, normalise
 from structeq.normalise.evaluate import NotEvaluable, work_to_evaluate
 from structeq.prove.lowering import TooManyBlocks
 
-SAMPLES = 4
+SAMPLES = 6
 
 UNDETERMINED = {
     "linalg.eig",
