@@ -141,3 +141,17 @@ KINKED = {
 def test_kinks(name):
     points = torch.tensor([-20, -6, -3, -1, -0.5, -0.25, 0, 0.25, 0.5, 0.75, 1, 3, 6, 20], dtype=torch.float64)
     assert check(lambda *tensors: tree_leaves(KINKED[name](*tensors)), [points.requires_grad_()])
+
+
+PRIMS = {
+    "var": lambda x, y: torch.ops.prims.var(x, [1], 1),
+    "fmod": lambda x, y: torch.ops.prims.fmod(x, y),
+    "remainder": lambda x, y: torch.ops.prims.remainder(x, y),
+    "as_strided": lambda x, y: torch.ops.prims.as_strided(x, [2, 2], [1, 2], 1),
+}
+
+
+@pytest.mark.parametrize("name", PRIMS)
+def test_prims(name):
+    inputs = torch.randn(2, 3, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    assert check(lambda *tensors: [PRIMS[name](*tensors)], [tensor.clone() for tensor in inputs])

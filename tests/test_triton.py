@@ -306,3 +306,31 @@ def test_autotuners_choose_independently():
 
     first, second = tuned(1, 2), tuned(2, 1)
     assert against_doubling(lambda x: second(first(x)), (8,)).verdict == "different"
+
+
+def test_the_configuration_of_an_autotuned_reference_is_an_assumption():
+    kernel = triton.autotune([triton.Config({"BLOCK": size}) for size in (4, 8)], [])(double)
+    report = structeq.compare(launching(kernel), lambda x: 2 * x, [torch.randn(8)])
+    assert report.verdict == "equivalent" and "the reference's double" in " ".join(report.to_dict()["assumptions"])
+
+
+@triton.jit
+def truncated(x):
+    return x.to(tl.float8e5, fp_downcast_rounding="rtz").to(tl.float32)
+
+
+@triton.jit
+def scaled_erfc(x):
+    return libdevice.erfcx(x.to(tl.float64))
+
+
+@pytest.mark.parametrize(
+    ("function", "lookalike"), [(truncated, lambda x: x.to(torch.float8_e5m2).float()), (scaled_erfc, torch.erfc)]
+)
+def test_an_op_is_not_taken_for_its_lookalike(function, lookalike):
+    def production(x):
+        y = torch.empty(4)
+        mapping[(1,)](x, y, function)
+        return y
+
+    assert structeq.compare(lookalike, production, [torch.randn(4)]).verdict == "unknown"

@@ -17,6 +17,8 @@ aten = torch.ops.aten
 START = "start"
 """The generator's position when a program is called."""
 
+_FILLINGS = (0, 1, 2**63 - 129, 127 - 2**63)  # the last two are far apart in every dtype
+
 UNINITIALISED = frozenset(
     {
         aten.empty.memory_format,
@@ -118,14 +120,14 @@ def reads_uninitialised_memory(node: Node) -> bool:
 
     def value_with(filling: int) -> torch.Tensor:
         def fill(source: Node, value: Any) -> Any:
-            return value.fill_(filling) if source.op in UNINITIALISED else value
+            return value.copy_(torch.tensor(filling)) if source.op in UNINITIALISED else value
 
         value: torch.Tensor = evaluate([node], {}, adjust=fill)[0]
         return value
 
     with private.outside_modes():
-        first, second = value_with(0), value_with(1)
-        return not bool(((first == second) | ((first != first) & (second != second))).all())
+        first, *others = map(value_with, _FILLINGS)
+        return not all(bool(((first == other) | ((first != first) & (other != other))).all()) for other in others)
 
 
 def elements_in(nodes: Iterable[Node]) -> int:

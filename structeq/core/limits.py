@@ -16,7 +16,7 @@ from structeq.core.source import users_line
 from structeq.errors import LimitError
 
 MAX_OPS = 250_000
-"""In one forward or backward pass of one rank. Llama-405B's backward takes about a tenth of this."""
+"""In one forward or backward pass of one rank."""
 
 MAX_IDLE_SECONDS = 20
 """Of processor time in the user's code with no op and no import. Waiting for a compiler does not count."""

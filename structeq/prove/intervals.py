@@ -39,8 +39,7 @@ class Interval(NamedTuple):
     @property
     def ends(self) -> tuple[float, float]:
         """Without fractions: exact for a range of integers, and good enough for samples."""
-        low, high = (float(end) if isinstance(end, Fraction) else end for end in (self.low, self.high))
-        return low, high
+        return _plain(self.low), _plain(self.high)
 
     def negated(self) -> Interval:
         return Interval(-self.high, -self.low, self.open_high, self.open_low)
@@ -57,6 +56,12 @@ def point(value: End) -> Interval:
 
 def near(value: float) -> Interval:
     return Interval(value - abs(value) * _SLACK, value + abs(value) * _SLACK)
+
+
+def _plain(end: End) -> float:
+    if not isinstance(end, Fraction):
+        return end
+    return end.numerator if end.denominator == 1 else float(end)
 
 
 def _exact(end: End) -> End:

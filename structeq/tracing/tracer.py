@@ -138,6 +138,9 @@ class Tracer:
         if instance.program.role == "production":
             self._add_tunings(trace, instance)
             self._add_layouts(trace, instance)
+        else:
+            tuned = trace.kernels.configurations.items()
+            trace.assumptions += [f"autotuning gives the reference's {k} {own[0]}" for k, own in tuned if len(own) > 1]
         if instance.program.mesh is not None:
             from structeq.tracing.sharding.joining import join_ranks
 
