@@ -102,7 +102,7 @@ def ranks() -> None:
 def kernels() -> None:
     (pair,) = (pair for pair in pairs_in("triton/rmsnorm_partials") if pair.kind == "correct")
     alone(proving, pair)  # fills the disk's cache
-    large, small = (alone(proving, pair, sizes)[0] for sizes in ({"ROWS": 8192, "D": 4096, "ROWS_PER_PROGRAM": 4}, {}))
+    large, small = (alone(proving, pair, sizes)[0] for sizes in ({"ROWS": 8192, "D": 4096}, {}))
     print(f"Triton's RMSNorm at 8,192 x 4,096 against its own size: {large / small:.2f}x ({large:.1f} s)")
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import structeq
+from benchmarks.pairs import CASES
 
 triton = pytest.importorskip("triton")
 
@@ -334,3 +335,10 @@ def test_an_op_is_not_taken_for_its_lookalike(function, lookalike):
         return y
 
     assert structeq.compare(lookalike, production, [torch.randn(4)]).verdict == "unknown"
+
+
+@pytest.mark.parametrize("rows", [8191, 8192])
+def test_a_long_sum_whose_last_program_takes_fewer_rows(rows):
+    case = CASES / "triton" / "rmsnorm_partials"
+    report = structeq.compare_files(case / "ref.py", case / "prod.py", overrides={"ROWS": rows, "D": 4096})
+    assert report.verdict == "equivalent", report

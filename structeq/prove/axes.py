@@ -49,6 +49,23 @@ def _joined(parts: Sequence[Axis]) -> Axis:
     return parts[0] if len(parts) == 1 else Axis(sum(part.size for part in parts), parts)
 
 
+def _edges(axis: Axis) -> set[int]:
+    """Where the axis begins, ends and has been cut, not counting cuts within rows."""
+    axis = _find(axis)
+    if axis.is_product:
+        return {edge * axis.parts[1].size for edge in _edges(axis.parts[0])}
+    starts = itertools.accumulate([0, *(part.size for part in axis.parts)])
+    return {0, axis.size}.union(*({start + edge for edge in _edges(part)} for start, part in zip(starts, axis.parts)))
+
+
+def _start_of_rows(axis: Axis, offset: int, length: int, slack: int) -> int | None:
+    """Rows that hold a strided slice may start up to `slack` before it. Choose rows that other slices have used."""
+    edges = _edges(axis)
+    starts = {offset, *edges, *(edge - length for edge in edges)}
+    possible = (start for start in starts if 0 <= offset - start < slack and 0 <= start <= axis.size - length)
+    return max(possible, key=lambda start: (len({start, start + length} & edges), start), default=None)
+
+
 class Axes:
     def __init__(
         self, nodes: Sequence[Nest], same: Callable[[Nest], Nest], pairs: Sequence[tuple[Region, Region]]
@@ -210,8 +227,8 @@ class Axes:
                 return self._walk(self._slice(axis, offset - offset % stride, size * stride), offset % stride, loops)
             rows, columns = self._factor(axis, stride)
             return [self._slice(rows, offset // stride, size), *self._walk(columns, offset % stride, rest)]
-        if offset + size * stride <= axis.size:
-            return self._walk(self._slice(axis, offset, size * stride), 0, loops)
+        if (start := _start_of_rows(axis, offset, size * stride, stride - reach)) is not None:
+            return self._walk(self._slice(axis, start, size * stride), offset - start, loops)
         body = (size - 1) * stride  # the last row is short, as in `x[::2]` on an odd length
         first, *inner = self._walk(self._slice(axis, offset, body), 0, [(size - 1, stride), *rest])
         for own, last in zip(inner, self._walk(self._slice(axis, offset + body, axis.size - offset - body), 0, rest)):
