@@ -13,12 +13,19 @@ import torch
 
 from structeq.core import private
 from structeq.core.autocast import cuda_autocast
+from structeq.core.generators import CudaGenerator
 from structeq.core.patching import patched
 from structeq.core.source import is_installed, is_users
+from structeq.errors import CaptureError, StructeqError
 
 _AMP = tuple(os.path.join(os.path.dirname(package.__file__ or ""), "") for package in (torch.amp, torch.cuda.amp))
 _CUDA = torch.device("cuda", 0)
 _CAPABILITY = (9, 0)
+_USES_A_GPU = "the program uses a GPU"
+_SIGNS_OF_A_GPU = (
+    *("not compiled with CUDA", "NVIDIA driver", "No CUDA GPUs", "not linked with support for cuda"),
+    *("without ATen_cuda library", _USES_A_GPU),
+)
 _PROPERTIES = SimpleNamespace(
     name="NVIDIA H100", major=9, minor=0, multi_processor_count=132, total_memory=80 << 30, warp_size=32
 )
@@ -86,6 +93,7 @@ class Gpu:
 
     def __init__(self) -> None:
         self.assumptions = dict.fromkeys(["every tensor is on one CUDA device"])
+        self.generator = CudaGenerator()
         self._is_active = False
 
     @contextlib.contextmanager
@@ -114,6 +122,7 @@ class Gpu:
                 torch,
                 set_default_device=lambda device: set_default_device(device) if device == _on_cpu(device) else None,
             ),
+            self.generator.pretended(),
             cuda_autocast(),
             _Devices(),
         ):
@@ -141,6 +150,16 @@ class Gpu:
 
 def is_pretended() -> bool:
     return "is_cuda" in vars(torch.Tensor)
+
+
+def require_pretence() -> None:
+    """A real GPU has turned up. The capture must start again, since autocast and `is_cuda` would go wrong."""
+    if not is_pretended():
+        raise CaptureError(_USES_A_GPU)
+
+
+def asks_for_a_gpu(error: StructeqError) -> bool:
+    return not is_pretended() and any(words in error.cause for words in _SIGNS_OF_A_GPU)
 
 
 def _property(name: str, answer: Any) -> property:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from structeq.core import private
+from structeq.core.devices import CPU, moved
 from structeq.core.graph import GENERATOR, Meta, Variable
 from structeq.core.kernels import forget_interpreted_kernels
 from structeq.core.patterns import matches_any
@@ -29,8 +30,6 @@ from structeq.core.step import (
 
 Values = Callable[[Variable], torch.Tensor]
 
-_CPU = torch.device("cpu")
-
 
 @dataclass
 class Run:
@@ -49,7 +48,7 @@ class Runner:
         program: Program,
         signature: Signature,
         in_float64: bool,
-        device: torch.device = _CPU,
+        device: torch.device = CPU,
         compiles: bool = False,
     ) -> None:
         """Unless it `compiles`, code under `torch.compile` runs as it is written."""
@@ -64,9 +63,9 @@ class Runner:
             if self._instance is None:
                 with Float64() if self.in_float64 else nullcontext():
                     self._instance = self.program.build(self.signature.evaluation_mode)
-                for module in self._instance.modules() if self._device != _CPU else ():
-                    module.to(self._device)
-            with _restored(self._instance), mode if self.in_float64 else nullcontext():
+            modules = self._instance.modules() if self._device != CPU else ()
+            state = [tensor for module in modules for tensor in (*module.parameters(), *module.buffers())]
+            with moved(state, self._device), _restored(self._instance), mode if self.in_float64 else nullcontext():
                 yield self._instance, mode
 
     def run(self, calls: Sequence[Values], seed: int, layout: Layout = "contiguous", noise: Noise | None = None) -> Run:
@@ -156,10 +155,13 @@ class _RealWorld:
         """Only tracing cares which pass is running."""
 
     def before_call(self) -> None:
-        (torch.default_generator if self._device == _CPU else torch).manual_seed(self._seed)
+        (torch.default_generator if self._device == CPU else torch).manual_seed(self._seed)
 
     def after_call(self) -> None:
         self.generator = torch.get_rng_state()
+        if self._device != CPU:
+            own = torch.get_device_module(self._device).get_rng_state(self._device)
+            self.generator = torch.cat([self.generator, own])
 
 
 def _laid_out(value: torch.Tensor, meta: Meta, device: torch.device) -> torch.Tensor:

@@ -20,3 +20,12 @@ def patched(owner: Any, **replacements: Any) -> Iterator[None]:
                 setattr(owner, name, originals[name])
             elif name in vars(owner):
                 delattr(owner, name)
+
+
+@contextmanager
+def reclassed(thing: Any, cls: type) -> Iterator[None]:
+    original, thing.__class__ = type(thing), cls
+    try:
+        yield
+    finally:
+        thing.__class__ = original

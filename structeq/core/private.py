@@ -49,6 +49,7 @@ from torch._library.custom_ops import OPDEFS, CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses import fake_tensor
 from torch.autograd.grad_mode import _unsafe_preserve_version_counter
+from torch.cuda import _lazy_call
 from torch.utils import _mode_utils, _python_dispatch, _pytree
 
 from structeq.core.patching import patched
@@ -126,6 +127,11 @@ def cuda_autocast_kernels(make: Callable[[Op], Callable[..., Any]]) -> Iterator[
                 op = getattr(getattr(torch.ops.aten, packet), overload or "default")
                 library.impl(op, make(op), "AutocastCUDA", allow_override=True)
         yield
+
+
+def lazy_cuda_calls_through(wrap: Callable[[Any], Any]) -> AbstractContextManager[None]:
+    """Such calls wait until CUDA starts, which it never does here. Megatron sets the generator's state in one."""
+    return patched(torch.cuda, _lazy_call=wrap(_lazy_call))
 
 
 def without_cuda_autocast() -> AbstractContextManager[None]:

@@ -38,6 +38,7 @@ def write_settings(values: list[Any]) -> None:
 def preserved_settings() -> Iterator[None]:
     """Restore torch's settings and the global random generators on the way out."""
     settings, generators = read_settings(), (torch.get_rng_state(), random.getstate(), np.random.get_state())
+    on_gpus = [(generator, generator.get_state()) for generator in torch.cuda.default_generators]
     thresholds = gc.get_threshold()
     gc.set_threshold(200_000, 50, 100)  # graphs are many small objects that all stay alive
     try:
@@ -46,6 +47,8 @@ def preserved_settings() -> Iterator[None]:
         gc.set_threshold(*thresholds)
         write_settings(settings)
         torch.set_rng_state(generators[0])
+        for generator, state in on_gpus:
+            generator.set_state(state)
         random.setstate(generators[1])
         np.random.set_state(generators[2])
 

@@ -7,6 +7,7 @@ import inspect
 import linecache
 import os
 import re
+import sys
 import sysconfig
 import traceback
 from collections.abc import Callable
@@ -93,6 +94,12 @@ def is_users(file: str) -> bool:
 def short_path(file: str) -> str:
     here = os.getcwd() + os.sep
     return file.removeprefix(here)
+
+
+def users_frame() -> Frame | None:
+    """The user's innermost line that is running now."""
+    frames = (Frame(f.f_code.co_filename, line, f.f_code.co_name) for f, line in traceback.walk_stack(sys._getframe()))
+    return Site(tuple(frame for frame in frames if is_users(frame.file))).frame
 
 
 def users_site(error: BaseException) -> Site:

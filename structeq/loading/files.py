@@ -80,6 +80,10 @@ class FilePair:
     def is_for_gpu(self) -> bool:
         return any(file_mentions_cuda(script.tree, script.path.parent) for script in self.scripts.values())
 
+    def tensors_on_a_gpu(self) -> list[torch.Tensor]:
+        """None, since files make their tensors while they are compared."""
+        return []
+
     @property
     def expects_loss_form(self) -> bool:
         """A guess, made without running production's file."""

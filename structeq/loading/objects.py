@@ -14,6 +14,7 @@ import torch
 from structeq.core import private
 from structeq.core.mesh import Mesh
 from structeq.core.program import Bounds, Hooks, Inputs, Program, Role
+from structeq.core.snapshot import Snapshot
 from structeq.errors import LoadError
 from structeq.loading.devices import object_mentions_cuda
 from structeq.loading.sharded import on_a_rank, rank_contexts, together
@@ -43,8 +44,13 @@ class ObjectPair:
             self._production = together([on_a_rank(self._own(production), r) for r in rank_contexts(mesh.size)], mesh)
         self._inputs = Inputs(inputs if callable(inputs) else lambda: inputs, checked_ranges(ranges or {}))
         self._modules = [target for target in (reference, production) if isinstance(target, torch.nn.Module)]
+        self._roots = {"reference": reference, "production": production, "inputs": inputs}
         self.is_for_gpu = any(map(object_mentions_cuda, (reference, production, inputs)))
         self.expects_loss_form = hasattr(production, "forward_backward")
+
+    def tensors_on_a_gpu(self) -> list[torch.Tensor]:
+        reached = Snapshot(self._roots).tensors.values() if torch.cuda.is_initialized() else ()
+        return [tensor for tensor in reached if tensor.is_cuda]
 
     def _own(self, production: Any) -> Program:
         """Each rank has its own parameters."""

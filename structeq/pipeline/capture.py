@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from structeq.core import limits, private
-from structeq.core.cuda import Gpu, is_pretended
+from structeq.core.cuda import Gpu, asks_for_a_gpu
+from structeq.core.devices import moved
 from structeq.core.findings import Case
 from structeq.core.graph import Graph, Opaque
 from structeq.core.options import Options
@@ -25,7 +26,6 @@ from structeq.tracing import Trace, Tracer
 
 Pair = FilePair | ObjectPair
 T = TypeVar("T")
-_NO_GPU = ("not compiled with CUDA", "NVIDIA driver", "No CUDA GPUs", "not linked with support for cuda")
 Failure = CaptureError | ProgramError
 
 
@@ -85,7 +85,7 @@ def _attempt(job: Callable[[], Trace]) -> Trace | Failure:
     try:
         return job()
     except (CaptureError, ProgramError) as error:
-        if any(words in error.cause for words in _NO_GPU) and not is_pretended():
+        if asks_for_a_gpu(error):
             raise
         return error
 
@@ -93,15 +93,16 @@ def _attempt(job: Callable[[], Trace]) -> Trace | Failure:
 def on_a_suitable_device(pair: Pair, job: Callable[[Gpu | None], T], is_patient: bool = False) -> T:
     """Run the job as if on a GPU, where the source asks for one or the code turns out to."""
     watches_idling = not is_patient and not has_deadline()
-    if not pair.is_for_gpu:
+    on_the_gpu = pair.tensors_on_a_gpu()
+    if not pair.is_for_gpu and not on_the_gpu:
         try:
             with preserved_settings(), limits.enforced(watches_idling), pair.opened():
                 return job(None)
         except (CaptureError, ProgramError) as error:
-            if not any(words in error.cause for words in _NO_GPU):
+            if not asks_for_a_gpu(error):
                 raise
     gpu = Gpu()
-    with preserved_settings(), limits.enforced(watches_idling), pair.opened(), gpu.pretended():
+    with preserved_settings(), moved(on_the_gpu), limits.enforced(watches_idling), pair.opened(), gpu.pretended():
         return job(gpu)
 
 

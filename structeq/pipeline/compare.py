@@ -218,7 +218,7 @@ class _Comparison:
         ]
 
     def _has_unsettled_state(self) -> bool:
-        """State that changes at every call, or outputs that cannot be looked into, leave the verdict open."""
+        """State that drifts or may be a GPU's, or outputs that cannot be looked into, leave the verdict open."""
         assert self._capture.traces is not None
         result = self._result
         if names := [name for trace in self._capture.traces for name in opaque_outputs(trace.outcome)]:
@@ -226,6 +226,10 @@ class _Comparison:
             result.obstacles.append(
                 Obstacle(f"{names[0]} is an object that cannot be compared", fix, outputs=names[:1])
             )
+        for frame in self._gpu.generator.cpu_only_restorations[:1] if self._gpu else ():
+            reason = "code for a GPU restores the CPU's random generator alone, and a GPU draws from its own"
+            fix = "restore CUDA's too, with torch.cuda.get_rng_state and torch.cuda.set_rng_state"
+            result.obstacles.append(Obstacle(reason, fix, frame.excerpt() if frame else None))
         if paths := [path for trace in self._capture.traces for path in trace.drifting_state]:
             for calls in (3, 12):
                 found = self._search.in_programs(calls, trials=4)

@@ -14,6 +14,7 @@ import torch
 from structeq.core import private
 from structeq.core.evaluate import START
 from structeq.core.graph import Draw, Meta, Node, Position, contiguous_strides, digest_of, map_nodes
+from structeq.errors import CaptureError
 from structeq.tracing.schemas import with_defaults
 
 _CALL_SEED = 0x5EED_57AC
@@ -58,6 +59,9 @@ class Draws:
 
     def draw(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Draw:
         generator = kwargs.get("generator") or torch.default_generator
+        if generator.device.type != "cpu":
+            fix = "create the generator inside the compared code, or use the default one"
+            raise CaptureError("a generator that lives on a GPU cannot draw for a run on the CPU", fix=fix)
         here = self.position(generator)
         after = digest_of(here.label, _what_is_drawn(op, args, kwargs, result))
         self._move(generator, int(after[:15], 16), after)

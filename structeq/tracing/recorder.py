@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from structeq.core import private
+from structeq.core.devices import CPU
 from structeq.core.evaluate import UNINITIALISED, constant_value, elements_in, reads_uninitialised_memory
 from structeq.core.graph import History, Meta, Node, Opaque, Table, Variable, Write, ancestors, completes, op_names
 from structeq.core.limits import count_op
@@ -46,8 +47,9 @@ _rewrite_for = functools.cache(rewrite_for)
 
 
 class Recorder(private.DispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, on_meeting_a_gpu: Callable[[], None] = lambda: None) -> None:
         super().__init__()
+        self._on_meeting_a_gpu = on_meeting_a_gpu
         self.provenance, self.draws = Provenance(), draws.Draws()
         self.replacements: dict[private.Op, Callable[..., Any]] = {}  # fused ops that have a reference
         self.requirements: list[Node] = []
@@ -97,6 +99,8 @@ class Recorder(private.DispatchMode):
                 return private.run_composite(op, args, kwargs)
         self._site = self.provenance.site()
         if "device" in kwargs or "pin_memory" in kwargs:
+            if getattr(kwargs.get("device"), "type", None) == "cuda":
+                self._on_meeting_a_gpu()
             kwargs = {name: value for name, value in kwargs.items() if name not in ("device", "pin_memory")}
             kwargs |= {"device": torch.device("cpu")} if op.namespace == "prims" else {}
         if info.kind is Kind.VIEW:
@@ -202,6 +206,8 @@ class Recorder(private.DispatchMode):
         """A real tensor is a table. Writes to it are recorded, and never reach it."""
         if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
             raise CaptureError("sparse, nested and quantized tensors cannot be captured")
+        if tensor.is_cuda:
+            self._on_meeting_a_gpu()
         with private.outside_modes():
             if tensor.requires_grad and tensor.is_leaf:
                 self.real_gradients.append((tensor, tensor.grad))
@@ -211,7 +217,7 @@ class Recorder(private.DispatchMode):
             if memory is None or memory.layout.dtype != meta.dtype:
                 size = tensor.untyped_storage().nbytes() // tensor.element_size()
                 whole = tensor.detach() if fills(meta, size) else tensor.detach().as_strided([size], [1], 0)
-                table = Table(whole.clone() if size <= _MAX_COPIED else whole)
+                table = Table(whole if whole.is_meta else whole.to(CPU, copy=size <= _MAX_COPIED))
                 node = self.emit(table, (), {}, Meta.of(whole))
                 memory = self._real_memories[storage] = Memory(node, node.meta)
         return Window(memory, meta, None)

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from structeq.core import private
+from structeq.core.cuda import require_pretence
 from structeq.core.graph import GENERATOR, Graph, History, Meta, Node, Variable, ancestors
 from structeq.core.options import Options
 from structeq.core.patching import patched
@@ -52,7 +53,7 @@ class Tracer:
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._recorder = Recorder()
+        self._recorder = Recorder(on_meeting_a_gpu=require_pretence)
         self._leaves: dict[Variable, Node] = {}
         self._trained: dict[str, torch.Tensor] = {}  # fixed tensors that get gradients
         self._layout: Layout = "contiguous"
