@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -137,8 +138,9 @@ class Gpu:
 
         def query(*args: Any, **kwargs: Any) -> Any:
             file = sys._getframe(1).f_code.co_filename
-            # Libraries remember this answer for the life of the process, so they get the true one.
-            if not (file.startswith(_AMP) or (is_users(file) and not (is_installed(file) and name == "is_available"))):
+            # Libraries remember this answer for the life of the process, so most get the true one.
+            is_withheld = name == "is_available" and is_installed(file) and not _is_about_to_launch()
+            if not (file.startswith(_AMP) or (is_users(file) and not is_withheld)):
                 return original(*args, **kwargs)
             if is_users(file):
                 shown = _PROPERTIES.name if answer is _PROPERTIES else answer
@@ -146,6 +148,14 @@ class Gpu:
             return answer
 
         return query
+
+
+def _is_about_to_launch() -> bool:
+    """Whether a library's module of Triton kernels is running, other than to be imported."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    libraries = [f for f in frames if is_users(f.f_code.co_filename) and is_installed(f.f_code.co_filename)]
+    is_importing = any(f.f_code.co_name == "<module>" and f.f_globals["__name__"] != "__main__" for f in libraries)
+    return not is_importing and any("triton" in frame.f_globals for frame in libraries)
 
 
 def is_pretended() -> bool:

@@ -194,6 +194,9 @@ class _Comparison:
 
     def _refute(self, attempt: Attempt) -> None:
         result, case = self._result, attempt.case
+        if _BUG in result.hints and not self._capture.runs_here:
+            result.obstacles = [Obstacle("the proof and a sample disagree, and the programs cannot run here")]
+            return
         found = self._search.in_graphs(case)
         if found.counterexample is not None:
             self._explain(attempt, found.counterexample)

@@ -220,7 +220,16 @@ class Blocks:
             return chosen
         if condition[0].op == "not":
             return self.where(self.not_(condition), other, chosen)
+        if self._is_a_shortcut(condition, chosen, other):
+            return other
         return self.make("where", None, (condition, chosen, other))
+
+    def _is_a_shortcut(self, condition: Ref, chosen: Ref, other: Ref) -> bool:
+        """Whether this is `a if g == 1 else a * g`, which saves a backward its last multiplication."""
+        if condition[0].op != "eq" or condition[0].sizes or condition[0].doubtful or other[0].op != "mul":
+            return False
+        sides, factors = condition[0].operands, [renamed(operand, other[1]) for operand in other[0].operands]
+        return self.one in sides and any(factors in ([chosen, g], [g, chosen]) for g in sides)
 
     def not_(self, condition: Ref) -> Ref:
         if condition in (self.one, self.zero):

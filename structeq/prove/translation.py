@@ -12,9 +12,10 @@ from structeq.core.graph import Variable
 from structeq.prove.algebra import Algebra, OutOfBudget, Poly, variable
 from structeq.prove.algebra.comparisons import Domain
 from structeq.prove.algebra.ring import ONE, add, as_number, atom, number, scaled, subtract
-from structeq.prove.blocks import BOOLEAN, REAL, UNINTERPRETED, Block, Ref, blocks_under
+from structeq.prove.blocks import BOOLEAN, REAL, UNINTERPRETED, Block, Ref, blocks_under, renamed
 from structeq.prove.domains import Domains, intersection
 from structeq.prove.intervals import Interval
+from structeq.prove.numbers import exact
 
 _DECISION_BUDGET = 20_000
 
@@ -43,7 +44,7 @@ _FUNCTIONS: dict[object, Callable[..., Poly]] = {
     "floor": Algebra.floor,
     "sigmoid": Algebra.sigmoid,
     "sign": _sign,
-    "abs": lambda algebra, x: algebra.maximum(scaled(x, -1), x),
+    "abs": lambda algebra, x: algebra.maximum(x, scaled(x, -1)),  # at 0 it is x, as max(x, 0) is
     "expm1": lambda algebra, x: subtract(algebra.exp(x), ONE),
     "log1p": lambda algebra, x: algebra.log(add(ONE, x)),
     "tanh": lambda algebra, x: subtract(scaled(algebra.sigmoid(scaled(x, 2)), 2), ONE),
@@ -90,9 +91,11 @@ class Translation:
         stops = _Stops(cuts, terms)
         roots = list(roots)
         for block in blocks_under(roots, stops):
-            terms[block] = self._open(
-                block, [self.term(operand, block.sizes + block.inner, terms) for operand in block.operands]
-            )
+            if (exponent := _softplus_of(block, cuts)) is not None:
+                terms[block] = self.algebra.softplus(self.term(exponent, block.sizes, terms))
+                continue
+            operands = [self.term(operand, block.sizes + block.inner, terms) for operand in block.operands]
+            terms[block] = self._open(block, operands)
         for root in roots:
             self.term((root, tuple(range(len(root.sizes)))), root.sizes, terms)
 
@@ -161,6 +164,21 @@ class Translation:
             case "any":
                 return algebra.exists(operands[0], bound)
         raise AssertionError(f"a {op} block cannot be opened")
+
+
+def _softplus_of(block: Block, cuts: Container[Block]) -> Ref | None:
+    """The p of a block that is log(1 + exp(p)), where the window opens all of that."""
+    if block.op != "fn" or block.attr not in ("log", "log1p"):
+        return None
+    (inner,) = block.operands
+    if block.attr == "log":
+        terms = [renamed(term, inner[1]) for term in inner[0].operands if inner[0].op == "add" and inner[0] not in cuts]
+        others = [term for term in terms if term[0].op != "const" or term[0].attr != exact(1)]
+        if len(terms) != 2 or len(others) != 1:
+            return None
+        (inner,) = others
+    is_exp = inner[0].op == "fn" and inner[0].attr == "exp" and inner[0] not in cuts
+    return renamed(inner[0].operands[0], inner[1]) if is_exp else None
 
 
 class _Stops:

@@ -223,6 +223,16 @@ class Functions(Ring):
     def log(self, poly: Poly) -> Poly:
         return self.by_cases(self._log, poly)
 
+    def softplus(self, poly: Poly) -> Poly:
+        return self.by_cases(self._softplus, poly)
+
+    def _softplus(self, poly: Poly) -> Poly:
+        """log(1 + exp(p)) = p + log(1 + exp(-p)). With p = -log(u), the left would divide by a `u` of unknown sign."""
+        weights = [c for monomial, c in poly.items() if len(monomial) == 1 and self.heads[monomial[0][0]].kind == "log"]
+        if weights and max(weights) < 0:
+            return add(poly, self.log(add(ONE, self.exp(scaled(poly, -1)))))
+        return self.log(add(ONE, self.exp(poly)))
+
     def _log(self, poly: Poly) -> Poly:
         value = as_number(poly)
         if value is not None:

@@ -262,11 +262,12 @@ class Sums(Comparisons):
         return scaled(self.product_of(outside), count)
 
     def exists(self, condition: Poly, bound: Sequence[Var]) -> Poly:
-        """Whether a comparison holds for some index. An end of the range or the diagonal is tried as a witness."""
+        """Whether a comparison holds for some index. The ends of the range and the diagonal are tried as witnesses."""
         names = variables_in([condition])
         bound = [var for var in bound if var in names]
         if not bound:
             return condition
+        none_holds = ONE
         for choice in range(2 + len(names)):
             remaining = condition
             for var in bound:
@@ -274,7 +275,8 @@ class Sums(Comparisons):
                 witnesses = [{}, number(size_of(var) - 1), *peers]
                 (target,) = self.iota(var)
                 remaining = self.substitute(remaining, target[0][:2], witnesses[min(choice, len(witnesses) - 1)])
-            if remaining == ONE:
+            none_holds = self.multiply(none_holds, subtract(ONE, remaining))
+            if not none_holds:
                 return ONE
         return self.is_positive(self.sum(condition, bound))
 
@@ -298,6 +300,19 @@ class Sums(Comparisons):
             candidates.append((head.id, args, constants, simplest(size)))
         index, args, constants, coefficient = min(candidates)
         return add(fixed, self.multiply({constants: coefficient}, atom(self.heads[index], args)))
+
+    def is_positive(self, poly: Poly) -> Poly:
+        """For integers, [max_i f(i) > c] says that some f(i) > c, and [max_i f(i) < c] that all are below."""
+        moving = [(monomial, coefficient) for monomial, coefficient in poly.items() if monomial]
+        if len(moving) == 1 and len(moving[0][0]) == 1:
+            ((index, args, exponent),), coefficient = moving[0]
+            if (head := self.heads[index]).kind == "sup" and head.is_integer and exponent == 1:
+                (body,), bound = self.open(head, args)
+                holds = self.is_positive(add(scaled(body, coefficient), number(poly.get((), 0))))
+                if coefficient > 0:
+                    return self.exists(holds, bound)
+                return subtract(ONE, self.exists(subtract(ONE, holds), bound))
+        return super().is_positive(poly)
 
     def peak(self, polys: Sequence[Poly]) -> Poly:
         """The greatest of several, whatever their order or grouping."""

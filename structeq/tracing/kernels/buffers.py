@@ -67,11 +67,13 @@ class Buffers:
         buffer = next(buffer for buffer in self.all if buffer.memory is window.memory)
         return Pointer(buffer, window.meta, known.constant(window.meta.offset, 0))
 
-    def load(self, pointer: Pointer, mask: Known, other: torch.Tensor | None, site: Site) -> torch.Tensor:
+    def load(
+        self, pointer: Pointer, mask: Known, active: Known, other: torch.Tensor | None, site: Site
+    ) -> torch.Tensor:
+        """`active` leaves out the programs that take another branch too. What they would get is never used."""
         flat = pointer.buffer.flat
-        plan = self._plan(
-            "reads", pointer, mask, [] if other is None or pointer.offsets.data is not None else [other.shape], site
-        )
+        shapes = [] if other is None or pointer.offsets.data is not None else [other.shape]
+        plan = self._plan("reads", pointer, active, shapes, site)
         for buffer, stored in self.recent_stores:
             if buffer is pointer.buffer and stored != plan.pieces and _overlap(stored, plan.pieces):
                 self.unordered_loads[site.frame] = None
@@ -83,7 +85,7 @@ class Buffers:
             shape = np.broadcast_shapes(rows.shape[:-1], plan.position.shape)
             picked = rows.expand(*shape, -1).gather(-1, plan.position.expand(shape)[..., None]).squeeze(-1)
             return picked if mask.number else torch.where(mask.as_tensor(), picked, fill)
-        return value if plan.guard is None else torch.where(plan.guard, value, fill)
+        return value if mask.data is None else torch.where(mask.data, value, fill)
 
     def store(
         self, kind: Kind, pointer: Pointer, mask: Known, value: torch.Tensor, lanes: Sequence[int], site: Site

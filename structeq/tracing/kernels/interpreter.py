@@ -23,7 +23,7 @@ from structeq.tracing.kernels.blocks import Value
 from structeq.tracing.kernels.buffers import Buffers, Pointer
 from structeq.tracing.kernels.ir import Block, Op, Region, names_in, ops_in
 from structeq.tracing.kernels.known import GRID_RANK, Known
-from structeq.tracing.kernels.races import Grid
+from structeq.tracing.kernels.races import Grid, Kind
 from structeq.tracing.recorder import Recorder
 
 MAX_STEPS = 200_000  # ops of the IR, in one launch
@@ -196,16 +196,12 @@ class Interpreter:
                 return [value]
             case "tt.load", [Pointer() as pointer, *rest]:
                 mask, other = self._mask(rest[:1], op), tensor(rest[1]) if len(rest) > 1 else None
-                return [self._buffers.load(pointer, mask, other, self.site)]
+                return [self._buffers.load(pointer, mask, self._guarded(mask, op), other, self.site)]
             case "tt.store", [Pointer() as pointer, value, *rest]:
-                self._buffers.store(
-                    "writes", pointer, self._mask(rest, op), tensor(value), op.types[0].shape, self.site
-                )
+                self._store("writes", op, pointer, value, rest)
                 return []
             case "tt.atomic_rmw", [Pointer() as pointer, value, *rest] if op.word in ("fadd", "add"):
-                self._buffers.store(
-                    "adds to", pointer, self._mask(rest, op), tensor(value), op.types[0].shape, self.site
-                )
+                self._store("adds to", op, pointer, value, rest)
                 return [_UNUSABLE]
             case "tt.reduce" | "tt.scan", _:
                 return blocks.reduced(op, list(map(tensor, operands)))
@@ -248,12 +244,17 @@ class Interpreter:
         number = arithmetic.constant_in(op)
         return torch.full(shape, number, dtype=dtype) if isinstance(number, float) else known.constant(number, rank)
 
+    def _store(self, kind: Kind, op: Op, pointer: Pointer, value: Value, mask: Sequence[Value]) -> None:
+        active = self._guarded(self._mask(mask, op), op)
+        self._buffers.store(kind, pointer, active, self._as_tensor(value), op.types[0].shape, self.site)
+
     def _mask(self, given: Sequence[Value], op: Op) -> Known:
-        rank = len(op.types[0].shape)
-        mask = self._as_known(given[0]) if given else known.constant(True, rank)
+        return self._as_known(given[0]) if given else known.constant(True, len(op.types[0].shape))
+
+    def _guarded(self, mask: Known, op: Op) -> Known:
         if self._guard is None:
             return mask
-        guard = _for_lanes(self._guard, GRID_RANK + rank)
+        guard = _for_lanes(self._guard, GRID_RANK + len(op.types[0].shape))
         data = guard if mask.data is None else guard & mask.data
         return Known(mask.terms, lambda: mask.as_tensor() & guard, data)
 
