@@ -199,6 +199,49 @@ def descriptors(x):
     return y
 
 
+@triton.jit
+def _merge_moments(mean, squares, count, other_mean, other_squares, other_count):
+    gap, share = other_mean - mean, other_count / (count + other_count)
+    return mean + gap * share, squares + other_squares + gap * gap * count * share, count + other_count
+
+
+@triton.jit
+def _compose(gate, state, next_gate, next_state):
+    return gate * next_gate, state * next_gate + next_state
+
+
+@triton.jit
+def _combining(A, X, Y, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    a, x = tl.load(A + at), tl.load(X + at)
+    _, squares, count = tl.reduce((x, tl.zeros_like(x), tl.full(x.shape, 1.0, tl.float32)), 0, _merge_moments)
+    _, forwards = tl.associative_scan((a, x), 0, _compose)
+    _, backwards = tl.associative_scan((a, x), 0, _compose, reverse=True)
+    tl.store(Y + at, forwards + 2 * backwards + squares / count + tl.gather(a, tl.arange(0, BLOCK) * 3 % BLOCK, 0))
+
+
+@launcher((3, 8), (3, 8))
+def combining_functions(a, x):
+    y = torch.empty_like(x)
+    _combining[(3,)](a, x, y, BLOCK=8)
+    return y
+
+
+@triton.jit
+def _extremes(X, HIGH, LOW, BLOCK: tl.constexpr):
+    lane = tl.arange(0, BLOCK)
+    x = tl.load(X + tl.program_id(0) * BLOCK + lane)
+    tl.atomic_max(HIGH + lane // 2, x)
+    tl.atomic_min(LOW + lane // 2, x, mask=x > -1)
+
+
+@launcher((5, 8))
+def atomic_extremes(x):
+    high, low = x.new_full((4,), -torch.inf), x.new_full((4,), 0.25)
+    _extremes[(5,)](x, high, low, BLOCK=8)
+    return torch.cat([high, low])
+
+
 if __name__ == "__main__":
     results = {}
     for name, (function, _) in LAUNCHERS.items():

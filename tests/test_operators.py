@@ -71,7 +71,8 @@ def check(program, inputs):
     assert_close("raw graph", {name: replayed[name] for name in names}, expected)
 
     of_inputs = [node for node in trace.graph.nodes if node.inputs and node.inputs[0].op in values]
-    for windows in ("selected", "sliced")[: 1 + any("conv" in n.name or "col" in n.name for n in trace.graph.nodes)]:
+    has_windows = any(word in node.name for node in trace.graph.nodes for word in ("conv", "col", "pool"))
+    for windows in ("selected", "sliced")[: 1 + has_windows]:
         normal = normalise(trace.graph, Constants(), windows)
         if work_to_evaluate(normal.nodes) > 2e6 or any(tensor.is_complex() for tensor in expected.values()):
             break
@@ -81,7 +82,7 @@ def check(program, inputs):
                 break  # blocks are over the reals, so they subtract no maximum, and float64 overflows
             assert_close("blocks", run_blocks(normal, names, values), expected, only_where_finite=True)
         except (NotEvaluable, Uninterpreted, TooManyBlocks):
-            break
+            continue
     return True
 
 

@@ -15,6 +15,7 @@ import torch
 from structeq.core import private
 from structeq.core.autocast import cuda_autocast
 from structeq.core.generators import CudaGenerator
+from structeq.core.kernels import DRIVER_ASSUMPTION, NO_DRIVER, driver_pretended
 from structeq.core.patching import patched
 from structeq.core.source import is_installed, is_users
 from structeq.errors import CaptureError, StructeqError
@@ -25,7 +26,7 @@ _CAPABILITY = (9, 0)
 _USES_A_GPU = "the program uses a GPU"
 _SIGNS_OF_A_GPU = (
     *("not compiled with CUDA", "NVIDIA driver", "No CUDA GPUs", "not linked with support for cuda"),
-    *("without ATen_cuda library", _USES_A_GPU),
+    *("without ATen_cuda library", NO_DRIVER, _USES_A_GPU),
 )
 _PROPERTIES = SimpleNamespace(
     name="NVIDIA H100", major=9, minor=0, multi_processor_count=132, total_memory=80 << 30, warp_size=32
@@ -124,6 +125,7 @@ class Gpu:
                 set_default_device=lambda device: set_default_device(device) if device == _on_cpu(device) else None,
             ),
             self.generator.pretended(),
+            driver_pretended(lambda: self.assumptions.setdefault(DRIVER_ASSUMPTION)),
             cuda_autocast(),
             _Devices(),
         ):

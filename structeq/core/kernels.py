@@ -5,8 +5,11 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from types import SimpleNamespace
 from typing import Any
+
+import torch
 
 from structeq.core.patching import patched
 
@@ -14,6 +17,40 @@ Launch = Callable[[Any, dict[str, Any], Callable[[dict[str, Any]], Any]], Any]
 """Receives a kernel, its arguments by name, and a function that really launches it on such arguments."""
 
 _CLASSES = {"triton.runtime.jit": "JITFunction", "triton.runtime.interpreter": "InterpretedFunction"}
+_H100 = {"multiprocessor_count": 132, "max_num_regs": 65_536, "max_shared_mem": 232_448, "warpSize": 32}
+_H100 |= {"sm_clock_rate": 1_980_000, "mem_clock_rate": 2_619_000, "mem_bus_width": 5120}
+DRIVER_ASSUMPTION = "Triton's driver describes an NVIDIA H100"
+NO_DRIVER = "0 active drivers"  # Triton's words
+
+
+class _Driver:
+    """It answers questions about the device, and can launch nothing."""
+
+    def __init__(self, on_query: Callable[[], None]) -> None:
+        self._on_query = on_query
+        self.utils = SimpleNamespace(get_device_properties=self._properties)
+
+    def _properties(self, device: int) -> dict[str, int]:
+        self._on_query()
+        return dict(_H100)
+
+    def get_current_target(self) -> Any:
+        self._on_query()
+        return sys.modules["triton.backends.compiler"].GPUTarget("cuda", 90, 32)
+
+    def get_current_device(self) -> int:
+        return 0
+
+    def get_active_torch_device(self) -> torch.device:
+        return torch.device("cuda", 0)
+
+    def __getattr__(self, name: str) -> Any:
+        raise RuntimeError(f"{NO_DRIVER}: Triton's {name} needs a real GPU")
+
+
+def driver_pretended(on_query: Callable[[], None]) -> AbstractContextManager[None]:
+    config = getattr(sys.modules.get("triton.runtime.driver"), "driver", None)
+    return nullcontext() if config is None else patched(config, _active=_Driver(on_query))
 
 
 def is_a_kernel(target: Any) -> bool:

@@ -98,10 +98,12 @@ class _Translator:
             return self._draw(node, args, kwargs)
         if not isinstance(op, Opaque) and _has_ordinary_dtypes(node):
             if rule := RULES.get(op):
-                try:
-                    return _conformed(rule(Context(builder, node.meta), *args, **kwargs), node.meta, node)
-                except NoRule:
-                    pass
+                with contextlib.suppress(NoRule):
+                    results = _conformed(rule(Context(builder, node.meta), *args, **kwargs), node.meta, node)
+                    if not isinstance(results, list) or NoRule not in results:
+                        return results
+                    calls = self._uninterpreted(node, args, kwargs)
+                    return [call if result is NoRule else result for result, call in zip(results, calls)]
             elif decomposed := self._decomposition(node):
                 return _conformed(self._inline(decomposed, _values_in((args, kwargs))), node.meta, node)
         return self._uninterpreted(node, args, kwargs)
@@ -249,7 +251,7 @@ def _conformed(result: Any, meta: Any, node: Node) -> Any:
                 )
             result = result.reshape(meta.shape) if result.numel else result.factory.constant(0, meta.dtype, meta.shape)
         return result.to(meta.dtype)
-    if isinstance(meta, list | tuple):
+    if isinstance(meta, list | tuple) and result is not NoRule:
         return [_conformed(item, part, node) if part is not None else None for item, part in zip(result, meta)]
     return result
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from structeq.core.findings import Case, Status
-from structeq.core.graph import Node
+from structeq.core.graph import Node, op_names
 from structeq.core.options import Level, Options
 from structeq.match import Matching, match
 from structeq.normalise import Constants, NormalGraph, normalise
@@ -16,7 +16,9 @@ from structeq.normalise.nest import Nest
 from structeq.normalise.tables import with_tables_by_value
 from structeq.prove import Proof, prove
 
-_WINDOWED = frozenset({"convolution", "convolution_backward", "im2col", "col2im", "avg_pool2d", "avg_pool3d"})
+_WINDOWED = op_names("""
+    convolution convolution_backward im2col col2im avg_pool2d avg_pool3d max_pool2d_with_indices max_pool3d_with_indices
+""")
 
 
 @dataclass

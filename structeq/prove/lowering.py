@@ -217,12 +217,21 @@ class Lowering:
     def _row(
         self, node: Nest, pieces: list[tuple[tuple[Box, ...], list[Extended], dict[int, int]]], rank: int
     ) -> Extended:
-        layout, parts = self._whole_operands([(boxes[0], operands[0]) for boxes, operands, _ in pieces], rank)
-        traits = Traits(INTEGER, Interval(0, node.inner[0] - 1))
+        candidates = [(boxes[0], operands[0]) for boxes, operands, _ in pieces]
+        if node.attr == ("argmax",) and any(self._is_an_ordinary_number(value) for _, value in candidates):
+            candidates = [(box, value) for box, value in candidates if not self._is_padding(value)]
+        layout, parts = self._whole_operands(candidates, rank)
+        traits = Traits(INTEGER, Interval(0, max(box.bounds[1] for box, _ in candidates)))
         bound = [var for _, args in parts for var in args if var >= rank]
         return self._infinities.real(
             self.blocks.make("row", (node.attr, layout, traits), [pieces[0][1][1].finite, *parts], bound)
         )
+
+    def _is_an_ordinary_number(self, value: Extended) -> bool:
+        return self._infinities.is_finite(value) and not (value.finite[0].wild or value.finite[0].doubtful)
+
+    def _is_padding(self, value: Extended) -> bool:
+        return value.minus == self.blocks.one and not value.finite[0].doubtful
 
     def _whole_operands(
         self, pieces: Sequence[tuple[Box, Extended]], rank: int

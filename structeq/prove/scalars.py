@@ -10,7 +10,7 @@ from fractions import Fraction
 import torch
 
 from structeq.normalise.nest import Nest
-from structeq.prove.blocks import BOOLEAN, INTEGER, REAL, Blocks, Ref, Traits
+from structeq.prove.blocks import BOOLEAN, INTEGER, REAL, Blocks, Ref, Traits, renamed
 from structeq.prove.infinities import Extended, Infinities
 from structeq.prove.intervals import UNIT, Interval
 from structeq.prove.masks import Masks
@@ -142,6 +142,8 @@ class Scalars:
             return self._power(x, Fraction(1 if op == "sqrt" else -1, 2))
         if op == "exp":
             return self.masks.exp(x)
+        if op == "tanh":
+            x = self._without_threshold(x)
         if op in _TOTAL:
             return blocks.make("fn", op, [x])
         if op in ("log", "log1p"):
@@ -161,6 +163,15 @@ class Scalars:
             return blocks.negative(self._unary("floor", blocks.negative(x)))
         assert op == "trunc", op
         return blocks.where(blocks.greater(blocks.zero, x), self._unary("ceil", x), self._unary("floor", x))
+
+    def _without_threshold(self, value: Ref) -> Ref:
+        """`F.softplus` is linear above 20, and the softplus inside `F.mish` is not. Their tanh agree to 25 digits."""
+        if value[0].op != "where":
+            return value
+        condition, linear, curved = (renamed(operand, value[1]) for operand in value[0].operands)
+        blocks, power = self.blocks, self._unary("exp", linear)
+        spellings = self._unary("log1p", power), self._unary("log", blocks.add(blocks.one, power))
+        return curved if curved in spellings and condition == blocks.greater(linear, blocks.number(20)) else value
 
     def _binary(self, op: str, x: Ref, y: Ref, dtype: torch.dtype) -> Ref | None:
         blocks = self.blocks

@@ -12,6 +12,7 @@ from structeq.core import private
 from structeq.core.cuda import Gpu
 from structeq.core.eager import Run, Runner
 from structeq.core.graph import GENERATOR
+from structeq.core.kernels import NO_DRIVER
 from structeq.core.options import Options
 from structeq.core.program import Program
 from structeq.core.settings import preserved_settings
@@ -28,7 +29,7 @@ from structeq.running.references import USUAL_FACTOR, CallLog, tests_of
 from structeq.running.report import Measurement, RunReport, RunResult
 
 _SEED = 0
-_NO_DRIVER = ("active drivers", "cannot be accessed from Triton")
+_NO_DRIVER = (NO_DRIVER, "cannot be accessed from Triton")
 
 
 @dataclass(frozen=True)

@@ -60,10 +60,10 @@ def _windows(builder: Builder, x: Value, slides: Sequence[Slide]) -> Value:
     return x
 
 
-def _tap(builder: Builder, x: Value, slide: Slide, tap: int) -> Value:
+def _tap(builder: Builder, x: Value, slide: Slide, tap: int, padding: float = 0) -> Value:
     windows, start = slide.inside(tap)
-    zeros = builder.constant(0, x.dtype, (*x.shape[:-1], slide.windows))
-    return place_along(builder, zeros, -1, [(x.narrow(-1, start, len(windows), slide.stride), windows.start)])
+    outside = builder.constant(padding, x.dtype, (*x.shape[:-1], slide.windows))
+    return place_along(builder, outside, -1, [(x.narrow(-1, start, len(windows), slide.stride), windows.start)])
 
 
 def _overlap_add(builder: Builder, x: Value, slides: Sequence[Slide]) -> Value:
@@ -202,6 +202,28 @@ def _average_pool_backward(rank: int, c: Context, grad: Value, x: Value, *settin
     return _overlap_add(c.builder, spread, slides)
 
 
+def _max_pool(
+    rank: int,
+    c: Context,
+    x: Value,
+    kernel: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    ceil_mode: bool = False,
+) -> list[Any]:
+    """The maxima, for a side that takes them by hand. Their indices stay uninterpreted."""
+    if c.builder.windows != "sliced" or not x.dtype.is_floating_point or not x.numel:
+        raise NoRule
+    slides = _slides(x.shape[-rank:], c.meta[0].shape[-rank:], kernel, stride or kernel, padding, dilation)
+    taps = [x]
+    for axis, slide in enumerate(slides, -rank):
+        rows = (tap.movedim(axis, -1) for tap in taps)
+        taps = [_tap(c.builder, row, slide, k, -math.inf).movedim(-1, axis) for row in rows for k in range(slide.taps)]
+    return [functools.reduce(lambda best, tap: best.apply("maximum", tap), taps), NoRule]
+
+
 for _rank in (2, 3):
+    rule(f"max_pool{_rank}d_with_indices")(functools.partial(_max_pool, _rank))
     rule(f"avg_pool{_rank}d")(functools.partial(_average_pool, _rank))
     rule(f"avg_pool{_rank}d_backward")(functools.partial(_average_pool_backward, _rank))

@@ -17,7 +17,10 @@ RULES: dict[private.Op, Callable[..., Any]] = {}
 
 
 class NoRule(Exception):
-    """The rule does not cover these arguments, so the op stays uninterpreted."""
+    """The rule does not cover these arguments, so the op stays uninterpreted.
+
+    A rule may also return the class itself, in place of one of several results.
+    """
 
 
 class Context(NamedTuple):

@@ -44,10 +44,9 @@ class Sums(Comparisons):
         if kind in ("gt", "eq"):
             difference = self.substitute(self.difference(head, args), target, value)
             return self.is_positive(difference) if kind == "gt" else self.is_zero(difference)
-        bodies, bound = self.open(head, args)
         if kind == "peak":
-            items = (self.body(self.heads[index], inner) for ((index, inner, _),) in bodies[0])
-            return self.peak([self.substitute(item, target, value) for item in items])
+            return self.peak([self.substitute(item, target, value) for item in self._items(head.id, args)])
+        bodies, bound = self.open(head, args)
         bodies = [self.substitute(body, target, value) for body in bodies]
         if kind == "at":
             return self._at(self.heads[head.payload], bodies)
@@ -294,6 +293,9 @@ class Sums(Comparisons):
             body, inner = scaled(self.divided(moving, constants), 1 / size), list[Var]()
             (monomial, weight), *rest = body.items()
             is_an_atom = not rest and weight == 1 and len(monomial) == 1 and monomial[0][2] == 1
+            if is_an_atom and self.heads[monomial[0][0]].kind == "peak":
+                greatest = self.peak([self.sup(item, bound) for item in self._items(*monomial[0][:2])])
+                return add(fixed, self.multiply({constants: simplest(size)}, greatest))
             if is_an_atom and self.heads[monomial[0][0]].kind == "sup":
                 (body,), inner = self.open(self.heads[monomial[0][0]], monomial[0][1])
             head, args = self.close("sup", None, [body], [*bound, *inner])
@@ -313,6 +315,9 @@ class Sums(Comparisons):
                     return self.exists(holds, bound)
                 return subtract(ONE, self.exists(subtract(ONE, holds), bound))
         return super().is_positive(poly)
+
+    def _items(self, peak: int, args: Args) -> list[Poly]:
+        return [self.body(self.heads[index], inner) for ((index, inner, _),) in self.body(self.heads[peak], args)]
 
     def peak(self, polys: Sequence[Poly]) -> Poly:
         """The greatest of several, whatever their order or grouping."""

@@ -70,7 +70,8 @@ def in_full(tensor: torch.Tensor, lanes: Sequence[int]) -> torch.Tensor:
     return tensor if tensor.shape[GRID_RANK:] == tuple(lanes) else tensor.expand(*tensor.shape[:GRID_RANK], *lanes)
 
 
-def reduced(op: Op, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def reduced(op: Op, operands: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
+    """None where the combining function is not one of torch's reductions."""
     (block,) = op.regions[0].values()
     axis, value = GRID_RANK + int(op.attribute("axis") or 0), in_full(operands[0], op.types[0].shape)
     if len(operands) == 2 and op.name == "tt.reduce" and (largest := _is_an_argmax(block.ops)) is not None:
@@ -86,7 +87,7 @@ def reduced(op: Op, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         flips = [axis] * (op.attribute("reverse") == "true")
         return [(torch.cumsum if name == "add" else torch.cumprod)(value.flip(flips), axis).flip(flips).to(value.dtype)]
     if op.name == "tt.scan" or name not in _REDUCTIONS or (name in ("or", "and") and value.dtype != torch.bool):
-        raise CaptureError("a reduction or a scan has a combining function of its own")
+        return None
     return [_REDUCTIONS[name](value, axis).to(value.dtype)]
 
 
@@ -95,6 +96,12 @@ def _is_an_argmax(ops: Sequence[Op]) -> bool | None:
     is_triton_own = all(op.places and op.places[0].file.endswith("standard.py") for op in ops[:-1])
     words = [op.word[1:] for op in ops if op.name in ("arith.cmpf", "arith.cmpi")]
     return words[-1] == "gt" if is_triton_own and len(words) == 3 else None
+
+
+def gathered(op: Op, source: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    axis = GRID_RANK + int(op.attribute("axis") or 0)
+    grid = np.broadcast_shapes(source.shape[:GRID_RANK], positions.shape[:GRID_RANK])
+    return source.expand(*grid, *op.types[0].shape).gather(axis, positions.long().expand(*grid, *op.types[1].shape))
 
 
 def product(op: Op, left: torch.Tensor, right: torch.Tensor, accumulator: torch.Tensor) -> torch.Tensor:

@@ -1,9 +1,9 @@
-"""Loads, stores and atomic additions, as strided views of the tensors' memory."""
+"""Loads, stores and atomics, as strided views of the tensors' memory."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -53,6 +53,18 @@ class _Plan(NamedTuple):
     position: torch.Tensor | None  # where the address depends on data: the index along one more, last axis
 
 
+class _Atomic(NamedTuple):
+    among_lanes: Callable[..., torch.Tensor]
+    into_memory: Callable[[torch.Tensor, torch.Tensor], object]
+
+
+_ATOMICS: dict[Kind, _Atomic] = {
+    "adds to": _Atomic(torch.sum, lambda target, part: target.add_(part)),
+    "takes a maximum in": _Atomic(torch.amax, lambda target, part: target.copy_(torch.maximum(target, part))),
+    "takes a minimum in": _Atomic(torch.amin, lambda target, part: target.copy_(torch.minimum(target, part))),
+}
+
+
 class Buffers:
     def __init__(self, sizes: Sequence[int]) -> None:
         self.sizes = tuple(sizes)
@@ -90,8 +102,8 @@ class Buffers:
     def store(
         self, kind: Kind, pointer: Pointer, mask: Known, value: torch.Tensor, lanes: Sequence[int], site: Site
     ) -> None:
-        flat, adds = pointer.buffer.flat, kind == "adds to"
-        extents = [value.shape, (*map(len, self.grid), *(lanes if adds else [1] * len(lanes)))]
+        flat, atomic = pointer.buffer.flat, _ATOMICS.get(kind)
+        extents = [value.shape, (*map(len, self.grid), *(lanes if atomic else [1] * len(lanes)))]
         plan = self._plan(kind, pointer, mask, extents, site)
         self.recent_stores.append((pointer.buffer, plan.pieces))
         value, guard = value.to(flat.dtype), plan.guard
@@ -99,8 +111,8 @@ class Buffers:
             hit = plan.position[..., None] == torch.arange(plan.shape[-1])
             value, guard = value[..., None], hit if guard is None else hit & guard[..., None]
         if guard is not None:
-            value = torch.where(guard, value, 0 if adds else _gathered(flat, plan, flat.new_zeros(())))
-        if not adds and not _are_distinct([piece.memory for piece in plan.pieces]):
+            value = torch.where(guard, value, 0 if kind == "adds to" else _gathered(flat, plan, flat.new_zeros(())))
+        if not atomic and not _are_distinct([piece.memory for piece in plan.pieces]):
             self.check_races()
             if not _are_distinct([piece.memory for piece in plan.pieces], by_enumeration=True):
                 raise CaptureError(f"several lanes of one program store to the same element of {pointer.buffer.name}")
@@ -110,12 +122,13 @@ class Buffers:
                 piece.lanes.sizes, piece.lanes.strides, source.storage_offset() + piece.lanes.offset
             )
             part, target = _flipped(part, piece.memory), _view(flat, piece.memory)
+            if atomic is None:
+                target.copy_(part)
+                continue
             if repeated := [axis for axis, stride in enumerate(piece.memory.strides) if not stride]:
-                part, target = (
-                    part.sum(repeated, keepdim=True),
-                    target[tuple(slice(None if s else 1) for s in piece.memory.strides)],
-                )
-            (target.add_ if adds else target.copy_)(part)
+                part = atomic.among_lanes(part, repeated, keepdim=True)
+                target = target[tuple(slice(None if stride else 1) for stride in piece.memory.strides)]
+            atomic.into_memory(target, part)
 
     def _plan(self, kind: Kind, pointer: Pointer, mask: Known, shapes: Sequence[Sequence[int]], site: Site) -> _Plan:
         offsets, index = pointer.offsets, None

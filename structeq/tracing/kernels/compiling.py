@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from triton.language.semantic import TritonSemantic
 from triton.runtime.jit import mangle_type
 
 from structeq.core import private
+from structeq.core.kernels import driver_pretended
 from structeq.core.patching import patched
 from structeq.errors import CaptureError
 from structeq.tracing.kernels.arithmetic import constant_in
@@ -38,7 +39,7 @@ def lifted_arguments(kernel: Any, arguments: Mapping[str, Any]) -> tuple[Region,
     bodies, key = _compiled.setdefault(kernel.fn, {}), repr((signature, constants))
     if key not in bodies:
         with private.outside_modes(), warnings.catch_warnings(action="ignore"):
-            with _literals_noted() as literals:
+            with _literals_noted() as literals, _float_extremes_kept(), driver_pretended(lambda: None):
                 body = parse(_to_text(kernel, signature, constants), kernel.__name__)
             _restore_literals(body, literals)
             _fix_order_before_sums(body)
@@ -57,6 +58,26 @@ def _literals_noted() -> Iterator[list[float]]:
 
     with patched(TritonSemantic, scalar_constant=noting):
         yield literals
+
+
+def _float_extremes_kept() -> AbstractContextManager[None]:
+    """Triton spells the atomic maximum of floats as two atomics on their bits. Keep it as one."""
+
+    def whole(name: str) -> Any:
+        original = getattr(TritonSemantic, f"atomic_{name}")
+
+        def atomic(semantic: Any, pointer: Any, value: Any, mask: Any, order: str, scope: str) -> Any:
+            pointer, value, mask = semantic.atom_red_typechecking_impl(pointer, value, mask, name)
+            if value.dtype.is_int():
+                return original(semantic, pointer, value, mask, order, scope)
+            settings = semantic._str_to_sem(order), semantic._str_to_scope(scope)
+            operands = pointer.handle, value.handle, mask.handle
+            made = semantic.builder.create_atomic_rmw(getattr(ir.ATOMIC_OP, name.upper()), *operands, *settings)
+            return triton.language.tensor(made, value.type)
+
+        return atomic
+
+    return patched(TritonSemantic, atomic_max=whole("max"), atomic_min=whole("min"))
 
 
 def _restore_literals(body: Region, literals: list[float]) -> None:

@@ -18,7 +18,7 @@ from structeq.core.graph import ancestors
 from structeq.core.source import Frame, Site, Span, is_users
 from structeq.core.statements import statement_at
 from structeq.errors import CaptureError
-from structeq.tracing.kernels import arithmetic, blocks, known
+from structeq.tracing.kernels import arithmetic, blocks, folding, known
 from structeq.tracing.kernels.blocks import Value
 from structeq.tracing.kernels.buffers import Buffers, Pointer
 from structeq.tracing.kernels.ir import Block, Op, Region, names_in, ops_in
@@ -36,6 +36,8 @@ _CONSTRUCTS = {
     "tt.call": "a call that is not inlined",
     "tt.bitcast": "a bitcast",
 }
+_ATOMICS: dict[str, Kind] = {"fadd": "adds to", "add": "adds to"}
+_ATOMICS |= {"max": "takes a maximum in", "min": "takes a minimum in"}
 
 Scope = dict[str, Value]
 
@@ -54,7 +56,7 @@ class Interpreter:
         self._sites: dict[int, Site] = {}
         self.site = launch  # of the op that is running
         self.tf32_sites: dict[Site, None] = {}
-        self.hints: dict[Frame | None, None] = {}  # promises to the compiler, which are not checked
+        self.assumptions: dict[str, None] = {}
 
     def run(self, body: Region, arguments: Sequence[Value]) -> None:
         pending, buffers, entry = [self._buffers.grid], self._buffers, next(iter(body.values()))
@@ -103,7 +105,7 @@ class Interpreter:
                 raise CaptureError(f"its loops unroll to more than {MAX_STEPS:,} ops")
             self._steps, self.site = steps, self._site_of(op)
             if op.name == "llvm.intr.assume" or _HINT.search(op.text):
-                self.hints[self.site.frame] = None
+                self.assumptions[f"the hint to Triton's compiler at {self.site.frame} is true"] = None
             with self._recorder.pinned(self.site):
                 scope.update(zip(op.results, self._apply(op, scope)))
 
@@ -200,11 +202,14 @@ class Interpreter:
             case "tt.store", [Pointer() as pointer, value, *rest]:
                 self._store("writes", op, pointer, value, rest)
                 return []
-            case "tt.atomic_rmw", [Pointer() as pointer, value, *rest] if op.word in ("fadd", "add"):
-                self._store("adds to", op, pointer, value, rest)
+            case "tt.atomic_rmw", [Pointer() as pointer, value, *rest] if op.word in _ATOMICS:
+                self._store(_ATOMICS[op.word], op, pointer, value, rest)
                 return [_UNUSABLE]
             case "tt.reduce" | "tt.scan", _:
-                return blocks.reduced(op, list(map(tensor, operands)))
+                tensors = list(map(tensor, operands))
+                return blocks.reduced(op, tensors) or self._folded(op, tensors, scope)
+            case "tt.gather", [source, positions]:
+                return [blocks.gathered(op, tensor(source), tensor(positions))]
             case "tt.dot", [left, right, accumulator]:
                 if op.attribute("inputPrecision") == "tf32" and op.types[0].dtype == torch.float32:
                     self.tf32_sites[self.site] = None
@@ -219,6 +224,26 @@ class Interpreter:
         if op.name not in _IGNORED:
             raise CaptureError(f"it uses {_construct(op)}")
         return []
+
+    def _folded(self, op: Op, operands: list[torch.Tensor], scope: Scope) -> list[torch.Tensor]:
+        (body,), site = op.regions[0].values(), self.site
+
+        def combine(left: Sequence[torch.Tensor], right: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+            values = scope | dict(zip(body.parameters, (*left, *right), strict=True))
+            for inner in body.ops[:-1]:
+                arguments = [self._as_tensor(self._operand(name, values)) for name in inner.operands]
+                with self._recorder.pinned(self._site_of(inner)):
+                    if inner.name == "arith.constant":
+                        values[inner.results[0]] = self._constant(inner)
+                    elif name := arithmetic.function_name(inner):
+                        values[inner.results[0]] = arithmetic.on_tensors(inner, name, arguments)
+                    else:
+                        raise CaptureError(f"a combining function uses {_construct(inner)}")
+            return [self._as_tensor(self._operand(name, values)) for name in body.ops[-1].operands]
+
+        laws = folding.laws_of(op, combine, operands)
+        self.assumptions[f"the combining function at {site.frame} is {laws}, as Triton requires"] = None
+        return folding.folded(op, combine, operands)
 
     def _operand(self, name: str, scope: Scope) -> Value:
         """Triton shares equal constants among lines. Each use gets its own, so that a wrong one has the right line."""

@@ -24,6 +24,7 @@ from structeq.tracing.fused import References
 from structeq.tracing.kernels import known
 from structeq.tracing.kernels.blocks import Value
 from structeq.tracing.kernels.buffers import Buffers, OutOfBounds, Pointer
+from structeq.tracing.kernels.compiled import Compiled
 from structeq.tracing.kernels.compiling import lifted_arguments
 from structeq.tracing.kernels.coverage import Coverage
 from structeq.tracing.kernels.interpreter import Interpreter
@@ -81,12 +82,13 @@ class Launches:
             name += "'"
         return name
 
-    def _launch(self, kernel: Any, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> None:
-        if warmup:
-            return
+    def _launch(self, kernel: Any, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Compiled:
         if is_installed(kernel.fn.__code__.co_filename) and not is_pretended():
             raise RuntimeError("No CUDA GPUs: a library's kernel is launched as it would be on one")
         arguments = arguments_of(kernel, args, kwargs)
+        compiled = Compiled(kernel, arguments, self.seen.assumptions.append)
+        if warmup:
+            return compiled
         self.seen.were_launched = True
         with torch.no_grad(), torch.autocast("cpu", enabled=False), private.without_cuda_autocast():
             if entry := self._registered.get(id(kernel)):
@@ -95,6 +97,7 @@ class Launches:
             else:
                 sizes = [*(grid(arguments) if callable(grid) else grid), 1, 1][:GRID_RANK]
                 self._lift(kernel, arguments, [int(size) for size in sizes])
+        return compiled
 
     def _unversioned(self, value: Any) -> Any:
         """A real launch does not tell autograd what it overwrites."""
@@ -131,7 +134,7 @@ class Launches:
             reason, line = f"{kernel.__name__} cannot be lifted: {error.cause}", frame.excerpt() if frame else None
             raise recorder.refuse(CaptureError(reason, where=line, fix=_registration_for(kernel))) from None
         recorder.history.suspicions += _coverage(buffers, arguments, values, launch).suspicions()
-        self.seen.assumptions += [f"the hint to Triton's compiler at {frame} is true" for frame in interpreter.hints]
+        self.seen.assumptions += interpreter.assumptions
         self.seen.assumptions += [
             f"the load at {frame} sees what other lanes have stored, although no tl.debug_barrier() orders them"
             for frame in buffers.unordered_loads

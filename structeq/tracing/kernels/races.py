@@ -12,7 +12,7 @@ from structeq.tracing.kernels.known import GRID_RANK, Table, check_size, joined
 from structeq.tracing.kernels.pieces import groups_of, restricted
 
 Grid = tuple[range, ...]
-Kind = Literal["reads", "writes", "adds to"]
+Kind = Literal["reads", "writes", "adds to", "takes a maximum in", "takes a minimum in"]
 
 _FAR = 1 << 60
 
@@ -47,15 +47,15 @@ class Race(NamedTuple):
 
 def find_race(accesses: Sequence[Access], sizes: Sequence[int]) -> Race | None:
     kinds = {access.kind for access in accesses}
-    if kinds in ({"reads"}, {"adds to"}) or _keep_apart(accesses, sizes):
+    if (len(kinds) == 1 and "writes" not in kinds) or _keep_apart(accesses, sizes):
         return None
     lanes = [access.enumerated(sizes) for access in accesses]
     addresses, programs = (np.concatenate(column) for column in zip(*lanes))
     sources = np.repeat(np.arange(len(accesses)), [len(own) for own, _ in lanes])
     lane_kinds = np.array([access.kind for access in accesses])[sources]
-    for kind in ("writes", "adds to"):
+    for kind in sorted(kinds - {"reads"}, reverse=True):
         own = np.flatnonzero(lane_kinds == kind)
-        others = np.flatnonzero(lane_kinds != kind) if kind == "adds to" else np.arange(len(addresses))
+        others = np.flatnonzero(lane_kinds != kind) if kind != "writes" else np.arange(len(addresses))
         for order in (own[np.lexsort((sign * programs[own], addresses[own]))] for sign in (1, -1) if len(own)):
             rivals = order[np.searchsorted(addresses[order], addresses[others]).clip(max=len(order) - 1)]
             clashes = np.flatnonzero((addresses[rivals] == addresses[others]) & (programs[rivals] != programs[others]))
