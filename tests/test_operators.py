@@ -71,9 +71,9 @@ def check(program, inputs):
     assert_close("raw graph", {name: replayed[name] for name in names}, expected)
 
     of_inputs = [node for node in trace.graph.nodes if node.inputs and node.inputs[0].op in values]
-    has_windows = any(word in node.name for node in trace.graph.nodes for word in ("conv", "col", "pool"))
-    for windows in ("selected", "sliced")[: 1 + has_windows]:
-        normal = normalise(trace.graph, Constants(), windows)
+    has_two = any(word in node.name for node in trace.graph.nodes for word in ("conv", "col", "pool", "max", "min"))
+    for spelling in ("compact", "by hand")[: 1 + has_two]:
+        normal = normalise(trace.graph, Constants(), spelling)
         if work_to_evaluate(normal.nodes) > 2e6 or any(tensor.is_complex() for tensor in expected.values()):
             break
         try:

@@ -342,3 +342,91 @@ def test_a_long_sum_whose_last_program_takes_fewer_rows(rows):
     case = CASES / "triton" / "rmsnorm_partials"
     report = structeq.compare_files(case / "ref.py", case / "prod.py", overrides={"ROWS": rows, "D": 4096})
     assert report.verdict == "equivalent", report
+
+
+def test_questions_for_the_driver_get_listed_answers():
+    """As the softmax of Triton's tutorial sizes its grid."""
+
+    def production(x):
+        driver, y = triton.runtime.driver.active, torch.empty_like(x)
+        properties = driver.utils.get_device_properties(driver.get_active_torch_device().index)
+        compiled = double.warmup(x, y, 10, BLOCK=4, grid=(1,))
+        compiled._init_handles()
+        compiled[(min(properties["max_num_regs"] // compiled.n_regs, 3), 1, 1)](x, y, 10, 4)
+        return y
+
+    report = against_doubling(production)
+    assert report.verdict == "equivalent" and "32 registers" in str(report) and "H100" in str(report)
+
+
+@triton.jit
+def difference(left, right):
+    return left - right
+
+
+@triton.jit
+def differenced(x):
+    return tl.associative_scan(x, 0, difference)
+
+
+def test_a_combining_function_that_is_not_associative_is_refused():
+    def production(x):
+        y = torch.empty(4)
+        mapping[(1,)](x, y, differenced)
+        return y
+
+    report = structeq.compare(lambda x: 2 * x[0] - x.cumsum(0), production, [torch.randn(4)])
+    assert report.verdict == "unknown" and "not associative" in str(report)
+
+
+def test_an_atomic_maximum_races_with_a_store_but_not_with_itself():
+    @triton.jit
+    def kernel(X, Y, n, STORES: tl.constexpr):
+        at = tl.program_id(0) * 4 + tl.arange(0, 4)
+        if STORES and tl.program_id(0) == 0:
+            tl.store(Y, -float("inf"))
+        tl.atomic_max(Y, tl.max(tl.load(X + at, mask=at < n, other=-float("inf"))))
+
+    def compared(stores):
+        def production(x):
+            y = torch.full((), -torch.inf)
+            kernel[(3,)](x, y, 10, stores)
+            return y
+
+        return structeq.compare(lambda x: x.max(), production, [torch.randn(10)])
+
+    assert compared(stores=False).verdict == "equivalent"
+    assert "a race" in str(compared(stores=True))
+
+
+def test_a_loaded_index_whose_offset_may_wrap():
+    def looking_up(table, ids):
+        y = table.new_empty(2, 1 << 10)
+        kernels._lookup[(2,)](table, ids, y, torch.zeros_like(table), BLOCK=1 << 10)
+        return y
+
+    table = torch.empty((1 << 21) + 1, 1 << 10, device="meta")
+    report = structeq.compare(lambda table, ids: table[ids], looking_up, [table, torch.zeros(2, dtype=torch.int32)])
+    assert report.verdict == "unknown" and "may wrap" in str(report)
+
+
+def test_hints_and_missing_barriers_are_assumptions():
+    @triton.jit
+    def kernel(X, Y, n, BLOCK: tl.constexpr):
+        at = tl.multiple_of(tl.program_id(0) * BLOCK, BLOCK) + tl.arange(0, BLOCK)
+        tl.store(Y + at, tl.load(X + at))
+        mirrored = BLOCK - 1 - at
+        tl.store(Y + mirrored, 2 * tl.load(Y + mirrored))
+
+    report = against_doubling(launching(kernel, BLOCK=8), (8,))
+    assumptions = " ".join(report.to_dict()["assumptions"])
+    assert report.verdict == "equivalent" and "the hint" in assumptions and "tl.debug_barrier" in assumptions
+
+
+def test_a_grid_too_large_for_cuda_is_an_assumption():
+    @triton.jit
+    def kernel(X, Y, n):
+        tl.store(Y + tl.program_id(1), 2 * tl.load(X + tl.program_id(1)))
+
+    report = against_doubling(launching(kernel, (1, 70_000)), (70_000,))
+    assert report.verdict == "equivalent" and "CUDA cannot" in str(report)

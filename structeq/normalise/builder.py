@@ -18,7 +18,8 @@ from structeq.normalise.constants import Constants
 from structeq.normalise.nest import COMMUTATIVE, Access, Call, IndexUse, Nest
 from structeq.normalise.value import Number, Value
 
-Windows = Literal["selected", "sliced"]
+Spelling = Literal["compact", "by hand"]
+"""Which of two equal forms some rules give: the one that scales, or the one that people write in place of the op."""
 
 _MAX_PIECES = 512  # of one mosaic; more writes start another on top of it
 
@@ -51,8 +52,8 @@ def _attr_label(attr: Any) -> Any:
 
 
 class Builder:
-    def __init__(self, constants: Constants, windows: Windows = "selected") -> None:
-        self.constants, self.windows = constants, windows
+    def __init__(self, constants: Constants, spelling: Spelling = "compact") -> None:
+        self.constants, self.spelling = constants, spelling
         self.origin: Node | None = None  # the raw node that is being translated
         self.index_uses: list[IndexUse] = []
         self._nodes: dict[Any, Nest] = {}

@@ -28,7 +28,7 @@ from structeq.core.graph import (
 from structeq.core.progress import tracked
 from structeq.errors import InternalError
 from structeq.normalise import complexes, folding
-from structeq.normalise.builder import Builder, Windows
+from structeq.normalise.builder import Builder, Spelling
 from structeq.normalise.complexes import Complex
 from structeq.normalise.constants import Constants
 from structeq.normalise.nest import Call, Literal, NormalGraph, Region, Slot
@@ -43,9 +43,9 @@ aten = torch.ops.aten
 _MAX_SPELLED_OUT = 8  # elements of a table that is taken as separate numbers
 
 
-def normalise(graph: Graph, constants: Constants, windows: Windows = "selected") -> NormalGraph:
+def normalise(graph: Graph, constants: Constants, spelling: Spelling = "compact") -> NormalGraph:
     """`constants` must be the same object for graphs that are to be compared."""
-    builder = Builder(constants, windows)
+    builder = Builder(constants, spelling)
     translator, flattened = _Translator(builder), _flattened_accumulations(graph)
     values: dict[Node, Any] = {}
     for node in tracked("normalising", graph.nodes, len(graph.nodes)):

@@ -11,7 +11,7 @@ from structeq.core.graph import Node, op_names
 from structeq.core.options import Level, Options
 from structeq.match import Matching, match
 from structeq.normalise import Constants, NormalGraph, normalise
-from structeq.normalise.builder import Windows
+from structeq.normalise.builder import Spelling
 from structeq.normalise.nest import Nest
 from structeq.normalise.tables import with_tables_by_value
 from structeq.prove import Proof, prove
@@ -64,9 +64,9 @@ class Attempt:
         return status
 
 
-def _matched(case: Case, windows: Windows = "selected") -> Attempt:
+def _matched(case: Case, spelling: Spelling = "compact") -> Attempt:
     constants = Constants()
-    reference, production = (normalise(graph, constants, windows) for graph in (case.reference, case.production))
+    reference, production = (normalise(graph, constants, spelling) for graph in (case.reference, case.production))
     return Attempt(case, reference, production, match(reference, production), constants)
 
 
@@ -106,14 +106,21 @@ def _differ_in_constants_only(attempt: Attempt) -> bool:
     return first == second
 
 
+def _gathers_a_maximum(case: Case) -> bool:
+    """Whether one side has `x.max(dim)` where the other may gather at `x.argmax(dim)`."""
+    nodes = [*case.reference.nodes, *case.production.nodes]
+    has_extremes = any(node.name in ("max", "min") and len(node.args) > 1 for node in nodes)
+    return has_extremes and any(node.name in ("argmax", "argmin") for node in nodes)
+
+
 def _forms(first: Attempt) -> Iterator[Attempt]:
     case = first.case
     windowed = [any(node.name in _WINDOWED for node in graph.nodes) for graph in (case.reference, case.production)]
     if windowed[0] != windowed[1]:  # one side slides its windows by hand
-        yield _matched(case, "sliced")
+        yield _matched(case, "by hand")
     yield first
-    if all(windowed) and len(case.production.nodes) < 2000:
-        yield _matched(case, "sliced")
+    if (all(windowed) or _gathers_a_maximum(case)) and len(case.production.nodes) < 2000:
+        yield _matched(case, "by hand")
     has_own_tables = any(
         not node.varies and (node.sizes or node.op == "table") and node not in first.matching.partners
         for node in first.production.nodes

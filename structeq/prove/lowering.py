@@ -14,7 +14,7 @@ from structeq.core.strided import Affine, Box, Split, compose, locate
 from structeq.normalise.loops import split_into_rows
 from structeq.normalise.nest import Access, Nest, Region
 from structeq.prove.axes import Axes
-from structeq.prove.blocks import BOOLEAN, INTEGER, Blocks, Ref, Traits
+from structeq.prove.blocks import BOOLEAN, INTEGER, Blocks, Ref, Traits, renamed
 from structeq.prove.domains import Domains
 from structeq.prove.infinities import Extended
 from structeq.prove.intervals import ANY, UNIT, Interval
@@ -220,12 +220,21 @@ class Lowering:
         candidates = [(boxes[0], operands[0]) for boxes, operands, _ in pieces]
         if node.attr == ("argmax",) and any(self._is_an_ordinary_number(value) for _, value in candidates):
             candidates = [(box, value) for box, value in candidates if not self._is_padding(value)]
-        layout, parts = self._whole_operands(candidates, rank)
+        layout, parts = self._whole_operands(self._ranked_alike(candidates, rank), rank)
         traits = Traits(INTEGER, Interval(0, max(box.bounds[1] for box, _ in candidates)))
         bound = [var for _, args in parts for var in args if var >= rank]
         return self._infinities.real(
             self.blocks.make("row", (node.attr, layout, traits), [pieces[0][1][1].finite, *parts], bound)
         )
+
+    def _ranked_alike(self, pieces: list[tuple[Box, Extended]], rank: int) -> list[tuple[Box, Extended]]:
+        """A row's order survives a rising function, so the probabilities of a softmax rank as its logits do."""
+        while all(self._is_an_ordinary_number(value) for _, value in pieces):
+            peeled = [_under_rising_function(value.finite, rank) for _, value in pieces]
+            if any(own is None or peeled[0] is None or own[0] != peeled[0][0] for own in peeled):
+                break
+            pieces = [(box, self._infinities.real(own[1])) for (box, _), own in zip(pieces, peeled) if own]
+        return pieces
 
     def _is_an_ordinary_number(self, value: Extended) -> bool:
         return self._infinities.is_finite(value) and not (value.finite[0].wild or value.finite[0].doubtful)
@@ -325,6 +334,19 @@ class Lowering:
         return self.scalars.literal(
             value, self.blocks.constant(self._numbers[value]) if math.isfinite(value) else self.blocks.zero
         )
+
+
+def _under_rising_function(value: Ref, rank: int) -> tuple[object, Ref] | None:
+    """The function, and its argument. Indices from `rank` on run along the row."""
+    block, operands = value[0], [renamed(operand, value[1]) for operand in value[0].operands]
+    moving = [operand for operand in operands if any(var >= rank for var in operand[1])]
+    fixed = [operand for operand in operands if operand not in moving]
+    is_rising = (
+        block.op == "add"
+        or (block.op == "mul" and all(factor.range.is_positive for factor, _ in fixed))
+        or (block.op == "fn" and block.attr in ("exp", "log", "sigmoid", "tanh"))
+    )
+    return ((block.op, block.attr, fixed), moving[0]) if is_rising and len(moving) == 1 else None
 
 
 @functools.lru_cache(maxsize=1 << 14)

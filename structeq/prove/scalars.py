@@ -19,6 +19,7 @@ from structeq.prove.numbers import logarithm
 _TOTAL = frozenset({"expm1", "sigmoid", "tanh", "erf", "sin", "cos", "sinh", "cosh", "atan", "asinh"})
 _TOTAL |= {"abs", "sign", "floor", "round"}
 _MAX_EXPONENT_HEIGHT = 10**4
+_LOWEST_FLOAT32 = -3.402823e38
 
 
 def traits_of(dtype: torch.dtype) -> Traits:
@@ -27,6 +28,10 @@ def traits_of(dtype: torch.dtype) -> Traits:
     if dtype.is_floating_point or dtype.is_complex:
         return Traits()
     return Traits(INTEGER, Interval(torch.iinfo(dtype).min, torch.iinfo(dtype).max))
+
+
+def _computes_in_float64(node: Nest) -> bool:
+    return node.dtype == torch.float64 or any(o.node.dtype == torch.float64 and o.node.varies for o in node.operands)
 
 
 class Scalars:
@@ -53,6 +58,10 @@ class Scalars:
             return infinities.real(
                 blocks.where(operands[0].finite, blocks.not_(operands[1].finite), operands[1].finite)
             )
+        if op in ("ge", "maximum") and not _computes_in_float64(node):
+            for value, floor in (operands, operands[::-1]) if op == "maximum" else (operands,):
+                if self._is_never_below(value, floor):
+                    return value if op == "maximum" else infinities.real(blocks.one)
         if op in ("gt", "eq"):
             return infinities.real(infinities.compare(op, *operands))
         if op == "ge" and any(operand.finite[0].doubtful for operand in operands):  # a NaN is not below, nor above
@@ -62,6 +71,11 @@ class Scalars:
         if op == "where":
             return self._where(operands[0].finite, operands[1], operands[2])
         return self.wrapped(self._arithmetic(op, operands, node.dtype), node.dtype)
+
+    def _is_never_below(self, value: Extended, floor: Extended) -> bool:
+        """`logits.clamp(min=finfo.min)` changes nothing but an infinity."""
+        is_ordinary = self.infinities.is_finite(value) and not (value.finite[0].wild or value.finite[0].doubtful)
+        return is_ordinary and floor.finite[0].op == "const" and floor.finite[0].range.high <= _LOWEST_FLOAT32
 
     def wrapped(self, value: Extended, dtype: torch.dtype) -> Extended:
         """Integers wrap. For int64 that is assumed not to happen, and the proof says so."""

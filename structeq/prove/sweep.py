@@ -122,6 +122,8 @@ class Sweep:
         if self.assumed and (pair := next((self.assumed[o] for o, _ in block.operands if o in self.assumed), None)):
             self.assumed[block] = pair
         new, args = operands[0] if block.op == "require" else self._blocks.rebuild(block, operands)
+        if new.op == "eq" and self._is_ruled_out(new):
+            new, args = self._blocks.zero
         if new not in self._merged:
             self._merged[new] = self._merge(new)
         target, pair = self._merged[new]
@@ -133,6 +135,13 @@ class Sweep:
         self.image[block] = renamed(target, args)
 
     # Definedness.
+
+    def _is_ruled_out(self, equation: Block) -> bool:
+        """A norm's backward asks whether the norm is 0. It is not, if the reference has divided by it."""
+        subjects = [operand for operand in equation.operands if operand != self._blocks.zero]
+        if len(subjects) != 1 or not self._facts:
+            return False
+        return self._blocks.holds("nonzero", subjects[0])[0] in self._facts
 
     def _doubt(self, block: Block, operands: list[Ref]) -> Doubt | None:
         blocks, op = self._blocks, block.op

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import os
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ T = TypeVar("T")
 
 MAX_PATHS = 32
 _MAX_DECISIONS = 2000  # on one path; asserts count, although their other way ends at once
+_VALIDATING = (torch.nn.functional.__file__, os.path.join(os.path.dirname(torch.distributions.__file__), ""))
 _BOOLEAN = Meta((), (), 0, torch.bool)
 _FIX = "replace branches with torch.where, or register a reference for the function that has them"
 
@@ -102,7 +104,7 @@ def _is_deliberate(error: BaseException | None) -> bool:
     last = error.__traceback__
     while last.tb_next is not None:
         last = last.tb_next
-    checks_arguments = is_users(code.co_filename) or code.co_filename == torch.nn.functional.__file__
+    checks_arguments = is_users(code.co_filename) or code.co_filename.startswith(_VALIDATING)
     return checks_arguments and dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
 
 

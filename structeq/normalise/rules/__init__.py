@@ -1,6 +1,6 @@
 """What each ATen op means, in terms of the primitives. Importing a module adds its rules to the table."""
 
-from structeq.normalise.rules import attention, convolution, indexing, layout, norms, pointwise, reductions
+from structeq.normalise.rules import attention, convolution, indexing, layout, norms, pointwise, reductions, resampling
 from structeq.normalise.rules.borrowed import decomposition_for
 from structeq.normalise.rules.table import RULES, Context, NoRule
 
@@ -16,4 +16,5 @@ __all__ = [
     "norms",
     "pointwise",
     "reductions",
+    "resampling",
 ]

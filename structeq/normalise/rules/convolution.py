@@ -1,8 +1,7 @@
 """Convolutions and their relatives: sliding windows, then a contraction.
 
-The builder's `windows` setting picks between two equal forms of a window. `selected` is a sum over the mask
-`position == start + tap`, whose size does not grow with the kernel or with depth. `sliced` is one shifted slice
-for each tap, which is how people write short convolutions by hand.
+A window has two equal forms. The `compact` one is a sum over the mask `position == start + tap`, whose size does not
+grow with the kernel or with depth. `by hand` is one shifted slice for each tap, as people write short convolutions.
 """
 
 from __future__ import annotations
@@ -52,7 +51,7 @@ def _windows(builder: Builder, x: Value, slides: Sequence[Slide]) -> Value:
     first = x.ndim - len(slides)
     for axis, slide in enumerate(slides, first):
         x = x.movedim(axis, -1)
-        if builder.windows == "selected" and slide.taps > 1:
+        if builder.spelling == "compact" and slide.taps > 1:
             x = take(builder, x.unsqueeze(-2).unsqueeze(-2), slide.positions(builder), "window")
         else:
             x = concatenate(builder, [_tap(builder, x, slide, tap).unsqueeze(-1) for tap in range(slide.taps)], -1)
@@ -71,7 +70,7 @@ def _overlap_add(builder: Builder, x: Value, slides: Sequence[Slide]) -> Value:
     first = x.ndim - 2 * len(slides)
     for axis, slide in reversed(list(enumerate(slides, first))):
         x = x.movedim(axis, -2)
-        if builder.windows == "selected" and slide.taps > 1:
+        if builder.spelling == "compact" and slide.taps > 1:
             hit = slide.positions(builder).equals(builder.iota([slide.length, 1, 1], [1, 0, 0]))
             x = hit.where(x.unsqueeze(-3), 0).sum([-2, -1], "scatter").squeeze([-2, -1])
         else:
@@ -213,7 +212,7 @@ def _max_pool(
     ceil_mode: bool = False,
 ) -> list[Any]:
     """The maxima, for a side that takes them by hand. Their indices stay uninterpreted."""
-    if c.builder.windows != "sliced" or not x.dtype.is_floating_point or not x.numel:
+    if c.builder.spelling == "compact" or not x.dtype.is_floating_point or not x.numel:
         raise NoRule
     slides = _slides(x.shape[-rank:], c.meta[0].shape[-rank:], kernel, stride or kernel, padding, dilation)
     taps = [x]

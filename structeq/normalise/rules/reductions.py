@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -72,12 +73,16 @@ def argmin(c: Context, x: Value, dim: int | None = None, keepdim: bool = False) 
 
 @rule("max.dim")
 def max_with_index(c: Context, x: Value, dim: int, keepdim: bool = False) -> tuple[Value, Value]:
-    return amax(c, x, dim), argmax(c, x, dim)
+    return _with_index(c, x, dim, amax(c, x, dim), argmax(c, x, dim))
 
 
 @rule("min.dim")
 def min_with_index(c: Context, x: Value, dim: int, keepdim: bool = False) -> tuple[Value, Value]:
-    return amin(c, x, dim), argmin(c, x, dim)
+    return _with_index(c, x, dim, amin(c, x, dim), argmin(c, x, dim))
+
+
+def _with_index(c: Context, x: Value, dim: int, extreme: Value, index: Value) -> tuple[Value, Value]:
+    return gather_along(c.builder, x, dim, index) if c.builder.spelling == "by hand" and x.ndim else extreme, index
 
 
 @rule("topk")
@@ -210,6 +215,22 @@ def matmul(c: Context, left: Value, right: Value, out_dtype: torch.dtype | None 
 @rule("mv dot vdot")
 def times_vector(c: Context, left: Value, right: Value) -> Value:
     return left.contract(right, [-1])
+
+
+@rule("_trilinear")
+def trilinear(c: Context, *args: Any) -> Value:
+    """Three tensors, the axes that each lacks, and those that are summed over."""
+    factors = []
+    for factor, lacking in zip(args[:3], args[3:6]):
+        rank = factor.ndim + len(lacking)
+        factors.append(functools.reduce(Value.unsqueeze, sorted(axis % rank for axis in lacking), factor.widened()))
+    result: Value = (factors[0] * factors[1]).contract(factors[2], args[6])
+    return result
+
+
+@rule("_cdist_forward _euclidean_dist")
+def distances(c: Context, left: Value, right: Value, order: float = 2, mode: int | None = None) -> Value:
+    return vector_norm(c, left.unsqueeze(-2) - right.unsqueeze(-3), order, [-1])
 
 
 def _plus_product(c: Context, bias: Value, product: Value, beta: Number, alpha: Number) -> Value:

@@ -15,6 +15,10 @@ Domain = Sequence[tuple[float, float]]
 """The values that an integer can take, as inclusive ranges in rising order."""
 
 
+def _is_a_plain_factor(head: Head, exponent: Rational) -> bool:
+    return exponent == 1
+
+
 class Comparisons(Functions):
     def __init__(self, ignore_kinks: bool = False) -> None:
         super().__init__()
@@ -41,6 +45,8 @@ class Comparisons(Functions):
             return ONE if (bounds.is_positive if relation == "gt" else not poly) else {}
         if relation == "gt" and bounds.high <= 0:
             return {}
+        if len(poly) > 1 and not self.has_integer_atoms(poly) and (common := self.content(poly, _is_a_plain_factor)):
+            return self._compare_product(self.product_of(common[:1]), self.divided(poly, common[:1]), relation)
         varying = {monomial: coefficient for monomial, coefficient in poly.items() if monomial}
         if self.has_integer_atoms(varying):
             units = self._integer_units(varying)
@@ -64,6 +70,16 @@ class Comparisons(Functions):
             if scale > 0
             else self._is_below(unit.head, unit.args, threshold)
         )
+
+    def _compare_product(self, first: Poly, second: Poly, relation: str) -> Poly:
+        """So `a * r > a * c` asks about `r > c`, as a clamp of `r` does."""
+        if relation == "eq":
+            return self.choose(self.is_zero(first), ONE, self.is_zero(second))
+        products = (
+            self.multiply(self.is_positive(scaled(first, sign)), self.is_positive(scaled(second, sign)))
+            for sign in (1, -1)
+        )
+        return add(*products)
 
     def _integer_units(self, poly: Poly) -> list[Unit]:
         """The subject of an integer comparison has coprime integer coefficients."""

@@ -291,6 +291,10 @@ class Functions(Ring):
             return atom(*self.close("fn", name, polys))
         if not polys[0]:
             return {} if name in _ODD else ONE
+        if name in ("sin", "cos") and all(abs(coefficient) in (2, 4) for coefficient in polys[0].values()):
+            sine, cosine = (self._function(own, [scaled(polys[0], Fraction(1, 2))]) for own in ("sin", "cos"))
+            doubled = scaled(self.multiply(sine if name == "sin" else cosine, cosine), 2)
+            return doubled if name == "sin" else subtract(doubled, ONE)
         signs = {1 if coefficient > 0 else -1 for _, coefficient in self.leading(polys[0])}
         closed = [(*self.close("fn", name, [scaled(polys[0], sign)]), sign) for sign in sorted(signs)]
         head, args, sign = min(closed, key=lambda entry: (entry[0].id, entry[1]))
