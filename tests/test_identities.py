@@ -112,6 +112,11 @@ TRIPLES = {
         lambda x, y: torch.cat([x + 1, y + 1], 1).argmax(1),
         lambda x, y: torch.cat([x + 1, y + 2], 1).argmax(1),
     ),
+    "rank_of_sums": (
+        lambda image: image.sum(3).argmax(1),
+        lambda image: image.mean(3).argmax(1),
+        lambda image: image.exp().sum(3).argmax(1),
+    ),
     "padded_argmax": (
         lambda x: x.argmax(1),
         lambda x: F.pad(x, (0, 3), value=-torch.inf).argmax(1),

@@ -66,6 +66,10 @@ def _start_of_rows(axis: Axis, offset: int, length: int, slack: int) -> int | No
     return max(possible, key=lambda start: (len({start, start + length} & edges), start), default=None)
 
 
+def _is_a_diagonal(length: int, size: int, stride: int) -> bool:
+    return 1 < size < stride and length % (stride - 1) == 0 and length % stride != 0
+
+
 class Axes:
     def __init__(
         self, nodes: Sequence[Nest], same: Callable[[Nest], Nest], pairs: Sequence[tuple[Region, Region]]
@@ -205,7 +209,8 @@ class Axes:
         loops = [(box.sizes[loop], abs(box.strides[loop])) for loop in order]
         if len(loops) > 1 and not Box(0, *zip(*loops)).is_nested:
             return found
-        for loop, axis in zip(order, self._walk(buffer, box.bounds[0], loops)):
+        walk = self._walk_diagonal if loops and _is_a_diagonal(buffer.size, *loops[-1]) else self._walk
+        for loop, axis in zip(order, walk(buffer, box.bounds[0], loops)):
             if box.strides[loop] > 0:
                 found[loop] = axis
             elif (
@@ -214,6 +219,13 @@ class Axes:
                 found[loop] = singles = _joined([Axis(1) for _ in range(axis.size)])
                 self._unify(axis, singles)
         return found
+
+    def _walk_diagonal(self, axis: Axis, offset: int, loops: list[tuple[int, int]]) -> list[Axis]:
+        """The last loop goes along rows and columns at once, so those are cut alike."""
+        size, stride = loops[-1]
+        *outer, rows, columns = self._walk(axis, offset, [*loops[:-1], (size, stride - 1), (size, 1)])
+        self._unify(rows, columns)
+        return [*outer, rows]
 
     def _walk(self, axis: Axis, offset: int, loops: list[tuple[int, int]]) -> list[Axis]:
         if not loops:

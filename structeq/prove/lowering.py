@@ -338,7 +338,8 @@ class Lowering:
 
 def _under_rising_function(value: Ref, rank: int) -> tuple[object, Ref] | None:
     """The function, and its argument. Indices from `rank` on run along the row."""
-    block, operands = value[0], [renamed(operand, value[1]) for operand in value[0].operands]
+    block = value[0]
+    operands = [renamed(operand, value[1]) for operand in block.operands if not block.inner]
     moving = [operand for operand in operands if any(var >= rank for var in operand[1])]
     fixed = [operand for operand in operands if operand not in moving]
     is_rising = (

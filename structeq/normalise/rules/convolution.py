@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from structeq.normalise.builder import Builder
-from structeq.normalise.rules.indexing import take
+from structeq.normalise.rules.indexing import scatter_add, take
 from structeq.normalise.rules.layout import concatenate, place_along
 from structeq.normalise.rules.table import Context, NoRule, rule
 from structeq.normalise.value import Value
@@ -222,7 +222,17 @@ def _max_pool(
     return [functools.reduce(lambda best, tap: best.apply("maximum", tap), taps), NoRule]
 
 
+def _max_pool_backward(rank: int, c: Context, grad: Value, x: Value, *settings: Any) -> Value:
+    if c.builder.spelling == "compact" or not x.numel:
+        raise NoRule
+    batch = math.prod(x.shape[:-rank])
+    zeros = c.full([batch, x.numel // batch], 0, grad.widened().dtype)
+    indices, terms = (value.reshape([batch, grad.numel // batch]) for value in (settings[-1], grad.widened()))
+    return scatter_add(c, zeros, 1, indices, terms)
+
+
 for _rank in (2, 3):
+    rule(f"max_pool{_rank}d_with_indices_backward")(functools.partial(_max_pool_backward, _rank))
     rule(f"max_pool{_rank}d_with_indices")(functools.partial(_max_pool, _rank))
     rule(f"avg_pool{_rank}d")(functools.partial(_average_pool, _rank))
     rule(f"avg_pool{_rank}d_backward")(functools.partial(_average_pool_backward, _rank))
