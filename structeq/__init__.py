@@ -8,20 +8,11 @@ from typing import TYPE_CHECKING, Any
 from structeq.errors import StructeqError
 
 if TYPE_CHECKING:
-    from structeq.api import (
-        Report,
-        RunReport,
-        Translation,
-        assert_equivalent,
-        capture,
-        compare,
-        compare_files,
-        draft,
-        reference_for,
-        run,
-        run_files,
-        translate,
-    )
+    from structeq.api import assert_equivalent, capture, compare, compare_files, draft, run, run_files, translate
+    from structeq.core.references import reference_for
+    from structeq.report import Report
+    from structeq.running import RunReport
+    from structeq.translating import Translation
 
 __all__ = [
     "Report",

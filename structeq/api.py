@@ -11,7 +11,7 @@ import torch
 
 from structeq.core.options import Level, Options
 from structeq.core.program import Bounds, Hooks
-from structeq.core.references import reference_for
+from structeq.core.references import reference_for as reference_for
 from structeq.drafting import verified_draft
 from structeq.loading import FilePair, ObjectPair
 from structeq.loading.objects import checked_hooks
@@ -22,21 +22,6 @@ from structeq.report.files import check_new_file, write_whole
 from structeq.running import RunOptions, RunReport, run_pair
 from structeq.tracing import to_graph_module
 from structeq.translating import Limits, Translation, translate_file
-
-__all__ = [
-    "Report",
-    "RunReport",
-    "Translation",
-    "assert_equivalent",
-    "capture",
-    "compare",
-    "compare_files",
-    "draft",
-    "reference_for",
-    "run",
-    "run_files",
-    "translate",
-]
 
 PathLike = str | os.PathLike[str]
 Arguments = Sequence[Any] | Callable[[], Sequence[Any]] | None

@@ -1,6 +1,7 @@
 """Sharded programs: collectives against real processes, and the faults that only they can have."""
 
 import functools
+import inspect
 import os
 import subprocess
 import sys
@@ -195,3 +196,48 @@ def test_a_backward_that_assumes_contiguous_gradients_is_found():
         lambda x: x * 2, lambda x: Doubled.apply(x), [torch.randn(4, 4).requires_grad_()], **layout
     )
     assert report.verdict == "different" and "transposed" in str(report)
+
+
+def test_an_average_of_integers_rounds_down():
+    def production(counts):
+        dist.all_reduce(total := counts.sum(0), dist.ReduceOp.AVG)
+        return total
+
+    options = {"mesh": {"dp": 2}, "placements": {"counts": [Shard(0)]}, "ranges": {"counts": (0, 100)}}
+    inputs = [torch.ones(4, 3, dtype=torch.long)]
+    assert structeq.compare(lambda counts: counts.sum(0) // 2, production, inputs, **options).verdict == "equivalent"
+    assert structeq.compare(lambda counts: counts.sum(0), production, inputs, **options).verdict == "different"
+
+
+@pytest.mark.skipif("sort_ranks" not in inspect.signature(dist.new_group).parameters, reason="groups are sorted")
+@pytest.mark.parametrize(("ranks", "verdict"), [([0, 1], "equivalent"), ([1, 0], "different")])
+def test_a_gather_follows_the_order_of_its_group(ranks, verdict):
+    def production(x):
+        pieces = [torch.empty_like(x), torch.empty_like(x)]
+        dist.all_gather(pieces, x, group=dist.new_group(ranks, sort_ranks=False))
+        return torch.cat(pieces)
+
+    options = {"mesh": {"dp": 2}, "placements": {"x": [Shard(0)]}}
+    assert structeq.compare(lambda x: x + 0, production, [torch.randn(4, 3)], **options).verdict == verdict
+
+
+def test_a_dtensor_that_claims_another_shape():
+    def production(x):
+        return DTensor.from_local(x * 2, init_device_mesh("cpu", (2,)), [Shard(0)])
+
+    report = structeq.compare(
+        lambda x: x * 2, production, [torch.randn(5, 3)], mesh={"dp": 2}, placements={"x": [Shard(0)]}
+    )
+    assert "claims shape" in problem_in(report)
+
+
+def test_one_of_uneven_shards_may_have_no_gradient():
+    def production(x):
+        return x * 2 if dist.get_rank() == 0 else x.detach() * 2 + 0 * torch.zeros((), requires_grad=True)
+
+    def reference(x):
+        return torch.cat([x[:3], x[3:].detach()]) * 2
+
+    options = {"mesh": {"dp": 2}, "placements": {"x": [Shard(0)], "output": [Shard(0)]}}
+    report = structeq.compare(reference, production, [torch.randn(5, 3, requires_grad=True)], **options)
+    assert report.verdict == "equivalent", report

@@ -430,3 +430,24 @@ def test_a_grid_too_large_for_cuda_is_an_assumption():
 
     report = against_doubling(launching(kernel, (1, 70_000)), (70_000,))
     assert report.verdict == "equivalent" and "CUDA cannot" in str(report)
+
+
+def test_more_lanes_than_can_be_enumerated():
+    @triton.jit
+    def kernel(X, BIAS, Y, n, channels, area, BLOCK: tl.constexpr):
+        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(Y + at, tl.load(X + at, mask=at < n) + tl.load(BIAS + at // area % channels, mask=at < n), mask=at < n)
+
+    def production(x, bias):
+        y = torch.empty_like(x)
+        kernel[(triton.cdiv(x.numel(), 1024),)](x, bias, y, x.numel(), *x.shape[1:], BLOCK=1024)
+        return y
+
+    def compared(area):
+        inputs = [torch.empty(shape, device="meta") for shape in ((64, 64, area), 64)]
+        return structeq.compare(lambda x, bias: x + bias[:, None], production, inputs)
+
+    assert compared(1 << 16).verdict == "equivalent"
+    assert compared(126 * 251).verdict == "unknown" and "--set" in str(compared(126 * 251))
+    ragged = structeq.compare(lambda x: 2 * x, launching(double, BLOCK=1024), [torch.empty(10**8 + 1, device="meta")])
+    assert ragged.verdict == "equivalent"

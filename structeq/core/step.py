@@ -38,8 +38,8 @@ class Signature:
 
     @property
     def named_variables(self) -> dict[str, Variable]:
-        leaves = (trees.named_leaves(tree, name) for name, tree in self.arguments.items())
-        inputs = {leaf.name: leaf for group in leaves for leaf in group.values() if isinstance(leaf, Variable)}
+        leaves = trees.argument_leaves(self.arguments).values()
+        inputs = {leaf.name: leaf for leaf in leaves if isinstance(leaf, Variable)}
         return inputs | {name if name not in inputs else f"self.{name}": v for name, v in self.state.items()}
 
     @property
@@ -130,8 +130,7 @@ def with_layout(cotangent: torch.Tensor, layout: Layout) -> torch.Tensor:
 
 
 def named_tensors(arguments: Mapping[str, Any], state: Tensors) -> Tensors:
-    leaves = (trees.named_leaves(tree, name) for name, tree in arguments.items())
-    inputs = {name: leaf for group in leaves for name, leaf in group.items() if isinstance(leaf, torch.Tensor)}
+    inputs = {name: leaf for name, leaf in trees.argument_leaves(arguments).items() if isinstance(leaf, torch.Tensor)}
     return inputs | {name if name not in inputs else f"self.{name}": tensor for name, tensor in state.items()}
 
 
@@ -180,7 +179,7 @@ class _Step:
         converted = named_tensors(arguments, state)
         self.arguments = {name: trees.map_leaves(tree, self._own_copy) for name, tree in arguments.items()}
         self.tensors = self.outcome.given = named_tensors(self.arguments, instance.load(state, world.assign))
-        self._given_leaves = self._argument_leaves()
+        self._given_leaves = trees.argument_leaves(self.arguments)
         self._inputs, known_state = named_tensors(self.arguments, {}), set(instance.state())
         self.outcome.initials = {name: world.copy(tensor) for name, tensor in self.tensors.items()}
 
@@ -199,13 +198,9 @@ class _Step:
             self._pull_back(gradients, converted, sources)
         return self.outcome
 
-    def _argument_leaves(self) -> dict[str, Any]:
-        leaves = (trees.named_leaves(tree, name) for name, tree in self.arguments.items())
-        return {name: leaf for group in leaves for name, leaf in group.items()}
-
     def _publish_leftovers(self, known_state: set[str]) -> None:
         """What the call added to its arguments or its state, or changed there beside tensors, counts as an output."""
-        before, after = self._given_leaves, self._argument_leaves()
+        before, after = self._given_leaves, trees.argument_leaves(self.arguments)
         leftovers: dict[str, Any] = {name: "removed" for name in before if name not in after}
         for name, leaf in after.items():
             is_a_final = name in self._inputs and isinstance(leaf, torch.Tensor)

@@ -37,6 +37,10 @@ def named_leaves(tree: Any, name: str) -> dict[str, Any]:
     return leaves
 
 
+def argument_leaves(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {path: leaf for name, tree in arguments.items() for path, leaf in named_leaves(tree, name).items()}
+
+
 def map_named_leaves(tree: Any, name: str, function: Callable[[str, Any], Any]) -> Any:
     names = iter(named_leaves(tree, name))
     return map_leaves(tree, lambda leaf: function(next(names), leaf))

@@ -98,8 +98,8 @@ class HiddenState:
 @contextmanager
 def objects_unchanged(recorder: Recorder, signature: Signature) -> Iterator[None]:
     """What a program does to an argument that is neither a tensor nor a container cannot be compared."""
-    leaves = (trees.named_leaves(tree, name) for name, tree in signature.arguments.items())
-    objects = {name: leaf for group in leaves for name, leaf in group.items() if not isinstance(leaf, Variable)}
+    leaves = trees.argument_leaves(signature.arguments)
+    objects = {name: leaf for name, leaf in leaves.items() if not isinstance(leaf, Variable)}
     with HiddenState(recorder, lambda: Snapshot(objects)) as state:
         yield
         if changed := [path for path in state.advance() if not path.endswith("state()")]:  # those are generators

@@ -58,6 +58,7 @@ _SPELLINGS = {
 _CASTS = frozenset({"extf", "truncf", "extsi", "extui", "trunci", "sitofp", "uitofp", "fptosi", "fptoui", "fp_to_fp"})
 _ON_ONE_BIT = {"add": "xor", "sub": "xor", "mul": "and"}
 _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
+_MAX_EDGES = 4  # between stretches of programs that run together
 _COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 
 
@@ -163,11 +164,35 @@ def _linear(op: Op, name: str, operands: Sequence[Known]) -> Known | None:
         return total(first, last)
     if name == "mul" and (first.number, last.number) != (None, None):
         return _scaled(last, first.number) if first.number is not None else _scaled(first, last.number or 0)
+    if name in ("quotient", "rem") and first.data is None and not first.is_mask and (last.number or 0) > 0:
+        return _digits(first, last.number or 1, name)
     if name in _COMPARISONS and (gap := total(first, _scaled(last, -1))).data is None and not first.is_mask:
         ends = {bool(_SHARED[name](end, 0)) for end in gap.bounds}
         if len(ends) == 1 and (name not in ("eq", "ne") or not gap.bounds[0] < 0 < gap.bounds[1]):
             return known.constant(ends.pop(), first.terms[0].ndim - known.GRID_RANK)
     return None
+
+
+def _digits(value: Known, divisor: int, name: str) -> Known | None:
+    """Each term is divided alone where their remainders never carry, as when the block size divides the divisor."""
+    quotients, remainders = zip(*(np.divmod(term, divisor) for term in value.terms))
+    if value.bounds[0] < 0 or sum(int(remainder.max()) for remainder in remainders) >= divisor:
+        return None
+    terms = map(known.compact, quotients if name == "quotient" else remainders)
+    return dataclasses.replace(value, terms=known.separated(terms))
+
+
+def outcomes_by_program(name: str, operands: Sequence[Known]) -> Table | None:
+    """For an inequality with too many lanes to enumerate: for each program, in how many of its extremes it holds."""
+    if name not in ("lt", "le", "gt", "ge") or any(operand.data is not None or operand.is_mask for operand in operands):
+        return None
+    terms = total(operands[0], _scaled(operands[1], -1)).terms
+    if known.count_of(term.shape for term in terms) <= known.MAX_ENUMERATED:
+        return None
+    lanes = tuple(range(known.GRID_RANK, terms[0].ndim))
+    ends = (known.joined([end(term, lanes) for term in terms]) for end in (np.min, np.max))
+    outcomes: Table = np.sum([_SHARED[name](end, 0) for end in ends], axis=0)
+    return outcomes if np.count_nonzero(np.diff(outcomes.reshape(-1))) <= _MAX_EDGES else None
 
 
 def total(first: Known, second: Known) -> Known:

@@ -255,6 +255,8 @@ class Interpreter:
         are_integers = all(not isinstance(o, torch.Tensor) or not o.is_floating_point() for o in operands)
         if are_integers and any(isinstance(operand, Known) for operand in operands):
             integers = [self._as_known(operand) for operand in operands]
+            if (outcomes := arithmetic.outcomes_by_program(name, integers)) is not None:
+                self._agreed(outcomes)  # so that the one program whose mask is ragged runs alone
             if (result := arithmetic.on_known(op, name, integers, self._later)) is not None:
                 if result.is_mask and not result.has_wrapped:
                     result.as_tensor()  # so that blame can try it where a mask is missing

@@ -59,9 +59,14 @@ def axes_of(table: Table) -> set[int]:
     return {axis for axis, size in enumerate(table.shape) if size > 1}
 
 
+def count_of(shapes: Iterable[Sequence[int]]) -> int:
+    return math.prod(np.broadcast_shapes(*shapes))
+
+
 def check_size(shapes: Iterable[Sequence[int]]) -> None:
-    if (count := math.prod(np.broadcast_shapes(*shapes))) > MAX_ENUMERATED:
-        raise CaptureError(f"its offsets are not affine, and there are {count:,} of them")
+    if (count := count_of(shapes)) > MAX_ENUMERATED:
+        fix = "check the pair at smaller sizes, with --set"
+        raise CaptureError(f"its offsets are not affine, and there are {count:,} of them", fix=fix)
 
 
 def joined(terms: Sequence[Table]) -> Table:

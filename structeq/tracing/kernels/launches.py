@@ -132,7 +132,9 @@ class Launches:
         except CaptureError as error:
             frame = interpreter.site.frame
             reason, line = f"{kernel.__name__} cannot be lifted: {error.cause}", frame.excerpt() if frame else None
-            raise recorder.refuse(CaptureError(reason, where=line, fix=_registration_for(kernel))) from None
+            raise recorder.refuse(
+                CaptureError(reason, where=line, fix=error.fix or _registration_for(kernel))
+            ) from None
         recorder.history.suspicions += _coverage(buffers, arguments, values, launch).suspicions()
         self.seen.assumptions += interpreter.assumptions
         self.seen.assumptions += [
