@@ -68,7 +68,7 @@ def changed_calls(op, sample, expected: dict) -> Iterator[Callable]:
     if any(value.to_dense().isnan().any() for value in expected.values()):
         return  # the sample lies outside the domain
     for change in changes_to(sample):
-        if op.name == "native_batch_norm" and sample.args[2] is None and False in change.values():
+        if "native_batch_norm" in op.name and sample.args[-4] is None and False in change.values():
             continue  # eager PyTorch crashes, in evaluation mode with no running statistics
         program, inputs = as_program(op.op, sample, change)
         try:

@@ -14,6 +14,7 @@ import torch
 from structeq.core import private
 from structeq.core.evaluate import UNINITIALISED, poison_
 from structeq.core.graph import op_names
+from structeq.core.guards import GUARDS
 from structeq.core.limits import count_op
 
 aten = torch.ops.aten
@@ -141,6 +142,8 @@ class Float64(private.DispatchMode):
             return widened(value) if isinstance(value, torch.dtype) else value
 
         args, kwargs = prepare(args), {key: prepare(value) for key, value in (kwargs or {}).items()}
+        if op.namespace == "aten" and name in GUARDS:
+            GUARDS[name](*args, **kwargs)
         terms = _size_of_terms(name, args) if nudges else None
         if name in _JUMPING and (margin := _margin(name, args)) is not None:
             self.margins.append(margin)
