@@ -105,7 +105,7 @@ class _Inquiry:
                     repair = self._best_repair(self._goals[name])
         if repair is not None:
             site, problem, inner = self._lines.of_repair(repair), repair.problem, repair.node.site.stack
-            if site.frame in inner[1:] and repair.number is None and "reduce" not in problem:
+            if site.frame in inner[1:] and repair.number is None and repair.call is None and "reduce" not in problem:
                 problem = f"`{inner[0].function}` is right for other callers, but not with these arguments"
             oddity = Oddity(repair.node, site, problem)
         return self._describe(name, names, goal, oddity or self._guess(name, names, goal))

@@ -71,7 +71,8 @@ def alternatives(name: str, value: Any, node: Node) -> list[Any]:
     if isinstance(value, bool):
         return [not value]
     if name.startswith("dim") and isinstance(value, int):
-        return [axis for axis in range(rank) if axis != value % rank]
+        axes = rank + (node.name == "unsqueeze")
+        return [axis for axis in range(axes) if axis != value % axes]
     if name.startswith("dim") and isinstance(value, list | tuple) and len(value) == 1:
         return [[axis] for axis in range(rank) if axis != value[0] % rank]
     if name == "correction":
@@ -116,6 +117,17 @@ def with_argument(name: str, value: Any) -> Change:
 
 def with_operand_edited(name: str, edit: Callable[[torch.Tensor, Read], torch.Tensor]) -> Change:
     return with_arguments(lambda arguments, read: {name: edit(read(arguments[name]), read)})
+
+
+def shifted(step: int) -> Change:
+    """Moves both ends of a slice."""
+
+    def edit(arguments: dict[str, Any], read: Read) -> dict[str, Any]:
+        size = read(arguments["self"]).shape[arguments["dim"]]
+        start, end, _ = slice(arguments["start"], arguments["end"]).indices(size)
+        return {"start": start + step, "end": end + step}
+
+    return with_arguments(edit)
 
 
 def swapped(first: str, second: str) -> Change:

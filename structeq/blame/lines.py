@@ -53,6 +53,8 @@ class Lines:
         site = self.of_node(repair.node, repair.changes if has_one_caller and repair.is_complete else None)
         if not has_one_caller and "reduce" in repair.problem:
             site = repair.node.site
+        if repair.call and len(repair.call.stack) <= len(site.stack):
+            site = repair.call
         written = (n for n in self._right if n.site.stack and not n.site.derived and n.site.frame != site.frame)
         is_right_elsewhere = any(repair.number in (*node.args, *node.kwargs.values()) for node in written)
         if repair.number is not None and not is_right_elsewhere and (source := self._of_number(repair.number, site)):

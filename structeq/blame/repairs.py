@@ -2,30 +2,27 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from structeq.blame import edits, reductions
+from structeq.blame.arguments import argument_edits
+from structeq.blame.surroundings import Group, Surroundings, broadcasts, called, fits_into, is_like, is_real, only_moves
 from structeq.blame.symptoms import times_too_large
 from structeq.blame.trials import Change, Changes, Read, Trials, checks_its_arguments
 from structeq.core import private
-from structeq.core.formulas import formula, name_of
-from structeq.core.graph import History, Meta, Node, Variable, op_names
+from structeq.core.formulas import formula
+from structeq.core.graph import History, Meta, Node, op_names
 from structeq.core.source import Site
-
-Group = list[Node]
-"""The nodes that one expression made, each time that it ran. A line is edited for all of them at once."""
 
 _SCALING = op_names("mul div mean neg")
 _COUNTING = op_names("cumsum sum")
 _HEAD_START = 4.5
-_MAX_STAND_INS = 14
 _MAX_PERMUTED_RANK = 4
 _FUNCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     name: getattr(torch, name) for name in ("abs", "sqrt", "square", "reciprocal", "exp", "relu", "sigmoid")
@@ -49,6 +46,7 @@ class Repair:
     number: float | None = None  # the constant that is wrong
     operands: tuple[Node, Node] | None = None  # the tensor that is used, and the one that should be
     site: Site | None = None  # where it is not the node's
+    call: Site | None = None  # the call whose argument is wrong
     is_complete: bool = False  # it makes every result right
 
 
@@ -56,33 +54,11 @@ class Repairs:
     def __init__(self, trials: Trials, suspects: Sequence[Node], cleared: Sequence[Node], history: History) -> None:
         """`history` holds every node of production's that has a value, whether or not a result needs it."""
         self._trials, self._suspects, self._history = trials, {*suspects, *cleared}, history
-        self._users: dict[Node, list[Node]] = collections.defaultdict(list)
-        self._by_place: dict[Hashable, Group] = collections.defaultdict(list)
-        self._by_stack: dict[Hashable, list[Node]] = collections.defaultdict(list)
-        for node in history.nodes:
-            self._by_place[_place(node)].append(node)
-            self._by_stack[node.site.stack].append(node)
-            for parent in node.inputs:
-                self._users[parent].append(node)
-        self._named = [node for node in history.nodes if isinstance(node.meta, Meta) and self._has_a_name(node)]
+        self._around = Surroundings(history.nodes)
+        self._users = self._around.users
         # Leaving out a subtracted maximum mends many a fault over the reals, but nobody would.
         editable = [[node for node in nodes if not _uses_a_maximum(node)] for nodes in (suspects, cleared)]
-        self._tiers = [self._groups(nodes) for nodes in editable]
-
-    def _groups(self, nodes: Sequence[Node]) -> list[Group]:
-        """Autograd's nodes are right if the forward is, so they are left alone."""
-        groups: dict[tuple[Node, ...], None] = {}
-        for node in nodes:
-            if node.site.frame and not node.site.derived and isinstance(node.op, private.Op):
-                everywhere = self._by_place.get(_place(node), [node])
-                from_this_caller = [other for other in everywhere if other.site.stack == node.site.stack]
-                groups[tuple(everywhere)] = groups[tuple(from_this_caller)] = None
-        return [list(group) for group in groups if group]
-
-    def _has_a_name(self, node: Node) -> bool:
-        if isinstance(node.op, Variable) or not node.site.frame or node.site.derived:
-            return isinstance(node.op, Variable) or node.site.derived
-        return not self._users[node] or any(user.site.frame != node.site.frame for user in self._users[node])
+        self._tiers = [self._around.groups(nodes) for nodes in editable]
 
     def __iter__(self) -> Iterator[Repair]:
         """The more specific kinds of edit come first, but a cleared line only after a few more kinds on the others."""
@@ -99,6 +75,9 @@ class Repairs:
                 is_trusted = group[0].site.fused and not is_about_values  # inside a reference
                 if not is_trusted and not (is_about_values and group[0].name == "amax"):
                     yield from kinds[kind](group)
+        yield from self._call_arguments()
+        for group in self._tiers[0]:
+            yield from self._subexpressions(group)
 
     def _tried(self, changes: Changes, node: Node, problem: str, **details: object) -> Iterator[Repair]:
         if self._trials.repairs(changes):
@@ -124,13 +103,12 @@ class Repairs:
                 if operand is after
             ]
             for changes in filter(None, attempts):
-                problem = f"this overwrites `{_called(before)}`, which is read again later"
+                problem = f"this overwrites `{called(before)}`, which is read again later"
                 yield from self._tried(changes, after, problem, site=site)
 
     def _exchanges(self, group: Group) -> Iterator[Repair]:
         node = self._first(group)
-        line = [n for n in self._by_stack[node.site.stack] if isinstance(n.meta, Meta) and self._has_a_name(n)]
-        line = [n for n in line if not n.site.derived]
+        line = [n for n in self._around.line_of(node) if isinstance(n.meta, Meta) and self._around.has_a_name(n)]
         own = [n for n in line if n is node or (n.op is operator.getitem and n.inputs[0] is node)]
         for a, b in itertools.product(own[:4], line[:4]):
             if a.serial < b.serial and a.meta.shape == b.meta.shape:
@@ -149,7 +127,10 @@ class Repairs:
         node = self._first(group)
         for changes, problem in reductions.rank_offsets(group, self._history):
             yield from self._tried(changes, node, problem)
-        for step in (1, -1) if node.name in _COUNTING and not _is_real(node) else ():
+        for step in (1, -1) if node.name == "slice" else ():
+            problem = f"the slice should lie 1 {'later' if step > 0 else 'earlier'}"
+            yield from self._edited(group, edits.shifted(step), problem)
+        for step in (1, -1) if node.name in _COUNTING and not is_real(node) else ():
             change = edits.then(lambda value, _, step=step: value + step)  # type: ignore[misc]
             yield from self._edited(group, change, f"the value is 1 too {'small' if step > 0 else 'large'}")
 
@@ -157,7 +138,7 @@ class Repairs:
         if not isinstance(group[0].meta, Meta):  # the values of a `max` that gives indices too
             group = [user for node in group for user in self._users[node] if user.args[1:] == (0,)] or group
         is_a_value = (
-            group[0].name == "sum" or self._has_a_name(group[0]) or any(map(_only_moves, self._users[group[0]]))
+            group[0].name == "sum" or self._around.has_a_name(group[0]) or any(map(only_moves, self._users[group[0]]))
         )
         for changes, problem in reductions.missing_reductions(group, self._history) if is_a_value else ():
             yield from self._tried(changes, self._first(group), problem) if changes else ()
@@ -168,7 +149,7 @@ class Repairs:
     def _accumulations(self, group: Group) -> Iterator[Repair]:
         """A loop that keeps only what its last trip made."""
         changes, dropped = dict[Node, Change](), list[Node]()
-        for node in group if _is_real(group[0]) else ():
+        for node in group if is_real(group[0]) else ():
             if not self._users[node]:
                 dropped.append(node)
             elif dropped:
@@ -184,6 +165,7 @@ class Repairs:
             for other in edits.alternatives(name, value, node):
                 shown = formula(value) if isinstance(value, Node) else repr(value)
                 problem = f"`{name}` of {node.name} is {shown}, and should be {other!r}"
+                problem = "the new axis is in the wrong place" if node.name == "unsqueeze" else problem
                 yield from self._edited(group, edits.with_argument(name, other), problem, argument=name)
 
     def _numbers(self, group: Group) -> Iterator[Repair]:
@@ -203,7 +185,7 @@ class Repairs:
 
     def _everywhere(self, old: float, new: float) -> Changes:
         """A constant that is wrong where it is defined is wrong on every line that uses it."""
-        nodes = (node for group in self._by_place.values() for node in group if isinstance(node.op, private.Op))
+        nodes = (node for node in self._history.nodes if isinstance(node.op, private.Op))
         return {
             node: edits.with_argument(name, new)
             for node in nodes
@@ -215,14 +197,14 @@ class Repairs:
         node = group[0]
         is_symmetric = node.name == "mul" or (node.name == "add" and not node.kwargs)
         for (first, a), (second, b) in itertools.combinations(_tensors(node).items(), 2) if not is_symmetric else ():
-            problem = f"`{_called(a)}` and `{_called(b)}` are swapped"
+            problem = f"`{called(a)}` and `{called(b)}` are swapped"
             if a.meta.dtype == b.meta.dtype and (a.meta.shape == b.meta.shape or checks_its_arguments(node)):
                 yield from self._edited(group, edits.swapped(first, second), problem)
-        line = [n for n in self._by_stack[node.site.stack] if not n.site.derived]
+        line = self._around.line_of(node)
         outer = (o for n in line if n.serial > node.serial for o in n.inputs if o.site.frame != node.site.frame)
         for a, b in itertools.product(node.inputs, list(dict.fromkeys(outer))[:6]):
             if a is not b and a.site.frame != node.site.frame and a.meta == b.meta:
-                problem = f"`{_called(a)}` and `{_called(b)}` are swapped"
+                problem = f"`{called(a)}` and `{called(b)}` are swapped"
                 is_unpacked = (
                     a.site.stack == b.site.stack and a.site.frame and a.site.stack[0][2] == node.site.stack[0][2]
                 )
@@ -232,7 +214,10 @@ class Repairs:
     def _surplus(self, group: Group) -> Iterator[Repair]:
         node = group[0]
         for position, operand in enumerate(node.inputs):
-            if isinstance(operand.meta, Meta) and getattr(node.meta, "shape", None) == operand.meta.shape:
+            is_a_factor = node.name == "mul" and not self._around.has_a_name(node)  # its reader broadcasts it anyway
+            if isinstance(operand.meta, Meta) and (
+                is_a_factor or getattr(node.meta, "shape", None) == operand.meta.shape
+            ):
                 name = "cast" if node.name == "_to_copy" else f"`{node.name}`"
                 yield from self._edited(group, edits.as_operand(position), f"the {name} should not be there")
 
@@ -245,16 +230,17 @@ class Repairs:
         if node.name == "mm" and all(user.name == "reshape" for user in self._users[node]):
             change = edits.then(lambda value, _: value.T.reshape(value.shape))
             yield from self._edited(group, change, "the product is transposed")
-        shape = node.meta.shape if isinstance(node.meta, Meta) and node.site.frame and self._has_a_name(node) else ()
+        is_named = isinstance(node.meta, Meta) and node.site.frame and self._around.has_a_name(node)
+        shape: tuple[int, ...] = node.meta.shape if is_named else ()
         if len(shape) > 1 and shape[-1] == shape[-2] > 1:
             yield from self._edited(group, edits.then(lambda value, _: value.mT), "the value is transposed")
-        for axis in (axis for axis, size in enumerate(shape) if size > 1 and _only_moves(node)):
+        for axis in (axis for axis, size in enumerate(shape) if size > 1 and only_moves(node)):
             change = edits.then(functools.partial(_flipped, axis))
             yield from self._edited(group, change, f"the value is reversed along axis {axis}")
-        for name, operand in _tensors(node).items() if not _only_moves(node) else ():
+        for name, operand in _tensors(node).items() if not only_moves(node) else ():
             if len(operand.meta.shape) > 1 and operand.meta.shape[-1] == operand.meta.shape[-2] > 1:
                 change = edits.with_operand_edited(name, lambda value, _: value.mT)
-                yield from self._edited(group, change, f"`{_called(operand)}` should be transposed")
+                yield from self._edited(group, change, f"`{called(operand)}` should be transposed")
 
     def _padding(self, group: Group) -> Iterator[Repair]:
         return self._omissions(group, only_masks=True) if group[0].site.in_kernel else iter(())
@@ -263,21 +249,22 @@ class Repairs:
         node = self._first(group)
         for name, old in edits.named_arguments(node).items():
             if name == "other" and edits.is_real_number(node, name, old):
-                for new in self._stand_ins(node, lambda meta: meta.numel == 1):
-                    changes = {n: edits.with_argument(name, self._counterpart(new, n)) for n in group}
-                    yield from self._tried(changes, node, f"{old:.7g} is used where `{_called(new)}` should be")
+                for new in self._around.stand_ins(node, lambda meta: meta.numel == 1):
+                    changes = {n: edits.with_argument(name, self._around.counterpart(new, n)) for n in group}
+                    yield from self._tried(changes, node, f"{old:.7g} is used where `{called(new)}` should be")
             elif isinstance(old, Node) and (old.site.frame != node.site.frame or not old.inputs):
                 is_safe = old.meta.dtype.is_floating_point or checks_its_arguments(node)
-                for new in self._stand_ins(node, functools.partial(_is_like, old.meta)) if is_safe else ():
+                for new in self._around.stand_ins(node, functools.partial(is_like, old.meta)) if is_safe else ():
                     yield from self._replacing(group, name, old, new) if new is not old else ()
 
     def _replacing(self, group: Group, name: str, old: Node, new: Node) -> Iterator[Repair]:
-        node, problem = self._first(group), f"`{_called(old)}` is used where `{_called(new)}` should be"
-        attempts = [{n: edits.with_argument(name, self._counterpart(new, n)) for n in group}]
-        olds = self._by_place[_place(old)] if old.site.frame else [old]
+        node, problem = self._first(group), f"`{called(old)}` is used where `{called(new)}` should be"
+        attempts = [{n: edits.with_argument(name, self._around.counterpart(new, n)) for n in group}]
+        olds = self._around.group_of(old) if old.site.frame else [old]
         users = [u for o in olds for u in self._users[o] if u.site.phase == node.site.phase or u.site.derived]
         if len(users) > 1 and node is users[0]:
-            change = edits.reading({o: self._counterpart(new, self._users[o][0]) for o in olds if self._users[o]})
+            used = [o for o in olds if self._users[o]]
+            change = edits.reading({o: self._around.counterpart(new, self._users[o][0]) for o in used})
             line = [user for user in users if user.site.frame == node.site.frame]
             attempts += [dict.fromkeys(nodes, change) for nodes in (line, users)]
         for changes in attempts:
@@ -294,26 +281,43 @@ class Repairs:
         def changes(factor: float) -> Changes:
             return dict.fromkeys(group, edits.then(lambda value, _: value * factor))
 
-        if _is_real(group[0]) and not _only_moves(group[0]):
+        if is_real(group[0]) and not only_moves(group[0]):
             factor = self._trials.fit(changes, 1.0)
             if factor is not None and abs(factor) > 1e-9:
                 yield Repair(self._first(group), f"the value {times_too_large(1 / factor)}", changes(factor))
 
     def _omissions(self, group: Group, only_masks: bool = False) -> Iterator[Repair]:
         node = self._first(group)
-        if not _is_real(node) or (_only_moves(node) and node.name not in ("clone", "_to_copy")):
+        if not is_real(node) or (only_moves(node) and node.name not in ("clone", "_to_copy")):
             return
         summands = [name for name in _tensors(node) if node.name in ("add", "sub")]
-        for other in self._stand_ins(node, lambda meta: _broadcasts(meta.shape, node.meta.shape)):
+        for other in self._around.stand_ins(node, lambda meta: broadcasts(meta.shape, node.meta.shape)):
             combinations = _MASKINGS if other.meta.dtype == torch.bool else {} if only_masks else _COMBINATIONS
             for noun, combine in combinations.items():
-                problem = f"a {noun} is missing: `{_called(other)}`"
-                additions = {n: functools.partial(_combined, combine, self._counterpart(other, n)) for n in group}
+                problem = f"a {noun} is missing: `{called(other)}`"
+                additions = {n: self._combining(combine, other, n) for n in group}
                 changes = {n: edits.then(edit) for n, edit in additions.items()}
                 yield from self._tried(changes, node, problem, site=self._producer(node))
                 for name in summands if noun == "factor" else ():
                     changes = {n: edits.with_operand_edited(name, edit) for n, edit in additions.items()}
                     yield from self._tried(changes, node, problem)
+
+    def _combining(self, combine: _Combine, other: Node, user: Node) -> Callable[[torch.Tensor, Read], torch.Tensor]:
+        return functools.partial(_combined, combine, self._around.counterpart(other, user), user.meta.shape)
+
+    def _subexpressions(self, group: Group) -> Iterator[Repair]:
+        """Part of a line, where a tensor that has a name should stand."""
+        node = self._first(group)
+        readers = {n: self._users[n][0] for n in group if self._users[n] and is_real(self._users[n][0])}
+        if node in readers and isinstance(node.meta, Meta) and not self._around.has_a_name(node):
+            for other in self._around.stand_ins(node, lambda meta: broadcasts(meta.shape, readers[node].meta.shape)):
+                changes = {n: edits.then(self._combining(_second, other, reader)) for n, reader in readers.items()}
+                yield from self._tried(changes, node, f"`{called(node)}` is used where `{called(other)}` should be")
+
+    def _call_arguments(self) -> Iterator[Repair]:
+        nodes = [node for tier in self._tiers for group in tier for node in group]
+        for edit in argument_edits(nodes, self._around):
+            yield from self._tried(edit.changes, edit.node, edit.problem, call=edit.call, operands=edit.operands)
 
     def _producer(self, node: Node) -> Site | None:
         """What a cast lacks belongs on the line that computes its operand, if nothing else reads that."""
@@ -321,41 +325,9 @@ class Repairs:
         return operand.site if operand and operand.site.stack and self._users[operand] == [node] else None
 
     def _functions(self, group: Group) -> Iterator[Repair]:
-        for name in _FUNCTIONS if _is_real(group[0]) and not group[0].op.is_view else ():
+        for name in _FUNCTIONS if is_real(group[0]) and not group[0].op.is_view else ():
             change = edits.then(lambda value, _, name=name: _FUNCTIONS[name](value))  # type: ignore[misc]
             yield from self._edited(group, change, f"a `{name}` is missing")
-
-    def _stand_ins(self, user: Node, fits: Callable[[Meta], bool]) -> list[Node]:
-        """Earlier tensors that have a name: those that nothing uses, then the latest, and then the variables."""
-        earlier = [n for n in self._named if (n.serial < user.serial or not n.inputs) and fits(n.meta)]
-        earlier = [n for n in earlier if n.site.rank in (None, user.site.rank)]
-        computed = {(_place(n), n.site.stack): n for n in earlier if n.site.frame and not n.site.derived}
-        ranked = sorted(computed.values(), key=lambda n: (bool(self._users[n]), -n.serial))
-        masks = [n for n in ranked[_MAX_STAND_INS:] if n.meta.dtype == torch.bool][:4]
-        arriving = [n for n in earlier if n.site.derived and any(not u.site.derived for u in self._users[n])]
-        variables = [n for n in earlier if isinstance(n.op, Variable)]
-        variables = [n for n in variables if n.op.kind != "cotangent" or user.site.phase == "backward"]
-        return [*ranked[:_MAX_STAND_INS], *masks, *arriving[-2:], *variables[-_MAX_STAND_INS // 2 :]]
-
-    def _counterpart(self, model: Node, user: Node) -> Node:
-        """What the model's line made in the execution that `user` belongs to."""
-        earlier = [n for n in self._by_place[_place(model)] if n.serial < user.serial] if model.site.frame else []
-        earlier = [n for n in earlier if n.site.rank in (None, user.site.rank) and n.site.stack == model.site.stack]
-        return next((n for n in reversed(earlier) if n.site.module == user.site.module), (earlier or [model])[-1])
-
-
-def _place(node: Node) -> Hashable:
-    """The same for the nodes that one expression makes each time it runs."""
-    index = node.args[1] if node.op is operator.getitem else None
-    step = [parent.name for parent in node.inputs if parent.site == node.site]  # within a composite op
-    return node.site.frame, node.site.derived, node.site.expression, node.name, index, *step[: bool(node.site.fused)]
-
-
-def _called(node: Node) -> str:
-    parts = None if node.site.derived or node.op is operator.getitem else node.site.parts
-    if name := name_of(node):
-        return name if parts is None or node.site.frame is None or node.site.frame.text.endswith(parts[1]) else parts[1]
-    return parts[1] if parts else formula(node, depth=1)
 
 
 def _tensors(node: Node) -> dict[str, Node]:
@@ -369,23 +341,6 @@ def _uses_a_maximum(node: Node) -> bool:
         return source.name in ("amax", "max") or (source.name == "maximum" and any(map(is_maximum, source.inputs[1:])))
 
     return is_maximum(node) if node.name == "maximum" else node.name == "sub" and any(map(is_maximum, node.inputs[1:]))
-
-
-def _is_real(node: Node) -> bool:
-    return isinstance(node.meta, Meta) and node.meta.dtype.is_floating_point
-
-
-def _only_moves(node: Node) -> bool:
-    return getattr(node.op, "is_view", False) or node.name in ("clone", "_to_copy", "as_strided_scatter")
-
-
-def _is_like(first: Meta, second: Meta) -> bool:
-    return first.shape == second.shape and first.dtype.is_floating_point == second.dtype.is_floating_point
-
-
-def _broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
-    from_the_right = len(shape) <= len(target) and all(a in (1, b) for a, b in zip(shape[::-1], target[::-1]))
-    return from_the_right or shape == target[:-1]
 
 
 def _other_orders(rank: int) -> list[tuple[int, ...]]:
@@ -402,6 +357,13 @@ def _flipped(axis: int, value: torch.Tensor, read: Read) -> torch.Tensor:
     return value.flip(axis)
 
 
-def _combined(combine: _Combine, other: Node, value: torch.Tensor, read: Read) -> torch.Tensor:
+def _combined(combine: _Combine, other: Node, shape: tuple[int, ...], value: torch.Tensor, read: Read) -> torch.Tensor:
+    """An operand with one number for each row of the result gets a last axis."""
     operand = read(other)
-    return combine(value, operand[..., None] if operand.shape == value.shape[:-1] != value.shape[1:] else operand)
+    is_by_row = operand.ndim + 1 == len(shape) and fits_into(operand.shape, shape[:-1])
+    is_by_column = fits_into(operand.shape, shape) and (operand.shape != shape[:-1] or shape[:-1] == shape[1:])
+    return combine(value, operand[..., None] if is_by_row and not is_by_column else operand)
+
+
+def _second(value: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    return other

@@ -152,7 +152,8 @@ class Trials:
             if step < 2 and float((error - share * slope).norm()) > 0.9 * float(error.norm()) and not is_right:
                 return None
             old, old_error, new = new, error, new - share * (new - old)
-        return new if self.repairs(changes(new)) else None
+        rounded = [round(new, 2)] if new and abs(round(new, 2) / new - 1) < 1e-4 else []
+        return next((number for number in (*rounded, new) if self.repairs(changes(number))), None)
 
 
 def _is_risky(new: Any, old: Any) -> bool:
