@@ -41,6 +41,11 @@ def restore_both(state):
     torch.cuda.set_rng_state(state[1], device=0)
 
 
+def restore_cuda_to_where_it_is(state):
+    torch.set_rng_state(state)
+    torch.cuda.set_rng_state(torch.cuda.get_rng_state())
+
+
 def restore_lazily(state):
     torch.cuda._lazy_call(lambda: torch.cuda.default_generators[0].set_state(state))
 
@@ -54,8 +59,12 @@ def restore_lazily(state):
         (lambda: torch.cuda.get_rng_state(), restore_lazily, "equivalent"),
         (lambda: None, lambda state: None, "different"),
         (lambda: torch.get_rng_state(), lambda state: torch.set_rng_state(state), "unknown"),
+        (torch.get_rng_state, torch.set_rng_state, "unknown"),
+        (torch.get_rng_state, lambda state: torch.default_generator.set_state(state), "unknown"),
+        (torch.get_rng_state, lambda state: restore_both((state, torch.cuda.get_rng_state())), "different"),
+        (torch.get_rng_state, restore_cuda_to_where_it_is, "unknown"),
     ],
-    ids=["cuda", "all", "both", "lazily", "neither", "the CPU's alone"],
+    ids=["cuda", "all", "both", "lazily", "neither", "CPU", "CPU, imported", "CPU, directly", "stale", "CUDA in vain"],
 )
 def test_drawing_a_mask_again(save, restore, verdict):
     report = against_dropout(redrawing(save, restore))
@@ -91,7 +100,7 @@ def test_a_generator_of_the_programs_own(seed, verdict):
     def noisy(seed):
         def program(x):
             generator = torch.Generator(device="cuda").manual_seed(seed)
-            assert isinstance(generator, torch.Generator)
+            assert isinstance(generator, torch.Generator) and generator.device.type == "cuda"
             return x + torch.randn(8, generator=generator, device="cuda")
 
         return program

@@ -170,6 +170,42 @@ def test_a_spelling_is_proved_and_its_near_miss_is_not(name):
     assert unchecked(reference, wrong, inputs).verdict != "equivalent"
 
 
+def masked(x, y):
+    return x + torch.where(y > 0, LOWEST, 0.0)
+
+
+def distances(x):
+    return (x[:, None] - x).norm(dim=-1)
+
+
+LOOKALIKES = {
+    "clamp_of_two_masks": (
+        lambda x, y: masked(masked(x, y), y).clamp(min=LOWEST),
+        lambda x, y: masked(masked(x, y), y),
+    ),
+    "floor_that_may_be_infinite": (lambda x, y: x.maximum(torch.where(y > 9, torch.inf, LOWEST)), lambda x, y: x + 0),
+    "table_in_float64": (lambda x: x * (torch.arange(5).double() * -1e38 >= LOWEST), lambda x: x * 1),
+    "rank_of_a_masked_row": (lambda x, y: masked(x, y[:, :1]).argmax(1), lambda x, y: x.argmax(1)),
+    "guard_at_a_pole": (lambda x, y: x / y.sum(), lambda x, y: torch.where(y.sum() == 0, 0, x / y.sum())),
+    "guard_that_a_gradient_has_too": (
+        lambda gx: 1 / distances(gx),
+        lambda gx: (1 / distances(gx)).masked_fill(distances(gx) == 0, 0),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LOOKALIKES)
+def test_a_lookalike_is_not_proved(name):
+    reference, production = LOOKALIKES[name]
+    inputs = [EXAMPLES[argument]() for argument in inspect.signature(reference).parameters]
+    assert unchecked(reference, production, inputs).verdict != "equivalent"
+
+
+def test_a_clamp_of_computed_values_at_the_lowest_float_is_an_assumption():
+    report = structeq.compare(lambda x: (2 * x).clamp(min=LOWEST), lambda x: 2 * x, [EXAMPLES["x"]()])
+    assert report.verdict == "equivalent" and "far below 1e30" in str(report)
+
+
 def test_a_kernel_that_trusts_its_strides_gives_no_false_counterexample():
     """The graph's expanded gradient must not reach `native_group_norm_backward` as it is."""
 

@@ -154,6 +154,11 @@ def test_a_program_without_a_graph_does_not_exhaust_memory():
     assert report.verdict == "unknown" and "too large" in str(report)
 
 
+def test_a_short_program_on_a_huge_tensor_is_not_searched():
+    report = structeq.compare(lambda x: x * 2, lambda x: x * 3, lambda: [torch.randn(100_000_000)])
+    assert report.verdict == "unknown" and "too large" in str(report)
+
+
 def python(*arguments, **variables):
     return subprocess.run(
         [sys.executable, *map(str, arguments)], env=os.environ | variables, capture_output=True, text=True

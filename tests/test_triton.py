@@ -359,24 +359,59 @@ def test_questions_for_the_driver_get_listed_answers():
     assert report.verdict == "equivalent" and "32 registers" in str(report) and "H100" in str(report)
 
 
+@pytest.mark.parametrize(("dtype", "n", "words"), [(torch.float16, 10, "float16"), (torch.float32, 1, "that is 1")])
+def test_a_compiled_kernel_must_get_what_it_was_compiled_for(dtype, n, words):
+    def production(x):
+        y = torch.empty_like(x)
+        double.warmup(dtype, dtype, n, BLOCK=4, grid=(1,))[(3, 1, 1)](x, y, 10, 4)
+        return y
+
+    report = against_doubling(production)
+    assert report.verdict == "unknown" and words in str(report)
+
+
 @triton.jit
 def difference(left, right):
     return left - right
 
 
 @triton.jit
-def differenced(x):
-    return tl.associative_scan(x, 0, difference)
+def positive_total(left, right):
+    return tl.maximum(left + right, 0.0)
 
 
-def test_a_combining_function_that_is_not_associative_is_refused():
+@triton.jit
+def halfway(left, right):
+    return (left + right) * 0.5
+
+
+@triton.jit
+def farther(left, right):
+    return tl.where(tl.abs(left) >= tl.abs(right), left, right)
+
+
+@pytest.mark.parametrize(
+    ("combine", "dtype", "law"),
+    [
+        (difference, torch.float32, "associative"),
+        (positive_total, torch.float32, "associative"),
+        (halfway, torch.bfloat16, "associative"),
+        (farther, torch.float32, "commutative"),
+    ],
+    ids=["anywhere", "below zero", "in 16 bits", "at ties"],
+)
+def test_a_combining_function_that_depends_on_the_order_is_refused(combine, dtype, law):
+    @triton.jit
+    def folding(X, Y):
+        tl.store(Y, tl.reduce(tl.load(X + tl.arange(0, 4)), 0, combine))
+
     def production(x):
-        y = torch.empty(4)
-        mapping[(1,)](x, y, differenced)
+        y = x.new_empty(())
+        folding[(1,)](x, y)
         return y
 
-    report = structeq.compare(lambda x: 2 * x[0] - x.cumsum(0), production, [torch.randn(4)])
-    assert report.verdict == "unknown" and "not associative" in str(report)
+    report = structeq.compare(lambda x: x[0], production, [torch.randn(4, dtype=dtype)])
+    assert report.verdict == "unknown" and f"not {law}" in str(report)
 
 
 def test_an_atomic_maximum_races_with_a_store_but_not_with_itself():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import sys
 import threading
@@ -20,6 +21,11 @@ MAX_OPS = 250_000
 
 MAX_IDLE_SECONDS = 20
 """Of processor time in the user's code with no op and no import. Waiting for a compiler does not count."""
+
+
+def physical_memory() -> int:
+    """In bytes."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 1 << 40
 
 
 class _Overrun(BaseException):

@@ -24,7 +24,7 @@ from structeq.pipeline.proving import Attempt, are_isomorphic, attempt_proof
 from structeq.pipeline.shrinking import try_smaller_sizes
 from structeq.pipeline.untrusted import check_capture, check_source
 from structeq.refute import Search, simplified
-from structeq.refute.executors import can_evaluate
+from structeq.refute.footprint import can_evaluate
 from structeq.report.result import Result, Sources
 
 _BLAMED_ELEMENTS = 1 << 23  # blame keeps every value and tries many edits, so larger pairs are shrunk for it
@@ -230,7 +230,7 @@ class _Comparison:
                 Obstacle(f"{names[0]} is an object that cannot be compared", fix, outputs=names[:1])
             )
         for frame in self._gpu.generator.cpu_only_restorations[:1] if self._gpu else ():
-            reason = "code for a GPU restores the CPU's random generator alone, and a GPU draws from its own"
+            reason = "code for a GPU handles the CPU's random generator alone, and a GPU draws from its own"
             fix = "restore CUDA's too, with torch.cuda.get_rng_state and torch.cuda.set_rng_state"
             result.obstacles.append(Obstacle(reason, fix, frame.excerpt() if frame else None))
         if paths := [path for trace in self._capture.traces for path in trace.drifting_state]:

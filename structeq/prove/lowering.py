@@ -337,7 +337,7 @@ class Lowering:
 
 
 def _under_rising_function(value: Ref, rank: int) -> tuple[object, Ref] | None:
-    """The function, and its argument. Indices from `rank` on run along the row."""
+    """The function, and its argument. Indices from `rank` on run along the row. An added mask would make ties."""
     block = value[0]
     operands = [renamed(operand, value[1]) for operand in block.operands if not block.inner]
     moving = [operand for operand in operands if any(var >= rank for var in operand[1])]
@@ -347,7 +347,7 @@ def _under_rising_function(value: Ref, rank: int) -> tuple[object, Ref] | None:
         or (block.op == "mul" and all(factor.range.is_positive for factor, _ in fixed))
         or (block.op == "fn" and block.attr in ("exp", "log", "sigmoid", "tanh"))
     )
-    return ((block.op, block.attr, fixed), moving[0]) if is_rising and len(moving) == 1 else None
+    return ((block.op, block.attr, fixed), moving[0]) if is_rising and len(moving) == 1 and not block.extreme else None
 
 
 @functools.lru_cache(maxsize=1 << 14)

@@ -105,7 +105,9 @@ class _Prover:
 
         fingerprints = Fingerprints(self._nodes, blocks_under([*expected, *actual]), self._domains)
         lemmas = Lemmas(self._translation, fingerprints)
-        sweep = Sweep(self._blocks, fingerprints, lemmas)
+        forward = (piece for name, piece in pieces.items() if not name.endswith(".grad"))
+        values = [part[0] for piece in forward for pair in piece for value in pair for part in value]
+        sweep = Sweep(self._blocks, fingerprints, lemmas, values)
         sweep.add_reference(expected, [condition[0] for condition, _, _ in given])
         sweep.add_production([*actual, *(condition[0] for condition, _, _ in needed)])
 

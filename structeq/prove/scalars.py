@@ -31,7 +31,8 @@ def traits_of(dtype: torch.dtype) -> Traits:
 
 
 def _computes_in_float64(node: Nest) -> bool:
-    return node.dtype == torch.float64 or any(o.node.dtype == torch.float64 and o.node.varies for o in node.operands)
+    tensors = (operand.node for operand in node.operands if operand.node.op != "const")
+    return any(part.dtype == torch.float64 for part in (node, *tensors))
 
 
 class Scalars:
@@ -73,9 +74,14 @@ class Scalars:
         return self.wrapped(self._arithmetic(op, operands, node.dtype), node.dtype)
 
     def _is_never_below(self, value: Extended, floor: Extended) -> bool:
-        """`logits.clamp(min=finfo.min)` changes nothing but an infinity."""
-        is_ordinary = self.infinities.is_finite(value) and not (value.finite[0].wild or value.finite[0].doubtful)
-        return is_ordinary and floor.finite[0].op == "const" and floor.finite[0].range.high <= _LOWEST_FLOAT32
+        """`logits.clamp(min=finfo.min)` changes nothing, unless the logits hold a mask or are computed to be as low."""
+        own, lowest = value.finite[0], floor.finite[0]
+        if lowest.op != "const" or lowest.range.high > _LOWEST_FLOAT32 or own.wild or own.doubtful or own.extreme:
+            return False
+        if not (self.infinities.is_finite(value) and self.infinities.is_finite(floor)):
+            return False
+        self.masks.were_used |= own.op != "leaf" and own.range.low < _LOWEST_FLOAT32
+        return True
 
     def wrapped(self, value: Extended, dtype: torch.dtype) -> Extended:
         """Integers wrap. For int64 that is assumed not to happen, and the proof says so."""

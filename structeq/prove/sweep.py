@@ -47,8 +47,11 @@ class OpenPair:
 
 
 class Sweep:
-    def __init__(self, blocks: Blocks, fingerprints: Fingerprints, lemmas: Lemmas) -> None:
+    def __init__(self, blocks: Blocks, fingerprints: Fingerprints, lemmas: Lemmas, values: Iterable[Block]) -> None:
+        """`values` are both programs' results, other than gradients."""
         self._blocks, self._fingerprints, self._lemmas = blocks, fingerprints, lemmas
+        self._in_values = set(blocks_under(values))
+        self._ruled_out: set[Block] = set()
         self._candidates = Candidates(fingerprints)
         self.image: dict[Block, Ref] = {}  # from the lowered blocks to the merged ones
         self.doubts: dict[Block, Doubt] = {}
@@ -122,7 +125,7 @@ class Sweep:
         if self.assumed and (pair := next((self.assumed[o] for o, _ in block.operands if o in self.assumed), None)):
             self.assumed[block] = pair
         new, args = operands[0] if block.op == "require" else self._blocks.rebuild(block, operands)
-        if new.op == "eq" and self._is_ruled_out(new):
+        if new.op == "eq" and block not in self._in_values and self._is_ruled_out(new):
             new, args = self._blocks.zero
         if new not in self._merged:
             self._merged[new] = self._merge(new)
@@ -137,11 +140,15 @@ class Sweep:
     # Definedness.
 
     def _is_ruled_out(self, equation: Block) -> bool:
-        """A norm's backward asks whether the norm is 0. It is not, if the reference has divided by it."""
+        """A norm's backward asks whether the norm is 0. It is not, if the reference has divided by it.
+
+        A test that the reference's gradients lack, or that an output depends on, is there for the sake of that very
+        pole, so it stays.
+        """
         subjects = [operand for operand in equation.operands if operand != self._blocks.zero]
-        if len(subjects) != 1 or not self._facts:
-            return False
-        return self._blocks.holds("nonzero", subjects[0])[0] in self._facts
+        if self._is_reference and len(subjects) == 1 and self._blocks.holds("nonzero", subjects[0])[0] in self._facts:
+            self._ruled_out.add(equation)
+        return equation in self._ruled_out
 
     def _doubt(self, block: Block, operands: list[Ref]) -> Doubt | None:
         blocks, op = self._blocks, block.op

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 
 from structeq.core.eager import Run, Runner
-from structeq.core.evaluate import elements_in, evaluate
+from structeq.core.evaluate import evaluate
 from structeq.core.findings import Case
 from structeq.core.graph import Graph, Node, Opaque, Table, Variable
 from structeq.core.precision import RESULT_SLACK, Float64, Noise
@@ -18,9 +18,6 @@ from structeq.core.step import Layout
 from structeq.errors import StructeqError
 from structeq.refute.gaps import Runs, is_in_domain
 from structeq.refute.samples import Sample
-
-MAX_ELEMENTS = 1 << 28
-"""Graphs whose nodes hold more elements than this are not evaluated."""
 
 
 class ProductionRaised(Exception):
@@ -30,15 +27,6 @@ class ProductionRaised(Exception):
 class Executor(Protocol):
     def __call__(self, samples: Sequence[Sample], noise: tuple[Noise, Noise] | None = None) -> Runs | None:
         """One call for each sample. None where the reference raises or gives NaN, which is outside the domain."""
-
-
-def can_evaluate(*graphs: Graph, limit: int = MAX_ELEMENTS) -> bool:
-    def size(graph: Graph) -> int:
-        attention = (node for node in graph.nodes if "attention" in node.name and len(node.inputs) > 2)
-        scores = sum(node.inputs[1].meta.numel * node.inputs[2].meta.shape[-2] // 16 for node in attention)
-        return elements_in(graph.nodes) + scores
-
-    return all(size(graph) <= limit for graph in graphs)
 
 
 def on_graphs(case: Case) -> Executor:

@@ -52,7 +52,12 @@ class Recipe:
 RANDOM = Recipe("random values")
 EXAMPLES = Recipe("the example inputs", uses_examples=True)
 GRID = Recipe("small whole numbers, with zeros and ties", grid=1.0)
-POLES = (Recipe("some elements equal to 0", planted=0.0), Recipe("zeros throughout", planted=0.0, density=1.0))
+POLES = (
+    Recipe("some elements equal to 0", planted=0.0),
+    Recipe("zeros throughout", planted=0.0, density=1.0),
+    Recipe("integers and masks of zeros", planted=0, density=1.0, for_floats=False),
+    *[Recipe("zeros throughout some tensors", planted=0.0, density=1.0, share=0.5)] * 2,
+)
 
 
 def recipes(thresholds: Sequence[float]) -> Iterator[Recipe]:

@@ -22,15 +22,13 @@ from structeq.core.settings import preserved_settings
 from structeq.core.step import Layout, Signature
 from structeq.errors import ProgramError
 from structeq.refute.executors import (
-    MAX_ELEMENTS,
     Executor,
     ProductionRaised,
     attempt,
-    can_evaluate,
     on_graphs,
     on_programs,
 )
-from structeq.refute.footprint import fits
+from structeq.refute.footprint import MAX_ELEMENTS, can_evaluate, fits
 from structeq.refute.gaps import QUICK, THOROUGH, Runs, gross_gaps, real_gaps, shown_natively
 from structeq.refute.samples import EXAMPLES, GRID, POLES, RANDOM, Examples, Recipe, Sample, recipes, thresholds_in
 from structeq.refute.shrinking import shrunk

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ import torch
 from structeq.core import private
 from structeq.core.evaluate import constant_value
 from structeq.core.graph import Variable
+from structeq.core.limits import physical_memory
 from structeq.core.options import Options
 from structeq.core.program import Inputs, Program
 from structeq.core.step import Signature
@@ -26,8 +26,7 @@ class _MemoryGuard(private.DispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        pages = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 1 << 40
-        self._bytes_left = pages // _COPIES
+        self._bytes_left = physical_memory() // _COPIES
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -13,6 +13,7 @@ import torch
 
 from structeq.core import private
 from structeq.core.evaluate import START
+from structeq.core.generators import is_really_on_a_gpu
 from structeq.core.graph import Draw, Meta, Node, Position, contiguous_strides, digest_of, map_nodes
 from structeq.errors import CaptureError
 from structeq.tracing.schemas import with_defaults
@@ -59,7 +60,7 @@ class Draws:
 
     def draw(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Draw:
         generator = kwargs.get("generator") or torch.default_generator
-        if generator.device.type != "cpu":
+        if is_really_on_a_gpu(generator):
             fix = "create the generator inside the compared code, or use the default one"
             raise CaptureError("a generator that lives on a GPU cannot draw for a run on the CPU", fix=fix)
         here = self.position(generator)
@@ -74,7 +75,7 @@ class Draws:
     def _move(self, generator: torch.Generator, seed: int, label: str) -> None:
         generator.manual_seed(seed)
         with private.outside_modes():
-            torch.rand((), generator=generator, device=generator.device)  # so that seeding it again is a move
+            torch.rand((), generator=generator, device="cpu")  # so that seeding it again is a move
         self._labels[_state_of(generator)[1]] = label
 
 

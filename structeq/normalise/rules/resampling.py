@@ -42,8 +42,8 @@ def _nearest_factors(
     if any(scale not in (None, factor) for scale, factor in zip(scales, factors)):
         raise NoRule
     for size, factor in zip(large[-rank:], factors):
-        for kind in (np.float32, np.float64):
-            if (np.floor(np.arange(size, dtype=kind) * kind(1 / factor)) != np.arange(size) // factor).any():
+        for kind in map(np.dtype, ("float32", "float64")):
+            if (np.floor(np.arange(size).astype(kind) * np.array(1 / factor, kind)) != np.arange(size) // factor).any():
                 raise NoRule
     return factors
 

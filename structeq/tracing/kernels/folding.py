@@ -17,30 +17,40 @@ Tensors = Sequence[torch.Tensor]
 Combine = Callable[[Tensors, Tensors], Tensors]
 
 _MAX_LANES = 256
-_TRIALS = 256
+_TRIALS = 4096
 
 
-def laws_of(op: Op, combine: Combine, operands: Tensors) -> str:
+def laws_of(op: Op, combine: Combine, operands: Tensors, are_counts: Sequence[bool]) -> str:
     """What makes the order of lanes immaterial. It is tested on samples, and so remains an assumption."""
     with private.outside_modes():
         generator = torch.Generator().manual_seed(0)
-        a, b, c = ([_sample(operand.dtype, generator) for operand in operands] for _ in range(3))
-        laws = {"associative": (combine(combine(a, b), c), combine(a, combine(b, c)))}
-        if op.name == "tt.reduce":
-            laws["commutative"] = combine(a, b), combine(b, a)
+        kinds = list(zip((operand.dtype for operand in operands), are_counts))
+        a, b, c = ([_sample(dtype, is_count, generator) for dtype, is_count in kinds] for _ in range(3))
+        try:
+            laws = {"associative": (combine(combine(a, b), c), combine(a, combine(b, c)))}
+            if op.name == "tt.reduce":
+                laws["commutative"] = combine(a, b), combine(b, a)
+        except RuntimeError as error:
+            raise CaptureError(f"a combining function fails on small numbers: {error}") from None
         for law, sides in laws.items():
-            for left, right in zip(*sides):
-                slack = 100 * torch.finfo(left.dtype).eps if left.is_floating_point() else 0
-                if not torch.allclose(left.double(), right.double(), slack, slack):
-                    raise CaptureError(f"a combining function is not {law}, so its result depends on the hardware")
+            if not all(map(_agree, *sides)):
+                raise CaptureError(f"a combining function is not {law}, so its result depends on the hardware")
     return " and ".join(laws)
 
 
-def _sample(dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:
-    """Positive, since some operands are counts or weights."""
-    if dtype.is_floating_point:
-        return (0.5 + torch.rand(_TRIALS, generator=generator)).to(dtype)
-    return torch.randint(2 if dtype == torch.bool else 4, [_TRIALS], generator=generator).to(dtype)
+def _sample(dtype: torch.dtype, is_count: bool, generator: torch.Generator) -> torch.Tensor:
+    """Small numbers, on a grid that is coarse enough for ties and zeros."""
+    if dtype == torch.bool:
+        return torch.randint(2, [_TRIALS], generator=generator).bool()
+    step = 1 if is_count or not dtype.is_floating_point else 0.25
+    lowest = 1 if is_count else -6 if dtype.is_signed else 0
+    return (torch.randint(lowest, 7, [_TRIALS], generator=generator) * step).to(dtype)
+
+
+def _agree(left: torch.Tensor, right: torch.Tensor) -> bool:
+    slack = max(4 * torch.finfo(left.dtype).eps, 1e-4) if left.is_floating_point() else 0
+    left, right = left.double(), right.double()
+    return bool((torch.isclose(left, right, slack, slack) | ~(left + right).isfinite()).all())
 
 
 def folded(op: Op, combine: Combine, operands: Tensors) -> list[torch.Tensor]:

@@ -241,9 +241,17 @@ class Interpreter:
                         raise CaptureError(f"a combining function uses {_construct(inner)}")
             return [self._as_tensor(self._operand(name, values)) for name in body.ops[-1].operands]
 
-        laws = folding.laws_of(op, combine, operands)
+        laws = folding.laws_of(op, combine, operands, [self._is_a_count(operand) for operand in operands])
         self.assumptions[f"the combining function at {site.frame} is {laws}, as Triton requires"] = None
         return folding.folded(op, combine, operands)
+
+    def _is_a_count(self, tensor: torch.Tensor) -> bool:
+        """Whether it is fixed and never negative, as the weights of Welford's algorithm and positions are."""
+        node = self._recorder.read(tensor)
+        if node.varies or any(source.op in UNINITIALISED for source in ancestors([node])):
+            return False
+        with private.outside_modes():
+            return bool((constant_value(node) >= 0).all())
 
     def _operand(self, name: str, scope: Scope) -> Value:
         """Triton shares equal constants among lines. Each use gets its own, so that a wrong one has the right line."""
