@@ -344,6 +344,25 @@ def test_a_long_sum_whose_last_program_takes_fewer_rows(rows):
     assert report.verdict == "equivalent", report
 
 
+@triton.jit
+def doubling_tiles(X, n, STEP: tl.constexpr):
+    rows = tl.program_id(0) * 64 + tl.arange(0, 64)[:, None]
+    columns = tl.program_id(1) * STEP + tl.arange(0, 64)[None, :]
+    at, mask = X + rows * n + columns, (rows < n) & (columns < n)
+    tl.store(at, tl.load(at, mask) * 2, mask)
+
+
+@pytest.mark.parametrize(("n", "step", "verdict"), [(9001, 64, "equivalent"), (100, 63, "different")])
+def test_tiles_are_kept_apart_without_enumerating_them(n, step, verdict):
+    def production(x):
+        y = x.clone()
+        doubling_tiles[(triton.cdiv(n, 64), triton.cdiv(n, step))](y, n, step)
+        return y
+
+    report = structeq.compare(lambda x: x * 2, production, lambda: [torch.randn(n, n)])
+    assert report.verdict == verdict and (verdict == "equivalent" or "a race" in str(report)), report
+
+
 def test_questions_for_the_driver_get_listed_answers():
     """As the softmax of Triton's tutorial sizes its grid."""
 

@@ -12,11 +12,11 @@ import torch
 
 from structeq.core.graph import Meta
 from structeq.core.source import Frame, Site
-from structeq.core.strided import Box, are_disjoint
+from structeq.core.strided import Box
 from structeq.errors import CaptureError, Fault
 from structeq.tracing.kernels import known
 from structeq.tracing.kernels.known import GRID_RANK, Known, Table
-from structeq.tracing.kernels.pieces import Piece, pieces_of
+from structeq.tracing.kernels.pieces import Piece, are_distinct, overlap, pieces_of
 from structeq.tracing.kernels.races import Access, Grid, Kind, find_race
 from structeq.tracing.memory import Window
 from structeq.tracing.symbolic import Symbolic
@@ -87,7 +87,7 @@ class Buffers:
         shapes = [] if other is None or pointer.offsets.data is not None else [other.shape]
         plan = self._plan("reads", pointer, active, shapes, site)
         for buffer, stored in self.recent_stores:
-            if buffer is pointer.buffer and stored != plan.pieces and _overlap(stored, plan.pieces):
+            if buffer is pointer.buffer and stored != plan.pieces and overlap(stored, plan.pieces):
                 self.unordered_loads[site.frame] = None
         fill = flat.new_empty(()) if other is None else other.to(flat.dtype)
         if plan.position is None:
@@ -112,9 +112,9 @@ class Buffers:
             value, guard = value[..., None], hit if guard is None else hit & guard[..., None]
         if guard is not None:
             value = torch.where(guard, value, 0 if kind == "adds to" else _gathered(flat, plan, flat.new_zeros(())))
-        if not atomic and not _are_distinct([piece.memory for piece in plan.pieces]):
+        if not atomic and not are_distinct([piece.memory for piece in plan.pieces]):
             self.check_races()
-            if not _are_distinct([piece.memory for piece in plan.pieces], by_enumeration=True):
+            if not _are_distinct_by_enumeration([piece.memory for piece in plan.pieces]):
                 raise CaptureError(f"several lanes of one program store to the same element of {pointer.buffer.name}")
         source = value.expand(plan.shape).contiguous()
         for piece in plan.pieces:
@@ -149,7 +149,7 @@ class Buffers:
             shape, index = (*shape, extent), index.long()
         is_certain = mask.data is None and index is None
         plan = _Plan(shape, pieces_of(shape, addresses, masks), mask.data, index)
-        pointer.buffer.accesses.append(Access(kind, self.grid, addresses, masks, site, is_certain))
+        pointer.buffer.accesses.append(Access(kind, self.grid, addresses, masks, site, is_certain, shape, plan.pieces))
         self._check_bounds(pointer, plan, pointer.buffer.accesses[-1])
         return plan
 
@@ -204,10 +204,6 @@ class Buffers:
         return f"program {position[0]}" if rank == 1 else f"program ({', '.join(map(str, position[:rank]))})"
 
 
-def _overlap(first: Sequence[Piece], second: Sequence[Piece]) -> bool:
-    return not all(are_disjoint(one.memory, other.memory) for one in first for other in second)
-
-
 def _view(flat: torch.Tensor, box: Box) -> torch.Tensor:
     return flat.as_strided(box.sizes, [abs(stride) for stride in box.strides], box.bounds[0])
 
@@ -225,13 +221,11 @@ def _gathered(flat: torch.Tensor, plan: _Plan, fill: torch.Tensor) -> torch.Tens
     return value
 
 
-def _are_distinct(boxes: Sequence[Box], by_enumeration: bool = False) -> bool:
+def _are_distinct_by_enumeration(boxes: Sequence[Box]) -> bool:
     if not all(box.is_nested for box in boxes):
         return False
-    if by_enumeration:
-        addresses = np.concatenate([addresses_in(box).reshape(-1) for box in boxes])
-        return len(np.unique(addresses)) == len(addresses)
-    return all(are_disjoint(box, other) for position, box in enumerate(boxes) for other in boxes[:position])
+    addresses = np.concatenate([addresses_in(box).reshape(-1) for box in boxes])
+    return len(np.unique(addresses)) == len(addresses)
 
 
 def addresses_in(box: Box) -> Table:

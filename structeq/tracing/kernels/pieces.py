@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from structeq.core.graph import contiguous_strides
-from structeq.core.strided import Box
+from structeq.core.strided import Box, are_disjoint
 from structeq.errors import CaptureError
 from structeq.tracing.kernels.known import Table, axes_of, check_size
 
@@ -95,3 +95,14 @@ def _even_stretches(points: Table, kinds: Table) -> list[tuple[int, int]]:
         found.append((start, length))
         start += length
     return found
+
+
+def overlap(first: Sequence[Piece], second: Sequence[Piece]) -> bool:
+    return not all(are_disjoint(one.memory, other.memory) for one in first for other in second)
+
+
+def are_distinct(boxes: Sequence[Box]) -> bool:
+    """Whether the strides alone show that no address occurs twice."""
+    if not all(box.is_nested for box in boxes):
+        return False
+    return all(are_disjoint(box, other) for position, box in enumerate(boxes) for other in boxes[:position])

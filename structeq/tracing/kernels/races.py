@@ -9,7 +9,7 @@ import numpy as np
 
 from structeq.core.source import Site
 from structeq.tracing.kernels.known import GRID_RANK, Table, check_size, joined
-from structeq.tracing.kernels.pieces import groups_of, restricted
+from structeq.tracing.kernels.pieces import Piece, are_distinct, groups_of, overlap, restricted
 
 Grid = tuple[range, ...]
 Kind = Literal["reads", "writes", "adds to", "takes a maximum in", "takes a minimum in"]
@@ -24,6 +24,8 @@ class Access(NamedTuple):
     masks: tuple[Table, ...]
     site: Site
     is_certain: bool  # no data decides whether or where it happens
+    lanes: tuple[int, ...]  # the shape that the pieces are cut from. For a write, it spans the grid
+    pieces: Sequence[Piece]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -47,7 +49,7 @@ class Race(NamedTuple):
 
 def find_race(accesses: Sequence[Access], sizes: Sequence[int]) -> Race | None:
     kinds = {access.kind for access in accesses}
-    if (len(kinds) == 1 and "writes" not in kinds) or _keep_apart(accesses, sizes):
+    if (len(kinds) == 1 and "writes" not in kinds) or _keep_apart(accesses, sizes) or _have_one_owner(accesses):
         return None
     lanes = [access.enumerated(sizes) for access in accesses]
     addresses, programs = (np.concatenate(column) for column in zip(*lanes))
@@ -65,6 +67,20 @@ def find_race(accesses: Sequence[Access], sizes: Sequence[int]) -> Race | None:
                 )
                 return Race(int(addresses[others[clashes[0]]]), first, second)
     return None
+
+
+def _have_one_owner(accesses: Sequence[Access]) -> bool:
+    """Whether each written element belongs to one lane of one program, as in a kernel that works tile by tile."""
+    return all(
+        are_distinct([piece.memory for piece in write.pieces])
+        and all(
+            (other.grid, other.lanes, other.pieces) == (write.grid, write.lanes, write.pieces)
+            or not overlap(other.pieces, write.pieces)
+            for other in accesses
+        )
+        for write in accesses
+        if write.kind != "reads"
+    )
 
 
 def _keep_apart(accesses: Sequence[Access], sizes: Sequence[int]) -> bool:
