@@ -1,5 +1,6 @@
 """Spellings that are proved equal, each with a near miss that the prover alone must not accept."""
 
+import functools
 import inspect
 
 import pytest
@@ -96,6 +97,27 @@ TRIPLES = {
         lambda gx: gx * F.softplus(gx, 1, 2).tanh(),
     ),
     "clamp_at_the_lowest_float": (lambda x: x.clamp(min=LOWEST), lambda x: x + 0, lambda x: x.clamp(min=-1e30)),
+    "maxima_in_another_order": (
+        lambda image: F.max_pool2d(image, 2),
+        lambda image: functools.reduce(torch.maximum, corners(image)[::-1]),
+        lambda image: functools.reduce(torch.maximum, corners(image)[1:]),
+    ),
+    "running_minimum_over_tiles": (
+        lambda image: image.amin(-1),
+        lambda image: functools.reduce(torch.minimum, image.split(2, -1)).amin(-1),
+        lambda image: functools.reduce(torch.maximum, image.split(2, -1)).amin(-1),
+    ),
+    "relu_before_a_maximum": (lambda x: x.relu().amax(1), lambda x: x.amax(1).relu(), lambda x: x.amax(1)),
+    "greatest_magnitude": (
+        lambda x: x.abs().amax(1),
+        lambda x: torch.maximum(x.amax(1), -x.amin(1)),
+        lambda x: x.amax(1).abs(),
+    ),
+    "magnitudes_padded_with_zeros": (
+        lambda x: x.abs().amax(1),
+        lambda x: F.pad(x, (0, 3)).abs().amax(1),
+        lambda x: F.pad(x, (0, 3), value=1e-9).abs().amax(1),
+    ),
     "comparison_with_the_lowest_float": (lambda x: x >= LOWEST, lambda x: x == x, lambda x: x > LOWEST),
     "rank_of_probabilities": (
         lambda x, y: x.softmax(1).topk(2).indices,
@@ -186,6 +208,7 @@ LOOKALIKES = {
     "floor_that_may_be_infinite": (lambda x, y: x.maximum(torch.where(y > 9, torch.inf, LOWEST)), lambda x, y: x + 0),
     "table_in_float64": (lambda x: x * (torch.arange(5).double() * -1e38 >= LOWEST), lambda x: x * 1),
     "rank_of_a_masked_row": (lambda x, y: masked(x, y[:, :1]).argmax(1), lambda x, y: x.argmax(1)),
+    "signed_values_padded_with_zeros": (lambda x: x.amax(1), lambda x: F.pad(x, (0, 3)).amax(1)),
     "guard_at_a_pole": (lambda x, y: x / y.sum(), lambda x, y: torch.where(y.sum() == 0, 0, x / y.sum())),
     "guard_that_a_gradient_has_too": (
         lambda gx: 1 / distances(gx),

@@ -143,12 +143,20 @@ class Infinities:
     def maximum(self, candidates: Sequence[Extended]) -> Extended:
         blocks = self.blocks
         kept = [c for c in candidates if c.minus != blocks.one or c.finite[0].doubtful] or list(candidates[:1])
+        kept = [c for c in kept if not any(self._outweighs(other, c) for other in kept)]
         if len(kept) == 1:
             return kept[0]
         if any(candidate.finite[0].op in ("max", "peak") for candidate in kept):
             finite = blocks.make("peak", None, [self._floored(candidate) for candidate in kept])
             return Extended(finite, blocks.and_(*(c.minus for c in kept)), blocks.or_(*(c.plus for c in kept)))
         return functools.reduce(self._larger, kept)
+
+    def _outweighs(self, reduced: Extended, constant: Extended) -> bool:
+        """As the greatest magnitude in a row does the zeros that pad it."""
+        high, low = reduced.finite[0], constant.finite[0]
+        if high.op not in ("max", "peak") or not high.varies or low.varies or high.range.low < low.range.high:
+            return False
+        return self.is_finite(reduced) and self.is_finite(constant) and not (high.doubtful or high.wild or low.doubtful)
 
     def _larger(self, left: Extended, right: Extended) -> Extended:
         blocks = self.blocks

@@ -18,13 +18,14 @@ from structeq.prove.algebra import OutOfBudget, Poly
 from structeq.prove.blocks import BOOLEAN, REAL, UNINTERPRETED, Block, Ref
 from structeq.prove.fingerprints import Array, Fingerprints, aligned
 from structeq.prove.numbers import Exact, exact
-from structeq.prove.translation import Translation, Unknown
+from structeq.prove.translation import Translation, Unknown, is_a_maximum
 
 BUDGET = 120_000
 """The work that one lemma may use: roughly, products of monomials."""
 
 _MAX_WINDOW = 600
 _MAX_REOPENINGS = 5
+_MAX_SPLIT_LINKS = 2
 _BOTH = 3
 _ONE = exact(1)
 
@@ -37,6 +38,19 @@ def agree(first: Array, second: Array) -> bool:
 class _Window:
     opened: list[Block] = field(default_factory=list)  # newest first
     cuts: dict[Block, None] = field(default_factory=dict)
+
+    def ways_to_take_maxima(self) -> list[bool]:
+        """For each attempt, whether it splits them. A long chain has too many cases for that."""
+        links = [
+            (outer.op, inner.op)
+            for outer in self.opened
+            if outer.op in ("max", "maximum", "peak")
+            for inner, _ in outer.operands
+            if is_a_maximum(inner) and inner not in self.cuts
+        ]
+        if not links:
+            return [True]
+        return [False] if links.count(("maximum", "maximum")) > _MAX_SPLIT_LINKS else [False, True]
 
 
 class _Pattern(NamedTuple):
@@ -85,7 +99,8 @@ class Lemmas:
         algebra.budget = budget
         try:
             for window in self._windows(left, right, scale, probe):
-                if (ratio := self._attempt(left, right, scale, window)) is not None:
+                attempts = (self._attempt(left, right, scale, window, way) for way in window.ways_to_take_maxima())
+                if (ratio := next((ratio for ratio in attempts if ratio is not None), None)) is not None:
                     self.proved += 1
                     if left[0] is not right[0]:
                         self._patterns.setdefault(_shape(left, right), []).insert(
@@ -97,9 +112,9 @@ class Lemmas:
         self.wasted += budget - int(algebra.budget)
         return None
 
-    def _attempt(self, left: Ref, right: Ref, scale: float, window: _Window) -> Exact | None:
+    def _attempt(self, left: Ref, right: Ref, scale: float, window: _Window, splits_maxima: bool) -> Exact | None:
         translation, terms = self._translation, dict[Block, Poly]()
-        translation.translate([left[0], right[0]], window.cuts, terms)
+        translation.translate([left[0], right[0]], window.cuts, terms, splits_maxima)
         first, second = (translation.term(ref, (), terms) for ref in (left, right))
         if scale == 1.0:
             return _ONE if translation.algebra.are_equal(first, second) else None

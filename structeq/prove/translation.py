@@ -86,8 +86,13 @@ class Translation:
             bounds = Interval(low, high, low == 0 and bounds.is_positive, high == 0 and bounds.is_negative)
         return Unknown(block.sizes, block.kind, bounds, block.flat, domain)
 
-    def translate(self, roots: Iterable[Block], cuts: Container[Block], terms: dict[Block, Poly]) -> None:
-        """Add to `terms` the polynomial of each root, over the indices `variable(size, position)`."""
+    def translate(
+        self, roots: Iterable[Block], cuts: Container[Block], terms: dict[Block, Poly], splits_maxima: bool = True
+    ) -> None:
+        """Add to `terms` the polynomial of each root, over the indices `variable(size, position)`.
+
+        A maximum that is split into cases can meet a `where`. One that is kept whole can be reordered and regrouped.
+        """
         stops = _Stops(cuts, terms)
         roots = list(roots)
         for block in blocks_under(roots, stops):
@@ -95,7 +100,12 @@ class Translation:
                 terms[block] = self.algebra.softplus(self.term(exponent, block.sizes, terms))
                 continue
             operands = [self.term(operand, block.sizes + block.inner, terms) for operand in block.operands]
-            terms[block] = self._open(block, operands)
+            if splits_maxima or not is_a_maximum(block):
+                terms[block] = self._open(block, operands)
+            else:
+                terms[block] = self.algebra.peak(
+                    operands if len(operands) > 1 else [*operands, scaled(operands[0], -1)]
+                )
         for root in roots:
             self.term((root, tuple(range(len(root.sizes)))), root.sizes, terms)
 
@@ -164,6 +174,10 @@ class Translation:
             case "any":
                 return algebra.exists(operands[0], bound)
         raise AssertionError(f"a {op} block cannot be opened")
+
+
+def is_a_maximum(block: Block) -> bool:
+    return block.kind == REAL and (block.op == "maximum" or (block.op == "fn" and block.attr == "abs"))
 
 
 def _softplus_of(block: Block, cuts: Container[Block]) -> Ref | None:

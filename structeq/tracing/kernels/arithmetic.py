@@ -212,7 +212,8 @@ def _scaled(value: Known, factor: int) -> Known:
 def _by_table(name: str, operands: Sequence[Known]) -> Known | None:
     if any(operand.data is not None for operand in operands):
         return None
-    known.check_size(term.shape for operand in operands for term in operand.terms)
+    divisor = operands[1].number if name in ("quotient", "rem") else None
+    known.check_size((term.shape for operand in operands for term in operand.terms), divisor)
     tables: list[Table] = [operand.table for operand in operands]
     if name in ("quotient", "rem") and not tables[1].all():
         raise CaptureError("an integer is divided by zero")

@@ -73,6 +73,12 @@ class Buffers:
         self.recent_stores: list[tuple[Buffer, list[Piece]]] = []  # since the last barrier
         self.unordered_loads: dict[Frame | None, None] = {}  # of what other lanes of the program have just stored
 
+    def restart(self, sizes: Sequence[int]) -> None:
+        """On another grid, before anything has been written."""
+        self.sizes = tuple(sizes)
+        for buffer in self.all:
+            buffer.accesses.clear()
+
     def pointer_to(self, window: Window, name: str) -> Pointer:
         if not any(buffer.memory is window.memory for buffer in self.all):
             self.all.append(Buffer(window, name))

@@ -63,10 +63,16 @@ def count_of(shapes: Iterable[Sequence[int]]) -> int:
     return math.prod(np.broadcast_shapes(*shapes))
 
 
-def check_size(shapes: Iterable[Sequence[int]]) -> None:
-    if (count := count_of(shapes)) > MAX_ENUMERATED:
+class NotAffine(CaptureError):
+    def __init__(self, count: int, divisor: int | None) -> None:
         fix = "check the pair at smaller sizes, with --set"
-        raise CaptureError(f"its offsets are not affine, and there are {count:,} of them", fix=fix)
+        super().__init__(f"its offsets are not affine, and there are {count:,} of them", fix=fix)
+        self.divisor = divisor  # where a `//` or `%` is the cause
+
+
+def check_size(shapes: Iterable[Sequence[int]], divisor: int | None = None) -> None:
+    if (count := count_of(shapes)) > MAX_ENUMERATED:
+        raise NotAffine(count, divisor)
 
 
 def joined(terms: Sequence[Table]) -> Table:

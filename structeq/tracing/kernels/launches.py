@@ -21,14 +21,15 @@ from structeq.core.scalar import Scalar
 from structeq.core.source import Site, is_installed
 from structeq.errors import CaptureError, Fault
 from structeq.tracing.fused import References
-from structeq.tracing.kernels import known
+from structeq.tracing.kernels import known, retiling
 from structeq.tracing.kernels.blocks import Value
 from structeq.tracing.kernels.buffers import Buffers, OutOfBounds, Pointer
 from structeq.tracing.kernels.compiled import Compiled
 from structeq.tracing.kernels.compiling import lifted_arguments
 from structeq.tracing.kernels.coverage import Coverage
 from structeq.tracing.kernels.interpreter import Interpreter
-from structeq.tracing.kernels.known import GRID_RANK
+from structeq.tracing.kernels.ir import Region
+from structeq.tracing.kernels.known import GRID_RANK, NotAffine
 from structeq.tracing.memory import Window
 from structeq.tracing.recorder import Recorder
 from structeq.tracing.symbolic import Symbolic
@@ -119,8 +120,7 @@ class Launches:
                 raise CaptureError(f"its constexpr {fixed[0]} depends on data")
             body, names = lifted_arguments(kernel, examples)
             values = {name: self._argument(name, arguments[name], buffers) for name in names}
-            interpreter.run(body, list(values.values()))
-            buffers.check_races()
+            _run(interpreter, buffers, body, list(values.values()))
         except CompilationError as error:
             raise RuntimeError(f"{kernel.__name__} does not compile: {error}") from None
         except OutOfBounds as fault:
@@ -158,6 +158,28 @@ class Launches:
             if isinstance(value, float)
             else known.constant(value, 0)
         )
+
+
+def _run(interpreter: Interpreter, buffers: Buffers, body: Region, arguments: list[Value]) -> None:
+    try:
+        interpreter.run(body, arguments)
+        buffers.check_races()
+    except NotAffine as refusal:
+        has_written = any(access.kind != "reads" for buffer in buffers.all for access in buffer.accesses)
+        width, site = refusal.divisor or 0, interpreter.site
+        parts = retiling.retiled(body, buffers.sizes, width) if width > 0 and not has_written else None
+        if parts is None:
+            raise
+        buffers.restart((parts[-1].grid[0].stop, 1, 1))
+        try:
+            for part in parts:
+                buffers.grid = part.grid
+                interpreter.run(part.body, arguments)
+            buffers.check_races()
+            retiling.check_lanes_are_apart(buffers, parts)
+        except CaptureError:  # it would name programs that the real launch does not have
+            interpreter.site = site
+            raise refusal from None
 
 
 def _example(value: Any) -> Any:
