@@ -77,9 +77,11 @@ def test_a_kernel_that_depends_on_its_block_size_is_refused(monkeypatch, way):
         structeq.capture(launching(way), [torch.randn(4, 5, 21), torch.randn(5)])
 
 
-def test_a_bias_by_channel_is_proved_at_a_real_size():
+def test_at_a_real_size_only_a_flat_kernel_is_proved():
     def inputs():
         return [torch.empty(128, 64, 126 * 126), torch.empty(64)]
 
     report = structeq.compare(lambda x, b: x + b[:, None], launching("plainly", block=1024), inputs)
     assert report.verdict == "equivalent", report
+    report = structeq.compare(lambda x, b: x + b[:, None], launching("by lane", block=1024), inputs)
+    assert report.verdict == "unknown" and "--set" in str(report), report

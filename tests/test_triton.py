@@ -502,6 +502,6 @@ def test_more_lanes_than_can_be_enumerated():
         return structeq.compare(lambda x, bias: x + bias[:, None], production, inputs)
 
     assert compared(1 << 16).verdict == "equivalent"
-    assert compared(126 * 251).verdict == "unknown" and "--set" in str(compared(126 * 251))
+    assert compared(126 * 251).verdict == "equivalent"
     ragged = structeq.compare(lambda x: 2 * x, launching(double, BLOCK=1024), [torch.empty(10**8 + 1, device="meta")])
     assert ragged.verdict == "equivalent"
