@@ -63,6 +63,12 @@ def at(x, index):
 
 
 # The reference, another spelling of it, and a near miss.
+
+
+def entropy(logits):
+    return logits.logsumexp(1) - (logits.softmax(1) * logits).sum(1)
+
+
 TRIPLES = {
     "softplus_of_a_logarithm": (
         lambda x, labels: -at(x.log_softmax(1), labels),
@@ -175,9 +181,9 @@ TRIPLES = {
         lambda gx: F.pad(gx, (2, 0), mode="replicate"),
     ),
     "distributions_validate_their_arguments": (
-        lambda gx, y: Normal(gx, y.exp()).entropy().sum(1) + Categorical(logits=gx).entropy(),
-        lambda gx, y: Normal(0.0, y.exp()).entropy().sum(1) + gx.logsumexp(1) - (gx.softmax(1) * gx).sum(1),
-        lambda gx, y: Normal(0.0, y.exp()).entropy().sum(1) + gx.logsumexp(1) - gx.mean(1),
+        lambda gx, y: Normal(gx, y.exp()).entropy().sum(1) + Categorical(logits=y).entropy() * gx.sum(1),
+        lambda gx, y: Normal(0.0, y.exp()).entropy().sum(1) + entropy(y) * gx.sum(1),
+        lambda gx, y: Normal(0.0, y.exp()).entropy().sum(1) + (y.logsumexp(1) - y.mean(1)) * gx.sum(1),
     ),
 }
 
@@ -206,6 +212,7 @@ LOOKALIKES = {
         lambda x, y: masked(masked(x, y), y),
     ),
     "floor_that_may_be_infinite": (lambda x, y: x.maximum(torch.where(y > 9, torch.inf, LOWEST)), lambda x, y: x + 0),
+    "mask_that_arrives_as_an_input": (lambda x, y: torch.where(x + y > LOWEST, x, 0), lambda x, y: x + 0),
     "table_in_float64": (lambda x: x * (torch.arange(5).double() * -1e38 >= LOWEST), lambda x: x * 1),
     "rank_of_a_masked_row": (lambda x, y: masked(x, y[:, :1]).argmax(1), lambda x, y: x.argmax(1)),
     "signed_values_padded_with_zeros": (lambda x: x.amax(1), lambda x: F.pad(x, (0, 3)).amax(1)),
@@ -227,6 +234,14 @@ def test_a_lookalike_is_not_proved(name):
 def test_a_clamp_of_computed_values_at_the_lowest_float_is_an_assumption():
     report = structeq.compare(lambda x: (2 * x).clamp(min=LOWEST), lambda x: 2 * x, [EXAMPLES["x"]()])
     assert report.verdict == "equivalent" and "far below 1e30" in str(report)
+
+
+def test_the_gradient_of_a_clamp_at_the_lowest_float_is_proved_if_it_passes_at_the_bound():
+    """It does up to torch 2.13."""
+    at_bound = torch.tensor(LOWEST, requires_grad=True)
+    (passes,) = torch.autograd.grad(at_bound.clamp(min=LOWEST), at_bound)
+    report = unchecked(lambda x: Categorical(logits=x).entropy(), entropy, [EXAMPLES["gx"]()])
+    assert report.verdict == ("equivalent" if passes else "unknown"), report
 
 
 def test_a_kernel_that_trusts_its_strides_gives_no_false_counterexample():
