@@ -62,13 +62,11 @@ def at(x, index):
     return x.gather(1, index[:, None])[:, 0]
 
 
-# The reference, another spelling of it, and a near miss.
-
-
 def entropy(logits):
     return logits.logsumexp(1) - (logits.softmax(1) * logits).sum(1)
 
 
+# The reference, another spelling of it, and a near miss.
 TRIPLES = {
     "softplus_of_a_logarithm": (
         lambda x, labels: -at(x.log_softmax(1), labels),
@@ -240,8 +238,17 @@ def test_the_gradient_of_a_clamp_at_the_lowest_float_is_proved_if_it_passes_at_t
     """It does up to torch 2.13."""
     at_bound = torch.tensor(LOWEST, requires_grad=True)
     (passes,) = torch.autograd.grad(at_bound.clamp(min=LOWEST), at_bound)
-    report = unchecked(lambda x: Categorical(logits=x).entropy(), entropy, [EXAMPLES["gx"]()])
+
+    def reference(x):
+        return Categorical(logits=x).entropy()
+
+    def holding_the_probabilities_fixed(x):
+        return x.logsumexp(1) - (x.softmax(1).detach() * x).sum(1)
+
+    inputs = [EXAMPLES["gx"]()]
+    report = unchecked(reference, entropy, inputs)
     assert report.verdict == ("equivalent" if passes else "unknown"), report
+    assert unchecked(reference, holding_the_probabilities_fixed, inputs).verdict != "equivalent"
 
 
 def test_a_kernel_that_trusts_its_strides_gives_no_false_counterexample():

@@ -53,6 +53,15 @@ def launching(way, block=32, missing=0):
     return production
 
 
+def eagerly(way, x, b, missing, block=32):
+    width, y = x.shape[2], x.flatten().clone()
+    at = torch.arange(min(x.numel(), (triton.cdiv(x.numel(), block) - missing) * block))
+    row, column, values = at // width, at % width, (x + b[:, None]).flatten()[at]
+    mirrored = row * width + width - 1 - column
+    target = {"plainly": at, "in place": at, "mirrored": mirrored, "by atomics": row}[way]
+    return y.index_put_((target,), values, accumulate=way in ("in place", "by atomics")).view_as(x)
+
+
 def lower_the_limits(monkeypatch):
     monkeypatch.setattr(known, "MAX_ENUMERATED", 200)
     monkeypatch.setattr(coverage, "_MAX_EXAMINED", 0)
@@ -64,7 +73,9 @@ def test_another_block_size_computes_the_same(monkeypatch, way, width, missing):
     inputs, production = [torch.randn(4, 5, width), torch.randn(5)], launching(way, missing=missing)
     enumerated = structeq.capture(production, inputs)(*inputs)["output"]
     lower_the_limits(monkeypatch)
-    torch.testing.assert_close(structeq.capture(production, inputs)(*inputs)["output"], enumerated)
+    retiled = structeq.capture(production, inputs)(*inputs)["output"]
+    torch.testing.assert_close(retiled, enumerated)
+    torch.testing.assert_close(retiled, eagerly(way, *inputs, missing))
 
 
 @pytest.mark.parametrize(
