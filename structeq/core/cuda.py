@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from structeq.core import private
+from structeq.core.assumptions import Assumption, Topic
 from structeq.core.autocast import cuda_autocast
 from structeq.core.generators import CudaGenerator
 from structeq.core.kernels import DRIVER_ASSUMPTION, NO_DRIVER, driver_pretended
@@ -94,9 +95,13 @@ class Gpu:
     """The pretence, and the answers that it has invented. Torch's own code keeps seeing the CPU."""
 
     def __init__(self) -> None:
-        self.assumptions = dict.fromkeys(["every tensor is on one CUDA device"])
+        self._answers = dict.fromkeys(["every tensor is on one CUDA device"])
         self.generator = CudaGenerator()
         self._is_active = False
+
+    @property
+    def assumptions(self) -> list[Assumption]:
+        return [Assumption(Topic.SURROUNDINGS, answer) for answer in self._answers]
 
     @contextlib.contextmanager
     def pretended(self) -> Iterator[None]:
@@ -125,14 +130,14 @@ class Gpu:
                 set_default_device=lambda device: set_default_device(device) if device == _on_cpu(device) else None,
             ),
             self.generator.pretended(),
-            driver_pretended(lambda: self.assumptions.setdefault(DRIVER_ASSUMPTION)),
+            driver_pretended(lambda: self._answers.setdefault(DRIVER_ASSUMPTION)),
             cuda_autocast(),
             _Devices(),
         ):
             yield
 
     def _stream(self, *args: Any, **kwargs: Any) -> _Stream:
-        self.assumptions["work on other CUDA streams is waited for, so that it happens in program order"] = None
+        self._answers["work on other CUDA streams is waited for, so that it happens in program order"] = None
         return _Stream()
 
     def _query(self, name: str, answer: Any) -> Callable[..., Any]:
@@ -146,7 +151,7 @@ class Gpu:
                 return original(*args, **kwargs)
             if is_users(file):
                 shown = _PROPERTIES.name if answer is _PROPERTIES else answer
-                self.assumptions[f"torch.cuda.{name}() gives {shown}"] = None
+                self._answers[f"torch.cuda.{name}() gives {shown}"] = None
             return answer
 
         return query

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -86,6 +86,15 @@ class Obstacle:
     where: str | None = None
     equation: tuple[str, str] | None = None
     outputs: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Replay:
+    """How far the real programs were run, in their own dtypes."""
+
+    ways: tuple[str, ...] = ()  # of calling them. Empty if they did not run
+    sizes: Mapping[str, int] = field(default_factory=dict)  # the constants that were made smaller for it
+    limitation: str = ""  # why they did not run, or what stood in for a part of them
 
 
 Status = Literal["matched", "proved", "open"]

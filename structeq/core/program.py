@@ -45,6 +45,7 @@ class Program:
     namespaces: Sequence[dict[str, Any]] = ()  # the globals of its files
     mesh: Mesh | None = None
     ranks: Sequence[Program] = ()  # with a mesh, what each rank runs
+    title: str = ""  # the name of the class or function that was chosen, as in `ModelNew`
 
     def build(self, evaluation_mode: bool) -> Instance:
         seed_generators(BUILD_SEED)

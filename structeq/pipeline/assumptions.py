@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterator
 
+from structeq.core.assumptions import Assumption, Topic
 from structeq.core.graph import Node, Opaque, op_names
 from structeq.core.patterns import matches_any
 from structeq.core.source import is_installed
 from structeq.core.statements import is_guarded
+from structeq.core.step import Signature
 from structeq.pipeline.capture import Capture
 from structeq.pipeline.proving import Attempt
+from structeq.tracing import Trace
 
 _MOVES = op_names("""
     cat stack clone copy flip roll repeat zeros new_zeros zeros_like constant_pad_nd slice_backward select_backward
@@ -17,57 +21,75 @@ _MOVES = op_names("""
 """)
 
 
-def assumptions_of(capture: Capture, attempts: list[Attempt]) -> list[str]:
+def assumptions_of(capture: Capture, attempts: list[Attempt]) -> list[Assumption]:
     assert capture.traces is not None
-    reference, production = capture.traces
-    nodes = [node for trace in capture.traces for node in trace.graph.nodes]
     found = [
-        f"{entry.name} computes what its reference at {entry.frame} does"
-        for entry in dict.fromkeys([*reference.references, *production.references])
+        *(Assumption(Topic.REFERENCE, text) for text in _about_references(*capture.traces)),
+        *(Assumption(Topic.OPAQUE, text) for text in _about_opaque_ops(*capture.traces)),
+        *(Assumption(Topic.DOMAIN, text) for text in _about_ranges(capture.signature)),
+        *(Assumption(Topic.CALLER, text) for text in _about_the_caller(capture)),
+        *(Assumption(Topic.SURROUNDINGS, text) for text in _about_exceptions(*capture.traces)),
     ]
-    opaque = {node.name: node.op for node in nodes if isinstance(node.op, Opaque)}
-    found += [f"{name} is pure: equal arguments give equal results" for name in opaque]
-    found += [f"{name} fills any empty buffer that it is given" for name, op in opaque.items() if op.written]
-    readers = dict.fromkeys(node.name for node in nodes if node.name in ("copysign", "atan2", "signbit"))
-    found += [f"{name} is not given a zero whose sign matters" for name in readers]
-    found += [
-        f"the conversion at {node.site.frame} is right: it does more than move elements"
-        for node in computing_conversions(production.graph.nodes)
-    ]
-    for variable in capture.signature.variables:
+    for attempt in attempts:
+        found += [Assumption(Topic.CONSTANT, text) for text in _about_constants(attempt)]
+        found += attempt.proof.assumptions if attempt.proof else []
+    for trace in capture.traces:
+        found += trace.assumptions
+    return list(dict.fromkeys(found))
+
+
+def _about_references(reference: Trace, production: Trace) -> Iterator[str]:
+    for entry in (*reference.references, *production.references):
+        yield f"{entry.name} computes what its reference at {entry.frame} does"
+    for node in computing_conversions(production.graph.nodes):
+        yield f"the conversion at {node.site.frame} is right: it does more than move elements"
+
+
+def _about_opaque_ops(reference: Trace, production: Trace) -> Iterator[str]:
+    for node in (*reference.graph.nodes, *production.graph.nodes):
+        if isinstance(node.op, Opaque):
+            yield f"{node.name} is pure: equal arguments give equal results"
+            if node.op.written:
+                yield f"{node.name} fills any empty buffer that it is given"
+        if node.name in ("copysign", "atan2", "signbit"):
+            yield f"{node.name} is not given a zero whose sign matters"
+
+
+def _about_ranges(signature: Signature) -> Iterator[str]:
+    for variable in signature.variables:
         if variable.bounds != (None, None):
             low, high = variable.bounds
-            found.append(
-                f"{variable.name} lies in [{'-inf' if low is None else low}, {'inf' if high is None else high}]"
-            )
-    donated = capture.instances[1].program.hooks.donated
-    found += [f"production may overwrite {name}" for name in sorted(production.changed) if matches_any(name, donated)]
-    found += [
-        f"nobody minds that {first} and {second} share memory in production"
-        for first, second in sorted(production.aliases - reference.aliases)
-        if first not in reference.outcome.given or first not in production.changed or not matches_any(first, donated)
-    ]
-    found += [
-        f"nobody minds that {name} requires grad in production only" for name in production.outcome.unexpected_gradients
-    ]
+            yield f"{variable.name} lies in [{'-inf' if low is None else low}, {'inf' if high is None else high}]"
+
+
+def _about_the_caller(capture: Capture) -> Iterator[str]:
+    assert capture.traces is not None
+    reference, production = capture.traces
+    donated = [name for name in sorted(production.changed) if matches_any(name, capture.programs[1].hooks.donated)]
+    for name in donated:
+        yield f"production may overwrite {name}"
+    for first, second in sorted(production.aliases - reference.aliases):
+        if first not in reference.outcome.given or first not in donated:
+            yield f"nobody minds that {first} and {second} share memory in production"
+    for name in production.outcome.unexpected_gradients:
+        yield f"nobody minds that {name} requires grad in production only"
     by_example: dict[Node | None, str] = {}
     for variable in capture.signature.variables:
         if (first := by_example.setdefault(variable.example, variable.name)) != variable.name:
-            found.append(f"{first} and {variable.name} are two tensors, although their examples are one")
-    found += [
-        f"the op at {node.site.frame} never raises: the `except` around it was not followed"
-        for trace in capture.traces
-        for node in trace.graph.requirements
-        if any(is_guarded(frame) for frame in node.site.stack if not is_installed(frame.file))
-    ]
-    for attempt in attempts:
-        found += [f"{first!r} and {second!r} are the same constant" for first, second in attempt.constants.identified]
-        found += [
-            f"two tables of {table.value.numel()} numbers that differ only in their last bits are the same"
-            for table in attempt.constants.identified_tables
-        ]
-        found += attempt.proof.assumptions if attempt.proof else []
-    return list(dict.fromkeys([*found, *reference.assumptions, *production.assumptions]))
+            yield f"{first} and {variable.name} are two tensors, although their examples are one"
+
+
+def _about_exceptions(reference: Trace, production: Trace) -> Iterator[str]:
+    for node in (*reference.graph.requirements, *production.graph.requirements):
+        if any(is_guarded(frame) for frame in node.site.stack if not is_installed(frame.file)):
+            yield f"the op at {node.site.frame} never raises: the `except` around it was not followed"
+
+
+def _about_constants(attempt: Attempt) -> Iterator[str]:
+    for first, second in attempt.constants.identified:
+        yield f"{first!r} and {second!r} are the same constant"
+    for table in attempt.constants.identified_tables:
+        yield f"two tables of {table.value.numel()} numbers that differ only in their last bits are the same"
 
 
 def only_moves(node: Node) -> bool:

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 
 from structeq.blame import blame
+from structeq.core.assumptions import Assumption, Topic
 from structeq.core.cuda import Gpu
 from structeq.core.findings import Case, Counterexample, Divergence, Obstacle, Picture
 from structeq.core.options import Options
@@ -120,7 +121,9 @@ class _Comparison:
         graphs, matched = (attempt.reference, attempt.production), attempt.matching.partners
         for entry in audit(*graphs, attempt.partners, matched, [] if theirs else own):
             if entry.is_waived:
-                self._result.assumptions.append(f"the {entry.kind} at {entry.production.frame} is accepted")
+                self._result.assumptions.append(
+                    Assumption(Topic.WAIVER, f"the {entry.kind} at {entry.production.frame} is accepted")
+                )
             else:
                 self._result.numerics.append(entry)
 
@@ -149,7 +152,7 @@ class _Comparison:
     def _withstands_a_sample(self, case: Case) -> bool:
         if not self._options.checks_proofs or case.calls > 1 or not self._search.contradicts_proof(case):
             return True
-        if not any("overflow" in assumption for assumption in self._result.assumptions):
+        if not any(assumption.topic is Topic.OVERFLOW for assumption in self._result.assumptions):
             self._result.hints.append(_BUG)
         self._result.proved = []
         return False

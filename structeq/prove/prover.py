@@ -12,6 +12,7 @@ from typing import Literal
 import numpy as np
 import torch
 
+from structeq.core.assumptions import Assumption, Topic
 from structeq.core.graph import Variable
 from structeq.core.progress import tracked
 from structeq.match import Matching
@@ -47,7 +48,7 @@ class Open:
 class Proof:
     proved: list[str] = field(default_factory=list)
     open: list[Open] = field(default_factory=list)
-    assumptions: list[str] = field(default_factory=list)
+    assumptions: list[Assumption] = field(default_factory=list)
     partners: dict[Nest, Nest] = field(default_factory=dict)  # production's nodes that equal one of the reference's
     excludes_poles: bool = False
 
@@ -130,16 +131,20 @@ class _Prover:
             else:
                 proof.proved.append(name)
         proof.partners = sources.partners()
-        proof.assumptions += self._numbers.readings
+        proof.assumptions += [Assumption(Topic.CONSTANT, reading) for reading in self._numbers.readings]
         if lowering.scalars.assumes_no_overflow:
-            proof.assumptions.append("int64 arithmetic does not overflow")
+            proof.assumptions.append(Assumption(Topic.OVERFLOW, "int64 arithmetic does not overflow"))
         proof.excludes_poles = sweep.excludes_poles
         if sweep.excludes_poles:
-            proof.assumptions.append("the reference divides by no zero, and takes no logarithm of one")
+            proof.assumptions.append(
+                Assumption(Topic.DOMAIN, "the reference divides by no zero, and takes no logarithm of one")
+            )
         if lowering.scalars.masks.were_used:
-            proof.assumptions.append("scores stay far below 1e30, so a mask that low hides them as -inf does")
+            proof.assumptions.append(
+                Assumption(Topic.DOMAIN, "scores stay far below 1e30, so a mask that low hides them as -inf does")
+            )
         if self._translation.algebra.ignored_a_kink:
-            proof.assumptions.append("no value lies exactly at a kink or a tie")
+            proof.assumptions.append(Assumption(Topic.WAIVER, "no value lies exactly at a kink or a tie"))
         return proof
 
     def _failure(
@@ -203,7 +208,9 @@ class _Prover:
                 wraps = len(known) == 1 and -math.inf < known[0][0] < 0 and known[0][0] == -known[0][1] - 1
                 if cause == "index" and wraps and intersection(known, allowed) == [(0, known[0][1])]:
                     self._domains.restrict(variable, box, allowed)
-                    note = f"{variable.name} holds no negative index: production raises on one"
+                    note = Assumption(
+                        Topic.DOMAIN, f"{variable.name} holds no negative index: production raises on one"
+                    )
                     self._proof.assumptions += [note] * (note not in self._proof.assumptions)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from rich.text import Text
 
-from structeq.core.findings import Counterexample, Divergence, Imprecision, Obstacle
+from structeq.core.findings import Counterexample, Divergence, Imprecision, Obstacle, Replay
 from structeq.core.options import Level
 from structeq.core.source import Site, short_path
 from structeq.report import repro, svg, terminal
@@ -49,7 +49,13 @@ class Report:
             "passed": result.passed,
             "divergences": [_divergence(entry) for entry in result.divergences],
             "numerics": [_imprecision(entry) for entry in result.numerics],
-            "assumptions": list(result.assumptions),
+            "assumptions": [assumption.text for assumption in result.assumptions],
+            "checked": {
+                "reference": result.objects[0],
+                "production": result.objects[1],
+                "kernels": list(result.kernels),
+            },
+            "replay": _replay(result.replay) if result.replay else None,
             "shapes": {variable.name: str(variable.meta) for variable in result.variables},
             "compared": list(result.compared),
             "proved": list(result.proved),
@@ -119,6 +125,10 @@ def _obstacle(entry: Obstacle) -> dict[str, Any]:
         "outputs": list(entry.outputs),
         "next_step": entry.next_step,
     }
+
+
+def _replay(replay: Replay) -> dict[str, Any]:
+    return {"ways": list(replay.ways), "sizes": dict(replay.sizes), "limitation": replay.limitation or None}
 
 
 def json_number(value: float) -> float | str:

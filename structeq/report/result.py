@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from structeq.core.findings import Counterexample, Divergence, Imprecision, Obstacle, Picture
+from structeq.core.assumptions import Assumption
+from structeq.core.findings import Counterexample, Divergence, Imprecision, Obstacle, Picture, Replay
 from structeq.core.graph import Variable
 from structeq.core.options import Level
 from structeq.core.step import Signature
@@ -27,6 +28,7 @@ class Result:
     level: Level | None = None
     reference: str = "the reference"
     production: str = "production"
+    objects: tuple[str, str] = ("", "")  # the names of the classes or functions that were compared
     sources: Sources | None = None
     is_sharded: bool = False
     signature: Signature | None = None
@@ -40,7 +42,9 @@ class Result:
     samples: str = ""  # what the search for a counterexample saw, where it found none
     is_too_large: bool = False  # for that search
     numerics: list[Imprecision] = field(default_factory=list)
-    assumptions: list[str] = field(default_factory=list)
+    assumptions: list[Assumption] = field(default_factory=list)
+    kernels: list[str] = field(default_factory=list)  # whose bodies were read
+    replay: Replay | None = None
     hints: list[str] = field(default_factory=list)
     picture: Picture | None = None
     input_files: list[Path] = field(default_factory=list)

@@ -126,7 +126,7 @@ def _scope(page: Page, result: Result) -> None:
         page.field("samples", result.samples)
     if result.verdict != "different":
         for number, assumption in enumerate(result.assumptions):
-            page.field("" if number else "assuming", assumption)
+            page.field("" if number else "assuming", assumption.text)
     if result.verdict == "equivalent" and not result.passed:
         fix = f"fix each entry, or waive it with `# structeq: accept {result.numerics[0].kind}` on its line"
         page.field("failed", f"numerics are strict: {fix}", "bold red")

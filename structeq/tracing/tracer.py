@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from structeq.core import private
+from structeq.core.assumptions import Assumption, Topic
 from structeq.core.cuda import require_pretence
 from structeq.core.graph import GENERATOR, Graph, History, Meta, Node, Variable, ancestors
 from structeq.core.options import Options
@@ -34,10 +35,11 @@ from structeq.errors import CaptureError, Fault, ProgramError
 from structeq.tracing.bypasses import bypasses_closed, libraries_told_of_tracing
 from structeq.tracing.fused import References
 from structeq.tracing.hidden import HiddenState, objects_unchanged
+from structeq.tracing.launched import Kernels, Tuning
 from structeq.tracing.memory import Memory
 from structeq.tracing.paths import Explored, Path, explore, join
 from structeq.tracing.recorder import RAW_MEMORY_FIX, Recorder
-from structeq.tracing.trace import Kernels, Trace, Tuning
+from structeq.tracing.trace import Trace
 from structeq.tracing.tunings import other_tunings
 from structeq.tracing.variables import declare_signature, pair_state
 
@@ -141,7 +143,11 @@ class Tracer:
             self._add_layouts(trace, instance)
         else:
             tuned = trace.kernels.configurations.items()
-            trace.assumptions += [f"autotuning gives the reference's {k} {own[0]}" for k, own in tuned if len(own) > 1]
+            trace.assumptions += [
+                Assumption(Topic.SURROUNDINGS, f"autotuning gives the reference's {k} {own[0]}")
+                for k, own in tuned
+                if len(own) > 1
+            ]
         if instance.program.mesh is not None:
             from structeq.tracing.sharding.joining import join_ranks
 
@@ -160,7 +166,9 @@ class Tracer:
                 raise Fault(f"when output gradients arrive {layout}, {fault.cause}", fault.site) from None
             except (CaptureError, ProgramError) as error:
                 if is_sharded:  # what a backend does with such a tensor is up to it
-                    trace.assumptions.append(f"no output gradient arrives {layout}: see {error.where}")
+                    trace.assumptions.append(
+                        Assumption(Topic.CALLER, f"no output gradient arrives {layout}: see {error.where}")
+                    )
                 elif isinstance(error, ProgramError):
                     trace.failing_layouts[layout] = error
                 else:
@@ -209,7 +217,8 @@ class Tracer:
 
         explored, assumptions = explore(run), []
         if _branches_in_a_library(explored):
-            assumptions.append("torch.compiler.is_compiling() is true for libraries, and changes none of their results")
+            answer = "torch.compiler.is_compiling() is true for libraries, and changes none of their results"
+            assumptions.append(Assumption(Topic.SURROUNDINGS, answer))
             with libraries_told_of_tracing():
                 explored = explore(run)
         traces = [entry.result for entry in explored if entry.result is not None]

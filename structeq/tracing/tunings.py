@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 
-from structeq.tracing.trace import Kernels, Tuning
+from structeq.core.assumptions import Assumption, Topic
+from structeq.tracing.launched import Kernels, Tuning
 
 _MAX_COMBINATIONS = 12
 
 
-def other_tunings(kernels: Kernels) -> tuple[dict[str, Tuning], list[str]]:
+def other_tunings(kernels: Kernels) -> tuple[dict[str, Tuning], list[Assumption]]:
     """Each with its description, and what is assumed about those that are left out."""
     tuned = kernels.configurations
     counts = [len(own) for own in tuned.values()]
@@ -26,4 +27,8 @@ def other_tunings(kernels: Kernels) -> tuple[dict[str, Tuning], list[str]]:
         tunings["the autotuner times its kernels, as on the first call"] = Tuning(times_first=True)
     if len(checked) == math.prod(counts):
         return tunings, []
-    return tunings, [f"autotuning makes one of the choices checked: {'; '.join(map(described, checked))}"]
+    return tunings, [
+        Assumption(
+            Topic.SURROUNDINGS, f"autotuning makes one of the choices checked: {'; '.join(map(described, checked))}"
+        )
+    ]

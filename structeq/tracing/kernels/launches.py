@@ -12,6 +12,7 @@ from triton.compiler.errors import CompilationError
 from triton.runtime.autotuner import Autotuner
 
 from structeq.core import private
+from structeq.core.assumptions import Assumption, Topic
 from structeq.core.cuda import is_pretended
 from structeq.core.findings import Imprecision
 from structeq.core.kernels import arguments_for, arguments_of, kernel_in
@@ -30,10 +31,10 @@ from structeq.tracing.kernels.coverage import Coverage
 from structeq.tracing.kernels.interpreter import Interpreter
 from structeq.tracing.kernels.ir import Region
 from structeq.tracing.kernels.known import GRID_RANK, NotAffine
+from structeq.tracing.launched import Kernels, Tuning
 from structeq.tracing.memory import Window
 from structeq.tracing.recorder import Recorder
 from structeq.tracing.symbolic import Symbolic
-from structeq.tracing.trace import Kernels, Tuning
 
 _MAX_GRID = 65_535  # on CUDA, along the second and third axes
 _TF32 = "tl.dot rounds float32 operands to TF32, which has 10 bits of mantissa"
@@ -87,10 +88,10 @@ class Launches:
         if is_installed(kernel.fn.__code__.co_filename) and not is_pretended():
             raise RuntimeError("No CUDA GPUs: a library's kernel is launched as it would be on one")
         arguments = arguments_of(kernel, args, kwargs)
-        compiled = Compiled(kernel, arguments, self.seen.assumptions.append)
+        compiled = Compiled(kernel, arguments, self._assume)
         if warmup:
             return compiled
-        self.seen.were_launched = True
+        self.seen.were_launched, self.seen.launched[kernel] = True, None
         with torch.no_grad(), torch.autocast("cpu", enabled=False), private.without_cuda_autocast():
             if entry := self._registered.get(id(kernel)):
                 values = {name: self._unversioned(value) for name, value in arguments.items()}
@@ -136,17 +137,22 @@ class Launches:
                 CaptureError(reason, where=line, fix=error.fix or _registration_for(kernel))
             ) from None
         recorder.history.suspicions += _coverage(buffers, arguments, values, launch).suspicions()
-        self.seen.assumptions += interpreter.assumptions
-        self.seen.assumptions += [
-            f"the load at {frame} sees what other lanes have stored, although no tl.debug_barrier() orders them"
-            for frame in buffers.unordered_loads
-        ]
+        self.seen.read[kernel.__name__] = None
+        for text in interpreter.assumptions:
+            self._assume(text)
+        for frame in buffers.unordered_loads:
+            self._assume(
+                f"the load at {frame} sees what other lanes have stored, although no tl.debug_barrier() orders them"
+            )
         if max(sizes[1:]) > _MAX_GRID:
-            self.seen.assumptions.append(f"the device can launch {kernel.__name__} on a grid of {sizes}: CUDA cannot")
+            self._assume(f"the device can launch {kernel.__name__} on a grid of {sizes}: CUDA cannot")
         instead = "multiplies in float32"
         self.seen.imprecisions += [
             Imprecision("rounding", site, _TF32, None, instead, 0.1) for site in interpreter.tf32_sites
         ]
+
+    def _assume(self, text: str) -> None:
+        self.seen.assumptions.append(Assumption(Topic.HARDWARE, text))
 
     def _argument(self, name: str, value: Any, buffers: Buffers) -> Value:
         if isinstance(value, torch.Tensor):

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from structeq.core.assumptions import Assumption, Topic
 from structeq.core.graph import Graph, History, Node, Table, map_nodes
 from structeq.core.mesh import Ranks, name_ranks
 from structeq.core.program import Instance
@@ -39,7 +40,8 @@ def join_ranks(trace: Trace, job: Instance) -> None:
             circumstances = filter(None, (model.description, f"the results are taken from {name_ranks(ranks)}"))
             replaced = joiner.graph(graph.replacing(replacements))
             trace.variants.append(dataclasses.replace(model, description=" and ".join(circumstances), graph=replaced))
-    trace.assumptions.append("the ranks, which were traced in one process, share no Python state inside libraries")
+    apart = "the ranks, which were traced in one process, share no Python state inside libraries"
+    trace.assumptions.append(Assumption(Topic.SURROUNDINGS, apart))
 
 
 class _Joiner:
