@@ -47,6 +47,10 @@ class Fault(CaptureError):
         self.site = site
 
 
+class NotReplayable(CaptureError):
+    """The program cannot be run here as it would run on its own device, so running it shows nothing."""
+
+
 class LimitError(StructeqError):
     """The program does not end, or is longer than structeq accepts."""
 

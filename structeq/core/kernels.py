@@ -53,6 +53,18 @@ def driver_pretended(on_query: Callable[[], None]) -> AbstractContextManager[Non
     return nullcontext() if config is None else patched(config, _active=_Driver(on_query))
 
 
+def kernels_interpreted(steps: int = 40_000) -> AbstractContextManager[None]:
+    """Run jitted kernels on CPU tensors in Triton's interpreter, or raise `NotReplayable`.
+
+    `steps` bounds the work of all launches together. One is an op on a small block, and takes about 25 microseconds.
+    """
+    if "triton" not in sys.modules:
+        return nullcontext()
+    from structeq.core.interpreting import Interpreted
+
+    return Interpreted(steps).launches()
+
+
 def is_a_kernel(target: Any) -> bool:
     return type(target).__module__.startswith("triton.runtime.")
 
