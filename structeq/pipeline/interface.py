@@ -2,17 +2,42 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import torch
 
-from structeq.core.findings import Divergence
+from structeq.core.findings import Divergence, Obstacle
 from structeq.core.forms import definition_site
 from structeq.core.graph import Graph, ancestors, describe_tensor
-from structeq.core.program import Instance
+from structeq.core.program import Hooks, Instance
 from structeq.core.scalar import NO_VALUE
 from structeq.core.source import Site
-from structeq.core.step import Outcome
+from structeq.core.step import AFTERWARDS, Outcome
+from structeq.pipeline.capture import Capture
+from structeq.pipeline.verdict import Difference, Doubt
+
+_PLAIN = (int, float, str, torch.dtype, torch.device)
+
+
+def another_interface(capture: Capture) -> Difference | Doubt | None:
+    assert capture.traces is not None
+    (reference, production), instances = capture.traces, capture.instances
+    outcomes = reference.outcome, production.outcome
+    divergences = interface_differences(outcomes, instances, (reference.graph, production.graph)) or [
+        dataclasses.replace(divergence, problem=f"on a later call, {divergence.problem}")
+        for later in capture.later_outcomes()
+        for divergence in interface_differences(later, instances, None)
+    ]
+    has_own_layout = instances[1].program.hooks != Hooks() or instances[1].program.mesh is not None
+    if has_own_layout and any(name.endswith(AFTERWARDS) for entry in divergences for name in entry.outputs):
+        reason = "a program changes the containers that it is given, and production has them in another layout"
+        return Doubt([Obstacle(reason, "return those values instead")])
+    if divergences:
+        return Difference(divergences)
+    if missing := _missing_backward(outcomes, instances):
+        return Difference([missing], hints=["to compare the forward pass alone, use --forward-only"])
+    return None
 
 
 def outline_differences(expected: Outcome, actual: Outcome) -> dict[str, str]:
@@ -42,7 +67,7 @@ def interface_differences(
     return [Divergence([name], site(0, name), site(1, name), problem) for name, problem in problems.items()]
 
 
-def missing_backward(outcomes: tuple[Outcome, Outcome], instances: tuple[Instance, Instance]) -> Divergence | None:
+def _missing_backward(outcomes: tuple[Outcome, Outcome], instances: tuple[Instance, Instance]) -> Divergence | None:
     gradients = [f"{name}.grad" for name, gradient in outcomes[0].gradients.items() if gradient is not None]
     if outcomes[1].has_backward or not gradients:
         return None
@@ -57,13 +82,15 @@ def _describe(value: Any) -> str:
         return "nothing"
     if isinstance(value, str) and NO_VALUE in value:
         return "a string that was made from data"
-    return (
-        repr(value)
-        if isinstance(value, int | float | str | torch.dtype | torch.device)
-        else f"a {type(value).__name__}"
-    )
+    return repr(value) if isinstance(value, _PLAIN) else f"a {type(value).__name__}"
 
 
-def opaque_outputs(outcome: Outcome) -> list[str]:
-    """Outputs that are neither tensors nor plain values, and so cannot be compared."""
-    return [name for name, value in outcome.outputs.items() if _describe(value).startswith("a ")]
+def incomparable_output(capture: Capture) -> Doubt | None:
+    """An output that is neither a tensor nor a plain value."""
+    for trace in capture.traces or ():
+        for name, value in trace.outcome.outputs.items():
+            is_made_from_data = isinstance(value, str) and NO_VALUE in value
+            if is_made_from_data or not isinstance(value, (torch.Tensor, type(None), *_PLAIN)):
+                fix = "return tensors and plain values, in lists, dicts or dataclasses, or define convert_outputs"
+                return Doubt([Obstacle(f"{name} is an object that cannot be compared", fix, outputs=[name])])
+    return None

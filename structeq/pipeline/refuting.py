@@ -1,0 +1,135 @@
+"""Where there is no proof: looking for a counterexample, and saying what is open if none is found."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+
+from structeq.blame import blame
+from structeq.core.findings import Counterexample, Divergence, Obstacle
+from structeq.core.progress import report
+from structeq.core.source import users_site
+from structeq.errors import CaptureError, Fault, ProgramError
+from structeq.pipeline.capture import Capture
+from structeq.pipeline.interface import interface_differences
+from structeq.pipeline.obstacles import describe_search, obstacles_of
+from structeq.pipeline.proving import Attempt
+from structeq.pipeline.verdict import Difference, Doubt
+from structeq.refute import Search, simplified
+from structeq.refute.footprint import can_evaluate
+
+_BLAMED_ELEMENTS = 1 << 23  # blame keeps every value and tries many edits, so larger pairs are shrunk for it
+
+
+def shown_by(found: Counterexample, circumstances: str = "") -> Difference:
+    site = users_site(found.error.__cause__) if found.error and found.error.__cause__ else None
+    problem = "production raises" if found.error else "the values differ"
+    return Difference([Divergence([gap.result for gap in found.gaps], None, site, problem)], found, circumstances)
+
+
+def shown_on_graphs(attempt: Attempt, found: Counterexample) -> Difference:
+    case = attempt.case
+    return dataclasses.replace(
+        shown_by(found, case.description),
+        shrink=functools.partial(simplified, case, found),
+        is_too_large=not can_evaluate(case.reference, case.production, limit=_BLAMED_ELEMENTS),
+    )
+
+
+def unproved(attempt: Attempt, search: Search, blames: bool) -> Difference | Doubt:
+    found = search.in_graphs(attempt.case)
+    if found.counterexample is not None:
+        return shown_on_graphs(attempt, found.counterexample)
+    suspects: list[Divergence] = []
+    hints: list[str] = []
+    if found.too_large and attempt.proof and blames:
+        unequal = [name for entry in attempt.proof.open if entry.cause == "unequal" for name in entry.results]
+        suspects, hints = _causes(attempt, unequal, None)
+    obstacles = obstacles_of(attempt, is_located=bool(suspects))
+    if circumstances := attempt.case.description:
+        obstacles = [dataclasses.replace(entry, reason=f"when {circumstances}, {entry.reason}") for entry in obstacles]
+    return Doubt(obstacles, suspects, describe_search(found), hints, found.too_large)
+
+
+def with_lines(difference: Difference, attempt: Attempt) -> Difference:
+    found = difference.counterexample
+    if found is None:
+        return difference
+    causes, hints = _causes(attempt, [gap.result for gap in found.gaps], None if difference.is_too_large else found)
+    return dataclasses.replace(
+        difference, divergences=causes or difference.divergences, hints=[*difference.hints, *hints]
+    )
+
+
+def _causes(attempt: Attempt, wrong: list[str], found: Counterexample | None) -> tuple[list[Divergence], list[str]]:
+    """The root causes, or a hint that says why there are none."""
+    report("looking for the line to blame")
+    try:
+        return blame(attempt.case, wrong, attempt.status(), found), []
+    except Exception as error:  # the verdict stands without a line
+        return [], [f"no line is named, because of a bug in structeq: {error!r}"]
+
+
+def at_poles(attempt: Attempt, search: Search) -> Difference | None:
+    """A proof may leave out inputs on which the reference is infinite, although they are in the domain."""
+    if attempt.proof is None or not attempt.proof.excludes_poles:
+        return None
+    found = search.at_poles(attempt.case).counterexample
+    return shown_on_graphs(attempt, found) if found else None
+
+
+def failing_layout(capture: Capture, search: Search) -> Difference | Doubt | None:
+    assert capture.traces is not None
+    for layout, error in capture.traces[1].failing_layouts.items():
+        circumstances = f"output gradients arrive {layout}"
+        if found := search.in_programs(trials=1, layout=layout).counterexample:
+            return shown_by(found, circumstances)
+        fix = "call .contiguous() on the gradient first"
+        return Doubt([Obstacle(f"when {circumstances}, {error.cause}", fix, error.where)])
+    return None
+
+
+def drifting_state(capture: Capture, search: Search) -> Difference | Doubt | None:
+    assert capture.traces is not None
+    paths = [path for trace in capture.traces for path in trace.drifting_state]
+    if not paths:
+        return None
+    for calls in (3, 12):
+        found = search.in_programs(calls, trials=4)
+        if found.counterexample is not None:
+            return shown_by(found.counterexample, f"the programs are called {calls} times")
+    fix = "make it a persistent buffer on both sides, so that it is compared, or take it out of the program"
+    obstacle = Obstacle(f"{paths[0]} changes at every call, and a later call may depend on it", fix)
+    return Doubt([obstacle], samples=describe_search(found))
+
+
+def uncaptured(capture: Capture, search: Search) -> Difference | Doubt:
+    """One of the programs has no graph, so all that can be done is to run them."""
+    failure = capture.failure
+    assert failure is not None
+    if isinstance(failure, Fault):
+        if capture.failed_role == "reference":
+            raise failure
+        return Difference([Divergence([], None, failure.site, failure.cause)])
+    if search.can_run:
+        try:
+            reference, production = search.run_examples()
+        except ProgramError:
+            if not isinstance(failure, CaptureError):
+                raise
+        else:
+            if divergences := interface_differences((reference.outcome, production.outcome), capture.instances, None):
+                return Difference(divergences)
+    elif isinstance(failure, ProgramError):
+        raise failure
+    found = search.in_programs()
+    if found.counterexample is not None:
+        difference = shown_by(found.counterexample)
+        (divergence,) = difference.divergences
+        divergence.production = divergence.production or capture.failure_site
+        return difference
+    if isinstance(failure, CaptureError):
+        obstacle = Obstacle(failure.cause, failure.fix, failure.where)
+    else:
+        obstacle = Obstacle(f"the program runs, but under capture {failure.cause}", None, failure.where)
+    return Doubt([obstacle], samples=describe_search(found), is_too_large=found.too_large)
