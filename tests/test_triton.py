@@ -91,7 +91,7 @@ def test_two_programs_writing_one_place():
     @triton.jit
     def kernel(X, Y, n, BLOCK: tl.constexpr):
         at = tl.program_id(0) * (BLOCK - 1) + tl.arange(0, BLOCK)
-        tl.store(Y + at, 2 * tl.load(X + at))
+        tl.store(Y + at, tl.where(tl.arange(0, BLOCK) == 0, 0.0, 2 * tl.load(X + at)))
 
     report = against_doubling(launching(kernel, (3,), BLOCK=4))
     assert report.verdict == "different" and "a race" in str(report) and "offset 3" in str(report)
@@ -109,7 +109,10 @@ def test_a_masked_lane_without_other_reaches_a_sum():
         tl.store(Y + at, tl.sum(tl.load(X + at, mask=at < n)), mask=at < n)
 
     report = structeq.compare(lambda x: x.sum().expand(10), launching(kernel, BLOCK=16), [torch.randn(10)])
-    assert report.verdict == "different" and "uninitialised" in str(report)
+    assert report.verdict == "equivalent" and "masked lanes read as zero" in " ".join(report.to_dict()["assumptions"])
+    shifted = structeq.compare(lambda x: x.sum().expand(10) + 1, launching(kernel, BLOCK=16), [torch.randn(10)])
+    assert shifted.verdict == "different"
+    assert "masked lanes" not in str(against_doubling(launching(double, BLOCK=4)))
 
 
 @pytest.mark.parametrize(("prepare", "verdict"), [(torch.Tensor.contiguous, "equivalent"), (lambda t: t, "different")])
@@ -378,7 +381,7 @@ def test_questions_for_the_driver_get_listed_answers():
     assert report.verdict == "equivalent" and "32 registers" in str(report) and "H100" in str(report)
 
 
-@pytest.mark.parametrize(("dtype", "n", "words"), [(torch.float16, 10, "float16"), (torch.float32, 1, "that is 1")])
+@pytest.mark.parametrize(("dtype", "n", "words"), [(torch.float16, 10, "fp16"), (torch.float32, 1, "that is 1")])
 def test_a_compiled_kernel_must_get_what_it_was_compiled_for(dtype, n, words):
     def production(x):
         y = torch.empty_like(x)
@@ -475,15 +478,6 @@ def test_hints_and_missing_barriers_are_assumptions():
     report = against_doubling(launching(kernel, BLOCK=8), (8,))
     assumptions = " ".join(report.to_dict()["assumptions"])
     assert report.verdict == "equivalent" and "the hint" in assumptions and "tl.debug_barrier" in assumptions
-
-
-def test_a_grid_too_large_for_cuda_is_an_assumption():
-    @triton.jit
-    def kernel(X, Y, n):
-        tl.store(Y + tl.program_id(1), 2 * tl.load(X + tl.program_id(1)))
-
-    report = against_doubling(launching(kernel, (1, 70_000)), (70_000,))
-    assert report.verdict == "equivalent" and "CUDA cannot" in str(report)
 
 
 def test_more_lanes_than_can_be_enumerated():

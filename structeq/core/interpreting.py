@@ -16,11 +16,10 @@ import torch
 import triton
 import triton.language as tl
 from triton.runtime import interpreter
-from triton.runtime.autotuner import Autotuner
 
 from structeq.core import private
 from structeq.core.interpreted_ops import LIBDEVICE, ops_mended
-from structeq.core.kernels import arguments_of
+from structeq.core.kernels import arguments_of, launches_replaced
 from structeq.core.patching import patched
 from structeq.errors import NotReplayable
 
@@ -36,10 +35,7 @@ class Interpreted:
     @contextmanager
     def launches(self) -> Iterator[None]:
         try:
-            with (
-                patched(triton.JITFunction, run=lambda kernel, /, *args, **kwargs: self._run(kernel, *args, **kwargs)),
-                patched(Autotuner, run=_run_first_configuration),
-            ):
+            with launches_replaced(self._run, _run_first_configuration):
                 yield
         except Exception:
             if self._refusal is None:

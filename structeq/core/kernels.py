@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ Launch = Callable[[Any, dict[str, Any], Callable[[dict[str, Any]], Any]], Any]
 _CLASSES = {"triton.runtime.jit": "JITFunction", "triton.runtime.interpreter": "InterpretedFunction"}
 _H100 = {"multiprocessor_count": 132, "max_num_regs": 65_536, "max_shared_mem": 232_448, "warpSize": 32}
 _H100 |= {"sm_clock_rate": 1_980_000, "mem_clock_rate": 2_619_000, "mem_bus_width": 5120}
+MAX_SHARED_MEMORY = _H100["max_shared_mem"]
 DRIVER_ASSUMPTION = "Triton's driver describes an NVIDIA H100"
 NO_DRIVER = "0 active drivers"  # Triton's words
 
@@ -41,6 +43,9 @@ class _Driver:
     def get_current_device(self) -> int:
         return 0
 
+    def get_current_stream(self, device: int | None = None) -> int:
+        return 0
+
     def get_active_torch_device(self) -> torch.device:
         return torch.device("cuda", 0)
 
@@ -51,6 +56,25 @@ class _Driver:
 def driver_pretended(on_query: Callable[[], None]) -> AbstractContextManager[None]:
     config = getattr(sys.modules.get("triton.runtime.driver"), "driver", None)
     return nullcontext() if config is None else patched(config, _active=_Driver(on_query))
+
+
+@functools.cache
+def own_launcher() -> Callable[..., Any]:
+    """Triton's `JITFunction.run`. Whatever replaces that asks for this first."""
+    run: Callable[..., Any] = sys.modules["triton"].JITFunction.run
+    return run
+
+
+@contextmanager
+def launches_replaced(launch: Callable[..., Any], tune: Callable[..., Any]) -> Iterator[None]:
+    """Each gets the jitted function or the autotuner, and then the arguments of its `run`."""
+    runtime = sys.modules["triton.runtime"]
+    own_launcher()
+    with (
+        patched(runtime.JITFunction, run=lambda kernel, /, *args, **kwargs: launch(kernel, *args, **kwargs)),
+        patched(runtime.Autotuner, run=lambda tuner, /, *args, **kwargs: tune(tuner, *args, **kwargs)),
+    ):
+        yield
 
 
 def kernels_interpreted(steps: int = 40_000) -> AbstractContextManager[None]:
@@ -113,6 +137,8 @@ def launches_handled(handler: Launch) -> Iterator[None]:
 
         return run
 
+    if "triton" in sys.modules:
+        own_launcher()
     with ExitStack() as stack:
         for module, name in _CLASSES.items():
             if cls := getattr(sys.modules.get(module), name, None):

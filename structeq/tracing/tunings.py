@@ -8,7 +8,7 @@ import math
 from structeq.core.assumptions import Assumption, Topic
 from structeq.tracing.launched import Kernels, Tuning
 
-_MAX_COMBINATIONS = 12
+MAX_COMBINATIONS = 12
 
 
 def other_tunings(kernels: Kernels) -> tuple[dict[str, Tuning], list[Assumption]]:
@@ -16,8 +16,8 @@ def other_tunings(kernels: Kernels) -> tuple[dict[str, Tuning], list[Assumption]
     tuned = kernels.configurations
     counts = [len(own) for own in tuned.values()]
     in_step = (tuple(number % count for count in counts) for number in range(max(counts, default=0)))
-    mixed = itertools.islice(itertools.product(*map(range, counts)), _MAX_COMBINATIONS)
-    checked = list(dict.fromkeys([*in_step, *mixed]))[:_MAX_COMBINATIONS]
+    mixed = itertools.islice(itertools.product(*map(range, counts)), MAX_COMBINATIONS)
+    checked = list(dict.fromkeys([*in_step, *mixed]))[:MAX_COMBINATIONS]
 
     def described(numbers: tuple[int, ...]) -> str:
         return ", ".join(f"{name} takes {own[number]}" for (name, own), number in zip(tuned.items(), numbers))

@@ -14,7 +14,7 @@ import torch
 from structeq.errors import CaptureError
 from structeq.tracing.kernels import known
 from structeq.tracing.kernels.ir import Op
-from structeq.tracing.kernels.known import Known, Table
+from structeq.tracing.kernels.known import Known, Table, Widening
 
 Function = Callable[..., Any]
 
@@ -41,6 +41,7 @@ _ON_TENSORS: dict[str, Function] = _SHARED | {
     **{"clamp": torch.clamp, "rint": torch.round, "finite": torch.isfinite},
     "quotient": lambda a, b: torch.div(a, b, rounding_mode="trunc"),
     "fma": lambda a, b, c: a * b + c,
+    "fast_pow": lambda base, exponent: torch.exp2(exponent * torch.log2(base)),  # so NaN for a negative base
     "uno": lambda a, b: a.isnan() | b.isnan(),
 }
 _SPELLINGS = {
@@ -55,6 +56,7 @@ _SPELLINGS = {
     **{"isnand": "isnan", "isinfd": "isinf", "isfinited": "finite", "powi": "pow"},
     **{"fabs": "abs", "fmax": "max", "fmin": "min", "divide": "div", "fdivide": "div", "nearbyint": "rint"},
 }
+_FAST_NAMESAKES = frozenset(f"fast_{name}f" for name in ("exp", "log", "log2", "log10", "sin", "cos", "tan", "fdivide"))
 _CASTS = frozenset({"extf", "truncf", "extsi", "extui", "trunci", "sitofp", "uitofp", "fptosi", "fptoui", "fp_to_fp"})
 _ON_ONE_BIT = {"add": "xor", "sub": "xor", "mul": "and"}
 _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
@@ -70,7 +72,8 @@ def function_name(op: Op) -> str | None:
         if op.name == "arith.cmpf" and op.word[0] == "u" and name not in ("ne", "uno"):
             return None
     elif name == "extern_elementwise":
-        symbol = (op.attribute("symbol") or "").removeprefix("__nv_").removeprefix("fast_")
+        symbol = (op.attribute("symbol") or "").removeprefix("__nv_")
+        symbol = symbol.removeprefix("fast_") if symbol in _FAST_NAMESAKES else symbol
         name = next((n for n in (symbol, symbol.removesuffix("f")) if n in _ON_TENSORS or n in _SPELLINGS), symbol)
     name = _SPELLINGS.get(name, name)
     if name in _ON_ONE_BIT and op.types[-1].dtype == torch.bool:
@@ -146,14 +149,17 @@ def on_known(op: Op, name: str, operands: Sequence[Known], later: Callable[[Func
             bool(number) if result.is_mask else number, result.terms[0].ndim - known.GRID_RANK
         ).as_tensor
     has_wrapped = overflows or any(operand.has_wrapped for operand in operands)
-    narrow_scale = abs(result.scale) if result.data is not None and dtype == torch.int32 else result.narrow_scale
-    return dataclasses.replace(result, as_tensor=later(as_tensor), has_wrapped=has_wrapped, narrow_scale=narrow_scale)
+    return dataclasses.replace(result, as_tensor=later(as_tensor), has_wrapped=has_wrapped)
 
 
 def _linear(op: Op, name: str, operands: Sequence[Known]) -> Known | None:
     first, last = operands[0], operands[-1]
     if name == "cast":
-        return first if not first.is_mask and op.name != "arith.trunci" else None
+        if first.is_mask or op.name == "arith.trunci":
+            return None
+        if first.data is not None and first.data.dtype == torch.int8 and _is_unsigned(op):
+            return None
+        return widened(first, op.types[0].dtype, _is_unsigned(op))
     if name == "and" and first.is_mask:
         data = [operand.data for operand in operands if operand.data is not None]
         both = data[0] & data[1] if len(data) == 2 else next(iter(data), None)
@@ -195,13 +201,31 @@ def outcomes_by_program(name: str, operands: Sequence[Known]) -> Table | None:
     return outcomes if np.count_nonzero(np.diff(outcomes.reshape(-1))) <= _MAX_EDGES else None
 
 
+def widened(value: Known, dtype: torch.dtype | None, is_unsigned: bool = False) -> Known:
+    """Sums and products are right modulo the size of their type, so a wrap shows only here."""
+    if value.data is None or value.is_mask or dtype is None or dtype.itemsize == 8:
+        return value
+    bits, own = 8 * dtype.itemsize, torch.iinfo(value.data.dtype)
+    low, high = (0, 2**bits - 1) if is_unsigned else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+    ends = [term + value.scale * end for term in value.bounds for end in (own.min, own.max)]
+    if low <= min(ends) and max(ends) <= high:
+        return value
+    widening = Widening(value.terms, value.scale, bits, (low, high))
+    return dataclasses.replace(value, widenings=(*value.widenings, widening))
+
+
 def total(first: Known, second: Known) -> Known:
     data, scale = (first.data, first.scale) if second.data is None else (second.data, second.scale)
+    widenings = first.widenings + second.widenings
     if first.data is not None and second.data is not None:
-        data, scale = first.data * first.scale + second.data * second.scale, 1
-    terms = known.separated(first.terms + second.terms)
-    has_wrapped, narrow_scale = first.has_wrapped or second.has_wrapped, max(first.narrow_scale, second.narrow_scale)
-    return Known(terms, lambda: first.as_tensor() + second.as_tensor(), data, scale, has_wrapped, narrow_scale)
+        data, scale = first.data.long() * first.scale + second.data.long() * second.scale, 1
+        widenings = tuple(
+            own._replace(data=part.data) if own.data is None else own
+            for part in (first, second)
+            for own in part.widenings
+        )
+    terms, has_wrapped = known.separated(first.terms + second.terms), first.has_wrapped or second.has_wrapped
+    return Known(terms, lambda: first.as_tensor() + second.as_tensor(), data, scale, has_wrapped, widenings)
 
 
 def _scaled(value: Known, factor: int) -> Known:

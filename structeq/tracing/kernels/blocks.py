@@ -14,7 +14,7 @@ from structeq.errors import CaptureError
 from structeq.tracing.kernels.arithmetic import as_read_by, function_name
 from structeq.tracing.kernels.buffers import Pointer
 from structeq.tracing.kernels.ir import Op
-from structeq.tracing.kernels.known import GRID_RANK, Known
+from structeq.tracing.kernels.known import GRID_RANK, Known, Table, joined
 
 Value = Known | Pointer | torch.Tensor
 
@@ -32,12 +32,17 @@ def reshaped(op: Op, value: Value) -> Value:
     if isinstance(value, torch.Tensor):
         result: torch.Tensor = _moved(op, value)
         return result
-    terms = (value.table,) if op.name == "tt.reshape" and not _keeps_axes(op) else value.terms
+
+    def moved(terms: tuple[Table, ...]) -> tuple[Table, ...]:
+        whole = (joined(terms),) if op.name == "tt.reshape" and not _keeps_axes(op) else terms
+        return tuple(_moved(op, term) for term in whole)
+
     return dataclasses.replace(
         value,
-        terms=tuple(_moved(op, term) for term in terms),
+        terms=moved(value.terms),
         as_tensor=lambda: _moved(op, value.as_tensor()),
         data=None if value.data is None else _moved(op, value.data),
+        widenings=tuple(own._replace(terms=moved(own.terms)) for own in value.widenings),
     )
 
 

@@ -10,14 +10,17 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from structeq.core.graph import Meta
-from structeq.core.source import Frame, Site
+from structeq.core.assumptions import Assumption, Topic
+from structeq.core.graph import Meta, Node
+from structeq.core.source import Site
 from structeq.core.strided import Box
 from structeq.errors import CaptureError, Fault
-from structeq.tracing.kernels import known
+from structeq.tracing.kernels import known, wrapping
+from structeq.tracing.kernels.fingerprints import Fingerprints
+from structeq.tracing.kernels.ir import Op
 from structeq.tracing.kernels.known import GRID_RANK, Known, Table
-from structeq.tracing.kernels.pieces import Piece, are_distinct, overlap, pieces_of
-from structeq.tracing.kernels.races import Access, Grid, Kind, find_race
+from structeq.tracing.kernels.pieces import Piece, are_distinct, pieces_of
+from structeq.tracing.kernels.races import Access, Grid, Kind, Race, find_race
 from structeq.tracing.memory import Window
 from structeq.tracing.symbolic import Symbolic
 
@@ -66,12 +69,26 @@ _ATOMICS: dict[Kind, _Atomic] = {
 
 
 class Buffers:
-    def __init__(self, sizes: Sequence[int]) -> None:
-        self.sizes = tuple(sizes)
+    def __init__(self, sizes: Sequence[int], read: Callable[[torch.Tensor], Node]) -> None:
+        self.sizes, self._read = tuple(sizes), read
         self.grid: Grid = tuple(map(range, sizes))  # the programs that are running
         self.all: list[Buffer] = []
-        self.recent_stores: list[tuple[Buffer, list[Piece]]] = []  # since the last barrier
-        self.unordered_loads: dict[Frame | None, None] = {}  # of what other lanes of the program have just stored
+        self.timeline: list[Op] = []  # the barriers, reductions, trips of loops and branches that have run
+        self.assumptions: dict[Assumption, None] = {}
+        self._fingerprints = Fingerprints()
+
+    def assume(self, topic: Topic, text: str) -> None:
+        self.assumptions[Assumption(topic, text)] = None
+
+    def elements_written(self) -> int:
+        writes = [(buffer, access) for buffer in self.all for access in buffer.accesses if access.kind != "reads"]
+        boxes = {(buffer, piece.memory.canonical()) for buffer, access in writes for piece in access.pieces}
+        return sum(box.numel for _, box in boxes)
+
+    def stored(self, access: Access) -> Table:
+        """Lanes with the same number store the same value."""
+        assert access.value is not None
+        return self._fingerprints.of(access.value)
 
     def restart(self, sizes: Sequence[int]) -> None:
         """On another grid, before anything has been written."""
@@ -82,20 +99,18 @@ class Buffers:
     def pointer_to(self, window: Window, name: str) -> Pointer:
         if not any(buffer.memory is window.memory for buffer in self.all):
             self.all.append(Buffer(window, name))
+            self._fingerprints.start_at(window.memory.node)
         buffer = next(buffer for buffer in self.all if buffer.memory is window.memory)
         return Pointer(buffer, window.meta, known.constant(window.meta.offset, 0))
 
     def load(
-        self, pointer: Pointer, mask: Known, active: Known, other: torch.Tensor | None, site: Site
+        self, pointer: Pointer, mask: Known, active: Known, other: torch.Tensor | None, op: Op, site: Site
     ) -> torch.Tensor:
         """`active` leaves out the programs that take another branch too. What they would get is never used."""
         flat = pointer.buffer.flat
         shapes = [] if other is None or pointer.offsets.data is not None else [other.shape]
-        plan = self._plan("reads", pointer, active, shapes, site)
-        for buffer, stored in self.recent_stores:
-            if buffer is pointer.buffer and stored != plan.pieces and overlap(stored, plan.pieces):
-                self.unordered_loads[site.frame] = None
-        fill = flat.new_empty(()) if other is None else other.to(flat.dtype)
+        plan = self._plan("reads", pointer, active, shapes, op, site)
+        fill = flat.new_zeros(()) if other is None else other.to(flat.dtype)
         if plan.position is None:
             value = _gathered(flat, plan, fill)
         else:
@@ -105,23 +120,20 @@ class Buffers:
             return picked if mask.number else torch.where(mask.as_tensor(), picked, fill)
         return value if mask.data is None else torch.where(mask.data, value, fill)
 
-    def store(
-        self, kind: Kind, pointer: Pointer, mask: Known, value: torch.Tensor, lanes: Sequence[int], site: Site
-    ) -> None:
-        flat, atomic = pointer.buffer.flat, _ATOMICS.get(kind)
+    def store(self, kind: Kind, pointer: Pointer, mask: Known, value: torch.Tensor, op: Op, site: Site) -> None:
+        flat, atomic, lanes = pointer.buffer.flat, _ATOMICS.get(kind), op.types[0].shape
         extents = [value.shape, (*map(len, self.grid), *(lanes if atomic else [1] * len(lanes)))]
-        plan = self._plan(kind, pointer, mask, extents, site)
-        self.recent_stores.append((pointer.buffer, plan.pieces))
+        plan = self._plan(kind, pointer, mask, extents, op, site)
         value, guard = value.to(flat.dtype), plan.guard
         if plan.position is not None:
             hit = plan.position[..., None] == torch.arange(plan.shape[-1])
             value, guard = value[..., None], hit if guard is None else hit & guard[..., None]
         if guard is not None:
             value = torch.where(guard, value, 0 if kind == "adds to" else _gathered(flat, plan, flat.new_zeros(())))
-        if not atomic and not are_distinct([piece.memory for piece in plan.pieces]):
-            self.check_races()
-            if not _are_distinct_by_enumeration([piece.memory for piece in plan.pieces]):
-                raise CaptureError(f"several lanes of one program store to the same element of {pointer.buffer.name}")
+        if not atomic:
+            pointer.buffer.accesses[-1] = pointer.buffer.accesses[-1]._replace(value=self._read(value))
+            if not are_distinct([piece.memory for piece in plan.pieces]):
+                plan = plan._replace(pieces=self._without_repeats(pointer.buffer))
         source = value.expand(plan.shape).contiguous()
         for piece in plan.pieces:
             part = source.as_strided(
@@ -136,7 +148,28 @@ class Buffers:
                 target = target[tuple(slice(None if stride else 1) for stride in piece.memory.strides)]
             atomic.into_memory(target, part)
 
-    def _plan(self, kind: Kind, pointer: Pointer, mask: Known, shapes: Sequence[Sequence[int]], site: Site) -> _Plan:
+    def _without_repeats(self, buffer: Buffer) -> list[Piece]:
+        """The pieces of the latest store, with one lane for each address."""
+        self.check_races()
+        access = buffer.accesses[-1]
+        addresses, _ = access.enumerated(self.sizes)
+        _, firsts, groups = np.unique(addresses, return_index=True, return_inverse=True)
+        if len(firsts) == len(addresses) and all(piece.memory.is_nested for piece in access.pieces):
+            return list(access.pieces)
+        values = access.at_active_lanes(self.stored(access))
+        if not access.is_certain or (values != values[firsts][groups]).any():
+            raise CaptureError(f"several lanes of one program store to the same element of {buffer.name}")
+        self._assume_harmless(access)
+        is_kept = np.zeros(access.shape, dtype=bool)
+        is_kept.flat[access.at_active_lanes(np.arange(is_kept.size).reshape(access.shape))[firsts]] = True
+        return pieces_of(access.lanes, access.addresses, [known.compact(is_kept)])
+
+    def _assume_harmless(self, store: Access) -> None:
+        self.assume(Topic.HARDWARE, f"the stores at {store.site.frame} race, and do no harm, as their values are equal")
+
+    def _plan(
+        self, kind: Kind, pointer: Pointer, mask: Known, shapes: Sequence[Sequence[int]], op: Op, site: Site
+    ) -> _Plan:
         offsets, index = pointer.offsets, None
         addresses, masks = offsets.terms, mask.terms
         if kind != "reads":
@@ -144,9 +177,12 @@ class Buffers:
         shape = np.broadcast_shapes(*shapes, *(table.shape for table in (*addresses, *masks)))
         if offsets.data is not None:
             extent = self._extent(pointer, pieces_of(shape, addresses, masks))
-            if extent * offsets.narrow_scale > 1 << 31:
-                name = pointer.buffer.name
-                raise CaptureError(f"a loaded index times a stride of {name} may wrap: cast the index to tl.int64")
+            indexing = wrapping.Indexing(offsets, mask, shape, extent, pointer.buffer.name, site)
+            if wrapping.may_wrap(indexing, self._read, self.assume):  # then the whole offset is the index
+                offsets, extent = known.from_data(offsets.as_tensor()), pointer.buffer.memory.size
+                assert offsets.data is not None
+                addresses, shape = offsets.terms, np.broadcast_shapes(shape, offsets.data.shape)
+                known.check_size([(*shape, extent)])
             index = offsets.data if mask.number else torch.where(mask.as_tensor(), offsets.data, 0)
             if kind != "reads":
                 torch._assert_async(((index >= 0) & (index < extent)).all())
@@ -155,8 +191,9 @@ class Buffers:
             shape, index = (*shape, extent), index.long()
         is_certain = mask.data is None and index is None
         plan = _Plan(shape, pieces_of(shape, addresses, masks), mask.data, index)
-        pointer.buffer.accesses.append(Access(kind, self.grid, addresses, masks, site, is_certain, shape, plan.pieces))
-        self._check_bounds(pointer, plan, pointer.buffer.accesses[-1])
+        access = Access(kind, self.grid, addresses, masks, site, is_certain, shape, plan.pieces, op, len(self.timeline))
+        pointer.buffer.accesses.append(access)
+        self._check_bounds(pointer, plan, access)
         return plan
 
     def _extent(self, pointer: Pointer, pieces: list[Piece]) -> int:
@@ -195,15 +232,39 @@ class Buffers:
 
     def check_races(self) -> None:
         for buffer in self.all:
-            if buffer.accesses and (race := find_race(buffer.accesses, self.sizes)):
-                (first, one), (second, another) = race.first, race.second
-                programs = [self.name_program(np.unravel_index(number, self.sizes)) for number in (one, another)]
-                elsewhere = "" if second.site.frame == first.site.frame else f" at {second.site.frame}"
-                problem = f"{programs[0]} {first.kind} {buffer.name} at offset {race.address:,}, "
-                problem += f"which {programs[1]} {second.kind}{elsewhere or ' too'}"
-                if first.is_certain and second.is_certain:
-                    raise Fault(f"a race: {problem}", first.site)
-                raise CaptureError(f"there may be a race, depending on data: {problem}")
+            race = find_race(buffer.accesses, self.sizes) if buffer.accesses else None
+            if race is None:
+                continue
+            is_certain = race.first[0].is_certain and race.second[0].is_certain
+            if not is_certain:
+                raise CaptureError(f"there may be a race, depending on data: {self._described(buffer, race)}")
+            if not race.is_between_stores:
+                raise Fault(f"a race: {self._described(buffer, race)}", race.first[0].site)
+            self._check_racing_stores(buffer, race.first[0])
+
+    def _check_racing_stores(self, buffer: Buffer, store: Access) -> None:
+        accesses = buffer.accesses
+        race = find_race(accesses, self.sizes, self.stored)
+        if race is None and all(access.is_certain for access in accesses):
+            return self._assume_harmless(store)
+        if race is None or not (race.first[0].is_certain and race.second[0].is_certain):
+            raise CaptureError(f"there may be a race on {buffer.name}, depending on data")
+        problem = self._described(buffer, race)
+        if race.is_between_stores and self._fingerprints.gave_up:
+            fix = "check the pair at smaller sizes, with --set"
+            raise CaptureError(f"there is a race, unless the values are equal: {problem}", fix=fix)
+        if not race.is_between_stores and accesses[0].kind == "writes":  # it may read back what it has stored itself
+            stores = [access for access in accesses if access.kind == "writes"]
+            if (race := find_race(stores, self.sizes, self.stored)) is None:
+                raise CaptureError(f"there may be a race, although the stored values are equal: {problem}")
+        raise Fault(f"a race: {self._described(buffer, race)}", race.first[0].site)
+
+    def _described(self, buffer: Buffer, race: Race) -> str:
+        (first, one), (second, another) = race.first, race.second
+        programs = [self.name_program(np.unravel_index(number, self.sizes)) for number in (one, another)]
+        elsewhere = "" if second.site.frame == first.site.frame else f" at {second.site.frame}"
+        problem = f"{programs[0]} {first.kind} {buffer.name} at offset {race.address:,}, "
+        return problem + f"which {programs[1]} {second.kind}{elsewhere or ' too'}"
 
     def name_program(self, position: Sequence[int | np.integer]) -> str:
         rank = max((axis + 1 for axis, size in enumerate(self.sizes) if size > 1), default=1)
@@ -225,13 +286,6 @@ def _gathered(flat: torch.Tensor, plan: _Plan, fill: torch.Tensor) -> torch.Tens
         target = value.as_strided(piece.lanes.sizes, piece.lanes.strides, piece.lanes.offset)
         target.copy_(_flipped(_view(flat, piece.memory), piece.memory))
     return value
-
-
-def _are_distinct_by_enumeration(boxes: Sequence[Box]) -> bool:
-    if not all(box.is_nested for box in boxes):
-        return False
-    addresses = np.concatenate([addresses_in(box).reshape(-1) for box in boxes])
-    return len(np.unique(addresses)) == len(addresses)
 
 
 def addresses_in(box: Box) -> Table:

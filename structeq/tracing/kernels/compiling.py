@@ -1,50 +1,148 @@
-"""From a kernel and its arguments to its IR, which needs no GPU. This holds the uses of Triton's private API."""
+"""Triton's compiler, stopped at the earliest stage that gives each fact. It needs no GPU, and writes no cache."""
 
 from __future__ import annotations
 
+import functools
+import math
+import re
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import triton
-from triton._C.libtriton import ir, passes
-from triton.backends.compiler import GPUTarget
-from triton.compiler.compiler import ASTSource, make_backend
+from triton._C.libtriton import ir, nvidia, passes
+from triton.compiler.compiler import make_backend
 from triton.language.semantic import TritonSemantic
-from triton.runtime.jit import mangle_type
 
 from structeq.core import private
 from structeq.core.kernels import driver_pretended
 from structeq.core.patching import patched
-from structeq.errors import CaptureError
 from structeq.tracing.kernels.arithmetic import constant_in
-from structeq.tracing.kernels.ir import Region, ops_in, parse
+from structeq.tracing.kernels.ir import Region, Type, ops_in, parse
+from structeq.tracing.kernels.lowered import Lowered
 
-TARGET = GPUTarget("cuda", 90, 32)
 _LOWERINGS = ("add_rewrite_tensor_pointer", "add_rewrite_tensor_descriptor_to_pointer")  # those that this release has
 
-_compiled: weakref.WeakKeyDictionary[Any, dict[str, Region]] = weakref.WeakKeyDictionary()
+
+@dataclass(eq=False)
+class Front:
+    """What the front end makes of one specialisation."""
+
+    body: Region
+    options: dict[str, Any]  # those that it read
+    asks_the_driver: bool
+    stages: int  # the most that a loop asks for
 
 
-def lifted_arguments(kernel: Any, arguments: Mapping[str, Any]) -> tuple[Region, list[str]]:
-    """The kernel's body, and the names of the arguments that are not compiled into it."""
-    signature = {
-        parameter.name: "constexpr" if parameter.is_constexpr else _type_of(parameter, arguments[parameter.name])
-        for parameter in kernel.params
-    }
-    constants = {name: arguments[name] for name, kind in signature.items() if kind == "constexpr"}
-    bodies, key = _compiled.setdefault(kernel.fn, {}), repr((signature, constants))
-    if key not in bodies:
-        with private.outside_modes(), warnings.catch_warnings(action="ignore"):
-            with _literals_noted() as literals, _float_extremes_kept(), driver_pretended(lambda: None):
-                body = parse(_to_text(kernel, signature, constants), kernel.__name__)
+_fronts: weakref.WeakKeyDictionary[Any, dict[str, list[Front]]] = weakref.WeakKeyDictionary()
+_lowered: weakref.WeakKeyDictionary[Front, dict[str, Lowered]] = weakref.WeakKeyDictionary()
+
+
+class Build:
+    """One specialisation of a kernel with its options, as Triton's launcher hands them to the compiler."""
+
+    def __init__(self, source: Any, target: Any, options: dict[str, Any]) -> None:
+        self.source, self._target = source, target
+        self.options = options | {"sanitize_overflow": False}
+
+    @functools.cached_property
+    def front(self) -> Front:
+        fronts = _fronts.setdefault(self.source.fn, {}).setdefault(self.source.hash() + repr(self.source.constants), [])
+        for front in fronts:
+            if all(self.options[name] == value for name, value in front.options.items()):
+                return front
+        fronts.append(self._compile_front())
+        return fronts[-1]
+
+    @property
+    def lowered(self) -> Lowered:
+        known, key = _lowered.setdefault(self.front, {}), repr(self.options)
+        if key not in known:
+            with _compiling(lambda: None):
+                known[key] = self._lower()
+        return known[key]
+
+    def needs_more_shared_memory_than(self, limit: int) -> bool:
+        """Lowering is slow, so it is left out where a generous count of the blocks stays within the limit."""
+        ops = list(ops_in(self.front.body))
+        products = [op for op in ops if op.name.startswith("tt.dot")]
+        stages = max(self.front.stages, self.options["num_stages"] if products else 0)
+        loaded = sum(_bytes_of(op.types[0]) for op in ops if op.name == "tt.load")
+        operands = sum(_bytes_of(kind) for op in products for kind in op.types[:2])
+        largest = max((math.prod(kind.shape) for op in ops for kind in op.types), default=0)
+        return stages * loaded + 3 * operands + 16 * largest > limit and self.lowered.shared_memory > limit
+
+    def _compile_front(self) -> Front:
+        questions: list[None] = []
+        with _compiling(lambda: questions.append(None)), _literals_noted() as literals, _float_extremes_kept():
+            backend = make_backend(self._target)
+            options = _Watched(backend.parse_options(dict(self.options)))
+            with self._module(backend, options) as module:
+                manager = ir.pass_manager(module.context)
+                passes.common.add_inliner(manager)
+                for name in _LOWERINGS:
+                    getattr(passes.ttir, name, lambda _: None)(manager)
+                passes.common.add_symbol_dce(manager)
+                manager.run(module, "structeq")
+                text = str(module.str())
+            body = parse(text, self.source.name)
             _restore_literals(body, literals)
             _fix_order_before_sums(body)
-            bodies[key] = body
-    return bodies[key], [name for name in signature if name not in constants]
+        read = {name: value for name, value in self.options.items() if name in options.names_read}
+        stages = max(map(int, re.findall(r"tt\.num_stages = (\d+)", text)), default=0)
+        return Front(body, read, bool(questions), stages)
+
+    def _lower(self) -> Lowered:
+        backend = make_backend(self._target)
+        options, stages, metadata = backend.parse_options(dict(self.options)), {}, {}  # type: ignore[var-annotated]
+        backend.add_stages(stages, options, self.source.language)
+        with self._module(backend, options) as module:
+
+            def stop(manager: Any, *settings: Any) -> None:
+                manager.run(module, "structeq")
+                raise _Stopped
+
+            # What follows, the translation to LLVM, takes seconds for large tiles.
+            with patched(nvidia.passes.ttgpuir, add_to_llvmir=stop), suppress(_Stopped):
+                for stage in ("ttir", "ttgir", "llir"):
+                    stages[stage](module, metadata)
+            return Lowered(str(module.str()), module.get_int_attr("ttg.shared") or 0)
+
+    @contextmanager
+    def _module(self, backend: Any, options: Any) -> Iterator[Any]:
+        context = ir.context()
+        ir.load_dialects(context)
+        backend.load_dialects(context)
+        functions = backend.get_codegen_implementation(options), backend.get_module_map()
+        yield self.source.make_ir(self._target, options, *functions, context)
+
+
+class _Stopped(Exception):
+    pass
+
+
+class _Watched:
+    def __init__(self, options: Any) -> None:
+        self._options = options
+        self.names_read: set[str] = set()
+
+    def __getattr__(self, name: str) -> Any:
+        self.names_read.add(name)
+        return getattr(self._options, name)
+
+
+@contextmanager
+def _compiling(on_query: Callable[[], None]) -> Iterator[None]:
+    with private.outside_modes(), warnings.catch_warnings(action="ignore"), driver_pretended(on_query):
+        yield
+
+
+def _bytes_of(kind: Type) -> int:
+    return math.prod(kind.shape) * (kind.dtype.itemsize if kind.dtype else 8)
 
 
 @contextmanager
@@ -97,29 +195,3 @@ def _fix_order_before_sums(body: Region) -> None:
     for op in (op for op in ops if op.name == "tt.reshape" and len(op.types[-1].shape) == 1):
         if all(use.name == "tt.reduce" and len(use.results) == 1 for use in ops if op.results[0] in use.operands):
             op.text = op.text.replace("allow_reorder", "")
-
-
-def _type_of(parameter: Any, value: Any) -> str:
-    if isinstance(value, torch.Tensor):
-        return str(mangle_type(triton.MockTensor(value.dtype)))
-    if isinstance(value, bool | int | float):
-        return str(getattr(parameter, "annotation_type", "") or mangle_type(value))
-    if value is None or isinstance(value, str | triton.language.dtype | triton.language.constexpr | triton.JITFunction):
-        return "constexpr"
-    raise CaptureError(f"its argument {parameter.name} is a {type(value).__name__}")
-
-
-def _to_text(kernel: Any, signature: dict[str, str], constants: dict[str, Any]) -> str:
-    backend, context = make_backend(TARGET), ir.context()
-    options = backend.parse_options({"sanitize_overflow": False})
-    ir.load_dialects(context)
-    backend.load_dialects(context)
-    functions = backend.get_codegen_implementation(options), backend.get_module_map()
-    module = ASTSource(kernel, signature, constants).make_ir(TARGET, options, *functions, context)
-    manager = ir.pass_manager(context)
-    passes.common.add_inliner(manager)
-    for name in _LOWERINGS:
-        getattr(passes.ttir, name, lambda _: None)(manager)
-    passes.common.add_symbol_dce(manager)
-    manager.run(module, "structeq")
-    return str(module.str())

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from structeq.core import private
+from structeq.core.assumptions import Topic
 from structeq.core.evaluate import UNINITIALISED, constant_value
 from structeq.core.graph import ancestors
 from structeq.core.source import Frame, Site, Span, is_users
@@ -21,7 +22,8 @@ from structeq.errors import CaptureError
 from structeq.tracing.kernels import arithmetic, blocks, folding, known
 from structeq.tracing.kernels.blocks import Value
 from structeq.tracing.kernels.buffers import Buffers, Pointer
-from structeq.tracing.kernels.ir import Block, Op, Region, names_in, ops_in
+from structeq.tracing.kernels.flow import Flow
+from structeq.tracing.kernels.ir import BARRIERS, Block, Op, Region, names_in, ops_in
 from structeq.tracing.kernels.known import GRID_RANK, Known
 from structeq.tracing.kernels.races import Grid, Kind
 from structeq.tracing.recorder import Recorder
@@ -38,6 +40,7 @@ _CONSTRUCTS = {
 }
 _ATOMICS: dict[str, Kind] = {"fadd": "adds to", "add": "adds to"}
 _ATOMICS |= {"max": "takes a maximum in", "min": "takes a minimum in"}
+_ENTRY = Op("scf.entry", [], "")  # into a trip of a loop, or a side of a branch
 
 Scope = dict[str, Value]
 
@@ -55,12 +58,13 @@ class Interpreter:
         self._constants: dict[str, Op] = {}
         self._sites: dict[int, Site] = {}
         self.site = launch  # of the op that is running
-        self.tf32_sites: dict[Site, None] = {}
-        self.assumptions: dict[str, None] = {}
+        self.executed: dict[int, tuple[Op, Site]] = {}
+        self._flow: Flow
 
     def run(self, body: Region, arguments: Sequence[Value]) -> None:
         pending, buffers, entry = [self._buffers.grid], self._buffers, next(iter(body.values()))
         leading = itertools.takewhile(lambda op: op.name == "arith.constant", entry.ops)
+        self._flow = Flow(body)
         self._constants = {op.results[0]: op for op in leading}
         while pending:
             buffers.grid, self._guard = pending.pop(0), None
@@ -82,6 +86,7 @@ class Interpreter:
         self._run_ops(block.ops[:-1], scope)
         last = block.ops[-1]
         self.site, targets = self._site_of(last), re.findall(r"(\^\w+)(\([^)]*\))?", last.text)
+        self._buffers.timeline.append(last)
 
         def follow(position: int) -> list[Value]:
             target, passed = body[targets[position][0]], names_in(targets[position][1])
@@ -95,6 +100,7 @@ class Interpreter:
 
     def _run_region(self, region: Region, scope: Scope) -> list[Value]:
         (block,) = region.values()
+        self._buffers.timeline.append(_ENTRY)
         yields = bool(block.ops) and block.ops[-1].name == "scf.yield"
         self._run_ops(block.ops[: len(block.ops) - yields], scope)
         return [scope[name] for name in block.ops[-1].operands] if yields else []
@@ -104,10 +110,16 @@ class Interpreter:
             if (steps := self._steps + 1) > MAX_STEPS:
                 raise CaptureError(f"its loops unroll to more than {MAX_STEPS:,} ops")
             self._steps, self.site = steps, self._site_of(op)
+            self.executed[id(op)] = op, self.site
             if op.name == "llvm.intr.assume" or _HINT.search(op.text):
-                self.assumptions[f"the hint to Triton's compiler at {self.site.frame} is true"] = None
+                self._assume(f"the hint to Triton's compiler at {self.site.frame} is true")
             with self._recorder.pinned(self.site):
                 scope.update(zip(op.results, self._apply(op, scope)))
+            if op.regions or op.name in BARRIERS:
+                self._buffers.timeline.append(op)
+
+    def _assume(self, text: str) -> None:
+        self._buffers.assume(Topic.HARDWARE, text)
 
     def _loop(self, op: Op, scope: Scope) -> list[Value]:
         counter, *bounds = op.operands[:4]
@@ -193,12 +205,15 @@ class Interpreter:
                 start, end = (int(op.attribute(name) or 0) for name in ("start", "end"))
                 return [self._at_this_line(known.progression(start, end, GRID_RANK, 1))]
             case "tt.addptr", [Pointer() as pointer, offset]:
-                return [dataclasses.replace(pointer, offsets=arithmetic.total(pointer.offsets, self._as_known(offset)))]
+                step = arithmetic.widened(self._as_known(offset), op.types[-1].dtype)
+                return [dataclasses.replace(pointer, offsets=arithmetic.total(pointer.offsets, step))]
             case "tt.bitcast" | "arith.bitcast", [value] if _changes_no_bits(op):
                 return [value]
             case "tt.load", [Pointer() as pointer, *rest]:
                 mask, other = self._mask(rest[:1], op), tensor(rest[1]) if len(rest) > 1 else None
-                return [self._buffers.load(pointer, mask, self._guarded(mask, op), other, self.site)]
+                if other is None and not mask.number and self._flow.uses_masked_lanes(op):
+                    self._assume(f"the load at {self.site.frame} has no `other`, and its masked lanes read as zero")
+                return [self._buffers.load(pointer, mask, self._guarded(mask, op), other, op, self.site)]
             case "tt.store", [Pointer() as pointer, value, *rest]:
                 self._store("writes", op, pointer, value, rest)
                 return []
@@ -211,17 +226,12 @@ class Interpreter:
             case "tt.gather", [source, positions]:
                 return [blocks.gathered(op, tensor(source), tensor(positions))]
             case "tt.dot", [left, right, accumulator]:
-                if op.attribute("inputPrecision") == "tf32" and op.types[0].dtype == torch.float32:
-                    self.tf32_sites[self.site] = None
                 return [blocks.product(op, tensor(left), tensor(right), tensor(accumulator))]
-            case "gpu.barrier" | "ttg.barrier", _:
-                self._buffers.recent_stores.clear()
-                return []
             case "tt.join", _:
                 return [torch.stack(torch.broadcast_tensors(*map(tensor, operands)), -1)]
             case "tt.split", [value]:
                 return blocks.in_full(tensor(value), op.types[0].shape).unbind(-1)
-        if op.name not in _IGNORED:
+        if op.name not in _IGNORED | BARRIERS:
             raise CaptureError(f"it uses {_construct(op)}")
         return []
 
@@ -242,7 +252,7 @@ class Interpreter:
             return [self._as_tensor(self._operand(name, values)) for name in body.ops[-1].operands]
 
         laws = folding.laws_of(op, combine, operands, [self._is_a_count(operand) for operand in operands])
-        self.assumptions[f"the combining function at {site.frame} is {laws}, as Triton requires"] = None
+        self._assume(f"the combining function at {site.frame} is {laws}, as Triton requires")
         return folding.folded(op, combine, operands)
 
     def _is_a_count(self, tensor: torch.Tensor) -> bool:
@@ -281,7 +291,7 @@ class Interpreter:
 
     def _store(self, kind: Kind, op: Op, pointer: Pointer, value: Value, mask: Sequence[Value]) -> None:
         active = self._guarded(self._mask(mask, op), op)
-        self._buffers.store(kind, pointer, active, self._as_tensor(value), op.types[0].shape, self.site)
+        self._buffers.store(kind, pointer, active, self._as_tensor(value), op, self.site)
 
     def _mask(self, given: Sequence[Value], op: Op) -> Known:
         return self._as_known(given[0]) if given else known.constant(True, len(op.types[0].shape))

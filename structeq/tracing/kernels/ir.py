@@ -14,6 +14,7 @@ _DTYPES = {
     **{"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "f64": torch.float64},
     **{"f8E4M3FN": torch.float8_e4m3fn, "f8E5M2": torch.float8_e5m2},
 }
+BARRIERS = frozenset({"gpu.barrier", "ttg.barrier"})
 _NAME = r"%[\w$.\-]+(?:#\d+)?"
 _STATEMENT = re.compile(r'(?:(%[^=]*?) = )?"?([a-z_]+\.[\w.]+)"?(.*)')
 _TYPE = re.compile(r"(?:tensor<((?:\d+x)*)|(?<!\w))(?:!tt\.ptr<)?(i\d+|b?f\d+\w*)")
@@ -74,9 +75,13 @@ def ops_in(region: Region) -> Iterator[Op]:
             yield from ops_in(inner)
 
 
+def locations_in(module: str) -> dict[str, str]:
+    return dict(re.findall(r"^(#loc\d*) = loc\((.*)\)$", module, re.MULTILINE))
+
+
 def parse(module: str, kernel: str) -> Region:
     """The body of a function, in a module whose calls are all inlined."""
-    locations = dict(re.findall(r"^(#loc\d*) = loc\((.*)\)$", module, re.MULTILINE))
+    locations = locations_in(module)
     lines = iter(line.strip() for line in module.splitlines())
     header = next(line for line in lines if line.startswith(f"tt.func public @{kernel}(") or "tt.func public" in line)
     return _region(lines, re.findall(rf"({_NAME}):", header), locations)[0]
@@ -109,7 +114,7 @@ def _op(line: str, lines: Iterator[str], locations: dict[str, str]) -> Op:
     types = [
         Type(tuple(map(int, shape.split("x")[:-1])), _DTYPES.get(name)) for shape, name in _TYPE.findall(_types(body))
     ]
-    return Op(found[2], _results(found[1] or ""), text, types, _places(location, locations), regions)
+    return Op(found[2], _results(found[1] or ""), text, types, places_of(location, locations), regions)
 
 
 def _types(body: str) -> str:
@@ -123,11 +128,11 @@ def _results(text: str) -> list[str]:
     return results
 
 
-def _places(location: str, locations: dict[str, str]) -> list[Place]:
+def places_of(location: str, locations: dict[str, str]) -> list[Place]:
     places = []
     for file, line, column, reference in re.findall(r'"((?:[^"\\]|\\.)*)":(\d+):(\d+)|(#loc\d*)', location):
         if reference:
-            places += _places(locations.get(reference, ""), locations)
+            places += places_of(locations.get(reference, ""), locations)
         else:
             escaped = re.sub(rb"\\([0-9A-F]{2})", lambda code: bytes([int(code[1], 16)]), file.encode())
             places.append(Place(escaped.decode(errors="replace").replace("\\\\", "\\"), int(line), int(column)))

@@ -9,7 +9,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -23,6 +23,16 @@ GRID_RANK = 3
 MAX_ENUMERATED = 1 << 26
 
 
+class Widening(NamedTuple):
+    """A narrow integer that depends on data was widened. It is `terms + scale * data` only if that fits its type."""
+
+    terms: tuple[Table, ...]
+    scale: int
+    bits: int
+    limits: tuple[int, int]
+    data: torch.Tensor | None = None  # where that is not the data of the value that it became a part of
+
+
 @dataclass(frozen=True)
 class Known:
     """The sum of the terms, plus `scale * data`. For a mask, the conjunction of the terms and the data."""
@@ -32,7 +42,7 @@ class Known:
     data: torch.Tensor | None = None
     scale: int = 1
     has_wrapped: bool = False  # it left the range of its 32 bits
-    narrow_scale: int = 0  # the factor by which the data was multiplied in 32 bits
+    widenings: tuple[Widening, ...] = ()
 
     @property
     def is_mask(self) -> bool:

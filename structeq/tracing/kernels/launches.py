@@ -7,99 +7,72 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import triton
-from triton.compiler.errors import CompilationError
-from triton.runtime.autotuner import Autotuner
 
 from structeq.core import private
 from structeq.core.assumptions import Assumption, Topic
 from structeq.core.cuda import is_pretended
-from structeq.core.findings import Imprecision
-from structeq.core.kernels import arguments_for, arguments_of, kernel_in
-from structeq.core.patching import patched
+from structeq.core.kernels import DRIVER_ASSUMPTION, arguments_for, kernel_in, launches_replaced
 from structeq.core.references import registrations
 from structeq.core.scalar import Scalar
 from structeq.core.source import Site, is_installed
 from structeq.errors import CaptureError, Fault
 from structeq.tracing.fused import References
-from structeq.tracing.kernels import known, retiling
+from structeq.tracing.kernels import known, retiling, warps
+from structeq.tracing.kernels.autotuning import Autotuning
 from structeq.tracing.kernels.blocks import Value
 from structeq.tracing.kernels.buffers import Buffers, OutOfBounds, Pointer
-from structeq.tracing.kernels.compiled import Compiled
-from structeq.tracing.kernels.compiling import lifted_arguments
 from structeq.tracing.kernels.coverage import Coverage
 from structeq.tracing.kernels.interpreter import Interpreter
 from structeq.tracing.kernels.ir import Region
 from structeq.tracing.kernels.known import GRID_RANK, NotAffine
+from structeq.tracing.kernels.launcher import Compiled, Device, launch
+from structeq.tracing.kernels.rounding import imprecisions_in
 from structeq.tracing.launched import Kernels, Tuning
 from structeq.tracing.memory import Window
 from structeq.tracing.recorder import Recorder
 from structeq.tracing.symbolic import Symbolic
 
-_MAX_GRID = 65_535  # on CUDA, along the second and third axes
-_TF32 = "tl.dot rounds float32 operands to TF32, which has 10 bits of mantissa"
+_FLOATS = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
 
 
 class Launches:
     def __init__(self, recorder: Recorder, references: References, tuning: Tuning) -> None:
-        self._recorder, self._references, self._tuning = recorder, references, tuning
-        self._tuners: dict[str, Any] = {}
+        self._recorder, self._references = recorder, references
         self._registered = {id(kernel): entry for entry in registrations() if (kernel := kernel_in(entry.target))}
         self.seen = Kernels()
+        self._autotuning = Autotuning(tuning, self.seen, self._registered)
+        self._device = Device(self._execute, self._assume)
 
     @contextmanager
     def caught(self) -> Iterator[None]:
         with (
-            patched(triton.JITFunction, run=lambda kernel, *args, **kwargs: self._launch(kernel, *args, **kwargs)),
-            patched(Autotuner, run=lambda tuner, *args, **kwargs: self._tune(tuner, *args, **kwargs)),
+            launches_replaced(self._launch, self._autotuning.run),
             private.triton_ops_opened(self._recorder.replacements),
         ):
             yield
 
-    def _tune(self, tuner: Any, /, *args: Any, **kwargs: Any) -> None:
-        with patched(tuner, nargs=dict(zip(tuner.arg_names, args))):
-            configurations = tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs
-            # Warps and stages do not change what a kernel computes.
-            distinct = list({repr(own.kwargs): own for own in configurations}.values())
-            name = self._name_of(tuner)
-            chosen = distinct[self._tuning.choices.get(name, 0) % len(distinct)]
-            if id(kernel_in(tuner)) not in self._registered:
-                own = [configuration.kwargs for configuration in distinct]
-                self.seen.configurations[name] = max(own, self.seen.configurations.get(name, []), key=len)
-            self.seen.is_timed |= len(configurations) > 1
-            arguments, tuner.best_config = tuner.nargs | kwargs | chosen.all_kwargs(), chosen
-            for is_timing in (True, False) if self._tuning.times_first and len(configurations) > 1 else (False,):
-                if chosen.pre_hook is not None:
-                    chosen.pre_hook(arguments)
-                if is_timing:
-                    tuner.pre_hook(arguments)
-                tuner.fn.run(*args, **kwargs, **chosen.all_kwargs())
-                if is_timing:
-                    tuner.post_hook(arguments, exception=None)
-                    tuner.pre_hook(arguments, reset_only=True)
-
-    def _name_of(self, tuner: Any) -> str:
-        name: str = kernel_in(tuner).__name__
-        while self._tuners.setdefault(name, tuner) is not tuner:
-            name += "'"
-        return name
-
-    def _launch(self, kernel: Any, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Compiled:
+    def _launch(self, kernel: Any, /, *args: Any, warmup: bool = False, **kwargs: Any) -> Compiled:
         if is_installed(kernel.fn.__code__.co_filename) and not is_pretended():
             raise RuntimeError("No CUDA GPUs: a library's kernel is launched as it would be on one")
-        arguments = arguments_of(kernel, args, kwargs)
-        compiled = Compiled(kernel, arguments, self._assume)
-        if warmup:
-            return compiled
-        self.seen.were_launched, self.seen.launched[kernel] = True, None
+        is_registered = id(kernel) in self._registered
+        if not warmup:
+            self.seen.were_launched, self.seen.launched[kernel] = True, None
+        try:
+            compiled = launch(self._device, kernel, args, kwargs | {"warmup": warmup or is_registered})
+        except CaptureError as error:
+            raise self._recorder.refuse(error) from None
+        if is_registered and not warmup:
+            self._execute(compiled, compiled.arguments, [])
+        return compiled
+
+    def _execute(self, compiled: Compiled, arguments: dict[str, Any], sizes: list[int]) -> None:
+        self.seen.were_launched, self.seen.launched[compiled.kernel] = True, None
         with torch.no_grad(), torch.autocast("cpu", enabled=False), private.without_cuda_autocast():
-            if entry := self._registered.get(id(kernel)):
+            if entry := self._registered.get(id(compiled.kernel)):
                 values = {name: self._unversioned(value) for name, value in arguments.items()}
                 self._references.run(entry, *arguments_for(entry.reference, values))
             else:
-                sizes = [*(grid(arguments) if callable(grid) else grid), 1, 1][:GRID_RANK]
-                self._lift(kernel, arguments, [int(size) for size in sizes])
-        return compiled
+                self._lift(compiled, arguments, sizes)
 
     def _unversioned(self, value: Any) -> Any:
         """A real launch does not tell autograd what it overwrites."""
@@ -108,24 +81,19 @@ class Launches:
         window = self._recorder.window(value)
         return Symbolic.over(Window(window.memory, window.meta, None, window.replay))
 
-    def _lift(self, kernel: Any, arguments: dict[str, Any], sizes: list[int]) -> None:
-        if 0 in sizes:
-            return
-        recorder, buffers = self._recorder, Buffers(sizes)
-        launch = recorder.provenance.site()._replace(in_kernel=True)
-        interpreter = Interpreter(recorder, buffers, launch)
-        examples = {name: _example(value) for name, value in arguments.items()}
+    def _lift(self, compiled: Compiled, arguments: dict[str, Any], sizes: list[int]) -> None:
+        recorder, kernel, front = self._recorder, compiled.kernel, compiled.build.front
+        site, buffers = recorder.provenance.site()._replace(in_kernel=True), Buffers(sizes, recorder.read)
+        interpreter = Interpreter(recorder, buffers, site)
         values: dict[str, Value] = {}
         try:
-            if fixed := [p.name for p in kernel.params if p.is_constexpr and isinstance(arguments[p.name], Scalar)]:
-                raise CaptureError(f"its constexpr {fixed[0]} depends on data")
-            body, names = lifted_arguments(kernel, examples)
-            values = {name: self._argument(name, arguments[name], buffers) for name in names}
-            _run(interpreter, buffers, body, list(values.values()))
-        except CompilationError as error:
-            raise RuntimeError(f"{kernel.__name__} does not compile: {error}") from None
+            for name, kind, value in compiled.passed(arguments):
+                values[name] = self._argument(name, kind, value, buffers)
+            if not _run(interpreter, buffers, front.body, list(values.values())):
+                for build in [compiled.build, *self._autotuning.other_builds]:
+                    warps.check(buffers, build)
         except OutOfBounds as fault:
-            cause = _coverage(buffers, arguments, values, launch).cause_of_stray(fault.pointer, fault.access)
+            cause = _coverage(buffers, arguments, values, site).cause_of_stray(fault.pointer, fault.access)
             where = "" if cause.frame == fault.site.frame else f" ({fault.site.frame})"
             raise recorder.refuse(Fault(fault.cause + where, cause)) from None
         except Fault as fault:
@@ -136,37 +104,33 @@ class Launches:
             raise recorder.refuse(
                 CaptureError(reason, where=line, fix=error.fix or _registration_for(kernel))
             ) from None
-        recorder.history.suspicions += _coverage(buffers, arguments, values, launch).suspicions()
+        recorder.history.suspicions += _coverage(buffers, arguments, values, site).suspicions()
         self.seen.read[kernel.__name__] = None
-        for text in interpreter.assumptions:
-            self._assume(text)
-        for frame in buffers.unordered_loads:
-            self._assume(
-                f"the load at {frame} sees what other lanes have stored, although no tl.debug_barrier() orders them"
-            )
-        if max(sizes[1:]) > _MAX_GRID:
-            self._assume(f"the device can launch {kernel.__name__} on a grid of {sizes}: CUDA cannot")
-        instead = "multiplies in float32"
-        self.seen.imprecisions += [
-            Imprecision("rounding", site, _TF32, None, instead, 0.1) for site in interpreter.tf32_sites
-        ]
+        self.seen.assumptions += buffers.assumptions
+        self.seen.imprecisions += imprecisions_in(interpreter.executed.values(), buffers)
+        self._autotuning.elements_written = buffers.elements_written()
+        if front.asks_the_driver:
+            self._assume(Assumption(Topic.SURROUNDINGS, DRIVER_ASSUMPTION))
 
-    def _assume(self, text: str) -> None:
-        self.seen.assumptions.append(Assumption(Topic.HARDWARE, text))
+    def _assume(self, assumption: Assumption) -> None:
+        self.seen.assumptions.append(assumption)
 
-    def _argument(self, name: str, value: Any, buffers: Buffers) -> Value:
+    def _argument(self, name: str, kind: str, value: Any, buffers: Buffers) -> Value:
+        """`kind` is the type that Triton compiled for."""
         if isinstance(value, torch.Tensor):
             return buffers.pointer_to(self._recorder.window(value), name)
         if isinstance(value, Scalar):
-            return value.tensor.reshape([1] * GRID_RANK)
-        return (
-            torch.full([1] * GRID_RANK, value, dtype=torch.float32)
-            if isinstance(value, float)
-            else known.constant(value, 0)
-        )
+            if kind not in _FLOATS and kind != "u1":
+                text = f"the argument {name}, which depends on data, fits {kind}, and works if Triton builds in a 1"
+                buffers.assume(Topic.SURROUNDINGS, text)
+            return value.tensor.reshape([1] * GRID_RANK).to(_FLOATS.get(kind, value.tensor.dtype))
+        if kind in _FLOATS:
+            return torch.full([1] * GRID_RANK, value, dtype=_FLOATS[kind])
+        return known.constant(bool(value) if kind == "u1" else int(value), 0)
 
 
-def _run(interpreter: Interpreter, buffers: Buffers, body: Region, arguments: list[Value]) -> None:
+def _run(interpreter: Interpreter, buffers: Buffers, body: Region, arguments: list[Value]) -> bool:
+    """Returns whether it took another block size, in which case its lanes never meet."""
     try:
         interpreter.run(body, arguments)
         buffers.check_races()
@@ -186,17 +150,12 @@ def _run(interpreter: Interpreter, buffers: Buffers, body: Region, arguments: li
         except CaptureError:  # it would name programs that the real launch does not have
             interpreter.site = site
             raise refusal from None
-
-
-def _example(value: Any) -> Any:
-    """A number that depends on data is compiled for as any other of its type."""
-    if not isinstance(value, Scalar):
-        return value
-    return 1.0 if value.tensor.is_floating_point() else 1
+        return True
+    return False
 
 
 def _coverage(buffers: Buffers, arguments: dict[str, Any], values: dict[str, Value], launch: Site) -> Coverage:
-    pointers = {name: value for name, value in values.items() if isinstance(value, Pointer)}
+    pointers = {name: value for name, value in values.items() if isinstance(value, Pointer) and name in arguments}
     return Coverage(buffers, arguments | pointers, launch)
 
 

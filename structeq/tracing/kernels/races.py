@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 
+from structeq.core.graph import Node
 from structeq.core.source import Site
+from structeq.tracing.kernels.ir import Op
 from structeq.tracing.kernels.known import GRID_RANK, Table, check_size, joined
 from structeq.tracing.kernels.pieces import Piece, are_distinct, groups_of, overlap, restricted
 
@@ -26,19 +28,25 @@ class Access(NamedTuple):
     is_certain: bool  # no data decides whether or where it happens
     lanes: tuple[int, ...]  # the shape that the pieces are cut from. For a write, it spans the grid
     pieces: Sequence[Piece]
+    op: Op
+    moment: int  # how many entries the launch's timeline had
+    value: Node | None = None  # what a plain store writes
 
     @property
     def shape(self) -> tuple[int, ...]:
-        tables = np.broadcast_shapes(*(table.shape for table in (*self.addresses, *self.masks)))
-        return *map(len, self.grid), *tables[GRID_RANK:]
+        return *map(len, self.grid), *self.lanes[GRID_RANK:]
+
+    def at_active_lanes(self, table: Table) -> Table:
+        """In the order of `enumerated`."""
+        picked: Table = np.broadcast_to(table, self.shape)[np.broadcast_to(joined(self.masks), self.shape)]
+        return picked
 
     def enumerated(self, sizes: Sequence[int]) -> tuple[Table, Table]:
         """The address and the program's number for each active lane."""
         check_size([self.shape])
         numbers = np.ravel_multi_index(np.ix_(*self.grid), tuple(sizes))
         numbers = numbers.reshape(numbers.shape + (1,) * (len(self.shape) - GRID_RANK))
-        addresses, active, programs = np.broadcast_arrays(joined(self.addresses), joined(self.masks), numbers)
-        return addresses[active], programs[active]
+        return self.at_active_lanes(joined(self.addresses)), self.at_active_lanes(numbers)
 
 
 class Race(NamedTuple):
@@ -46,8 +54,15 @@ class Race(NamedTuple):
     first: tuple[Access, int]  # with the program's number
     second: tuple[Access, int]
 
+    @property
+    def is_between_stores(self) -> bool:
+        return self.first[0].kind == self.second[0].kind == "writes"
 
-def find_race(accesses: Sequence[Access], sizes: Sequence[int]) -> Race | None:
+
+def find_race(
+    accesses: Sequence[Access], sizes: Sequence[int], stored: Callable[[Access], Table] | None = None
+) -> Race | None:
+    """Two stores are no race if `stored`, which numbers the values of an access's lanes, says that they agree."""
     kinds = {access.kind for access in accesses}
     if (len(kinds) == 1 and "writes" not in kinds) or _keep_apart(accesses, sizes) or _have_one_owner(accesses):
         return None
@@ -57,7 +72,7 @@ def find_race(accesses: Sequence[Access], sizes: Sequence[int]) -> Race | None:
     lane_kinds = np.array([access.kind for access in accesses])[sources]
     for kind in sorted(kinds - {"reads"}, reverse=True):
         own = np.flatnonzero(lane_kinds == kind)
-        others = np.flatnonzero(lane_kinds != kind) if kind != "writes" else np.arange(len(addresses))
+        others = np.flatnonzero(lane_kinds != kind) if kind != "writes" or stored else np.arange(len(addresses))
         for order in (own[np.lexsort((sign * programs[own], addresses[own]))] for sign in (1, -1) if len(own)):
             rivals = order[np.searchsorted(addresses[order], addresses[others]).clip(max=len(order) - 1)]
             clashes = np.flatnonzero((addresses[rivals] == addresses[others]) & (programs[rivals] != programs[others]))
@@ -66,6 +81,16 @@ def find_race(accesses: Sequence[Access], sizes: Sequence[int]) -> Race | None:
                     (accesses[sources[k]], int(programs[k])) for k in (rivals[clashes[0]], others[clashes[0]])
                 )
                 return Race(int(addresses[others[clashes[0]]]), first, second)
+    if stored is None:
+        return None
+    own = np.flatnonzero(lane_kinds == "writes")
+    values = np.concatenate([a.at_active_lanes(stored(a)) for a in accesses if a.kind == "writes"])
+    order = np.lexsort((programs[own], addresses[own]))
+    is_last = np.append((np.diff(addresses[own][order]) != 0) | (np.diff(programs[own][order]) != 0), True)
+    own, values = own[order][is_last], values[order][is_last]  # what each program leaves at each address
+    for clash in np.flatnonzero((np.diff(addresses[own]) == 0) & (values[1:] != values[:-1]))[:1]:
+        first, second = ((accesses[sources[k]], int(programs[k])) for k in own[clash : clash + 2])
+        return Race(int(addresses[own[clash]]), first, second)
     return None
 
 
