@@ -11,7 +11,7 @@ import torch
 
 from structeq.blame.trials import Change, Read, checks_its_arguments, compute, recompute
 from structeq.core import private
-from structeq.core.graph import Node
+from structeq.core.graph import Node, map_nodes
 
 _CONFUSED = [
     names.split()
@@ -95,7 +95,7 @@ def is_real_number(node: Node, name: str, value: Any) -> bool:
 
 
 def as_op(name: str) -> Change:
-    return lambda node, read: compute(getattr(torch.ops.aten, name), node.args, node.kwargs, read)
+    return lambda node, read: compute(node, getattr(torch.ops.aten, name), node.args, node.kwargs, read)
 
 
 def with_arguments(edit: Callable[[dict[str, Any], Read], dict[str, Any]]) -> Change:
@@ -106,7 +106,7 @@ def with_arguments(edit: Callable[[dict[str, Any], Read], dict[str, Any]]) -> Ch
         arguments |= edit(arguments, read)
         positional = [p.name for p in private.schema(node.op).arguments if not p.kwarg_only and p.name in arguments]
         keywords = {name: value for name, value in arguments.items() if name not in positional}
-        return compute(node.op.overloadpacket, [arguments[name] for name in positional], keywords, read)
+        return compute(node, node.op.overloadpacket, [arguments[name] for name in positional], keywords, read)
 
     return change
 
@@ -135,7 +135,11 @@ def swapped(first: str, second: str) -> Change:
 
 
 def reading(replacements: dict[Node, Node]) -> Change:
-    return lambda node, read: recompute(node, lambda parent: read(replacements.get(parent, parent)))
+    def change(node: Node, read: Read) -> Any:
+        args, kwargs = map_nodes((node.args, node.kwargs), lambda parent: replacements.get(parent, parent))
+        return compute(node, node.op, args, kwargs, read)
+
+    return change
 
 
 def then(edit: Callable[[torch.Tensor, Read], torch.Tensor]) -> Change:

@@ -11,7 +11,7 @@ import torch
 
 from structeq.blame.evidence import TOLERANCE, Values, as_numbers
 from structeq.core import private
-from structeq.core.graph import Draw, Node, Position, ancestors, map_nodes, op_names
+from structeq.core.graph import Draw, Node, Opaque, Position, ancestors, map_nodes, op_names
 from structeq.core.precision import widened
 
 Read = Callable[[Node], Any]
@@ -59,13 +59,35 @@ def checks_its_arguments(node: Node) -> bool:
     return is_plain or node.name in _CHECKING or op is operator.getitem
 
 
-def compute(op: Any, args: Any, kwargs: Mapping[str, Any], read: Read) -> Any:
+def compute(node: Node, op: Any, args: Any, kwargs: Mapping[str, Any], read: Read) -> Any:
+    """A call in the node's place. Every trial reaches a kernel through here."""
     options = {name: widened(value) if isinstance(value, torch.dtype) else value for name, value in kwargs.items()}
-    return op(*map_nodes(args, read), **map_nodes(options, read))
+    if checks_its_arguments(node) or not isinstance(node.op, private.Op | Opaque):
+        return op(*map_nodes(args, read), **map_nodes(options, read))
+    schema = private.schema(node.op.op if isinstance(node.op, Opaque) else node.op)
+    names = [parameter.name for parameter in schema.arguments]
+    traced = dict(zip(names, node.args)) | node.kwargs
+    positional = [_as_traced(value, traced.get(name), read) for name, value in zip(names, args)]
+    return op(*positional, **{name: _as_traced(value, traced.get(name), read) for name, value in options.items()})
+
+
+def _as_traced(argument: Any, traced: Any, read: Read) -> Any:
+    """The argument's value, if it has the shape and dtype that the op was validated for, and holds no other indices."""
+    if isinstance(argument, list | tuple) and isinstance(traced, list | tuple):
+        return [_as_traced(item, model, read) for item, model in zip(argument, traced, strict=True)]
+    if not isinstance(argument, Node | torch.Tensor):
+        return argument
+    value = read(argument) if isinstance(argument, Node) else argument
+    fits = isinstance(traced, Node) and value.shape == traced.meta.shape
+    if not fits or widened(value.dtype) != widened(traced.meta.dtype):
+        raise ValueError("the op was not validated for this operand")
+    if argument is not traced and value.dtype in (torch.int32, torch.int64):
+        raise ValueError("the op trusts its indices")
+    return value.contiguous()
 
 
 def recompute(node: Node, read: Read) -> Any:
-    return compute(node.op, node.args, node.kwargs, read)
+    return compute(node, node.op, node.args, node.kwargs, read)
 
 
 class Trials:
@@ -96,7 +118,8 @@ class Trials:
 
         try:
             for position, node in enumerate(affected):
-                if not checks_its_arguments(node) and any(_is_risky(fresh.get(n), values[n]) for n in node.inputs):
+                is_trusting = not checks_its_arguments(node)
+                if is_trusting and any(_has_other_indices(fresh.get(n), values[n]) for n in node.inputs):
                     return None
                 value = changes.get(node, recompute)(node, read)
                 fresh[node] = value
@@ -156,10 +179,10 @@ class Trials:
         return next((number for number in (*rounded, new) if self.repairs(changes(number))), None)
 
 
-def _is_risky(new: Any, old: Any) -> bool:
+def _has_other_indices(new: Any, old: Any) -> bool:
     if not isinstance(new, torch.Tensor):
         return False
-    return new.shape != old.shape or (new.dtype == torch.int64 and bool(new.min() < old.min() or new.max() > old.max()))
+    return new.dtype in (torch.int32, torch.int64) and bool(new.min() < old.min() or new.max() > old.max())
 
 
 def _is_unchanged(new: Any, old: Any) -> bool:
