@@ -20,6 +20,7 @@ from structeq.prove.domains import Domains
 from structeq.prove.fingerprints import aligned
 from structeq.prove.lowering import Lowering
 from structeq.prove.prover import read_numbers
+from structeq.prove.scalars import Scalars
 from structeq.prove.translation import Translation
 from structeq.report import Report
 
@@ -62,7 +63,14 @@ def run_blocks(normal, names, values):
     regions = [normal.results[name] for name in names]
     axes = Axes(normal.nodes, lambda node: node, [(region, region) for region in regions])
     blocks = Blocks(Translation(Domains()).decide)
-    lowering = Lowering(blocks, axes, lambda node: node, read_numbers(normal.nodes), Domains(), len(normal.nodes))
+    lowering = Lowering(
+        Scalars(blocks, smooths_softplus=True),
+        axes,
+        lambda node: node,
+        read_numbers(normal.nodes),
+        Domains(),
+        len(normal.nodes),
+    )
     results = {}
     for name, region in zip(names, regions):
         flat = np.zeros(region.box.numel)

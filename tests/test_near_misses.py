@@ -293,7 +293,47 @@ UNEQUAL_AWAY_FROM_KINKS = {
     "flat_sum_is_zero": (lambda x: torch.where(x.relu().sum(1) == 0, 1.0, x.sum(1)), lambda x: x.sum(1)),
     "flat_ties": (lambda x: (x.relu() == x.relu().amax(1, True)).sum(1), lambda x: torch.ones(3, dtype=torch.long)),
     "integer_ties": (lambda i: (i == i.amax()).sum(), lambda i: torch.ones((), dtype=torch.long)),
+    "ties_of_equal_terms": (
+        lambda x: ((h := x + x.sum(1, True) - x) == h.amax(1, True)).sum(1),
+        lambda x: torch.ones(3, dtype=torch.long),
+    ),
+    "shared_input": (
+        lambda x, y: torch.where((h := x + y.relu()) >= x, h, 1),
+        lambda x, y: torch.where((h := x + y.relu()) > x, h, 1),
+    ),
 }
+
+# Each of these is 0 on a whole region, so `>= 0` is not `> 0`.
+DEAD_ZONES = {
+    "clamp": lambda x, y: x - x.clamp(-1, 1),
+    "magnitude": lambda x, y: x.abs() - x,
+    "maximum": lambda x, y: torch.maximum(x, y) - x,
+    "row_maximum": lambda x, y: x - x.amax(1, True),
+    "floor": lambda x, y: (x + y).floor(),
+    "sign": lambda x, y: x * x.sign() - x,
+    "where": lambda x, y: torch.where(y > 0, x, y) - x,
+    "integer_cast": lambda x, y: x * y.long(),
+    "boolean_cast": lambda x, y: x - x * (y > 0).float(),
+    "table": lambda x, y: x * torch.tensor([[1.0, 0, 2]] * 3),
+    "overlapping_slices": lambda x, y: x - x[:, :1],
+    "through_a_product": lambda x, y: x.relu() @ y,
+    "through_a_function": lambda x, y: (x - x.clamp(-1, 1)).tanh() * y,
+}
+
+# And each of these only on a set of measure zero.
+KINKS = {
+    "difference": lambda x, y: x - y,
+    "bias": lambda x, y: x.relu() @ x + y,
+    "product": lambda x, y: x @ y,
+    "distance": lambda x, y: (x - y).abs() - 1,
+    "norm": lambda x, y: x.norm(dim=1) - 1,
+    "ratio": lambda x, y: (x.log_softmax(1) - y).exp() - 1.25,
+    "leaky": lambda x, y: F.leaky_relu(x) @ y,
+}
+
+
+def strict_and_not(value):
+    return lambda x, y: torch.where(value(x, y) >= 0, y, -y), lambda x, y: torch.where(value(x, y) > 0, y, -y)
 
 
 # Equal over the reals, wherever the reference is defined.
@@ -367,6 +407,23 @@ def test_unequal_programs_are_not_proved(name):
 @pytest.mark.parametrize("name", UNEQUAL_AWAY_FROM_KINKS)
 def test_ignoring_kinks_waives_no_region(name):
     assert_not_proved(compare(*UNEQUAL_AWAY_FROM_KINKS[name], ignore_kinks=True))
+
+
+@pytest.mark.parametrize("name", DEAD_ZONES)
+def test_a_dead_zone_is_no_kink(name):
+    assert compare(*strict_and_not(DEAD_ZONES[name]), ignore_kinks=True).verdict == "different"
+
+
+@pytest.mark.parametrize("name", KINKS)
+def test_a_kink_is_waived(name):
+    assert compare(*strict_and_not(KINKS[name]), ignore_kinks=True).verdict == "equivalent"
+
+
+def test_a_waived_kink_is_not_reused_for_a_dead_zone():
+    def program(test):
+        return lambda x, y: [test(first, x) for first in (y + x.relu(), x + y.relu())]
+
+    assert_not_proved(compare(program(torch.ge), program(torch.gt), ignore_kinks=True))
 
 
 @pytest.mark.parametrize("name", EQUAL)

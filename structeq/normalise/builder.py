@@ -56,6 +56,7 @@ class Builder:
         self.constants, self.spelling = constants, spelling
         self.origin: Node | None = None  # the raw node that is being translated
         self.index_uses: list[IndexUse] = []
+        self.added_zero: dict[Node, Nest] = {}  # raw nodes that were taken for their other term, and that term
         self._nodes: dict[Any, Nest] = {}
 
     def node(
@@ -139,7 +140,10 @@ class Builder:
         operands = broadcast(operands)
         if not operands[0].numel:
             return self.constant(0, dtype, operands[0].shape)
-        return folding.fold(op, operands, dtype) or self._loop_nest(op, attr, dtype, operands, ())
+        folded = folding.fold(op, operands, dtype)
+        if folded and op == "add" and self.origin and any(repr(operand.number) == "0.0" for operand in operands):
+            self.added_zero[self.origin] = folded.node
+        return folded or self._loop_nest(op, attr, dtype, operands, ())
 
     def reduce(self, op: str, operands: Sequence[Value], axes: Sequence[int], attr: Any = None) -> Value:
         operands = broadcast(operands)

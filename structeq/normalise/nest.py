@@ -135,6 +135,7 @@ class NormalGraph:
     results: dict[str, Region]
     requirements: list[Region] = field(default_factory=list)
     index_uses: list[IndexUse] = field(default_factory=list)
+    unsigned_divisors: dict[int, Node] = field(default_factory=dict)  # by label: a zero there has lost its sign
 
     @functools.cached_property
     def nodes(self) -> list[Nest]:

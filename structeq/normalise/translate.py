@@ -34,6 +34,7 @@ from structeq.normalise.constants import Constants
 from structeq.normalise.nest import Call, Literal, NormalGraph, Region, Slot
 from structeq.normalise.rules import RULES, Context, NoRule, decomposition_for
 from structeq.normalise.value import Value
+from structeq.normalise.zeros import unsigned_divisors
 from structeq.tracing import trace_function
 from structeq.tracing.draws import draws_as_needed, takes_template
 from structeq.tracing.schemas import with_defaults
@@ -61,7 +62,7 @@ def normalise(graph: Graph, constants: Constants, spelling: Spelling = "compact"
     partial = {key: (frozenset(own), graph.path_count) for key, own in paths.items() if len(own) < graph.path_count}
     uses = [use._replace(paths=partial.get(use[:4])) for use in builder.index_uses]
     requirements = [values[node].region for node in graph.requirements if not values[node].number]
-    return NormalGraph(results, requirements, uses)
+    return NormalGraph(results, requirements, uses, unsigned_divisors(graph, builder.added_zero))
 
 
 def _region_of(builder: Builder, value: Value | Complex) -> Region:

@@ -11,6 +11,7 @@ from structeq.core.patterns import matches_any
 from structeq.core.source import is_installed
 from structeq.core.statements import is_guarded
 from structeq.core.step import Signature
+from structeq.normalise.zeros import about_zeros
 from structeq.pipeline.capture import Capture
 from structeq.pipeline.proving import Attempt
 from structeq.tracing import Trace
@@ -32,6 +33,7 @@ def assumptions_of(capture: Capture, attempts: list[Attempt]) -> list[Assumption
     ]
     for attempt in attempts:
         found += [Assumption(Topic.CONSTANT, text) for text in _about_constants(attempt)]
+        found += about_zeros(attempt.reference, attempt.production)
         found += attempt.proof.assumptions if attempt.proof else []
     for trace in capture.traces:
         found += trace.assumptions

@@ -70,7 +70,7 @@ class Block:
     extreme: bool  # it may hold a constant so large that everything beside it vanishes
     wild: bool  # it comes from an op with no rule, which may give an infinity or NaN
     doubtful: bool  # some `require` lies beneath it
-    flat: bool  # it may be constant on a whole region of inputs
+    flat: bool  # a guess that it is constant on whole regions of inputs, where samples agree by chance
 
     def __init__(
         self, op: str, attr: Any, sizes: tuple[int, ...], inner: tuple[int, ...], operands: tuple[Ref, ...], serial: int

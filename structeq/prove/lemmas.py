@@ -8,7 +8,7 @@ from __future__ import annotations
 import collections
 import heapq
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -60,6 +60,7 @@ class _Pattern(NamedTuple):
         Unknown | tuple[str, Any, tuple[int, ...], tuple[int, ...], tuple[tuple[int, tuple[int, ...]], ...]], ...
     ]
     ratio: Exact
+    relations: Hashable  # between the unknowns
 
 
 def _may_be_cut(block: Block) -> bool:
@@ -181,7 +182,8 @@ class Lemmas:
                     order.append(operand)
             edges = tuple((places[operand], args) for operand, args in block.operands)
             entries.append((block.op, block.attr, block.sizes, block.inner, edges))  # type: ignore[arg-type]
-        return _Pattern(tuple(entries), ratio)
+        cuts = [block for block in order if block in window.cuts]
+        return _Pattern(tuple(entries), ratio, self._translation.relations(cuts))
 
     def _matches(self, pattern: _Pattern, left: Block, right: Block) -> bool:
         bound = [left, right]
@@ -207,7 +209,10 @@ class Lemmas:
                     bound.append(operand)
                 if bound[place] is not operand or args != own:
                     return False
-        return True
+        if pattern.relations is None:
+            return True
+        cuts = [block for entry, block in zip(pattern.entries, bound) if isinstance(entry, Unknown)]
+        return self._translation.relations(cuts) == pattern.relations
 
 
 def _shape(left: Ref, right: Ref) -> tuple[Any, ...]:

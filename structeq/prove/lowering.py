@@ -14,7 +14,7 @@ from structeq.core.strided import Affine, Box, Split, compose, locate
 from structeq.normalise.loops import split_into_rows
 from structeq.normalise.nest import Access, Nest, Region
 from structeq.prove.axes import Axes
-from structeq.prove.blocks import BOOLEAN, INTEGER, Blocks, Ref, Traits, renamed
+from structeq.prove.blocks import BOOLEAN, INTEGER, Block, Ref, Traits, renamed
 from structeq.prove.domains import Domains
 from structeq.prove.infinities import Extended
 from structeq.prove.intervals import ANY, UNIT, Interval
@@ -77,13 +77,14 @@ def _address(
 
 class Lowering:
     def __init__(
-        self, blocks: Blocks, axes: Axes, same: Callable[[Nest], Nest], numbers: Numbers, domains: Domains, size: int
+        self, scalars: Scalars, axes: Axes, same: Callable[[Nest], Nest], numbers: Numbers, domains: Domains, size: int
     ) -> None:
-        self.blocks, self.scalars = blocks, Scalars(blocks)
+        self.blocks, self.scalars = scalars.blocks, scalars
         self._infinities = self.scalars.infinities
         self._axes, self._same, self._numbers, self._domains = axes, same, numbers, domains
         self.done: dict[tuple[Nest, Box], Lowered] = {}
         self._calls: dict[Nest, tuple[Ref, tuple[object, ...]]] = {}
+        self.rankings: list[tuple[Block, Nest, tuple[object, ...]]] = []  # with the rising functions that were dropped
         self._limit = max(_BLOCKS_PER_NODE * size, _MIN_BLOCKS)
 
     def regions(self, *regions: Region) -> list[list[Extended]]:
@@ -220,21 +221,30 @@ class Lowering:
         candidates = [(boxes[0], operands[0]) for boxes, operands, _ in pieces]
         if node.attr == ("argmax",) and any(self._is_an_ordinary_number(value) for _, value in candidates):
             candidates = [(box, value) for box, value in candidates if not self._is_padding(value)]
-        layout, parts = self._whole_operands(self._ranked_alike(candidates, rank), rank)
+        ranked, dropped = self._ranked_alike(candidates, rank)
+        layout, parts = self._whole_operands(ranked, rank)
         traits = Traits(INTEGER, Interval(0, max(box.bounds[1] for box, _ in candidates)))
         bound = [var for _, args in parts for var in args if var >= rank]
-        return self._infinities.real(
-            self.blocks.make("row", (node.attr, layout, traits), [pieces[0][1][1].finite, *parts], bound)
-        )
+        order = self.blocks.make("row", (node.attr, layout, traits), [pieces[0][1][1].finite, *parts], bound)
+        self.rankings.append((order[0], node, dropped))
+        return self._infinities.real(order)
 
-    def _ranked_alike(self, pieces: list[tuple[Box, Extended]], rank: int) -> list[tuple[Box, Extended]]:
-        """A row's order survives a rising function, so the probabilities of a softmax rank as its logits do."""
+    def _ranked_alike(
+        self, pieces: list[tuple[Box, Extended]], rank: int
+    ) -> tuple[list[tuple[Box, Extended]], tuple[object, ...]]:
+        """A row's order survives a rising function, so the probabilities of a softmax rank as its logits do.
+
+        Also returns the functions that it looked beneath.
+        """
+        dropped = []
         while all(self._is_an_ordinary_number(value) for _, value in pieces):
             peeled = [_under_rising_function(value.finite, rank) for _, value in pieces]
             if any(own is None or peeled[0] is None or own[0] != peeled[0][0] for own in peeled):
                 break
+            outermost = pieces[0][1].finite[0]
+            dropped.append(outermost.attr or outermost.op)
             pieces = [(box, self._infinities.real(own[1])) for (box, _), own in zip(pieces, peeled) if own]
-        return pieces
+        return pieces, tuple(dropped)
 
     def _is_an_ordinary_number(self, value: Extended) -> bool:
         return self._infinities.is_finite(value) and not (value.finite[0].wild or value.finite[0].doubtful)

@@ -17,6 +17,7 @@ from structeq.core.graph import Variable
 from structeq.core.progress import tracked
 from structeq.match import Matching
 from structeq.normalise.nest import IndexUse, Nest, NormalGraph, Region, nests_under
+from structeq.prove import shortcuts
 from structeq.prove.algebra import OutOfBudget, Poly
 from structeq.prove.algebra.comparisons import Domain
 from structeq.prove.algebra.ring import ONE, number
@@ -28,6 +29,7 @@ from structeq.prove.infinities import Extended
 from structeq.prove.lemmas import Lemmas, agree
 from structeq.prove.lowering import Lowering, TooManyBlocks
 from structeq.prove.numbers import Numbers
+from structeq.prove.scalars import Scalars
 from structeq.prove.sweep import Sweep
 from structeq.prove.translation import Translation
 
@@ -56,13 +58,27 @@ class Proof:
 def prove(reference: NormalGraph, production: NormalGraph, matching: Matching, ignore_kinks: bool = False) -> Proof:
     try:
         with np.errstate(all="ignore"):
-            return _Prover(reference, production, matching, ignore_kinks).run()
+            prover = _Prover(reference, production, matching, ignore_kinks, smooths_softplus=True)
+            proof = prover.run()
+            if prover.smoothed_a_softplus and not proof.open:
+                exact = _Prover(reference, production, matching, ignore_kinks, smooths_softplus=False).run()
+                if not exact.open:
+                    return exact
+                proof.assumptions.append(shortcuts.SMOOTH_SOFTPLUS)
+            return proof
     except TooManyBlocks as error:
         return Proof(open=[Open("layout", list(matching.unmatched), None, error.node)])
 
 
 class _Prover:
-    def __init__(self, reference: NormalGraph, production: NormalGraph, matching: Matching, ignore_kinks: bool) -> None:
+    def __init__(
+        self,
+        reference: NormalGraph,
+        production: NormalGraph,
+        matching: Matching,
+        ignore_kinks: bool,
+        smooths_softplus: bool,
+    ) -> None:
         self._production, self._matching = production, matching
         self._reference = reference = dataclasses.replace(
             reference, index_uses=[use for use in reference.index_uses if use.is_certain]
@@ -82,13 +98,16 @@ class _Prover:
         self._numbers = read_numbers(self._nodes)
         self._find_domains()
         self._translation = Translation(self._domains, ignore_kinks)
-        self._lowering = self._new_lowering(self._translation)
+        self._lowering = self._new_lowering(self._translation, self._domains, smooths_softplus)
         self._blocks = self._lowering.blocks
 
-    def _new_lowering(self, translation: Translation) -> Lowering:
-        return Lowering(
-            Blocks(translation.decide), self._axes, self._same, self._numbers, self._domains, len(self._nodes)
-        )
+    @property
+    def smoothed_a_softplus(self) -> bool:
+        return self._lowering.scalars.smoothed_a_softplus
+
+    def _new_lowering(self, translation: Translation, domains: Domains, smooths_softplus: bool = False) -> Lowering:
+        scalars = Scalars(Blocks(translation.decide), smooths_softplus)
+        return Lowering(scalars, self._axes, self._same, self._numbers, domains, len(self._nodes))
 
     def run(self) -> Proof:
         lowering, proof = self._lowering, self._proof
@@ -99,7 +118,9 @@ class _Prover:
             [part[0] for piece in pieces.values() for values in piece for part in values[side]] for side in (0, 1)
         )
         # A matched result needs no proof, but what the reference divides by there is still known not to be zero.
-        if any(block.doubtful for block in (*expected, *actual)):
+        # Likewise, an op with no rule gives no NaN if that would show there.
+        unknowns = shortcuts.unknowns_in_algebra(self._nodes, set(self._matching.partners.values()))
+        if unknowns or any(block.doubtful for block in (*expected, *actual)):
             matched = (lowering.regions(self._reference.results[name]) for name in self._matching.matched)
             expected += [values[0].finite[0] for piece in matched for values in piece]
         given, needed = (self._conditions(lowering, graph) for graph in (self._reference, self._production))
@@ -143,6 +164,11 @@ class _Prover:
             proof.assumptions.append(
                 Assumption(Topic.DOMAIN, "scores stay far below 1e30, so a mask that low hides them as -inf does")
             )
+        proof.assumptions += shortcuts.about_unknowns(unknowns, lowering, expected)
+        proof.assumptions += shortcuts.about_rankings(lowering, sweep)
+        proof.assumptions += shortcuts.about_zeros(
+            lowering, sweep, set(self._production.nodes) - self._matching.partners.keys()
+        )
         if self._translation.algebra.ignored_a_kink:
             proof.assumptions.append(Assumption(Topic.WAIVER, "no value lies exactly at a kink or a tie"))
         return proof
@@ -191,9 +217,7 @@ class _Prover:
         """Where the reference needs a condition on one integer input, that input's other values are no concern."""
         for graph in (self._reference, self._production):
             translation = Translation(Domains())
-            lowering = Lowering(
-                Blocks(translation.decide), self._axes, self._same, self._numbers, Domains(), len(self._nodes)
-            )
+            lowering = self._new_lowering(translation, Domains())
             uses = [use for use in graph.index_uses if _is_discrete(use.indices)]
             simple = NormalGraph({}, [region for region in graph.requirements if _is_discrete(region)], uses)
             for condition, cause, _ in self._conditions(lowering, simple):

@@ -36,10 +36,11 @@ def _computes_in_float64(node: Nest) -> bool:
 
 
 class Scalars:
-    def __init__(self, blocks: Blocks) -> None:
+    def __init__(self, blocks: Blocks, smooths_softplus: bool) -> None:
         self.blocks, self.infinities = blocks, Infinities(blocks)
         self.masks = Masks(blocks)
         self.assumes_no_overflow = False
+        self._smooths_softplus, self.smoothed_a_softplus = smooths_softplus, False
 
     def apply(self, node: Nest, operands: Sequence[Extended]) -> Extended:
         op, blocks, infinities = node.op, self.blocks, self.infinities
@@ -162,7 +163,7 @@ class Scalars:
             return self._power(x, Fraction(1 if op == "sqrt" else -1, 2))
         if op == "exp":
             return self.masks.exp(x)
-        if op == "tanh":
+        if op == "tanh" and self._smooths_softplus:
             x = self._without_threshold(x)
         if op in _TOTAL:
             return blocks.make("fn", op, [x])
@@ -191,7 +192,10 @@ class Scalars:
         condition, linear, curved = (renamed(operand, value[1]) for operand in value[0].operands)
         blocks, power = self.blocks, self._unary("exp", linear)
         spellings = self._unary("log1p", power), self._unary("log", blocks.add(blocks.one, power))
-        return curved if curved in spellings and condition == blocks.greater(linear, blocks.number(20)) else value
+        if curved not in spellings or condition != blocks.greater(linear, blocks.number(20)):
+            return value
+        self.smoothed_a_softplus = True
+        return curved
 
     def _binary(self, op: str, x: Ref, y: Ref, dtype: torch.dtype) -> Ref | None:
         blocks = self.blocks

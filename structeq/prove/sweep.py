@@ -64,9 +64,10 @@ class Sweep:
         self._is_reference = True
         self._last_tries = 3
         self.excludes_poles = False
+        self.passed_poles: set[Block] = set()  # divisions by zero from which the reference goes on
 
     def add_reference(self, results: list[Block], requirements: list[Block]) -> None:
-        shows = _what_shows(results)
+        shows = what_shows(results)
         blocks = blocks_under([*requirements, *results], self.image)
         for block in tracked("proving: the reference", blocks, len(blocks)):
             self._visit(block, shows.get(block))
@@ -114,6 +115,7 @@ class Sweep:
                 operands[1][0].range = intervals.larger(operands[1][0].range, intervals.point(0))
         elif doubt is not None and doubt.gives == _ANYTHING and self._is_reference:
             # The reference goes on from an infinity or a NaN. Only the very same computation is known to agree.
+            self.passed_poles.add(doubt.origin)
             box = Box(0, block.sizes, contiguous_strides(block.sizes))
             traits = Traits(block.kind, intervals.UNIT if block.kind == BOOLEAN else intervals.ANY)
             self.image[block] = self._blocks.leaf("leaf", (block, box, "value", traits), block.sizes)
@@ -256,7 +258,7 @@ def _passes_on(block: Block) -> int:
     return _NOT_FINITE if keeps_infinity else _NAN
 
 
-def _what_shows(results: Iterable[Block]) -> dict[Block, int]:
+def what_shows(results: Iterable[Block]) -> dict[Block, int]:
     """The blocks in which a NaN anywhere, or even an infinity, leaves a result that is not finite."""
     shows = dict.fromkeys(results, _NOT_FINITE)
     for block in reversed(blocks_under(shows)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from structeq.prove.algebra.ring import ONE, add, as_number, atom, number, scale
 from structeq.prove.blocks import BOOLEAN, REAL, UNINTERPRETED, Block, Ref, blocks_under, renamed
 from structeq.prove.domains import Domains, intersection
 from structeq.prove.intervals import Interval
+from structeq.prove.kinks import Kinks
 from structeq.prove.numbers import exact
 
 _DECISION_BUDGET = 20_000
@@ -26,7 +27,6 @@ class Unknown(NamedTuple):
     sizes: tuple[int, ...]
     kind: int
     range: Interval
-    flat: bool
     domain: tuple[tuple[float, float], ...]
 
 
@@ -58,6 +58,7 @@ class Translation:
     def __init__(self, domains: Domains, ignore_kinks: bool = False) -> None:
         self.algebra, self._domains = Algebra(ignore_kinks), domains
         self._fixed: dict[Block, Poly] = {}
+        self._kinks = Kinks()
 
     def decide(self, condition: Block) -> bool | None:
         """The truth of a condition on integers alone, if it is the same for all of them."""
@@ -84,7 +85,11 @@ class Translation:
         elif block.op not in UNINTERPRETED and not bounds.lies_in(Interval(-1, 1)):  # so that layers look alike
             low, high = (0 if bounds.low >= 0 else -math.inf), (0 if bounds.high <= 0 else math.inf)
             bounds = Interval(low, high, low == 0 and bounds.is_positive, high == 0 and bounds.is_negative)
-        return Unknown(block.sizes, block.kind, bounds, block.flat, domain)
+        return Unknown(block.sizes, block.kind, bounds, domain)
+
+    def relations(self, cuts: Sequence[Block]) -> Hashable:
+        """What a lemma may use about its unknowns together."""
+        return self._kinks.relations(cuts) if self.algebra.ignore_kinks else None
 
     def translate(
         self, roots: Iterable[Block], cuts: Container[Block], terms: dict[Block, Poly], splits_maxima: bool = True
@@ -122,9 +127,9 @@ class Translation:
 
     def _atom(self, block: Block) -> Poly:
         algebra, known = self.algebra, self.unknown(block)
-        head = algebra.head(
-            "leaf", (block, known), block.sizes, range=known.range, is_integer=known.kind != REAL, is_flat=known.flat
-        )
+        head = algebra.head("leaf", (block, known), block.sizes, range=known.range, is_integer=known.kind != REAL)
+        if algebra.ignore_kinks:
+            algebra.dependences.known[head.id] = self._kinks.dependence(block)
         if known.domain:
             algebra.domains[head.id] = known.domain
         value = atom(head, head.params)
@@ -143,7 +148,7 @@ class Translation:
                 )
                 return add(number(attr[0]), *steps)
             case "lowest":
-                return atom(algebra.head("leaf", "lowest", is_flat=True))
+                return atom(algebra.head("leaf", "lowest"))
             case "add":
                 return add(*operands)
             case "mul" | "and":

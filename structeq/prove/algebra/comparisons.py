@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from structeq.prove import intervals
+from structeq.prove.algebra.dependence import Dependences
 from structeq.prove.algebra.functions import Functions, Unit
 from structeq.prove.algebra.ring import ONE, add, as_number, atom, scaled, subtract
 from structeq.prove.algebra.terms import Args, Head, Poly, Rational, simplest
@@ -24,6 +25,7 @@ class Comparisons(Functions):
         super().__init__()
         self.ignore_kinks = ignore_kinks
         self.ignored_a_kink = False
+        self.dependences = Dependences(self)
         self.domains: dict[int, Domain] = {}  # by leaf
 
     def is_positive(self, poly: Poly) -> Poly:
@@ -113,7 +115,7 @@ class Comparisons(Functions):
                 return {}
             if not self.has_index(subject):  # steps alone are a basis for the functions of one integer
                 return subtract(self.exceeds(subject, args, threshold - 1), self.exceeds(subject, args, threshold))
-        elif self.ignore_kinks and not subject.is_flat:
+        elif self.ignore_kinks and self.dependences.of(subject.bodies[0]).drivers:
             self.ignored_a_kink = True
             return {}
         if subject.mirror and threshold < 0:
@@ -145,7 +147,6 @@ class Comparisons(Functions):
             (subject, simplest(threshold)),
             range=intervals.UNIT,
             is_integer=True,
-            is_flat=True,
             symmetries=tuple(sorted(symmetries)),
             contains=subject.contains,
         )

@@ -66,21 +66,10 @@ class Functions(Ring):
             head.range = functools.reduce(intervals.larger, [item.range for item in items])
         elif head.kind == "at":
             leaf = self.heads[head.payload]
-            head.range, head.is_integer, head.is_flat = leaf.range, leaf.is_integer, True
+            head.range, head.is_integer = leaf.range, leaf.is_integer
         else:
             name = head.payload if head.kind == "fn" else head.kind
             head.range, head.is_integer = intervals.of_function(name, ranges[0]), name in ("floor", "round")
-        if head.kind == "subject":  # as in x[i] - x[j], which is 0 on the whole diagonal
-            leaves = [leaf for term in head.bodies[0] for leaf in self._leaves_in(term)]
-            head.is_flat |= len(set(leaves)) > len({leaf for leaf, _ in leaves})
-        head.is_flat |= head.kind == "base" and head.range.low == 0 and not head.range.is_positive  # sqrt(x * x)
-        head.is_flat |= (
-            head.is_integer or head.kind in ("sup", "peak") or (head.kind == "fn" and head.payload not in _ODD | _EVEN)
-        )
-
-    def _leaves_in(self, monomial: Monomial) -> list[Atom]:
-        inner = ((h, args) for index, args, _ in monomial for h in (index, *self.heads[index].contains))
-        return [(h, args) for h, args in inner if self.heads[h].kind == "leaf"]
 
     # Constants.
 

@@ -234,7 +234,7 @@ class Sums(Comparisons):
             if (
                 self.heads[index].kind == "sup"
                 and is_private
-                and not any(self.heads[own[0]].is_flat for term in value for own in term)
+                and any(apart >= set(inner) for apart in self.dependences.of(value).drivers.values())
                 and self.sup(value, inner) == atom(self.heads[index], args)
             ):
                 self.ignored_a_kink = True

@@ -74,7 +74,6 @@ class Head:
     range: Interval = ANY
     is_integer: bool = False
     is_constant: bool = False
-    is_flat: bool = False  # may equal something else on a whole region, not only at kinks
     contains: frozenset[int] = frozenset()
     mirror: tuple[int, ...] | None = None  # for a subject: the permutation of the arguments that negates it
     negation: int | None = None  # for a base: the base of the negated polynomial
@@ -169,7 +168,6 @@ class Heads:
             head.symmetries = tuple(sorted(symmetries)) if len(symmetries) > 1 else ()
             inner = [self.heads[h] for h in {h for body in bodies for monomial in body for h, _, _ in monomial}]
             head.contains = frozenset(h.id for h in inner).union(*(h.contains for h in inner))
-            head.is_flat = any(h.is_flat for h in inner)
             self.heads.append(head)
             self._by_key[key] = head
             self.describe(head)
