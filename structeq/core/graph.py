@@ -16,6 +16,7 @@ import torch
 from structeq.core import private
 from structeq.core.mesh import Mesh, Ranks
 from structeq.core.source import Site
+from structeq.core.switches import Switch
 
 
 class Meta(NamedTuple):
@@ -273,6 +274,15 @@ class Suspicion(NamedTuple):
     is_grave: bool = True  # it is hardly ever meant
 
 
+class Product(NamedTuple):
+    """A matrix product or a convolution, and the switches for reduced precision that were on when it ran."""
+
+    name: str
+    dtype: torch.dtype
+    site: Site
+    switches: frozenset[Switch]
+
+
 @dataclass
 class History:
     """What a traced call did that its graph does not show. Only reports rely on it."""
@@ -282,6 +292,7 @@ class History:
     reductions: list[Reduction] = field(default_factory=list)
     suspicions: list[Suspicion] = field(default_factory=list)
     mesh: Mesh | None = None
+    products: list[Product] = field(default_factory=list)
 
 
 def completes(value: object) -> torch.Tensor:

@@ -29,6 +29,7 @@ from torch._C import (
     _dispatch_has_kernel,
     _dispatch_has_kernel_for_dispatch_key,
     _ExcludeDispatchKeyGuard,
+    _get_cudnn_allow_tf32,
     _get_cudnn_benchmark,
     _get_cudnn_deterministic,
     _get_flash_sdp_enabled,
@@ -36,6 +37,7 @@ from torch._C import (
     _get_math_sdp_enabled,
     _get_mkldnn_enabled,
     _IncludeDispatchKeyGuard,
+    _set_cudnn_allow_tf32,
     _set_cudnn_benchmark,
     _set_cudnn_deterministic,
     _set_fp32_precision_setter,
@@ -281,11 +283,32 @@ def _matmul_precision() -> str | None:
         return None
 
 
+def _cudnn_allows_tf32() -> bool | None:
+    try:
+        return _get_cudnn_allow_tf32()
+    except RuntimeError:  # likewise
+        return None
+
+
+def _cublas_setting(name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    matmul = torch.backends.cuda.matmul
+    return functools.partial(getattr, matmul, name), functools.partial(setattr, matmul, name)
+
+
 BACKEND_SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     (_matmul_precision, lambda value: torch.set_float32_matmul_precision(value) if value else None),
+    (_cudnn_allows_tf32, lambda value: None if value is None else _set_cudnn_allow_tf32(value)),
     _precision_setting("generic", "all"),
+    _precision_setting("cuda", "all"),
+    _precision_setting("cuda", "conv"),
+    _precision_setting("cuda", "rnn"),
+    _precision_setting("mkldnn", "all"),
+    _precision_setting("mkldnn", "conv"),
     _precision_setting("cuda", "matmul"),
     _precision_setting("mkldnn", "matmul"),
+    _cublas_setting("allow_fp16_accumulation"),
+    _cublas_setting("allow_fp16_reduced_precision_reduction"),
+    _cublas_setting("allow_bf16_reduced_precision_reduction"),
     (_get_cudnn_benchmark, _set_cudnn_benchmark),
     (_get_cudnn_deterministic, _set_cudnn_deterministic),
     (_get_flash_sdp_enabled, _set_sdp_use_flash),

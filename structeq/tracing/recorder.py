@@ -14,11 +14,24 @@ import torch
 from structeq.core import private
 from structeq.core.devices import CPU
 from structeq.core.evaluate import UNINITIALISED, constant_value, elements_in, reads_uninitialised_memory
-from structeq.core.graph import History, Meta, Node, Opaque, Table, Variable, Write, ancestors, completes, op_names
+from structeq.core.graph import (
+    History,
+    Meta,
+    Node,
+    Opaque,
+    Product,
+    Table,
+    Variable,
+    Write,
+    ancestors,
+    completes,
+    op_names,
+)
 from structeq.core.limits import count_op
 from structeq.core.patching import patched
 from structeq.core.references import registration_stub
 from structeq.core.source import Site
+from structeq.core.switches import PRODUCTS, switches_on
 from structeq.errors import CaptureError, Fault
 from structeq.tracing import checks, draws
 from structeq.tracing.memory import Lock, Memory, Window, fills, same_window
@@ -279,6 +292,8 @@ class Recorder(private.DispatchMode):
         elif op in UNINITIALISED:
             return self.blank(meta)
         node = self.emit(target, node_args, node_kwargs, meta)
+        if node.name in PRODUCTS and node.varies and not (self._site.in_kernel or self._site.fused):
+            self.history.products.append(Product(node.name, node.inputs[0].meta.dtype, self._site, switches_on()))
         if node.varies and node.name in _RAISING and any(not n.meta.dtype.is_floating_point for n in node.inputs[1:]):
             self.requirements.append(self.emit(completes, (node,), {}, Meta((), (), 0, torch.bool)))
         return self.unpack(node, meta)
