@@ -95,6 +95,24 @@ def on_a_subgroup(x):
 
 
 @use
+def layouts_that_gloo_reads(x):
+    summed, columns, whole = x.T.contiguous().T, torch.zeros(ROWS, 2 * RANKS), x.new_empty(RANKS * ROWS, 2)
+    dist.all_gather_into_tensor(whole, summed)
+    dist.all_reduce(summed)
+    dist.all_gather(list(columns.chunk(RANKS, 1)), x)
+    dist.reduce_scatter(x, list(columns.chunk(RANKS, 1)))
+    return torch.cat([summed, whole, x])
+
+
+@use
+def in_place_on_its_own_part(x):
+    own = x.chunk(RANKS)[dist.get_rank()]
+    dist.reduce_scatter_tensor(own, x)
+    dist.all_gather_into_tensor(x, own)
+    return x
+
+
+@use
 def functional_forms(x):
     world = dist.group.WORLD
     return torch.cat(
@@ -109,10 +127,33 @@ def functional_forms(x):
     )
 
 
+# gloo raises on these. Each runs on every rank, or on none.
+REJECTED_BY_GLOO = {
+    "average of integers": lambda x: dist.all_reduce(x.long(), dist.ReduceOp.AVG),
+    "float8": lambda x: dist.all_reduce(x.to(torch.float8_e4m3fn)),
+    "flat buffers": lambda x: dist.all_gather(blanks(x.flatten(), dist.get_world_size()), x),
+    "flat whole": lambda x: dist.all_gather_into_tensor(x.new_empty(dist.get_world_size() * x.numel()), x),
+}
+REJECTED_BY_BOTH = {
+    "average of booleans": lambda x: dist.all_reduce(x > 0, dist.ReduceOp.AVG),
+    "int16": lambda x: dist.all_reduce(x.short()),
+    "broadcast of int16": lambda x: dist.broadcast(x.short(), 0),
+}
+
+
+def raises(call):
+    try:
+        call(WHOLE[:ROWS].clone())
+    except (RuntimeError, ValueError, TypeError):
+        return True
+    return False
+
+
 def run_rank(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=RANKS)
     results = {function.__name__: function(WHOLE.chunk(RANKS)[rank].clone()) for function in USES}
+    results["raises"] = {name: raises(call) for name, call in (REJECTED_BY_GLOO | REJECTED_BY_BOTH).items()}
     torch.save(results, folder / f"{rank}.pt")
     dist.barrier()
     dist.destroy_process_group()

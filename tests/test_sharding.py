@@ -27,6 +27,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")  # the old name
 def test_collectives_mean_what_they_do_in_gloo(tmp_path):
     subprocess.run([sys.executable, collectives.__file__, tmp_path], check=True, timeout=120)
     real = [torch.load(tmp_path / f"{rank}.pt") for rank in range(collectives.RANKS)]
+    assert all(real[0]["raises"].values()), real[0]["raises"]
     mesh = checked_mesh({"ranks": collectives.RANKS}, {"x": [Shard(0)], "output": [Shard(0)]})
     for function in collectives.USES:
         pair = ObjectPair(lambda x: x, function, [collectives.WHOLE], Hooks(), None, mesh)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import os
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -127,6 +128,11 @@ def number_among_twins(group: Any) -> int:
     """Groups of the same ranks are separate channels. This counts those that were made before it."""
     members, group = ranks_of(group), _resolved(group)
     return [other for other, ranks in c10d._world.pg_group_ranks.items() if tuple(ranks) == members].index(group)
+
+
+def is_batching() -> bool:
+    """Whether the transfer that is starting is part of a `batch_isend_irecv`."""
+    return any(frame.f_code is c10d.batch_isend_irecv.__code__ for frame, _ in traceback.walk_stack(None))
 
 
 def reduction_of(op: Any) -> str | None:

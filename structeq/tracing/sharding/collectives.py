@@ -14,6 +14,9 @@ from structeq.errors import CaptureError
 
 Tensors = list[torch.Tensor]
 
+TRANSFERS = ("send", "recv")
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
 
 @dataclass
 class Call:
@@ -26,6 +29,9 @@ class Call:
     option: str | int | None = None  # the reduction, or the tag
     root: int | None = None  # a position in the group
     twin: int = 0  # which of the groups of these ranks
+    within: Ranks = ()  # for `send` and `recv`: the process group
+    is_strided: bool = False  # it has a tensor that gloo reads rightly, and NCCL rejects as not contiguous
+    has_unlike_shapes: bool = False  # gloo asks for equal shapes in it, and NCCL only for counts that fit
 
 
 def received(calls: Sequence[Call]) -> list[Tensors]:
@@ -72,29 +78,32 @@ def _in_place(name: str, arguments: dict[str, Any], group: Ranks, rank: int) -> 
     first, second, *_ = arguments.values()
     root, is_root = arguments.get("root_rank"), arguments.get("root_rank") == group.index(rank)
     match name:
-        case "allreduce_" | "allreduce_coalesced_" | "reduce_":
-            kind = "reduce" if name == "reduce_" else "all_reduce"
-            calls = [Call(kind, group, [_in_memory_order(t)], [_in_memory_order(t)], root=root) for t in first]
-        case "broadcast_":
-            flat = [_in_memory_order(tensor) for tensor in first]
-            calls = [Call("broadcast", group, [t] * is_root, [t] * (not is_root), root=root) for t in flat]
+        case "allreduce_" | "reduce_" | "broadcast_":
+            kind = "all_reduce" if name == "allreduce_" else name.removesuffix("_")
+            calls = [_on_one_buffer(kind, group, tensor, root, is_root) for tensor in first]
+        case "allreduce_coalesced_":
+            calls = [Call("all_reduce", group, [_in_memory_order(t)], [_in_memory_order(t)]) for t in first]
         case "_allgather_base_":
-            calls = [Call("all_gather", group, [second], _parts(first, len(group)))]
+            calls = [_all_gather(group, second, _parts(first, len(group)))]
         case "allgather_into_tensor_coalesced_":
-            calls = [Call("all_gather", group, [given], _parts(out, len(group))) for out, given in zip(first, second)]
-        case "allgather_" | "gather_":
-            calls = [Call(name[:-1].replace("all", "all_"), group, second, first[0] if first else [], root=root)]
+            calls = [_all_gather(group, _contiguous(t), _parts(out, len(group))) for out, t in zip(first, second)]
+        case "allgather_":
+            calls = [_all_gather(group, second[0], first[0])]
+        case "gather_":
+            gathered = _one_for_each(group, first[0], second[0]) if is_root else []
+            calls = [Call("gather", group, [_contiguous(second[0])], gathered, root=root)]
         case "_reduce_scatter_base_":
-            calls = [Call("reduce_scatter", group, _parts(second, len(group)), [first])]
+            calls = [_reduce_scatter(group, _parts(second, len(group)), first)]
         case "reduce_scatter_tensor_coalesced_":
-            calls = [Call("reduce_scatter", group, _parts(t, len(group)), [out]) for out, t in zip(first, second)]
+            calls = [_reduce_scatter(group, _parts(t, len(group)), out) for out, t in zip(first, second)]
         case "reduce_scatter_":
-            calls = [Call("reduce_scatter", group, second[0], first)]
+            calls = [_reduce_scatter(group, second[0], first[0])]
         case "scatter_":
-            given = [_contiguous(tensor) for tensors in second for tensor in tensors]
+            given = _one_for_each(group, second[0], first[0]) if is_root else []
             calls = [Call("scatter", group, given, [_contiguous(first[0])], root=root)]
         case "alltoall_":
-            calls = [Call("all_to_all", group, list(map(_contiguous, second)), list(map(_contiguous, first)))]
+            inputs, outputs = (list(map(_contiguous, _counted(group, tensors))) for tensors in (second, first))
+            calls = [Call("all_to_all", group, inputs, outputs)]
         case "alltoall_base_":
             calls = [_all_to_all(first, second, arguments, group)]
         case "send" | "recv_":
@@ -122,15 +131,18 @@ def _functional(name: str, arguments: dict[str, Any], group: Ranks, rank: int) -
         return made
 
     match name.removesuffix("_out"):
-        case "all_reduce" | "all_reduce_" | "broadcast" | "broadcast_":
-            out = first if name.endswith("_") else first.new_empty(first.shape)
-            return [Call(name.removesuffix("_"), group, [first], [out], root=arguments.get("src"))], out
+        case "all_reduce" | "broadcast":
+            out = first.new_empty(first.shape)
+            return [Call(name, group, [first], [out], root=arguments.get("src"))], out
+        case "all_reduce_" | "broadcast_":
+            root = arguments.get("src")
+            return [_on_one_buffer(name.removesuffix("_"), group, first, root, root == group.index(rank))], first
         case "all_gather_into_tensor":
             out = buffer(size * (len(first) if first.dim() else 1))
             return [Call("all_gather", group, [first], _parts(out, size))], out
         case "reduce_scatter_tensor":
             out = buffer(len(first) // size)
-            return [Call("reduce_scatter", group, _parts(first.contiguous(), size), [out])], out
+            return [Call("reduce_scatter", group, _parts(first.contiguous(), size), [_contiguous(out)])], out
         case "all_to_all_single":
             out = buffer(sum(arguments["output_split_sizes"]) if arguments["output_split_sizes"] else len(first))
             return [_all_to_all(out, first.contiguous(), arguments, group)], out
@@ -141,18 +153,65 @@ def _functional(name: str, arguments: dict[str, Any], group: Ranks, rank: int) -
 
 
 def _transfer(sends: bool, group: Ranks, rank: int, peer: int, tag: int, tensor: torch.Tensor) -> Call:
-    channel = f"tag {tag} of the group of {group}"
     if sends:
-        return Call("send", (rank, group[peer]), [_contiguous(tensor)], [], channel)
-    return Call("recv", (group[peer], rank), [], [_contiguous(tensor)], channel)
+        return Call("send", (rank, group[peer]), [_contiguous(tensor)], [], tag, within=group)
+    return Call("recv", (group[peer], rank), [], [_contiguous(tensor)], tag, within=group)
+
+
+def _on_one_buffer(kind: str, group: Ranks, tensor: torch.Tensor, root: int | None, is_root: bool) -> Call:
+    memory = _in_memory_order(tensor)
+    reads, writes = (is_root, not is_root) if kind == "broadcast" else (True, True)
+    return Call(kind, group, [memory] * reads, [memory] * writes, root=root, is_strided=_is_strided(tensor))
+
+
+def _all_gather(group: Ranks, given: torch.Tensor, outputs: Tensors) -> Call:
+    are_alike = all(out.shape == given.shape for out in _counted(group, outputs))
+    if not are_alike:  # NCCL then receives straight into them
+        outputs = list(map(_contiguous, outputs))
+    if not _is_strided(given):  # NCCL takes channels last, and may send it as it lies
+        _contiguous(given)
+    return Call("all_gather", group, [given], outputs, is_strided=_is_strided(given), has_unlike_shapes=not are_alike)
+
+
+def _reduce_scatter(group: Ranks, inputs: Tensors, out: torch.Tensor) -> Call:
+    """gloo adds the memory of clones, which close a tensor's gaps and keep the order of its axes."""
+    are_alike = all(tensor.shape == out.shape for tensor in _counted(group, inputs))
+    for tensor in inputs:
+        strides = [stride for size, stride in zip(tensor.shape, tensor.stride()) if size > 1 and stride]
+        if not are_alike or strides != sorted(strides, reverse=True):
+            _contiguous(tensor)
+    return Call("reduce_scatter", group, inputs, [_contiguous(out)], has_unlike_shapes=not are_alike)
+
+
+def _counted(group: Ranks, tensors: Tensors) -> Tensors:
+    if len(tensors) != len(group):
+        raise ValueError(f"a collective over {len(group)} ranks is given a list of {len(tensors)} tensors")
+    return tensors
+
+
+def _one_for_each(group: Ranks, tensors: Tensors, own: torch.Tensor) -> Tensors:
+    """The root's list in a gather or a scatter."""
+    if odd := [tensor for tensor in _counted(group, tensors) if tensor.shape != own.shape]:
+        raise ValueError(
+            f"the root's list has a tensor of shape {list(odd[0].shape)}, and its own is {list(own.shape)}"
+        )
+    return list(map(_contiguous, tensors))
 
 
 def _all_to_all(out: torch.Tensor, given: torch.Tensor, arguments: dict[str, Any], group: Ranks) -> Call:
+    for tensor, sizes in ((given, arguments["input_split_sizes"]), (out, arguments["output_split_sizes"])):
+        if not sizes and len(tensor) % len(group):
+            raise ValueError(f"a tensor of {len(tensor)} rows does not divide among {len(group)} ranks")
     inputs, outputs = (
         list(_contiguous(tensor).split(list(sizes))) if sizes else _parts(tensor, len(group))
         for tensor, sizes in ((given, arguments["input_split_sizes"]), (out, arguments["output_split_sizes"]))
     )
-    return Call("all_to_all", group, inputs, outputs)
+    return Call("all_to_all", group, _counted(group, inputs), _counted(group, outputs))
+
+
+def _is_strided(tensor: torch.Tensor) -> bool:
+    channels_last = _CHANNELS_LAST.get(tensor.dim(), torch.contiguous_format)
+    return not (tensor.is_contiguous() or tensor.is_contiguous(memory_format=channels_last))
 
 
 def _contiguous(tensor: torch.Tensor) -> torch.Tensor:

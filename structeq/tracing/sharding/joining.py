@@ -42,6 +42,7 @@ def join_ranks(trace: Trace, job: Instance) -> None:
             trace.variants.append(dataclasses.replace(model, description=" and ".join(circumstances), graph=replaced))
     apart = "the ranks, which were traced in one process, share no Python state inside libraries"
     trace.assumptions.append(Assumption(Topic.SURROUNDINGS, apart))
+    trace.assumptions += job.network.assumptions
 
 
 class _Joiner:
@@ -53,7 +54,7 @@ class _Joiner:
 
     def history(self) -> History:
         if self._merges:
-            return History()
+            return History(products=self._history.products)
         history = self._history
         self.copy([*history.nodes, *(node for write in history.writes for node in write[1:])])
         return History(
@@ -62,6 +63,7 @@ class _Joiner:
             [r._replace(given=self._copies[r.given], result=self._copies[r.result]) for r in history.reductions],
             history.suspicions,
             history.mesh,
+            history.products,
         )
 
     def graph(self, graph: Graph) -> Graph:

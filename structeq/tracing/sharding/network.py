@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,14 +14,17 @@ import torch
 import torch.distributed as dist
 
 from structeq.core import private, ranks
+from structeq.core.assumptions import Assumption
 from structeq.core.graph import Arrival, Meta, Node, Reduction
 from structeq.core.mesh import Mesh
 from structeq.core.patching import patched
-from structeq.errors import Fault
+from structeq.core.source import Site
+from structeq.errors import CaptureError, Fault
 from structeq.tracing.memory import Lock
 from structeq.tracing.recorder import Recorder
 from structeq.tracing.schemas import with_defaults
-from structeq.tracing.sharding.collectives import Call, decode, received
+from structeq.tracing.sharding import backends
+from structeq.tracing.sharding.collectives import TRANSFERS, Call, decode, received
 from structeq.tracing.sharding.schedule import Event, Operation, channel_of, describe, paired
 
 _SAME_FOR_ALL = ("all_reduce", "all_gather", "broadcast")
@@ -40,6 +44,7 @@ class Network:
     def __init__(self, recorder: Recorder, mesh: Mesh) -> None:
         self._recorder, self._mesh = recorder, mesh
         self.definitions: dict[Node, Node] = {}
+        self.assumptions: dict[Assumption, None] = {}  # about the backend
         self.reset()
 
     def reset(self) -> None:
@@ -82,6 +87,8 @@ class Network:
         arguments = dict(zip((parameter.name for parameter in schema.arguments), positional)) | keywords
         calls, returned = decode(name, arguments, dist.get_rank())
         operations = [self._start(call) for call in calls]
+        for operation in operations:
+            operation.is_batched = operation.call.kind in TRANSFERS and (name == "batch_p2p_ops" or ranks.is_batching())
         if op.namespace != "c10d":
             return returned
         if not arguments.get("async_op", bool(schema.returns)):
@@ -102,15 +109,31 @@ class Network:
         operation = Operation(dataclasses.replace(call, inputs=inputs), rank, site, number, arrivals)
         self._events[rank].append(Event(operation, is_a_wait=False))
         owner = f"the {describe(operation, self._mesh)} at {site.frame}"
+        self.assumptions |= dict.fromkeys(backends.needs_of(operation, call, self._mesh))
         for tensor in call.outputs:
             recorder.check_locks(tensor, writes=True)
-            for given in call.inputs if call.kind == "all_to_all" else ():
-                lock, window = Lock(recorder.window(given), owner, site, False), recorder.window(tensor)
-                if lock.window.memory is window.memory and lock.forbids(window, True):
-                    raise Fault(f"{owner} receives into the buffer that it sends", site)
+        self._check_overlap(call, owner, site)
         buffers = [*((tensor, False) for tensor in call.inputs), *((tensor, True) for tensor in call.outputs)]
         self._in_flight[operation] = call, [recorder.lock(tensor, owner, site, writes) for tensor, writes in buffers]
         return operation
+
+    def _check_overlap(self, call: Call, owner: str, site: Site) -> None:
+        """NCCL gathers and scatters in place only where a rank's single tensor is its own part of the whole."""
+        if call.kind not in ("all_to_all", "all_gather", "reduce_scatter"):
+            return
+        position = call.group.index(dist.get_rank())
+        own_part = (0, position) if call.kind == "all_gather" else (position, 0)
+        inputs, outputs = ([self._recorder.window(t) for t in tensors] for tensors in (call.inputs, call.outputs))
+        for (i, given), (j, out) in itertools.product(enumerate(inputs), enumerate(outputs)):
+            if given.memory is not out.memory or not Lock(given, owner, site, False).forbids(out, True):
+                continue
+            if call.kind == "all_to_all":
+                raise Fault(f"{owner} receives into the buffer that it sends", site)
+            if (i, j) != own_part or given.meta.offset != out.meta.offset:
+                raise CaptureError(
+                    f"{owner} works in place on another part than the rank's own, which NCCL leaves undefined",
+                    fix="use the rank's own part, or a separate buffer",
+                )
 
     def _wait(self, operations: list[Operation], blocks: bool) -> None:
         for operation in (operation for operation in operations if operation in self._in_flight):
@@ -125,6 +148,8 @@ class Network:
         """Once every rank has run, say what each stand-in is."""
         recorder, events = self._recorder, self._events
         self._recorder.locks.clear()
+        backends.check_tags(events)
+        self.assumptions |= dict.fromkeys(backends.crossing_transfers(events))
         for members in paired(events, self._mesh):
             first = members[0]
             with recorder.pinned(first.site._replace(rank=None)):

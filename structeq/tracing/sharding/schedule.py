@@ -11,7 +11,7 @@ from structeq.core.graph import Node
 from structeq.core.mesh import Mesh, name_ranks
 from structeq.core.source import Site
 from structeq.errors import Fault
-from structeq.tracing.sharding.collectives import Call
+from structeq.tracing.sharding.collectives import TRANSFERS, Call
 
 
 @dataclass(eq=False)
@@ -23,6 +23,7 @@ class Operation:
     site: Site
     number: int  # among the rank's calls on this channel
     arrivals: list[Node]  # these stand for what it receives
+    is_batched: bool = False  # with other transfers, so that their order does not matter to NCCL
 
     @property
     def key(self) -> tuple[Hashable, int]:
@@ -36,12 +37,12 @@ class Event(NamedTuple):
 
 def channel_of(call: Call) -> Hashable:
     """The calls on one channel pair up in order."""
-    return call.group, call.twin, call.option if call.kind in ("send", "recv") else None
+    return call.group, call.twin, (call.within, call.option) if call.kind in TRANSFERS else None
 
 
 def describe(operation: Operation, mesh: Mesh) -> str:
     call = operation.call
-    if call.kind in ("send", "recv"):
+    if call.kind in TRANSFERS:
         return f"send to rank {call.group[1]}" if call.kind == "send" else f"recv from rank {call.group[0]}"
     option = f" ({call.option})" if call.option not in (None, "sum") else ""
     root = "" if call.root is None else f" with root {call.group[call.root]}"
@@ -55,7 +56,7 @@ def paired(events: Mapping[int, Sequence[Event]], mesh: Mesh) -> list[list[Opera
         by_key[operation.key][operation.rank] = operation
     for members in by_key.values():
         first, *others = members.values()
-        for other in others if first.call.kind not in ("send", "recv") else ():
+        for other in others if first.call.kind not in TRANSFERS else ():
             if describe(other, mesh) != describe(first, mesh):
                 theirs = f"rank {other.rank} calls {describe(other, mesh)}, at {other.site.frame}"
                 raise Fault(f"rank {first.rank} calls {describe(first, mesh)} where {theirs}", first.site)
