@@ -11,12 +11,27 @@ import torch
 from structeq.core.findings import Imprecision
 from structeq.core.source import Frame
 from structeq.normalise.nest import Nest, NormalGraph
+from structeq.numerics import decisions
+from structeq.numerics.constants import fragile_constants
+from structeq.numerics.exactness import Exactness
 from structeq.numerics.hazards import DECISIVE_ROUNDING, HAZARDS
-from structeq.numerics.places import Places, accepted_kinds, initialiser_of, is_alias, is_running_sum, moved_to, site_of
+from structeq.numerics.places import Places, accepted_kinds, dtype_name, is_alias, moved_to, site_of
 from structeq.numerics.stretches import Side, Stretches, operands_of
+from structeq.numerics.sums import initialiser_of, is_long_sum, is_running_sum
+from structeq.numerics.switches import switched_on
+from structeq.tracing import Trace
 
 _EXACT = frozenset({"copy", "mosaic", "where", "neg", "abs", "sign", "max", "maximum", "minimum", "shift"})
+_MANY_PRODUCTS = 4  # that autograd adds up, as it does for a weight that a loop over chunks uses
 _MAX_REPEATS = 8  # of one op of one line: deeper layers say nothing new
+
+
+def audit_traces(reference: Trace, production: Trace) -> list[Imprecision]:
+    """The entries that the normal form does not show, so that they hold for a structural proof too."""
+    return [
+        *switched_on(reference.history.products, production.history.products),
+        *fragile_constants(reference.graph, production.graph),
+    ]
 
 
 def audit(
@@ -37,11 +52,16 @@ def audit(
     stretches = Stretches(*sides, partners)
     backwards = Stretches(sides[1], sides[0], {theirs: own for own, theirs in partners.items()})
     places, suspects = Places(production.nodes), _first_repeats([n for n in production.nodes if n not in matched])
+    exactness, matches = Exactness(reference, production), {partners[n] for n in production.nodes if n in matched}
     found = [
         *known,
+        *decisions.truncations(suspects, stretches, exactness),
+        *decisions.integer_comparisons(suspects, stretches, exactness),
+        *decisions.saturated_choices(suspects, stretches),
         *_with_common_causes(list(_narrow_nodes(suspects, stretches)), places),
         *_hazards(suspects, stretches, sides[1], places),
         *_rounding_that_production_lacks(backwards, sides[0]),
+        *_truncations_that_production_lacks([n for n in reference.nodes if n not in matches], backwards, exactness),
     ]
     return _ranked(found)
 
@@ -81,18 +101,19 @@ def _rounds(node: Nest) -> bool:
 
 def _accumulates(node: Nest) -> bool:
     """Whether the node rounds a sum that more terms are added to. In 32 bits, kernels do so themselves."""
-    is_a_sum = node.op in ("add", "cast") and any(map(is_running_sum, node.origins[:1]))
-    return node.dtype.itemsize == 2 and (is_a_sum or node.attr == "scatter")
+    if node.dtype.itemsize != 2 or node.attr == "scatter":
+        return node.dtype.itemsize == 2
+    total = node.operands[0].node if node.op == "cast" else node
+    if total.op != "add":
+        return False
+    adds_products = total is node and sum(term.op == "contract" for term in operands_of(total)) >= _MANY_PRODUCTS
+    return adds_products or any(map(is_running_sum, node.origins[:1]))
 
 
 def _is_as_coarse(theirs: Nest, own: Nest) -> bool:
     if not theirs.dtype.is_floating_point or theirs.op == "const":
         return False
     return theirs.dtype == own.dtype or theirs.dtype.itemsize < own.dtype.itemsize
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _narrow_nodes(suspects: list[Nest], stretches: Stretches) -> Iterator[Imprecision]:
@@ -114,7 +135,9 @@ def _narrowness(node: Nest, stretches: Stretches) -> Imprecision | None:
         stretch += stretches.around(node)
     excuses = [n for n in stretch if _is_as_coarse(n, node)]
     if is_partial_sum:
-        excuses = [n for n in excuses if n.op == "add" or _accumulates(n)]
+        additions = [n for n in excuses if n.op == "add"]
+        is_outnumbered = sum(len(n.operands) - 1 for n in additions) < 2 and is_long_sum(node.origins[0])
+        excuses = [n for n in excuses if _accumulates(n)] + ([] if is_outnumbered else additions)
     site = site_of(node)
     if not stretch or site is None or excuses:
         return None
@@ -124,12 +147,14 @@ def _narrowness(node: Nest, stretches: Stretches) -> Imprecision | None:
         site = initialiser_of(origin) or site
     widest = max(stretch, key=lambda n: (n.dtype.itemsize, bool(site_of(n))))
     rounds_once = is_partial_sum and any(_is_as_coarse(n, node) for n in stretch)
-    instead = "rounds once, at the end" if rounds_once else f"keeps {_name(widest.dtype)}"
+    instead = "rounds once, at the end" if rounds_once else f"keeps {dtype_name(widest.dtype)}"
     severity = 100 * torch.finfo(node.dtype).eps * (3 if is_partial_sum else 1)
     if node.dtype == torch.float16 and not rounds_once:
         problem = f"production {verb} float16, which overflows above 65504"
         return Imprecision("overflow", site, problem, site_of(widest), instead, 3)
-    return Imprecision("rounding", site, f"production {verb} {_name(node.dtype)}", site_of(widest), instead, severity)
+    return Imprecision(
+        "rounding", site, f"production {verb} {dtype_name(node.dtype)}", site_of(widest), instead, severity
+    )
 
 
 def _with_common_causes(entries: list[Imprecision], places: Places) -> Iterator[Imprecision]:
@@ -170,3 +195,12 @@ def _rounding_that_production_lacks(backwards: Stretches, production: Side) -> I
         site = next(filter(None, map(site_of, stretch)), None) or site_of(node)
         if site is not None and not any(hazard.is_at(n, production) for n in stretch):
             yield Imprecision(hazard.kind, site, hazard.problem, site_of(node), "rounds first", hazard.severity)
+
+
+def _truncations_that_production_lacks(
+    suspects: list[Nest], backwards: Stretches, exactness: Exactness
+) -> Iterator[Imprecision]:
+    problem = "the reference rounds a value before it truncates it, and production does not, so they can differ by one"
+    for node, cause in decisions.rounded_truncations(_first_repeats(suspects), backwards, exactness):
+        if site := next(filter(None, map(site_of, backwards.around(node))), None) or site_of(node):
+            yield Imprecision("rounding", site, problem, site_of(cause), "rounds first", decisions.SEVERITY)

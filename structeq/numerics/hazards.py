@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from structeq.normalise.nest import Nest
+from structeq.numerics.decisions import is_truncation
 from structeq.numerics.stretches import PASSING, Side, operands_of
 
 _MAX_DEPTH = 8
@@ -156,12 +157,14 @@ def _is_difference_of_moments(node: Nest, side: Side) -> bool:
 
 
 def _is_rounded(node: Nest) -> bool:
-    return node.op == "cast" and node.dtype.is_floating_point and node.dtype.itemsize == 2
+    """Whether integers are, `decisions.py` tells from their size."""
+    is_narrow = node.op == "cast" and node.dtype.is_floating_point and node.dtype.itemsize == 2
+    return is_narrow and node.operands[0].node.dtype.is_floating_point
 
 
 def _depends_on_rounding(node: Nest, side: Side) -> bool:
     operands = operands_of(node)
-    if node.op in _DECIDING:
+    if node.op in _DECIDING or is_truncation(node):
         return any(map(_is_rounded, operands))
     terms = [term.operands[0].node if term.op == "neg" else term for term in operands] if node.op == "add" else []
     return any(_is_rounded(term) and term.operands[0].node in terms for term in terms)

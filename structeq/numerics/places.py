@@ -7,13 +7,18 @@ import linecache
 import re
 from collections.abc import Iterable
 
-from structeq.core.graph import Node
+import torch
+
 from structeq.core.source import Frame, Site
 from structeq.core.statements import Statement, definition, statement_at
 from structeq.normalise.nest import Nest
 
 WAIVER = re.compile(r"#\s*structeq:\s*accept\b([\w ,]*)")
 _NO_OPS = frozenset({"contiguous", "clone", "detach", "to"})
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def site_of(node: Nest) -> Site | None:
@@ -28,28 +33,6 @@ def accepted_kinds(site: Site) -> set[str]:
     lines = range(statement.frame.line, statement.last_line + 1) if statement else [site.frame.line]
     comments = (WAIVER.search(linecache.getline(site.frame.file, line)) for line in lines)
     return {word for comment in comments if comment for word in re.findall(r"\w+", comment[1])}
-
-
-def _same_line_sources(node: Node) -> list[Node]:
-    """Back along first operands, up to and including the first node of another line."""
-    chain = [node]
-    while chain[-1].inputs and chain[-1].site.frame in (node.site.frame, None):
-        chain.append(chain[-1].inputs[0])
-    return chain
-
-
-def is_running_sum(node: Node) -> bool:
-    """Whether the node adds to what its own line added to before."""
-    names = [source.name for source in _same_line_sources(node)[:-1]]
-    return "add" in names[:2] and names.count("add") + names.count("as_strided_scatter") > 1 and not node.site.derived
-
-
-def initialiser_of(accumulation: Node) -> Site | None:
-    """Where an accumulator was made, and so got its dtype."""
-    node = _same_line_sources(accumulation)[-1]
-    is_a_start = not node.varies or node.name in ("expand", "clone") or node.name.endswith(("zeros", "zeros_like"))
-    is_written = bool(node.site.stack) and not accumulation.site.derived
-    return node.site if is_a_start and is_written and node.meta.dtype == accumulation.meta.dtype else None
 
 
 class Places:

@@ -54,6 +54,10 @@ class Stretches:
         """The other side's nodes that hold this one's value."""
         return self._other.copies_of(self._partners[node]) if node in self._partners else []
 
+    def readers_of(self, node: Nest) -> list[Nest]:
+        """The other side's nodes that read this one's value."""
+        return [reader for equal in self.equals(node) for reader in self._other.users[equal]]
+
     def around(self, node: Nest) -> list[Nest]:
         """What the other side computes on the way to the next values that both sides have."""
         onward = _reachable([node], lambda n: [] if n in self._partners else self.own.users[n])

@@ -11,7 +11,7 @@ from structeq.core.findings import Case, Obstacle, Picture
 from structeq.core.options import Options
 from structeq.core.progress import Listener, TimeIsUp, Watch, report, watched
 from structeq.loading import FilePair
-from structeq.numerics import audit
+from structeq.numerics import audit, audit_traces
 from structeq.pipeline import refuting
 from structeq.pipeline.assumptions import assumptions_of
 from structeq.pipeline.capture import Capture, Pair, capture_pair, on_a_suitable_device
@@ -147,7 +147,8 @@ class _Comparison:
         assert capture.traces is not None
         theirs, own = (trace.kernels.imprecisions for trace in capture.traces)
         graphs, matched = (attempt.reference, attempt.production), attempt.matching.partners
-        for entry in audit(*graphs, attempt.partners, matched, [] if theirs else own):
+        known = [*audit_traces(*capture.traces), *([] if theirs else own)]
+        for entry in audit(*graphs, attempt.partners, matched, known):
             if entry.is_waived:
                 waiver = f"the {entry.kind} at {entry.production.frame} is accepted"
                 self._scope.assumptions.append(Assumption(Topic.WAIVER, waiver))
