@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from structeq.core.options import Level, Options
-from structeq.core.program import Bounds, Hooks
+from structeq.core.program import Bounds, Examples, Hooks
 from structeq.core.references import reference_for as reference_for
 from structeq.drafting import verified_draft
 from structeq.loading import FilePair, ObjectPair
@@ -24,7 +24,7 @@ from structeq.tracing import to_graph_module
 from structeq.translating import Limits, Translation, translate_file
 
 PathLike = str | os.PathLike[str]
-Arguments = Sequence[Any] | Callable[[], Sequence[Any]] | None
+Arguments = Examples | Callable[[], Examples] | None
 
 
 def compare(
@@ -48,9 +48,9 @@ def compare(
 ) -> Report:
     """Compare two programs: functions, modules, GraphModules, ExportedPrograms, or objects with an explicit backward.
 
-    `inputs` holds the reference's positional arguments. It may be a function that returns them, in which case
-    nothing is allocated, and may be left out for an exported reference. The other arguments mean what the names in
-    a production file and the command's flags do.
+    `inputs` holds the reference's arguments, in a list or by name. It may be a function that returns them, in which
+    case nothing is allocated, and may be left out for an exported reference. The other arguments mean what the names
+    in a production file and the command's flags do.
     """
     hooks = checked_hooks(convert_inputs, convert_state_dict, convert_outputs, donated)
     grid = None if mesh is None and placements is None else checked_mesh(mesh, placements or {})

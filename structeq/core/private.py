@@ -239,6 +239,7 @@ def versions_preserved(tensors: Iterable[torch.Tensor]) -> AbstractContextManage
 
 @functools.cache
 def fake_mode() -> AbstractContextManager[Any]:
+    fake_tensor.log.disabled = True  # it prints a traceback before it raises
     mode = fake_tensor.FakeTensorMode(allow_fallback_kernels=True)
     mode.cache_enabled = False
     return mode
@@ -261,6 +262,43 @@ BACKWARD_ENTRY = torch.autograd.graph._engine_run_backward.__code__
 def unwrap_compiled(module: Any) -> Any:
     """The module inside `torch.compile(module)`, whose parameters have their own names."""
     return getattr(module, "_orig_mod", module) if isinstance(module, torch.nn.Module) else module
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def has_plain_memory(tensor: torch.Tensor) -> bool:
+    with DisableTorchFunction():
+        return TensorBase.is_cpu.__get__(tensor) and torch._C._has_storage(tensor)  # type: ignore[no-any-return,attr-defined]
+
+
+def entered_modes() -> list[Any]:
+    """Function modes and dispatch modes, but for that of `torch.set_default_device`, which is a setting."""
+    functions = torch.overrides._get_current_function_mode_stack()
+    default = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    return [mode for mode in (*functions, *active_modes()) if mode is not default]
+
+
+def scoped_library(namespace: str) -> AbstractContextManager[torch.library.Library]:
+    return torch.library._scoped_library(namespace, "IMPL")
+
+
+def has_kernel(op: str, key: str) -> bool:
+    """Whether the op exists, and has a kernel for this dispatch key or one that serves all devices."""
+    keys = [key, "CompositeExplicitAutograd", "CompositeImplicitAutograd"] if key in ("CPU", "CUDA") else [key]
+    return _dispatch_has_kernel(op) and any(_dispatch_has_kernel_for_dispatch_key(op, each) for each in keys)
+
+
+def custom_ops() -> dict[str, CustomOpDef]:
+    return dict(OPDEFS)
+
+
+CustomOp = CustomOpDef
+CUSTOM_OP_REGISTRY: dict[str, Any] = vars(OPDEFS)["data"]  # of weak references
+CUSTOM_OP_MEANING = ("_init_fn", "_backend_fns", "_abstract_fn", "_backward_fn", "_setup_context_fn")
+GLOBAL_HOOKS_HOME = "torch.nn.modules.module"
+OP_NAMESPACES = (torch._C, torch._C._nn, torch._VF, torch.ops.aten)  # type: ignore[attr-defined]
 
 
 def default_device() -> torch.device | None:

@@ -10,15 +10,16 @@ from typing import Any, Literal
 
 import torch
 
-from structeq.core import limits
+from structeq.core import calling, limits, private
 from structeq.core.mesh import Mesh
 from structeq.core.settings import seed_generators
 from structeq.core.snapshot import Snapshot
-from structeq.core.source import excerpt_of, users_line
+from structeq.core.source import Frame, excerpt_of, users_line
 from structeq.errors import LoadError, ProgramError, StructeqError
 
 Role = Literal["reference", "production"]
 Form = Literal["autograd", "explicit", "loss"]
+Examples = Sequence[Any] | Mapping[str, Any]
 Bounds = tuple[float | None, float | None]
 
 BUILD_SEED = 0
@@ -46,6 +47,8 @@ class Program:
     mesh: Mesh | None = None
     ranks: Sequence[Program] = ()  # with a mesh, what each rank runs
     title: str = ""  # the name of the class or function that was chosen, as in `ModelNew`
+    replaced_kernels: Callable[[], Sequence[tuple[str, Frame | None]]] = tuple  # ops whose own it has overridden
+    misspelt_backward: Callable[..., Any] | None = None  # a function that may have been meant as `backward`
 
     def build(self, evaluation_mode: bool) -> Instance:
         seed_generators(BUILD_SEED)
@@ -60,16 +63,17 @@ class Program:
 class Inputs:
     """The reference's example arguments, and what may be assumed about them."""
 
-    make: Callable[[], Sequence[Any]]
+    make: Callable[[], Examples]
     ranges: Mapping[str, Bounds] = field(default_factory=dict)
 
-    def examples(self) -> Sequence[Any]:
+    def examples(self) -> Examples:
         seed_generators(BUILD_SEED + 1)
         with running_users_code("get_inputs"):
             examples = self.make()
-        if not isinstance(examples, list | tuple):
+        if not isinstance(examples, list | tuple | Mapping):
             raise LoadError(
-                f"get_inputs() returned a {type(examples).__name__}", fix="return a list of the program's arguments"
+                f"get_inputs() returned a {type(examples).__name__}",
+                fix="return the program's arguments in a list, or in a dict by name",
             )
         return examples
 
@@ -101,16 +105,12 @@ class Instance:
     @property
     def function(self) -> Callable[..., Any]:
         """The user's function that `entry` runs."""
-        return self.module.forward if self.module is not None and self.entry is self.module else self.entry
+        if self.module is not None and self.entry is self.module:
+            return private.unwrap_compiled(self.module).forward  # type: ignore[no-any-return]
+        return self.entry
 
     def argument_names(self, count: int) -> list[str]:
-        try:
-            parameters = list(inspect.signature(self.function).parameters.values())
-        except (TypeError, ValueError):
-            parameters = []
-        names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][:count]
-        rest = next((p.name for p in parameters if p.kind == p.VAR_POSITIONAL), "args")
-        return names + [f"{rest}.{index}" for index in range(count - len(names))]
+        return calling.positional_names(self.function, count)
 
     def snapshot(self) -> Snapshot:
         return Snapshot(dict(self.roots()))
@@ -135,10 +135,11 @@ class Instance:
         return {name: own[name] for name in state}
 
     def call(self, arguments: Mapping[str, Any]) -> Any:
+        args, kwargs = calling.as_call(self.function, arguments)
         with running_users_code(
             f"the {self.program.role}'s {'forward_backward' if self.form == 'loss' else 'forward'}"
         ):
-            return self.entry(*arguments.values())
+            return self.entry(*args, **kwargs)
 
     def call_backward(
         self, saved: Any, outputs: dict[str, torch.Tensor], cotangents: Mapping[str, torch.Tensor | None]

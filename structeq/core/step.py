@@ -11,7 +11,7 @@ from typing import Any, Literal, Protocol
 
 import torch
 
-from structeq.core import forms, trees
+from structeq.core import calling, forms, trees
 from structeq.core.graph import Meta, Variable
 from structeq.core.program import Instance, running_users_code
 from structeq.core.source import Phase, excerpt_of
@@ -35,6 +35,7 @@ class Signature:
     cotangents: dict[str, Variable] = field(default_factory=dict)  # by output; the reference's first step fills it
     new_state: set[str] = field(default_factory=set)  # buffers that the reference's call creates
     pairing: dict[str, str] = field(default_factory=dict)  # production's state names to the reference's
+    keywords: tuple[str, ...] | None = None  # the last arguments, if the examples give some by name
 
     @property
     def named_variables(self) -> dict[str, Variable]:
@@ -96,16 +97,22 @@ def convert(instance: Instance, signature: Signature, values: Mapping[Variable, 
         for tree in signature.arguments.values()
     ]
     state = {name: values[variable] for name, variable in signature.state.items()}
+    count = len(arguments) - len(signature.keywords or ())
+    arguments, keywords = arguments[:count], dict(zip(signature.keywords or (), arguments[count:]))
     if hooks.convert_inputs:
+        given = calling.as_call(hooks.convert_inputs, calling.by_name(hooks.convert_inputs, arguments, keywords))
         with running_users_code("convert_inputs"):
-            converted = hooks.convert_inputs(*arguments)
-        arguments = list(converted) if isinstance(converted, list | tuple) else [converted]
+            converted = hooks.convert_inputs(*given[0], **given[1])
+        if keywords and isinstance(converted, Mapping):
+            arguments, keywords = [], dict(converted)
+        else:
+            arguments, keywords = list(converted) if isinstance(converted, list | tuple) else [converted], {}
     if hooks.convert_state_dict:
         with running_users_code("convert_state_dict"):
             state = _checked_state(hooks.convert_state_dict(state), instance)
     elif instance.program.role == "production":
         state = {own: state[name] for own, name in signature.pairing.items()}
-    return dict(zip(instance.argument_names(len(arguments)), arguments)), state
+    return calling.by_name(instance.function, arguments, keywords), state
 
 
 def expected_finals(production: Instance, signature: Signature, reference_finals: Tensors) -> Tensors:

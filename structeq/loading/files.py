@@ -4,24 +4,34 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 import torch
 
+from structeq.core import private
+from structeq.core.calling import split_arguments
 from structeq.core.program import Inputs, Program, Role, running_users_code
 from structeq.core.references import Registration, registrations, scoped_registrations
 from structeq.core.source import is_installed, short_path
 from structeq.errors import LoadError
+from structeq.loading.choice import Choice, check_is_not_overlooked, chosen_in, misspelt_backward
+from structeq.loading.constants import Source, resolve, siblings_of
 from structeq.loading.devices import file_mentions_cuda
 from structeq.loading.environment import Environment
+from structeq.loading.holders import Holder
+from structeq.loading.isolation import Isolation
+from structeq.loading.kernels import earlier_definitions
 from structeq.loading.objects import checked_hooks, checked_ranges, example_inputs, program_from_object
+from structeq.loading.reach import objects_reached
 from structeq.loading.script import Script, existing_file
 from structeq.loading.sharded import checked_mesh, on_a_rank, rank_contexts, together
+from structeq.loading.watch import Watch
 
 PathLike = str | os.PathLike[str]
 
@@ -38,13 +48,12 @@ class FilePair:
         self.overrides = overrides
         self._environments: list[Environment] = []
         self._trusted: set[Registration] = set()
-        self._init_inputs: Callable[[], Any] = list
-        constants = {name for script in self.scripts.values() for name in script.constants}
-        if unknown := sorted(overrides.keys() - constants):
-            raise LoadError(
-                f"cannot set {', '.join(unknown)}: neither file assigns it at module level",
-                fix=f"choose among {', '.join(sorted(constants))}" if constants else None,
-            )
+        self._reference_choice: Choice | None = None
+        self._init_inputs: Callable[[], Any] | None = None
+        self._argument_holders: set[Holder] = set()
+        sources = [script.source for script in self.scripts.values()]
+        siblings = [sibling for script in self.scripts.values() if overrides for sibling in _siblings_of(script)]
+        self.settings = resolve(overrides, sources, siblings)
 
     def with_overrides(self, overrides: Mapping[str, Any]) -> FilePair:
         return FilePair(
@@ -71,9 +80,15 @@ class FilePair:
 
     @property
     def constants(self) -> dict[str, Any]:
-        """The reference's module-level integers that are written as numbers, which are usually its sizes."""
-        names = self.scripts["reference"].literals if "reference" in self.scripts else ()
-        values = {name: vars(self._reference_module).get(name) for name in names}
+        """The integers that the reference writes as numbers or takes from a sibling, which are usually its sizes."""
+        if "reference" not in self.scripts:
+            return {}
+        script, names = self.scripts["reference"], vars(self._reference_module)
+        values = {name: names.get(name) for name in script.literals}
+        for source in (script.source, *_siblings_of(script)):
+            written = source.numbers | self.settings.by_file.get(source.path, {})
+            is_used = script.source.mentions.issuperset
+            values = {name: value for name, value in written.items() if is_used(name.split(".")[:1])} | values
         return {name: value for name, value in values.items() if type(value) is int}
 
     @property
@@ -89,6 +104,10 @@ class FilePair:
         """A guess, made without running production's file."""
         return "production" in self.scripts and self.scripts["production"].defines("forward_backward")
 
+    @functools.cached_property
+    def _watch(self) -> Watch:
+        return Watch()
+
     @contextmanager
     def opened(self) -> Iterator[None]:
         self._environments = []
@@ -100,17 +119,16 @@ class FilePair:
         if "reference" not in self.scripts:
             exported = _load_archive(path)
             return _archived(exported, "reference", path), Inputs(lambda: example_inputs(exported))
-        module, environment = self._import(self.scripts["reference"])
+        module, environment = self._import(self.scripts["reference"], "reference")
         self._reference_module = module
         if not callable(getattr(module, "get_inputs", None)):
             raise LoadError(
                 f"{short_path(str(path))} has no get_inputs()",
                 fix="add `def get_inputs(): return [...]`, with an example of each argument of the program",
             )
-        if hasattr(module, "get_init_inputs"):
-            self._init_inputs = module.get_init_inputs
+        self._init_inputs = getattr(module, "get_init_inputs", None)
         inputs = Inputs(module.get_inputs, checked_ranges(getattr(module, "RANGES", {})))
-        return self._program(module, environment, "reference", ("Model",)), inputs
+        return self._program(module, environment, "reference"), inputs
 
     def production(self) -> Program:
         if "production" not in self.scripts:
@@ -123,23 +141,23 @@ class FilePair:
                 raise LoadError("production has PLACEMENTS, but no MESH", fix='declare one, as in MESH = {"tp": 2}')
             if axes is None:
                 return program()
-        programs = []
+        programs, job = [], Isolation(self._watch)
         for rank in rank_contexts(checked_mesh(axes, {}).size):
             with rank():
-                program, names = self._production(self.scripts["production"])
+                program, names = self._production(self.scripts["production"], job)
             programs.append(on_a_rank(program(), rank))
-        return together(programs, checked_mesh(axes, names.get("PLACEMENTS", {})))
+        return together(programs, checked_mesh(axes, names.get("PLACEMENTS", {})), job.active)
 
-    def _production(self, source: Script) -> tuple[Callable[[], Program], dict[str, Any]]:
+    def _production(self, source: Script, job: Isolation | None = None) -> tuple[Callable[[], Program], dict[str, Any]]:
         if len(self._environments) <= ("reference" in self.scripts):
-            self._trusted = set(registrations())
-        module, environment = self._import(source)
+            self._trusted, self._ops = set(registrations()), private.custom_ops()
+        module, environment = self._import(source, "production", job)
+        if "reference" in self.scripts:
+            self._environments[0].changes |= earlier_definitions(self._ops)
         own = set(registrations())
         for script in self._extras:
-            environment.folders += [
-                folder for folder in script.environment().folders if folder not in environment.folders
-            ]
-            script.run(environment, {})
+            environment.folders += [folder for folder in script.folders if folder not in environment.folders]
+            script.run(environment)
         self._trusted |= set(registrations()) - own
         names = vars(module)
         hooks = checked_hooks(
@@ -148,48 +166,72 @@ class FilePair:
             names.get("convert_outputs"),
             names.get("DONATED", ()),
         )
-        classes = ("ModelNew", "Model")
-        return lambda: dataclasses.replace(
-            self._program(module, environment, "production", classes), hooks=hooks
-        ), names
+        return lambda: dataclasses.replace(self._program(module, environment, "production"), hooks=hooks), names
 
-    def _import(self, script: Script) -> tuple[ModuleType, Environment]:
-        environment = script.environment()
+    def _import(self, script: Script, role: Role, job: Isolation | None = None) -> tuple[ModuleType, Environment]:
+        environment = Environment(self._watch, script.path, script.folders, job)
+        environment.constants, environment.shares_modules = self.settings, role == "reference"
         for earlier in self._environments[: "reference" in self.scripts]:  # each rank has siblings of its own
             environment.share_modules_of(earlier)
         self._environments.append(environment)
-        return script.run(environment, self.overrides), environment
+        return script.run(environment), environment
 
-    def _program(self, module: ModuleType, environment: Environment, role: Role, classes: Sequence[str]) -> Program:
+    def _program(self, module: ModuleType, environment: Environment, role: Role) -> Program:
         name = short_path(str(self.paths[role]))
-        functions = {key: vars(module).get(key) for key in ("forward", "backward", "forward_backward")}
-        cls = next((vars(module)[key] for key in classes if key in vars(module)), None)
-        has_functions = functions["forward"] or functions["forward_backward"]
-        if cls is None and not has_functions:
-            raise LoadError(
-                f"{name} defines no program",
-                fix=f"define a class {classes[0]}, or a function `forward` or `forward_backward`",
-            )
-        is_imported = getattr(cls, "__module__", None) != module.__name__
-        uses_functions = cls is None or (has_functions and is_imported and "ModelNew" not in vars(module))
+        choice = chosen_in(module, role, name)
+        if role == "reference":
+            self._reference_choice = choice
+        elif self._reference_choice and module is not self._reference_module:
+            theirs = self._environments[0].changes
+            patches = [new for place, new in environment.changes.items() if callable(new) and place not in theirs]
+            check_is_not_overlooked(module, choice, self._reference_choice, patches, name)
 
         def construct() -> Any:
-            if uses_functions:
-                return SimpleNamespace(**functions)
-            assert cls is not None
-            return cls(*self._constructor_arguments())
+            if choice.is_made:
+                return choice.thing
+            args, kwargs = self._constructor_arguments(environment)
+            with environment.constructing(kept=self._argument_holders):
+                return choice.thing(*args, **kwargs)
 
-        namespaces = [vars(own) for own in environment.modules.values()]
-        return Program(role, name, construct, environment=environment.active, namespaces=namespaces)
+        return Program(
+            role,
+            name,
+            construct,
+            environment=environment.active,
+            namespaces=[vars(own) for own in environment.modules.values()],
+            title=choice.title,
+            replaced_kernels=environment.kernels.replaced,
+            misspelt_backward=misspelt_backward(module, choice),
+        )
 
-    def _constructor_arguments(self) -> Sequence[Any]:
-        with running_users_code("get_init_inputs"):
-            arguments = self._init_inputs()
-        if not isinstance(arguments, list | tuple):
+    def _constructor_arguments(self, receiver: Environment) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        """They are the reference's, as it sees them, whatever the receiver has changed elsewhere."""
+        if self._init_inputs is None or self._reference_choice is None:
+            return (), {}
+        reference = self._environments[0]
+        with reference.active(), reference.unconstructed():
+            with running_users_code("get_init_inputs"):
+                arguments = self._init_inputs()
+            self._argument_holders.update(self._watch.add_objects([arguments]))
+            reached = objects_reached([arguments])
+            seen = {place: value for place, value in reference.has_changed().items() if id(place[0].owner) in reached}
+        if receiver is not reference:
+            receiver.adopt(seen)
+        if not isinstance(arguments, list | tuple | Mapping):
             raise LoadError(
-                f"get_init_inputs() returned a {type(arguments).__name__}", fix="return a list of Model's arguments"
+                f"get_init_inputs() returned a {type(arguments).__name__}",
+                fix="return Model's arguments in a list, or in a dict by name",
             )
-        return [copy.copy(argument) if type(argument) in (list, dict) else argument for argument in arguments]
+        args, kwargs = split_arguments(self._reference_choice.thing, arguments)
+        return [_own_copy(value) for value in args], {name: _own_copy(v) for name, v in (kwargs or {}).items()}
+
+
+def _own_copy(argument: Any) -> Any:
+    return copy.copy(argument) if type(argument) in (list, dict) else argument
+
+
+def _siblings_of(script: Script) -> list[Source]:
+    return siblings_of(script.source, [*script.folders, os.getcwd()])
 
 
 def _load_archive(path: Path) -> torch.export.ExportedProgram:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
@@ -17,7 +18,9 @@ from structeq.core.program import Bounds, Hooks, Inputs, Program, Role
 from structeq.core.snapshot import Snapshot
 from structeq.errors import LoadError
 from structeq.loading.devices import object_mentions_cuda
+from structeq.loading.isolation import Isolation
 from structeq.loading.sharded import on_a_rank, rank_contexts, together
+from structeq.loading.watch import Watch
 
 
 class ObjectPair:
@@ -33,18 +36,18 @@ class ObjectPair:
             inputs = example_inputs(reference)
         if isinstance(inputs, torch.Tensor):
             inputs = [inputs]
-        if not isinstance(inputs, list | tuple) and not callable(inputs):
+        if not isinstance(inputs, list | tuple | Mapping) and not callable(inputs):
             raise LoadError(
                 f"inputs is a {type(inputs).__name__}",
-                fix="pass the program's positional arguments in a list, or a function that returns that list",
+                fix="pass the program's arguments in a list, or in a dict by name, or a function that returns either",
             )
-        self._reference = program_from_object(reference, "reference")
-        self._production = dataclasses.replace(program_from_object(production, "production"), hooks=hooks)
-        if mesh is not None:
-            self._production = together([on_a_rank(self._own(production), r) for r in rank_contexts(mesh.size)], mesh)
+        self._programs = program_from_object(reference, "reference"), program_from_object(production, "production")
+        self._hooks, self._mesh = hooks, mesh
         self._inputs = Inputs(inputs if callable(inputs) else lambda: inputs, checked_ranges(ranges or {}))
-        self._modules = [target for target in (reference, production) if isinstance(target, torch.nn.Module)]
         self._roots = {"reference": reference, "production": production, "inputs": inputs}
+        self._copies = (
+            [deepcopy(production) for _ in range(mesh.size)] if mesh and isinstance(production, torch.nn.Module) else []
+        )
         self.is_for_gpu = any(map(object_mentions_cuda, (reference, production, inputs)))
         self.expects_loss_form = hasattr(production, "forward_backward")
 
@@ -52,41 +55,56 @@ class ObjectPair:
         reached = Snapshot(self._roots).tensors.values() if torch.cuda.is_initialized() else ()
         return [tensor for tensor in reached if tensor.is_cuda]
 
-    def _own(self, production: Any) -> Program:
-        """Each rank has its own parameters."""
-        if not isinstance(production, torch.nn.Module):
-            return self._production
-        return dataclasses.replace(
-            self._production, construct=program_from_object(deepcopy(production), "production").construct
-        )
+    @functools.cached_property
+    def _watch(self) -> Watch:
+        watch = Watch()
+        watch.add_objects([*self._roots.values(), *self._copies, *vars(self._hooks).values()])
+        return watch
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        """Evaluation mode is set on the caller's own modules, and only for as long as the comparison lasts."""
-        modes = [(module, module.training) for root in self._modules for module in root.modules()]
-        try:
-            yield
-        finally:
-            for module, training in modes:
-                module.training = training
+        """What a side changes, such as evaluation mode on the caller's own modules, lasts only while that side runs."""
+        yield
 
     def reference(self) -> tuple[Program, Inputs]:
-        return self._reference, self._inputs
+        return _isolated(self._programs[0], Isolation(self._watch)), self._inputs
 
     def production(self) -> Program:
-        return self._production
+        isolation = Isolation(self._watch)
+        program = dataclasses.replace(_isolated(self._programs[1], isolation), hooks=self._hooks)
+        if self._mesh is None:
+            return program
+        ranks = [on_a_rank(program, rank) for rank in rank_contexts(self._mesh.size)]
+        for number, copy in enumerate(self._copies):  # each rank has its own parameters
+            ranks[number] = dataclasses.replace(
+                ranks[number], construct=program_from_object(copy, "production").construct
+            )
+        return together(ranks, self._mesh, isolation.active)
+
+
+def _isolated(program: Program, isolation: Isolation) -> Program:
+    def construct() -> Any:
+        with isolation.constructing():
+            return program.construct()
+
+    return dataclasses.replace(
+        program,
+        construct=construct if isinstance(program.construct, type) else program.construct,
+        environment=isolation.active,
+        replaced_kernels=isolation.kernels.replaced,
+    )
 
 
 def program_from_object(target: Any, role: Role) -> Program:
-    name = getattr(target, "__name__", type(target).__name__)
+    source = private.unwrap_compiled(target)
+    name = getattr(source, "__name__", type(source).__name__)
     if isinstance(target, str | Path):
         raise LoadError(f"the {role} is a path, {str(target)!r}", fix="use structeq.compare_files for files")
     if isinstance(target, torch.export.ExportedProgram):
         target = target.module()
-    target = private.unwrap_compiled(target)
     if isinstance(target, type) and issubclass(target, torch.autograd.Function):
         target = target.apply
-    return Program(role, name, target if isinstance(target, type) else lambda: target)
+    return Program(role, name, target if isinstance(target, type) else lambda: target, title=name)
 
 
 def example_inputs(exported: torch.export.ExportedProgram) -> Sequence[Any]:

@@ -8,7 +8,6 @@ import importlib
 import linecache
 import os
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,9 +15,8 @@ from typing import Any
 from structeq.core.program import running_users_code
 from structeq.core.source import short_path
 from structeq.errors import LoadError
+from structeq.loading.constants import Source, assigned_by
 from structeq.loading.environment import Environment
-
-_OVERRIDES = "__structeq_overrides__"
 
 
 def existing_file(path: str | os.PathLike[str]) -> Path:
@@ -47,8 +45,17 @@ class Script:
             self.root = self.root.parent
 
     @property
+    def source(self) -> Source:
+        return Source(self.path, self.tree)
+
+    @property
+    def folders(self) -> list[str]:
+        """From which it imports."""
+        return list(dict.fromkeys([str(self.path.parent), str(self.root)]))
+
+    @property
     def constants(self) -> set[str]:
-        return {name for statement in self.tree.body for name in _assigned_by(statement)}
+        return self.source.constants
 
     @property
     def literals(self) -> list[str]:
@@ -59,7 +66,7 @@ class Script:
 
     def literal(self, name: str) -> Any:
         """The constant's value, if one plain assignment gives it one that needs no code to run."""
-        assigning = [statement for statement in self.tree.body if name in _assigned_by(statement)]
+        assigning = [statement for statement in self.tree.body if name in assigned_by(statement)]
         try:
             return ast.literal_eval(getattr(assigning[0], "value", "")) if len(assigning) == 1 else None
         except (ValueError, SyntaxError):
@@ -67,7 +74,7 @@ class Script:
 
     def up_to(self, name: str) -> Script:
         """The script as far as its last assignment of the constant. All of it, if there is none."""
-        ends = [place + 1 for place, statement in enumerate(self.tree.body) if name in _assigned_by(statement)]
+        ends = [place + 1 for place, statement in enumerate(self.tree.body) if name in assigned_by(statement)]
         shorter = copy.copy(self)
         shorter.tree = ast.Module(self.tree.body[: max(ends, default=None)], [])
         return shorter
@@ -75,49 +82,25 @@ class Script:
     def defines(self, function: str) -> bool:
         return any(isinstance(node, ast.FunctionDef) and node.name == function for node in ast.walk(self.tree))
 
-    def environment(self) -> Environment:
-        environment = Environment(self.path, self.path.parent)
-        if self.root != self.path.parent:
-            environment.folders.append(str(self.root))
-        return environment
-
-    def run(self, environment: Environment, overrides: Mapping[str, Any]) -> ModuleType:
+    def run(self, environment: Environment) -> ModuleType:
         package = ".".join(self.path.parent.relative_to(self.root).parts)
         name = f"{package}.{self.path.stem}" if package else self.path.stem
         with environment.importing(), running_users_code(f"importing {short_path(str(self.path))}"):
             if package:
+                environment.before_import(package)
                 importlib.import_module(package)
+                environment.imported(package)
+            environment.before_import(name)
             taken = sys.modules.get(name)
             is_loaded = environment.modules.get(name) is taken and getattr(taken, "__file__", None) == str(self.path)
-            if taken is not None and is_loaded and not overrides:
+            if taken is not None and is_loaded:
+                environment.imported(name)
                 return taken
             if taken is not None or name in sys.stdlib_module_names:
                 name = f"{name}_{len(environment.modules)}"
             module = ModuleType(name)
-            vars(module).update({"__file__": str(self.path), "__package__": package, _OVERRIDES: overrides})
+            vars(module).update({"__file__": str(self.path), "__package__": package})
             sys.modules[name] = environment.modules[name] = module
-            exec(compile(self._overridden(overrides), str(self.path), "exec", dont_inherit=True), vars(module))
+            with environment.importing_own(name):
+                environment.constants.run(module, self.tree)
         return module
-
-    def _overridden(self, overrides: Mapping[str, Any]) -> ast.Module:
-        body = []
-        for statement in self.tree.body:
-            body.append(statement)
-            for name in sorted(_assigned_by(statement) & overrides.keys()):
-                value = ast.Subscript(ast.Name(_OVERRIDES, ast.Load()), ast.Constant(name), ast.Load())
-                body.append(ast.copy_location(ast.Assign([ast.Name(name, ast.Store())], value), statement))
-        return ast.fix_missing_locations(ast.Module(body, []))
-
-
-def _assigned_by(statement: ast.stmt) -> set[str]:
-    if isinstance(statement, ast.If | ast.Try | ast.With):
-        inner = (child for child in ast.iter_child_nodes(statement) if isinstance(child, ast.stmt))
-        return {name for child in inner for name in _assigned_by(child)}
-    if isinstance(statement, ast.Assign):
-        targets = statement.targets
-    elif isinstance(statement, ast.AnnAssign):
-        targets = [statement.target]
-    else:
-        return set()
-    names = (node for target in targets for node in ast.walk(target) if isinstance(node, ast.Name))
-    return {node.id for node in names if isinstance(node.ctx, ast.Store)}

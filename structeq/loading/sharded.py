@@ -63,7 +63,7 @@ def on_a_rank(program: Program, rank: Context) -> Program:
     return dataclasses.replace(program, environment=environment)
 
 
-def together(programs: list[Program], mesh: Mesh) -> Program:
+def together(programs: list[Program], mesh: Mesh, environment: Context) -> Program:
     """The first rank's conversions serve for the whole job."""
     first = programs[0]
 
@@ -77,4 +77,4 @@ def together(programs: list[Program], mesh: Mesh) -> Program:
 
     hooks = {name: as_first_rank(hook) for name, hook in vars(first.hooks).items() if callable(hook)}
     changed = dataclasses.replace(first.hooks, **hooks)  # type: ignore[arg-type]
-    return Program(first.role, first.name, first.construct, changed, mesh=mesh, ranks=programs)
+    return dataclasses.replace(first, hooks=changed, environment=environment, namespaces=(), mesh=mesh, ranks=programs)

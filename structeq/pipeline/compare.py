@@ -64,7 +64,7 @@ class _Comparison:
     def result(self) -> Result:
         pair, sources = self._pair, None
         if isinstance(pair, FilePair) and not self._scope.is_sharded and pair.scripts.keys() == pair.paths.keys():
-            sources = Sources(pair.paths["reference"], pair.paths["production"], pair.overrides)
+            sources = Sources(pair.paths["reference"], pair.paths["production"], pair.settings.by_file)
         return concluded(dataclasses.replace(self._scope, input_files=pair.files, sources=sources), self.findings)
 
     def run(self) -> Result:

@@ -33,10 +33,12 @@ def another_interface(capture: Capture) -> Difference | Doubt | None:
     if has_own_layout and any(name.endswith(AFTERWARDS) for entry in divergences for name in entry.outputs):
         reason = "a program changes the containers that it is given, and production has them in another layout"
         return Doubt([Obstacle(reason, "return those values instead")])
+    meant = instances[1].program.misspelt_backward
+    hints = [f"if `{meant.__name__}` is production's backward, name it `backward`"] if meant else []
     if divergences:
-        return Difference(divergences)
+        return Difference(divergences, hints=hints)
     if missing := _missing_backward(outcomes, instances):
-        return Difference([missing], hints=["to compare the forward pass alone, use --forward-only"])
+        return Difference([missing], hints=[*hints, "to compare the forward pass alone, use --forward-only"])
     return None
 
 

@@ -6,7 +6,8 @@ import inspect
 import random
 import sys
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,41 @@ class Float64(TorchDispatchMode):
         return result.fill_(torch.nan) if "empty" in op.name() and result.is_floating_point() else result
 
 
-def load(path: Path, overrides: dict[str, Any]) -> dict[str, Any]:
+def execute(module: types.ModuleType, overrides: dict[str, Any]) -> None:
+    """`overrides` has names such as `N`, and `Config.hidden` for a default in the body of a class."""
+    path = str(module.__file__)
+    for statement in ast.parse(Path(path).read_bytes(), path).body:
+        if isinstance(statement, ast.ClassDef):
+            for line in [line for line in statement.body if isinstance(line, ast.Assign | ast.AnnAssign)]:
+                target = line.target if isinstance(line, ast.AnnAssign) else line.targets[0]
+                if (name := f"{statement.name}.{ast.unparse(target)}") in overrides:
+                    line.value = ast.parse(repr(overrides[name]), mode="eval").body
+        exec(compile(ast.Module([statement], []), path, "exec", dont_inherit=True), vars(module))
+        vars(module).update({name: value for name, value in overrides.items() if name in vars(module)})
+
+
+def override_siblings(overrides: dict[Path, dict[str, Any]]) -> None:
+    plain = SourceFileLoader.exec_module
+
+    def run(loader: SourceFileLoader, module: types.ModuleType) -> None:
+        own = overrides.get(Path(loader.path).resolve())
+        return execute(module, own) if own else plain(loader, module)
+
+    SourceFileLoader.exec_module = run  # type: ignore[method-assign,assignment]
+
+
+def constructed(cls: Any, given: Any) -> Any:
+    if isinstance(cls, torch.nn.Module):
+        return cls
+    if isinstance(given, Mapping):
+        return cls(**given)
+    if len(given) == 2 and isinstance(given[0], list | tuple) and isinstance(given[1], Mapping):
+        with contextlib.suppress(TypeError):
+            return cls(*given[0], **given[1])
+    return cls(*given)
+
+
+def load(path: Path, overrides: dict[Path, dict[str, Any]]) -> dict[str, Any]:
     for name, module in list(sys.modules.items()):  # each file may have a sibling of the same name
         sibling = path.with_name(f"{name}.py")
         if sibling.exists() and Path(getattr(module, "__file__", None) or sibling) != sibling:
@@ -39,9 +74,7 @@ def load(path: Path, overrides: dict[str, Any]) -> dict[str, Any]:
     sys.path.insert(0, str(path.parent))
     module = sys.modules[f"repro_{path.stem}"] = types.ModuleType(f"repro_{path.stem}")
     module.__file__ = str(path)
-    for statement in ast.parse(path.read_bytes(), str(path)).body:
-        exec(compile(ast.Module([statement], []), str(path), "exec", dont_inherit=True), vars(module))
-        vars(module).update({name: value for name, value in overrides.items() if name in vars(module)})
+    execute(module, overrides.get(path, {}))
     return vars(module)
 
 
@@ -65,6 +98,26 @@ def outputs_of(returned: Any) -> Tensors:
     return named(returned[0] if isinstance(returned, list | tuple) and len(returned) == 1 else returned, "output")
 
 
+def positional_names(function: Any, count: int) -> list[str]:
+    parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+    return [*(p.name for p in parameters if p.kind < p.VAR_POSITIONAL), *map(str, range(count))][:count]
+
+
+def by_name(function: Any, values: list[Any], keywords: Sequence[str]) -> dict[str, Any]:
+    """The last values are keywords, unless the function has other names for them."""
+    parameters = inspect.signature(function).parameters
+    takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
+    keywords = keywords if takes_any or parameters.keys() >= set(keywords) else []
+    given = dict(zip([*positional_names(function, len(values) - len(keywords)), *keywords], values))
+    return {name: given[name] for name in parameters if name in given} | given
+
+
+def call(function: Any, arguments: dict[str, Any]) -> Any:
+    names = positional_names(function, len(arguments))
+    count = next((place for place, name in enumerate(arguments) if name != names[place]), len(arguments))
+    return function(*list(arguments.values())[:count], **dict(list(arguments.items())[count:]))
+
+
 def seed(number: int) -> None:
     torch.manual_seed(number)
     random.seed(number)
@@ -80,23 +133,30 @@ class Side:
         if cls is None or (is_imported and file.keys() & {"forward", "forward_backward"}):
             self.program = types.SimpleNamespace(**file)
         else:
-            self.program = cls(*reference.get("get_init_inputs", list)()).train(not case["eval"])
+            self.program = constructed(cls, reference.get("get_init_inputs", list)()).train(not case["eval"])
         seed(1)
-        self.examples = dict(zip(case["arguments"], reference["get_inputs"]()))
+        examples = reference["get_inputs"]()
+        if case["keywords"] is not None:
+            args, kwargs = ([], examples) if isinstance(examples, Mapping) else examples
+            examples = [*args, *(kwargs[name] for name in case["keywords"])]
+        self.examples = dict(zip(case["arguments"], examples))
         self.state: Tensors = self.program.state_dict(keep_vars=True) if hasattr(self.program, "state_dict") else {}
 
     def convert(self, values: Tensors) -> tuple[dict[str, Any], Tensors]:
         arguments = [mapped(tree, name, lambda path, _: values[path]) for name, tree in self.examples.items()]
         state = {name: values[variable] for name, variable in self.case["state"].items()}
-        converted = self.hooks.get("convert_inputs", lambda *inputs: inputs)(*arguments)
-        arguments = list(converted) if isinstance(converted, list | tuple) else [converted]
+        keywords = self.case["keywords"] or ()
+        if "convert_inputs" in self.hooks:
+            converted = call(self.hooks["convert_inputs"], by_name(self.hooks["convert_inputs"], arguments, keywords))
+            keywords = list(converted) if keywords and isinstance(converted, Mapping) else ()
+            converted = list(converted.values()) if keywords else converted
+            arguments = list(converted) if isinstance(converted, list | tuple) else [converted]
         if "convert_state_dict" in self.hooks:
             state = self.hooks["convert_state_dict"](state)
         elif self.pairing is not None:
             state = {own: state[name] for own, name in self.pairing.items()}
         function = getattr(self.program, "forward_backward", None) or self.program.forward
-        names = [*inspect.signature(function).parameters, *map(str, range(len(arguments)))]
-        return dict(zip(names, arguments)), state
+        return by_name(function, arguments, keywords), state
 
     def step(self, values: Tensors) -> tuple[Tensors, Tensors]:
         """The outputs and gradients, and then the final values of the inputs and the state."""
@@ -127,11 +187,11 @@ class Side:
         program, publish = self.program, self.hooks.get("convert_outputs", lambda outputs: outputs)
         if hasattr(program, "forward_backward"):
             with torch.no_grad():
-                returned, gradients = program.forward_backward(*arguments.values())
+                returned, gradients = call(program.forward_backward, arguments)
             outputs = outputs_of(publish(returned))
         elif hasattr(program, "backward"):
             with torch.no_grad():
-                returned, saved = program.forward(*arguments.values())
+                returned, saved = call(program.forward, arguments)
             returned = mapped(returned, "", lambda _, t: t.detach().clone().requires_grad_(t.is_floating_point()))
             outputs = outputs_of(publish(returned))
             if not self.send_back(outputs, values):
@@ -140,7 +200,7 @@ class Side:
                 arriving = [tensor.grad for tensor in outputs_of(returned).values() if tensor.grad is not None]
                 gradients = program.backward(saved, *arriving)
         else:
-            outputs = outputs_of(publish((program if callable(program) else program.forward)(*arguments.values())))
+            outputs = outputs_of(publish(call(program if callable(program) else program.forward, arguments)))
             before_backward = {name: output.detach().clone() for name, output in outputs.items()}
             self.send_back(outputs, values)
             return before_backward, {name: t.grad for name, t in own.items() if t.is_leaf and t.grad is not None}
@@ -166,11 +226,14 @@ def main(case: dict[str, Any], calls: list[Tensors], folder: Path) -> int:
     sys.modules["structeq"] = registry  # type: ignore[assignment]
     torch.set_default_dtype(torch.float64 if case["float64"] else torch.float32)
     precision = Float64() if case["float64"] else contextlib.nullcontext()  # type: ignore[no-untyped-call]
+    overrides = {(folder / file).resolve(): values for file, values in case["overrides"].items()}
+    override_siblings(overrides)
+    sys.path.append(str(folder / case["working folder"]))
     with precision, torch.compiler.set_stance("force_eager"):
-        file = load((folder / case["reference"]).resolve(), case["overrides"])
+        file = load((folder / case["reference"]).resolve(), overrides)
         reference = Side(case, file, file)
         expected, expected_finals = [reference.step(values) for values in calls][-1]
-        production = Side(case, load((folder / case["production"]).resolve(), case["overrides"]), file)
+        production = Side(case, load((folder / case["production"]).resolve(), overrides), file)
         actual, finals = [production.step(values) for values in calls][-1]
         arguments, state = production.convert(expected_finals)
     expected |= {f"{name} (final value)": value for name, value in (named(arguments, "") | state).items()}

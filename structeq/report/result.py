@@ -19,7 +19,7 @@ Verdict = Literal["equivalent", "different", "unknown"]
 class Sources(NamedTuple):
     reference: Path
     production: Path
-    overrides: Mapping[str, Any]
+    overrides: Mapping[Path, Mapping[str, Any]]  # by file
 
 
 @dataclass

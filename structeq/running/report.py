@@ -107,7 +107,11 @@ class RunReport:
         if result.within is None:
             return f"the bits differ in {listed(failed)}"
         bound = f"{result.within:g} times the reference's"
-        return f"production's error exceeds {bound} in {listed(failed)}" if failed else f"every error is within {bound}"
+        if exceeding := [entry.name for entry in result.measurements if entry.errors and entry.name in failed]:
+            return f"production's error exceeds {bound} in {listed(exceeding)}"
+        if failed:
+            return f"the bits differ in {listed(failed)}, and the errors could not be measured"
+        return f"every error is within {bound}"
 
     def __str__(self) -> str:
         return self.__rich__().plain

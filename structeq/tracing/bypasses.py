@@ -21,7 +21,8 @@ from structeq.tracing.recorder import RAW_MEMORY_FIX, Recorder
 from structeq.tracing.symbolic import Symbolic, escaped_value
 
 _MAX_LISTED = 256  # elements that `tolist` turns into numbers that depend on data
-_ONE_HOT = checked_one_hot(torch.nn.functional.one_hot)
+_TORCHS_ONE_HOT = torch.nn.functional.one_hot
+_ONE_HOT = checked_one_hot(_TORCHS_ONE_HOT)
 _MAX_LITERAL = 8
 _MAX_INITIALISED = 1 << 20
 
@@ -34,7 +35,7 @@ def bypasses_closed(recorder: Recorder) -> Iterator[None]:
         stack.enter_context(patched(math, **MATH_FUNCTIONS))
         stack.enter_context(patched(torch.nn.init, _no_grad_trunc_normal_=_truncated_normal()))
         stack.enter_context(patched(torch.nn.modules.batchnorm, float=torch.Tensor.item))
-        stack.enter_context(patched(torch.nn.functional, batch_norm=_cumulative_batch_norm(), one_hot=_ONE_HOT))
+        stack.enter_context(patched(torch.nn.functional, batch_norm=_cumulative_batch_norm(), one_hot=_one_hot()))
         yield
 
 
@@ -116,6 +117,11 @@ def _tensor_from_numbers(recorder: Recorder, original: Any) -> Any:
         return made.requires_grad_(requires_grad)
 
     return tensor
+
+
+def _one_hot() -> Any:
+    """A program's own replacement stays in force."""
+    return _ONE_HOT if torch.nn.functional.one_hot is _TORCHS_ONE_HOT else torch.nn.functional.one_hot
 
 
 def _cumulative_batch_norm() -> Any:

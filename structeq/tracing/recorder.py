@@ -210,6 +210,10 @@ class Recorder(private.DispatchMode):
         """What is emitted from now until the next op belongs to no line of the user's."""
         self._site = Site(phase=self.provenance.phase, rank=self.provenance.rank)
 
+    @property
+    def has_written_real_tensors(self) -> bool:
+        return any(memory.version for memory in self._real_memories.values())
+
     def forget_real_tensors(self) -> None:
         for tensor, gradient in self.real_gradients:
             tensor.grad = gradient

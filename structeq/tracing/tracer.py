@@ -97,7 +97,10 @@ class Tracer:
         self._recorder.elements_made = 0
         try:
             with self._recording(program):
-                return make()
+                made = make()
+                if self._recorder.has_written_real_tensors:
+                    raise CaptureError("a constructor writes to a tensor that existed before it")
+                return made
         except (CaptureError, ProgramError):
             if self._recorder.elements_made > _MAX_ALLOCATED:
                 raise
@@ -138,6 +141,12 @@ class Tracer:
         """The first call's graph, and the variants that production's code makes necessary."""
         self._signature = signature
         trace = self._trace_calls(instance, "contiguous")
+        for op, frame in instance.program.replaced_kernels():
+            raise CaptureError(
+                f"the {instance.program.role} replaces the kernel of {op}, below the level at which capture looks",
+                where=frame.excerpt() if frame else None,
+                fix="call the new kernel directly, or through an op of its own",
+            )
         if instance.program.role == "production":
             self._add_tunings(trace, instance)
             self._add_layouts(trace, instance)

@@ -5,17 +5,17 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
 
-from structeq.core import private, trees
+from structeq.core import calling, private, trees
 from structeq.core.evaluate import constant_value, elements_in
 from structeq.core.graph import Draw, Meta, Node, Table, Variable, ancestors, digest_of, map_nodes
 from structeq.core.options import Options
 from structeq.core.patterns import matches_any
-from structeq.core.program import Bounds, Instance
+from structeq.core.program import Bounds, Examples, Instance
 from structeq.core.step import Signature
 from structeq.errors import LoadError
 from structeq.tracing.memory import box_of
@@ -25,7 +25,7 @@ _MAX_INSPECTED = 1 << 24  # elements
 
 
 def declare_signature(
-    recorder: Recorder, reference: Instance, inputs: Sequence[Any], ranges: Mapping[str, Bounds], options: Options
+    recorder: Recorder, reference: Instance, inputs: Examples, ranges: Mapping[str, Bounds], options: Options
 ) -> Signature:
     def declare(name: str, kind: Literal["input", "parameter", "buffer"], tensor: torch.Tensor) -> Variable:
         example, meta = recorder.read(tensor), Meta.of(tensor)._replace(offset=0)
@@ -40,8 +40,9 @@ def declare_signature(
         return declare(name, "input", leaf) if isinstance(leaf, torch.Tensor) else leaf
 
     unused = set(ranges)
-    names = reference.argument_names(len(inputs))
-    arguments = {name: trees.map_named_leaves(tree, name, declare_input) for name, tree in zip(names, inputs)}
+    args, kwargs = calling.split_arguments(reference.function, inputs)
+    named = calling.by_name(reference.function, args, kwargs or {})
+    arguments = {name: trees.map_named_leaves(tree, name, declare_input) for name, tree in named.items()}
     by_tensor: dict[int, Variable] = {}
     state = {}
     for name, tensor in reference.state().items():
@@ -50,6 +51,7 @@ def declare_signature(
             by_tensor[id(tensor)] = declare(f"self.{name}" if name in arguments else name, kind, tensor)
         state[name] = by_tensor[id(tensor)]
     signature = Signature(arguments, state, options.forward_only, options.evaluation_mode)
+    signature.keywords = None if kwargs is None else tuple(arguments)[len(args) :]
     if unused:
         raise LoadError(
             f"RANGES names {', '.join(sorted(unused))}, which is no tensor of the reference",

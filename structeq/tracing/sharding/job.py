@@ -148,9 +148,9 @@ class Job(Instance):
                 provenance.rank, rank.generator, rank.groups = None, torch.get_rng_state(), groups_requested()
                 self._world.enter("convert")
 
-    def _start(self, arguments: Sequence[Any]) -> None:
+    def _start(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> None:
         self.network.reset()
-        wholes = dict(zip(self.argument_names(len(arguments)), arguments))
+        wholes = dict(zip(self.argument_names(len(arguments)), arguments)) | keywords
         self._wholes = named_tensors(wholes, self._bound)
         generator = torch.get_rng_state()
         untouched = [rank.instance.snapshot() for rank in self._ranks]
@@ -186,8 +186,8 @@ class Job(Instance):
                 tensor.grad = None
         rank.initials = {name: self._recorder.read(local_part(tensor)) for name, tensor in rank.tensors.items()}
 
-    def _forward(self, *arguments: Any) -> tuple[Any, None]:
-        self._start(arguments)
+    def _forward(self, *arguments: Any, **keywords: Any) -> tuple[Any, None]:
+        self._start(arguments, keywords)
         leaves = [forms.named_outputs(rank.outputs) for rank in self._ranks]
         if any(own.keys() != leaves[0].keys() for own in leaves):
             raise Fault("the ranks return outputs of different structures", self._definition())
@@ -195,8 +195,8 @@ class Job(Instance):
         outputs = trees.map_leaves(self._ranks[0].outputs, lambda _: next(wholes))
         return outputs, None
 
-    def _forward_backward(self, *arguments: Any) -> tuple[Any, Tensors]:
-        outputs, _ = self._forward(*arguments)
+    def _forward_backward(self, *arguments: Any, **keywords: Any) -> tuple[Any, Tensors]:
+        outputs, _ = self._forward(*arguments, **keywords)
         named = [forms.named_gradients(r.instance, r.saved, r.arguments, r.tensors) for r in self._ranks]
         return outputs, self._gathered(named)
 

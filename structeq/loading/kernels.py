@@ -1,0 +1,96 @@
+"""What a side does to torch's dispatcher: kernels for ops that have one already, and ops that it defines again."""
+
+from __future__ import annotations
+
+import traceback
+import warnings
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+from torch.library import Library
+
+from structeq.core import private
+from structeq.core.patching import patched
+from structeq.core.source import Frame, is_users, users_frame
+from structeq.errors import LoadError
+from structeq.loading.holders import Changes, Namespace, Table
+
+_IMPL, _DESTROY = Library.impl, Library._destroy
+_KEYS = ("CPU", "CUDA", "Composite", "Autograd", "Autocast", "ADInplaceOrView", "BackendSelect")
+
+
+class Override(NamedTuple):
+    op: str  # as in `aten::tanh`
+    key: str
+    kernel: Any
+    options: dict[str, Any]
+    library: Library
+    frame: Frame | None
+
+
+class Kernels:
+    """A side's kernels that replace others. They are registered only inside `in_force`."""
+
+    def __init__(self) -> None:
+        self.entries: list[Override] = []
+        self._registered = ExitStack()
+
+    def replaced(self) -> list[tuple[str, Frame | None]]:
+        return [(entry.op, entry.frame) for entry in self.entries]
+
+    def adopt(self, entries: list[Override]) -> None:
+        self.entries += [entry for entry in entries if not any(entry is known for known in self.entries)]
+        self._register()
+
+    @contextmanager
+    def in_force(self) -> Iterator[None]:
+        def impl(library: Library, op: Any, kernel: Any, dispatch_key: str = "", **options: Any) -> None:
+            name = op.name() if isinstance(op, private.Op) else op if "::" in op else f"{library.ns}::{op}"
+            key = dispatch_key or library.dispatch_key or "CompositeImplicitAutograd"
+            if _is_called_by_the_user() and _replaces_a_kernel(name, key):
+                self.adopt([Override(name, key, kernel, options, library, users_frame())])
+            else:
+                _IMPL(library, op, kernel, dispatch_key, **options)
+
+        def withdraw(library: Library) -> None:
+            _DESTROY(library)
+            if any(entry.library is library for entry in self.entries):
+                self._register()
+
+        with patched(Library, impl=impl, _destroy=withdraw), self._registered:
+            self._register()
+            yield
+
+    def _register(self) -> None:
+        self._registered.close()
+        for entry in self.entries:
+            if entry.library.m is not None:
+                library = self._registered.enter_context(private.scoped_library(entry.op.partition("::")[0]))
+                with warnings.catch_warnings(action="ignore"):
+                    _IMPL(library, entry.op, entry.kernel, entry.key, **entry.options | {"allow_override": True})
+
+
+def _is_called_by_the_user() -> bool:
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+    return is_users(next(file for file in files if file not in (__file__, _IMPL.__code__.co_filename)))
+
+
+def _replaces_a_kernel(op: str, key: str) -> bool:
+    return key.startswith(_KEYS) and (op.startswith(("aten::", "prims::")) or private.has_kernel(op, key))
+
+
+def earlier_definitions(earlier: dict[str, Any]) -> Changes:
+    """torch keeps one `custom_op` of a name. These changes give each that was defined again its earlier meaning."""
+    changes: Changes = {}
+    for name, current in private.custom_ops().items():
+        if (first := earlier.get(name, current)) is current:
+            continue
+        (own, theirs), registry = (Namespace(first), Namespace(current)), Table(private.CUSTOM_OP_REGISTRY)
+        if own.part["_schema"] != theirs.part["_schema"]:
+            raise LoadError(f"production defines {name} again, with other arguments", fix="give its op another name")
+        own.part["_opoverload"] = theirs.part["_opoverload"]
+        changes |= {(theirs, field): own.part[field] for field in private.CUSTOM_OP_MEANING}
+        changes[registry, name] = weakref.ref(first)
+    return changes
