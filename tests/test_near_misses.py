@@ -323,6 +323,7 @@ DEAD_ZONES = {
 # And each of these only on a set of measure zero.
 KINKS = {
     "difference": lambda x, y: x - y,
+    "disjoint_slices": lambda x, y: x[:, :1] - x[:, 1:2],
     "bias": lambda x, y: x.relu() @ x + y,
     "product": lambda x, y: x @ y,
     "distance": lambda x, y: (x - y).abs() - 1,

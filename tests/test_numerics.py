@@ -121,6 +121,7 @@ ACCUMULATIONS = {
     "second operand": lambda total, a, b: a.T @ b + total,
     "sub_": lambda total, a, b: total.sub_(-a.T @ b),
     "widened for each step": lambda total, a, b: (total.float() + a.T.float() @ b.float()).to(total.dtype),
+    "rescaled": lambda total, a, b: total.mul_(2).div_(2).addmm_(a.T, b),
     "foreach": lambda total, a, b: torch._foreach_add([total], [a.T @ b])[0],
 }
 
@@ -177,6 +178,11 @@ DECISIONS = {
         lambda x, i: i.half() == i.flip(0).half(),
         lambda x, i: i.float() == i.flip(0).float(),
     ),
+    "positions": (
+        lambda x, i: torch.arange(300) < i[0],
+        lambda x, i: torch.arange(300).bfloat16().float() < i[0].float(),
+        lambda x, i: torch.arange(300).half().float() < i[0].float(),
+    ),
     "round trip": (lambda x, i: x.floor(), lambda x, i: (x / 49 * 49).floor(), lambda x, i: (x / 4 * 4).floor()),
     "fixed indices": (
         lambda x, i: x[torch.arange(205) // 41],
@@ -231,7 +237,7 @@ PRODUCTS = """
     ("place", "theirs", "own"),
     [
         ("at_import", "pass", "torch.backends.cuda.matmul.allow_tf32 = True"),
-        ("at_import", "pass", "torch.set_float32_matmul_precision('high')"),
+        ("in_constructor", "pass", "torch.set_float32_matmul_precision('high')"),
         ("in_call", "pass", "torch.backends.cuda.matmul.fp32_precision = 'tf32'"),
         ("at_import", "pass", "torch.backends.fp32_precision = 'tf32'"),
         ("at_import", "pass", "torch.backends.cuda.matmul.allow_fp16_accumulation = True"),

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from structeq.core.findings import Imprecision
 from structeq.normalise.nest import Nest
-from structeq.numerics.exactness import Exactness
+from structeq.numerics.exactness import Exactness, whole_numbers_in
 from structeq.numerics.places import dtype_name, site_of
 from structeq.numerics.stretches import Stretches, operands_of
 
@@ -65,13 +65,16 @@ def truncations(suspects: Sequence[Nest], stretches: Stretches, exactness: Exact
 def integer_comparisons(suspects: Sequence[Nest], stretches: Stretches, exactness: Exactness) -> Iterator[Imprecision]:
     """Large integers that are compared with each other, or ranked, as floats."""
 
-    def merges(node: Nest) -> bool:
-        compared = operands_of(node)[: 1 if node.op == "row" else 2]
-        return (node.op == "row" or node.op in _COMPARING) and all(map(exactness.loses_integers, compared))
+    def loss(node: Nest) -> Nest | None:
+        compared = operands_of(node)[: 1 if node.op == "row" else 2] if node.op in (*_COMPARING, "row") else []
+        losses = filter(exactness.loses_integers, filter(None, map(exactness.first_rounding, compared)))
+        worst = min(losses, key=lambda cause: whole_numbers_in(cause.dtype), default=None)
+        # Beside a small number, a large one stays large.
+        matters = worst and all((exactness.magnitude(side) or 0) > whole_numbers_in(worst.dtype) for side in compared)
+        return worst if matters else None
 
-    for node in filter(merges, suspects):
-        if node.varies and not any(map(merges, stretch := stretches.around(node))):
-            cause = exactness.first_rounding(node.operands[0].node) or node
+    for node in suspects:
+        if node.varies and (cause := loss(node)) and not any(map(loss, stretch := stretches.around(node))):
             problem = f"integers are compared in {dtype_name(cause.dtype)}, which cannot hold them all"
             yield from _entry(cause, problem, stretch, "is exact there")
 

@@ -84,5 +84,5 @@ def initialiser_of(accumulation: Node) -> Site | None:
 def _is_a_start(node: Node) -> bool:
     if not isinstance(node.meta, Meta) or (getattr(node.op, "is_view", False) and node.name != "expand"):
         return False
-    is_filled = not node.varies or node.name.endswith(("zeros", "zeros_like"))
+    is_filled = not (node.varies or node.name in _SCALING) or node.name.endswith(("zeros", "zeros_like"))
     return is_filled or (node.name in ("expand", "clone") and not _summands(_carried_from(node)))

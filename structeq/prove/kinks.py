@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import collections
+import itertools
 from collections.abc import Hashable, Sequence
 
 from structeq.core.graph import Variable
+from structeq.core.strided import Box, are_disjoint
 from structeq.prove.algebra import dependence
 from structeq.prove.algebra.dependence import NOWHERE_CONSTANT, Dependence
 from structeq.prove.blocks import REAL, Block, blocks_under
@@ -13,7 +16,8 @@ from structeq.prove.blocks import REAL, Block, blocks_under
 class Kinks:
     def __init__(self) -> None:
         self._known: dict[Block, Dependence] = {}
-        self._bits: dict[Variable, int] = {}
+        self._boxes: dict[Variable, list[tuple[Box, int]]] = collections.defaultdict(list)  # each with its own bit
+        self._bits = (1 << position for position in itertools.count())
 
     def dependence(self, root: Block) -> Dependence:
         for block in blocks_under([root], self._known):
@@ -24,10 +28,10 @@ class Kinks:
         """All that a lemma which waives a kink may use about how its unknowns depend on each other."""
         parts = [self.dependence(block) for block in blocks]
 
-        def readers(bit: int) -> tuple[bool, ...]:
-            return tuple(bool(bit & part.sources) for part in parts)
+        def readers(bits: int) -> tuple[bool, ...]:
+            return tuple(bool(bits & part.sources) for part in parts)
 
-        drivers = (frozenset((apart, readers(bit)) for bit, apart in part.drivers.items()) for part in parts)
+        drivers = (frozenset((apart, readers(bits)) for bits, apart in part.drivers.items()) for part in parts)
         return tuple(zip(drivers, (part.is_nonzero for part in parts)))
 
     def _describe(self, block: Block) -> Dependence:
@@ -59,6 +63,8 @@ class Kinks:
             return dependence.of_any_function([self.dependence(source)])
         if not isinstance(source, Variable) or block.kind != REAL or block.range.low == block.range.high:
             return Dependence()
-        bit = self._bits.setdefault(source, 1 << len(self._bits))
-        are_distinct = box.is_nested and not source.meta.is_expanded
-        return Dependence(bit, {bit: frozenset(range(len(block.sizes) * are_distinct))}, True)
+        own, is_expanded = next(self._bits), source.meta.is_expanded
+        bits = own + sum(bit for other, bit in self._boxes[source] if is_expanded or not are_disjoint(box, other))
+        self._boxes[source].append((box, own))
+        apart = range(len(block.sizes) if box.is_nested and not is_expanded else 0)
+        return Dependence(bits, {bits: frozenset(apart)}, True)

@@ -22,14 +22,14 @@ NOWHERE_CONSTANT = frozenset(
 
 
 class Dependence(NamedTuple):
-    """Each real input is one bit."""
+    """Each box of a real input is a mask of bits. The masks of boxes that overlap have a bit in common."""
 
     sources: int = 0  # all that the value may depend on
     drivers: Mapping[int, frozenset[int]] = {}  # each with the indices along which elements share none of its elements
     is_nonzero: bool = False  # almost everywhere
 
     def renamed(self, names: Sequence[int] | Mapping[int, int]) -> Dependence:
-        drivers = {bit: frozenset(names[index] for index in apart) for bit, apart in self.drivers.items()}
+        drivers = {bits: frozenset(names[index] for index in apart) for bits, apart in self.drivers.items()}
         return self._replace(drivers=drivers)
 
     def within(self, bounds: Interval) -> Dependence:
@@ -55,7 +55,7 @@ def of_sum(parts: Sequence[Dependence]) -> Dependence:
     for part in parts:
         repeated |= seen & part.sources
         seen |= part.sources
-    return _driven(seen, {bit: apart for part in parts for bit, apart in part.drivers.items() if not bit & repeated})
+    return _driven(seen, {bits: apart for part in parts for bits, apart in part.drivers.items() if not bits & repeated})
 
 
 def of_product(parts: Sequence[Dependence]) -> Dependence:
@@ -66,7 +66,9 @@ def of_product(parts: Sequence[Dependence]) -> Dependence:
 
 def of_choice(options: Sequence[Dependence], conditions: Sequence[Dependence] = ()) -> Dependence:
     """For a value that is always one of the options, or of their elements."""
-    drivers = {bit: frozenset[int]() for bit in options[0].drivers if all(bit in option.drivers for option in options)}
+    drivers = {
+        bits: frozenset[int]() for bits in options[0].drivers if all(bits in option.drivers for option in options)
+    }
     sources = of_any_function([*options, *conditions]).sources
     return Dependence(sources, drivers, all(option.is_nonzero for option in options))
 
@@ -74,7 +76,7 @@ def of_choice(options: Sequence[Dependence], conditions: Sequence[Dependence] = 
 def of_reduction(term: Dependence, bound: Collection[int]) -> Dependence:
     """Terms cannot cancel each other if each has elements of its own."""
     indices = frozenset(bound)
-    return _driven(term.sources, {bit: apart - indices for bit, apart in term.drivers.items() if indices <= apart})
+    return _driven(term.sources, {bits: apart - indices for bits, apart in term.drivers.items() if indices <= apart})
 
 
 class Dependences:
