@@ -103,7 +103,17 @@ def overwriting(X, N: tl.constexpr, WAITS: tl.constexpr):
     tl.store(X + N - 1, 1.0)
 
 
+@triton.jit
+def counting(X, N: tl.constexpr, WAITS: tl.constexpr):
+    at, count = tl.arange(0, N), tl.load(X + N)
+    tl.store(X + at, tl.load(X + at) * count)
+    if WAITS == "barrier":
+        tl.debug_barrier()
+    tl.store(X + N, count + 1)
+
+
 REFERENCES = {
+    counting: lambda x, n: torch.cat([x[:n] * x[n], x[n : n + 1] + 1, x[n + 1 :]]),
     shifting: lambda x, n: torch.cat([x[1 : n + 1], x[n:]]),
     reversing: lambda x, n: torch.cat([2 * x[:n], 2 * x[:n].flip(0)]),
     pivoting: lambda x, n: torch.cat([x[:n] - x[0], x[n:]]),

@@ -10,6 +10,7 @@ import torch
 
 import structeq
 from benchmarks.pairs import CASES
+from structeq.core.kernels import kernels_interpreted
 
 triton = pytest.importorskip("triton")
 
@@ -21,7 +22,7 @@ from tests import sample_kernels as kernels  # noqa: E402
 
 @pytest.fixture(scope="module")
 def interpreted(tmp_path_factory):
-    """One process cannot both interpret kernels and compile them."""
+    """By Triton alone, with nothing of ours in the process."""
     path = tmp_path_factory.mktemp("interpreter") / "results.pt"
     subprocess.run([sys.executable, kernels.__file__, path], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
     return torch.load(path)
@@ -35,7 +36,10 @@ def test_lifted_kernels_compute_what_the_interpreter_does(interpreted):
             continue  # Triton 3.6's interpreter cannot run a loop under this NumPy
         inputs = kernels.inputs_of(name)
         lifted = structeq.capture(function, inputs)(*inputs)["output"]
-        torch.testing.assert_close(lifted, interpreted[name], rtol=1e-4, atol=1e-4, msg=lambda text, n=name: n + text)
+        with kernels_interpreted():
+            replayed = function(*inputs)
+        for own in (lifted, replayed):
+            torch.testing.assert_close(own, interpreted[name], rtol=1e-4, atol=1e-4, msg=lambda text, n=name: n + text)
 
 
 @triton.jit

@@ -29,6 +29,10 @@ class Flow:
     def is_broadcast(self, load: Op) -> bool:
         return any(sink.name in _SPREADING for sink in self._sinks_of(load))
 
+    def stores_fed_by(self, load: Op) -> list[Op]:
+        """Lane by lane, or after a broadcast."""
+        return [sink for sink in self._past_elementwise_ops(load, (*_SPREADING, "tt.addptr")) if sink.name in _WRITES]
+
     @functools.cached_property
     def _users(self) -> dict[str, list[Op]]:
         users = collections.defaultdict(list)
@@ -49,14 +53,14 @@ class Flow:
             self._sinks[id(load)] = list(self._past_elementwise_ops(load))
         return self._sinks[id(load)]
 
-    def _past_elementwise_ops(self, load: Op) -> Iterator[Op]:
+    def _past_elementwise_ops(self, load: Op, others: tuple[str, ...] = ()) -> Iterator[Op]:
         pending, seen = [load], set()
         while pending:
             for user in self._users[pending.pop().results[0]]:
                 if id(user) in seen:
                     continue
                 seen.add(id(user))
-                if function_name(user):
+                if function_name(user) or user.name in others:
                     pending.append(user)
                 else:
                     yield user

@@ -98,7 +98,8 @@ class Launches:
             raise recorder.refuse(Fault(fault.cause + where, cause)) from None
         except Fault as fault:
             raise recorder.refuse(fault) from None
-        except CaptureError as error:
+        except (CaptureError, RecursionError) as failure:
+            error = failure if isinstance(failure, CaptureError) else CaptureError("its loops unroll too far")
             frame = interpreter.site.frame
             reason, line = f"{kernel.__name__} cannot be lifted: {error.cause}", frame.excerpt() if frame else None
             raise recorder.refuse(
@@ -121,7 +122,7 @@ class Launches:
             return buffers.pointer_to(self._recorder.window(value), name)
         if isinstance(value, Scalar):
             if kind not in _FLOATS and kind != "u1":
-                text = f"the argument {name}, which depends on data, fits {kind}, and works if Triton builds in a 1"
+                text = f"a kernel's {name}, which depends on data, fits {kind}, and works as a constexpr if it is 1"
                 buffers.assume(Topic.SURROUNDINGS, text)
             return value.tensor.reshape([1] * GRID_RANK).to(_FLOATS.get(kind, value.tensor.dtype))
         if kind in _FLOATS:

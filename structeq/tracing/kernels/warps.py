@@ -62,10 +62,14 @@ def _neighbours(buffer: Buffer, timeline: Sequence[Op]) -> Iterator[tuple[Access
             continue
         origin = _span(accesses[0])[0]
         lows, highs = np.array([((low - origin).min(), (high - origin).max()) for low, high in map(_span, accesses)]).T
+        is_latest, latest = np.zeros(len(accesses), dtype=bool), dict[object, int]()  # of the repeats of an access
         for position, second in enumerate(accesses):
-            for earlier in np.flatnonzero((lows[:position] <= highs[position]) & (lows[position] <= highs[:position])):
+            for earlier in np.flatnonzero(is_latest & (lows <= highs[position]) & (lows[position] <= highs)):
                 if accesses[earlier].kind != second.kind or second.kind == "writes":
                     yield accesses[earlier], second
+            key = id(second.op), tuple(second.pieces)
+            is_latest[latest.get(key, position)] = False
+            is_latest[position], latest[key] = True, position
 
 
 def _span(access: Access) -> tuple[Table, Table]:
@@ -137,22 +141,18 @@ def _is_ordered(first: Access, second: Access, between: Sequence[Op], lowered: L
 
 def _refuse_a_race(first: Access, second: Access, buffer: Buffer, buffers: Buffers, build: Build, flow: Flow) -> None:
     meetings, warps = _meetings(first, second, buffer), build.options["num_warps"]
-    owners = {}
-    for side, access in enumerate((first, second)):
-        if (layout := build.lowered.layout_of(access.op)) is None:
+    owners = [_owners(access, build) for access in (first, second)]
+    if owners[0] is None or owners[1] is None:
+        return
+    one, other = owners[0][meetings[0].positions], owners[1][meetings[1].positions]
+    load, loaders = (first, owners[0]) if first.kind == "reads" else (second, owners[1])
+    if load.kind == "reads" and len(np.unique(loaders)) < warps:  # several warps load each lane, perhaps in vain
+        users = _warps_that_use(load, buffers, build, flow)
+        if len(users) < 2:
             return
-        block = access.op.types[0].shape
-        owners[side] = np.broadcast_to(layout.owners(block), block).reshape(-1)
-    one, other = (owners[side][meetings[side].positions] for side in (0, 1))
-    for side, (access, rival) in enumerate(((first, second), (second, first))):
-        if access.kind == "reads" and len(np.unique(owners[side])) < warps:  # several warps load each lane
-            users = np.unique(owners[1 - side][_lanes(rival, 1).positions])
-            if not flow.is_broadcast(access.op) or len(users) < 2:
-                return
-            if not access.op.types[0].shape:
-                theirs = (one, other)[1 - side]
-                own = np.where(theirs == users[0], users[1], users[0])
-                one, other = (own, theirs) if side == 0 else (theirs, own)
+        if not load.op.types[0].shape:  # all do, so name one that does not store it
+            rivals = np.where((other if load is first else one) == users[0], users[1], users[0])
+            one, other = (rivals, other) if load is first else (one, rivals)
     clashes = one != other
     if first.kind == second.kind == "writes":
         clashes &= _values(first, meetings[0], buffers) != _values(second, meetings[1], buffers)
@@ -165,6 +165,23 @@ def _refuse_a_race(first: Access, second: Access, buffer: Buffer, buffers: Buffe
             "with no tl.debug_barrier() between them",
             second.site,
         )
+
+
+def _owners(access: Access, build: Build) -> Table | None:
+    """The warp of each position in the block."""
+    layout, block = build.lowered.layout_of(access.op), access.op.types[0].shape
+    return None if layout is None else np.broadcast_to(layout.owners(block), block).reshape(-1)
+
+
+def _warps_that_use(load: Access, buffers: Buffers, build: Build, flow: Flow) -> list[int]:
+    """Those that surely store something which they compute from a broadcast of it."""
+    fed = {id(op) for op in flow.stores_fed_by(load.op)} if flow.is_broadcast(load.op) else set()
+    stores = {id(own.op): own for buffer in buffers.all for own in buffer.accesses if own.grid == load.grid}
+    users: set[int] = set()
+    for store in (store for key, store in stores.items() if key in fed and store.is_certain):
+        if (owners := _owners(store, build)) is not None:
+            users.update(owners[_lanes(store, 1).positions].tolist())
+    return sorted(users)
 
 
 def _values(store: Access, lanes: _Lanes, buffers: Buffers) -> Table:
