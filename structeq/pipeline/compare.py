@@ -147,7 +147,7 @@ class _Comparison:
         assert capture.traces is not None
         theirs, own = (trace.kernels.imprecisions for trace in capture.traces)
         graphs, matched = (attempt.reference, attempt.production), attempt.matching.partners
-        known = [*audit_traces(*capture.traces), *([] if theirs else own)]
+        known = [*audit_traces(*capture.traces), *(e for e in own if e.problem not in {t.problem for t in theirs})]
         for entry in audit(*graphs, attempt.partners, matched, known):
             if entry.is_waived:
                 waiver = f"the {entry.kind} at {entry.production.frame} is accepted"
