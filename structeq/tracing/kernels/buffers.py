@@ -180,9 +180,9 @@ class Buffers:
             indexing = wrapping.Indexing(offsets, mask, shape, extent, pointer.buffer.name, site)
             if wrapping.may_wrap(indexing, self._read, self.assume):  # then the whole offset is the index
                 offsets, extent = known.from_data(offsets.as_tensor()), pointer.buffer.memory.size
-                assert offsets.data is not None
-                addresses, shape = offsets.terms, np.broadcast_shapes(shape, offsets.data.shape)
+                addresses, shape = offsets.terms, np.broadcast_shapes(shape, offsets.as_tensor().shape)
                 known.check_size([(*shape, extent)])
+            assert offsets.data is not None
             index = offsets.data if mask.number else torch.where(mask.as_tensor(), offsets.data, 0)
             if kind != "reads":
                 torch._assert_async(((index >= 0) & (index < extent)).all())

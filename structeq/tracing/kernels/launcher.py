@@ -131,7 +131,7 @@ class Compiled:
             yield from _leaves(name, kind, arguments[name])
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        if name.startswith("_") or name == "result":  # by which Triton 3.6 tells a future
             raise AttributeError(name)
         if name not in _RESOURCES:
             raise CaptureError(f"the {name} of a compiled Triton kernel needs a GPU")
