@@ -65,3 +65,8 @@ class OutputError(StructeqError):
 
 class InternalError(StructeqError):
     """One of structeq's checks on itself failed. This is a bug in structeq, not in the programs."""
+
+
+def is_lacking_on_the_cpu(error: BaseException) -> bool:
+    """Whether torch raised this for want of a kernel for the CPU, where a GPU may have one."""
+    return isinstance(error, NotImplementedError) or any(words in str(error) for words in ("not implemented", "CPU"))

@@ -7,7 +7,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -42,6 +42,8 @@ _QUERIES: dict[str, Any] = {
     "get_device_properties": _PROPERTIES,
     **dict.fromkeys(("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"), 0),
 }
+_ACCELERATOR = {"is_available": True, "current_accelerator": torch.device("cuda"), "device_count": 1}
+_ACCELERATOR |= {"current_device_index": 0, "synchronize": None}
 _COMMANDS = ("synchronize", "empty_cache", "set_device", "set_stream", "init", "reset_peak_memory_stats")
 
 
@@ -108,17 +110,19 @@ class Gpu:
         if self._is_active:
             yield
             return
-        queries = {name: self._query(name, answer) for name, answer in _QUERIES.items()}
+        queries = {name: self._query(torch.cuda, name, answer) for name, answer in _QUERIES.items()}
         commands = dict.fromkeys(_COMMANDS, lambda *args, **kwargs: None)
         streams = dict.fromkeys(
             ("Stream", "Event", "stream", "current_stream", "default_stream", "device"), self._stream
         )
+        accelerator = {name: self._query(torch.accelerator, name, answer) for name, answer in _ACCELERATOR.items()}
         ranges = dict.fromkeys(("range_push", "range_pop", "mark"), lambda *args: 0)
         set_default_device = torch.set_default_device
         with (
             patched(self, _is_active=True),
             patched(torch.cuda, **queries, **commands, **streams, is_current_stream_capturing=lambda: False),
             patched(torch.cuda.nvtx, **ranges),
+            patched(torch.accelerator, **accelerator),
             patched(
                 torch.Tensor,
                 device=_property("device", _CUDA),
@@ -140,8 +144,8 @@ class Gpu:
         self._answers["work on other CUDA streams is waited for, so that it happens in program order"] = None
         return _Stream()
 
-    def _query(self, name: str, answer: Any) -> Callable[..., Any]:
-        original = getattr(torch.cuda, name)
+    def _query(self, module: ModuleType, name: str, answer: Any) -> Callable[..., Any]:
+        original = getattr(module, name)
 
         def query(*args: Any, **kwargs: Any) -> Any:
             file = sys._getframe(1).f_code.co_filename
@@ -151,7 +155,7 @@ class Gpu:
                 return original(*args, **kwargs)
             if is_users(file):
                 shown = _PROPERTIES.name if answer is _PROPERTIES else answer
-                self._answers[f"torch.cuda.{name}() gives {shown}"] = None
+                self._answers[f"{module.__name__}.{name}() gives {shown}"] = None
             return answer
 
         return query

@@ -3,30 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
 
 from structeq.core import private
 from structeq.core.devices import CPU, moved
+from structeq.core.evaluate import poison_
 from structeq.core.graph import GENERATOR, Meta, Variable
-from structeq.core.kernels import forget_interpreted_kernels
+from structeq.core.kernels import forget_interpreted_kernels, kernels_interpreted
 from structeq.core.patterns import matches_any
 from structeq.core.precision import Float64, Noise, widened
 from structeq.core.program import Instance, Program
 from structeq.core.settings import preserved_settings
 from structeq.core.source import Phase
 from structeq.core.step import (
-    Layout,
     Outcome,
     Signature,
     Tensors,
     expected_finals,
     final_name,
     run_step,
-    with_layout,
 )
+from structeq.core.ways import ORDINARY, Way
 
 Values = Callable[[Variable], torch.Tensor]
 
@@ -50,8 +50,13 @@ class Runner:
         in_float64: bool,
         device: torch.device = CPU,
         compiles: bool = False,
+        interprets: bool = False,
     ) -> None:
-        """Unless it `compiles`, code under `torch.compile` runs as it is written."""
+        """Unless it `compiles`, code under `torch.compile` runs as it is written.
+
+        If it `interprets`, Triton's kernels run in Triton's interpreter.
+        """
+        self._kernels = kernels_interpreted if interprets else nullcontext
         self.program, self.signature, self.in_float64 = program, signature, in_float64
         self._device, self._compiler = device, nullcontext if compiles else private.eager_compiler
         self._instance: Instance | None = None
@@ -68,12 +73,15 @@ class Runner:
             with moved(state, self._device), _restored(self._instance), mode if self.in_float64 else nullcontext():
                 yield self._instance, mode
 
-    def run(self, calls: Sequence[Values], seed: int, layout: Layout = "contiguous", noise: Noise | None = None) -> Run:
+    def run(self, calls: Sequence[Values], seed: int, way: Way = ORDINARY, noise: Noise | None = None) -> Run:
         """Call the program once for each set of values, and return what the last call gave."""
         with self._running(noise) as (instance, mode):
+            outcome = None
             for values in calls:
-                world = _RealWorld(values, seed, layout, self.signature.loss_only, self.in_float64, self._device)
-                outcome = run_step(instance, self.signature, world)
+                world = _RealWorld(values, seed, self.signature.loss_only, self.in_float64, self._device)
+                with self._kernels():
+                    outcome = run_step(instance, self.signature, world, way, outcome)
+            assert outcome is not None
             results = {name: value for name, value in outcome.outputs.items() if isinstance(value, torch.Tensor)}
             for name, gradient in outcome.gradients.items():
                 meta = self.signature.named_variables[name].meta
@@ -82,6 +90,7 @@ class Runner:
                     if gradient is None
                     else gradient.clone()
                 )
+        results = {name: value for name, value in results.items() if way.compares(name)}
         return Run(results | {GENERATOR: world.generator}, outcome, mode)
 
     def expected_finals(self, reference: Run) -> Tensors:
@@ -90,8 +99,10 @@ class Runner:
             expected = expected_finals(instance, self.signature, reference.outcome.finals)
         return {final_name(name): value for name, value in expected.items()}
 
-    def add_finals(self, reference: Run, production: Run) -> None:
+    def add_finals(self, reference: Run, production: Run, way: Way = ORDINARY) -> None:
         """Give both runs their final values, except those of donated inputs."""
+        if not way.compares(final_name("")):
+            return
         expected = self.expected_finals(reference)
         for name, value in production.outcome.finals.items():
             wanted = expected[final_name(name)].to(value.dtype)
@@ -125,10 +136,8 @@ def _put_back(tensor: torch.Tensor, data: torch.Tensor, value: torch.Tensor, gra
 
 
 class _RealWorld:
-    def __init__(
-        self, values: Values, seed: int, layout: Layout, loss_only: bool, in_float64: bool, device: torch.device
-    ) -> None:
-        self._values, self._seed, self._layout = values, seed, layout
+    def __init__(self, values: Values, seed: int, loss_only: bool, in_float64: bool, device: torch.device) -> None:
+        self._values, self._seed = values, seed
         self._loss_only, self._in_float64, self._device = loss_only, in_float64, device
         self.generator: torch.Tensor
 
@@ -138,11 +147,21 @@ class _RealWorld:
 
     def cotangent_for(self, variable: Variable) -> torch.Tensor:
         tensor = self.tensor_for(variable)
-        return torch.ones_like(tensor) if self._loss_only else with_layout(tensor, self._layout)
+        return torch.ones_like(tensor) if self._loss_only else tensor
 
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
         dense = tensor.detach().to_dense()
-        return _laid_out(dense, Meta.of(dense), self._device)
+        return _laid_out(dense, Meta.of(dense)._replace(offset=0), self._device)
+
+    def placed(self, tensor: torch.Tensor, window: Meta, size: int) -> torch.Tensor:
+        dense = tensor.detach().to_dense()
+        return _laid_out(dense, window._replace(dtype=dense.dtype), self._device, size)
+
+    def storage_size(self, tensor: torch.Tensor) -> int:
+        return tensor.untyped_storage().nbytes() // tensor.element_size()
+
+    def aside(self) -> AbstractContextManager[None]:
+        return torch.random.fork_rng(devices=[] if self._device == CPU else [self._device])
 
     def assign(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
         tensor.grad = None
@@ -164,9 +183,12 @@ class _RealWorld:
             self.generator = torch.cat([self.generator, own])
 
 
-def _laid_out(value: torch.Tensor, meta: Meta, device: torch.device) -> torch.Tensor:
+def _laid_out(value: torch.Tensor, meta: Meta, device: torch.device, size: int = 0) -> torch.Tensor:
     with private.outside_modes():
-        tensor = torch.empty_strided(meta.shape, meta.strides, dtype=meta.dtype, device=device)
+        memory = torch.empty(max(size, meta.span), dtype=meta.dtype, device=device)
+        if len(memory) > meta.numel:
+            poison_(memory)
+        tensor = memory.new_empty(0).set_(memory.untyped_storage(), meta.offset, meta.shape, meta.strides)
         distinct = tuple(slice(None) if stride else slice(1) for stride in meta.strides)
         tensor[distinct].copy_(value[distinct])
     return tensor

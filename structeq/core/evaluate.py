@@ -78,13 +78,13 @@ def _apply(node: Node, args: Any, kwargs: Any, values: Mapping[Variable, torch.T
         return generator.state_at(op.label, op.state)
     if isinstance(op, Draw):
         return generator.draw(op, args, kwargs, chained=node.varies)
-    if _trusts_its_caller(op):
+    if trusts_its_caller(op):
         args = [argument.contiguous() if isinstance(argument, torch.Tensor) else argument for argument in args]
     result = op(*args, **kwargs)
     return poison_(result) if op in UNINITIALISED else result
 
 
-def _trusts_its_caller(op: Any) -> bool:
+def trusts_its_caller(op: Any) -> bool:
     """A graph promises values and not strides, and an internal kernel may take its arguments for contiguous."""
     if not isinstance(op, private.Op) or op.namespace != "aten" or op.is_view or op is aten._to_copy.default:
         return False

@@ -10,7 +10,7 @@ import torch
 
 from structeq.core.graph import Graph, History, Node, Variable
 from structeq.core.source import Site
-from structeq.core.step import Layout
+from structeq.core.ways import ORDINARY, Layout, Way
 from structeq.errors import ProgramError
 
 
@@ -21,9 +21,16 @@ class Case:
     reference: Graph
     production: Graph
     description: str = ""  # empty for an ordinary first call
-    layout: Layout = "contiguous"
-    calls: int = 1
+    way: Way = ORDINARY
     history: History = field(default_factory=History)  # production's
+
+    @property
+    def layout(self) -> Layout:
+        return self.way.layout
+
+    @property
+    def calls(self) -> int:
+        return self.way.calls
 
 
 @dataclass(frozen=True)
@@ -43,12 +50,18 @@ class Counterexample:
     description: str
     calls: list[dict[Variable, torch.Tensor]]  # the inputs of each call; the last one shows the gaps
     seed: int
-    layout: Layout
+    way: Way
     gaps: list[Gap]
     error: ProgramError | None = None  # what production raises, where that is the difference
     replayed: bool = False  # on the programs' own code
     at_kink: bool = False
     is_native: bool = False  # seen in the programs' own dtypes, since they do not run in float64
+    is_faint: bool = False  # in their own dtypes the bits differ, but by no more than rounding
+    limitation: str = ""  # why their own code did not run, or what stood in for a part of it
+
+    @property
+    def layout(self) -> Layout:
+        return self.way.layout
 
 
 @dataclass

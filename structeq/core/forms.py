@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from structeq.core import trees
+from structeq.core.patching import patched
 from structeq.core.program import Instance, running_users_code
 from structeq.core.scalar import Scalar
 from structeq.core.source import Site, definition_of, excerpt_of
@@ -48,6 +51,51 @@ def differentiate(instance: Instance, pairs: Sequence[tuple[torch.Tensor, torch.
     if pairs:
         with running_users_code(f"the {instance.program.role}'s backward"):
             torch.autograd.backward([output for output, _ in pairs], [cotangent for _, cotangent in pairs])
+
+
+@contextmanager
+def anomalies_ignored() -> Iterator[None]:
+    """Anomaly mode only raises on a NaN, which it looks for with a branch on every gradient."""
+    switch, settings = torch.set_anomaly_enabled, (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled())
+    switch(False)
+    try:
+        with patched(torch, set_anomaly_enabled=lambda *args, **kwargs: None):
+            yield
+    finally:
+        switch(*settings)
+
+
+def leaves_given_none(outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """A list that the backward pass fills: the leaves behind each gradient that a custom backward leaves out."""
+    leaves: list[torch.Tensor] = []
+
+    def note(receivers: list[Any], gradients: Sequence[torch.Tensor | None], arriving: Any) -> None:
+        leaves.extend(_leaves_of([node for node, gradient in zip(receivers, gradients) if gradient is None]))
+
+    for node in _autograd_nodes([output.grad_fn for output in outputs]):
+        if isinstance(node, torch.autograd.function.BackwardCFunction):
+            hookable: Any = node
+            hookable.register_hook(functools.partial(note, [receiver for receiver, _ in hookable.next_functions]))
+    return leaves
+
+
+def leaves_behind(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return [*(tensor for tensor in tensors if tensor.is_leaf), *_leaves_of([tensor.grad_fn for tensor in tensors])]
+
+
+def _leaves_of(roots: Sequence[Any]) -> list[torch.Tensor]:
+    return [node.variable for node in _autograd_nodes(roots) if node.name() == "torch::autograd::AccumulateGrad"]
+
+
+def _autograd_nodes(roots: Sequence[Any]) -> list[Any]:
+    nodes = list(dict.fromkeys(root for root in roots if root is not None))
+    seen = {None, *nodes}
+    for node in nodes:
+        for receiver, _ in node.next_functions:
+            if receiver not in seen:
+                seen.add(receiver)
+                nodes.append(receiver)
+    return nodes
 
 
 def named_gradients(

@@ -72,6 +72,7 @@ class Variable:
     example: Node | None = None  # how the user's example value is computed
     bounds: tuple[float | None, float | None] = (None, None)
     infinities: tuple[float, ...] = ()  # those that the example holds, as in an additive mask
+    margins: tuple[int, int] = (0, 0)  # elements of the example's storage before and after it, as around a slice
 
 
 class Table:

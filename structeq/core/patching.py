@@ -40,3 +40,18 @@ def reclassed(thing: Any, cls: type) -> Iterator[None]:
         yield
     finally:
         thing.__class__ = original
+
+
+@contextmanager
+def rebound(namespace: dict[str, Any], replacements: dict[str, Any]) -> Iterator[None]:
+    """Likewise, for a module's globals. What the code assigns to them meanwhile stays."""
+    originals = {name: namespace[name] for name in replacements if name in namespace}
+    namespace.update(replacements)
+    try:
+        yield
+    finally:
+        for name in [name for name, replacement in replacements.items() if namespace.get(name) is replacement]:
+            if name in originals:
+                namespace[name] = originals[name]
+            else:
+                del namespace[name]

@@ -20,6 +20,7 @@ from structeq.core.limits import count_op
 aten = torch.ops.aten
 
 _NARROW = (torch.float16, torch.bfloat16, torch.float32)
+_WIDE = (torch.float64, torch.complex128)
 CONSTANT_SLACK = 2 * 2.0**-23
 RESULT_SLACK = 2.0**-42
 
@@ -42,6 +43,7 @@ _EXACT_ON_A_GRID = frozenset(
 _SUMMING = op_names("""
     sum mean cumsum _softmax_backward_data _log_softmax_backward_data native_layer_norm_backward
     native_group_norm_backward native_batch_norm_backward _scaled_dot_product_flash_attention_for_cpu_backward
+    _fft_c2r
 """)
 _COMPARING = op_names("gt ge lt le eq ne")
 _JUMPING = _COMPARING | op_names("sign sgn floor ceil trunc")
@@ -94,6 +96,17 @@ def default_float64() -> Iterator[None]:
         yield
     finally:
         torch.set_default_dtype(previous)
+
+
+class Unwidened(private.DispatchMode):
+    """Dtypes stay, but uninitialised memory holds NaN, and kernels that trust their indices are guarded."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        count_op()
+        if op.namespace == "aten" and (guard := GUARDS.get(op.overloadpacket.__name__)):
+            guard(*args, **(kwargs or {}))
+        result = op(*args, **(kwargs or {}))
+        return poison_(result) if op in UNINITIALISED else result
 
 
 class Float64(private.DispatchMode):
@@ -195,7 +208,7 @@ def _margin(name: str, args: Any) -> torch.Tensor | None:
 
 def _size_of_terms(name: str, args: Any) -> torch.Tensor | None:
     """For an op that adds, how large its terms are. In `(a + tiny) - a` the error is a share of `a`, not of 0."""
-    sizes = [a.abs().nan_to_num(0, 0, 0) for a in args if isinstance(a, torch.Tensor) and a.dtype == torch.float64]
+    sizes = [a.abs().nan_to_num(0, 0, 0) for a in args if isinstance(a, torch.Tensor) and a.dtype in _WIDE]
     if not sizes or not all(size.numel() for size in sizes):
         return None
     if name in ("add", "sub", "rsub"):

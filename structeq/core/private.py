@@ -6,6 +6,8 @@ That of `torch.distributed` is in `ranks.py`.
 from __future__ import annotations
 
 import functools
+import re
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -46,6 +48,7 @@ from torch._C import (
     _set_sdp_use_math,
     _set_throw_on_mutable_data_ptr,
 )
+from torch._dynamo import eval_frame
 from torch._library import triton as library_triton
 from torch._library.custom_ops import OPDEFS, CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
@@ -58,6 +61,7 @@ from structeq.core.patching import patched
 
 Op: TypeAlias = OpOverload
 Schema: TypeAlias = FunctionSchema
+dynamo = torch._dynamo
 tree_leaves = _pytree.tree_leaves
 tree_map = _pytree.tree_map
 no_torch_function: Any = _disabled_torch_function_impl
@@ -115,6 +119,37 @@ def eager_compiler() -> Iterator[None]:
         patched(type(torch.ops.higher_order.cond), __call__=staticmethod(cond)),
     ):
         yield
+
+
+@contextmanager
+def compiled_calls_noted(note: Callable[[str, bool], None]) -> Iterator[None]:
+    """Give `note` the backend's name, and whether all of it is torch's own, at each call under `torch.compile`."""
+    for_stance = eval_frame._callback_from_stance
+
+    def noting(callback: Any) -> Any:
+        if callback:
+            note(*_backend_of(callback))
+        return for_stance(callback)
+
+    with patched(eval_frame, _callback_from_stance=noting):
+        yield
+
+
+def _backend_of(callback: Any) -> tuple[str, bool]:
+    backend = callback
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    function = getattr(backend, "compiler_fn", backend)
+    name = str(getattr(backend, "compiler_name", getattr(function, "__name__", type(function).__name__)))
+    if type(backend) is torch._TorchCompileInductorWrapper:
+        settings = (
+            vars(sys.modules["torch._inductor.config"])["_config"] if "torch._inductor.config" in sys.modules else {}
+        )
+        passes = [getattr(torch._inductor.config, key) for key in settings if re.fullmatch(r"\w*custom\w*_pass", key)]
+        has_own_passes = any(passes) or any(map(callable, backend.config.values()))
+        return name + " with passes of its own" * has_own_passes, not has_own_passes
+    is_torchs = getattr(function, "__module__", "").startswith("torch.") and name in torch.compiler.list_backends(())
+    return name, is_torchs and function is torch._dynamo.lookup_backend(name)
 
 
 @contextmanager
@@ -227,6 +262,22 @@ _CPU = torch.device("cpu")
 def set_data(tensor: torch.Tensor, source: torch.Tensor) -> None:
     """`tensor.data = source`, past any override."""
     TensorBase.data.__set__(tensor, source)  # type: ignore[attr-defined]
+
+
+def hooks_of(tensor: torch.Tensor) -> dict[int, Callable[..., Any]]:
+    """Those of `register_hook` and `register_post_accumulate_grad_hook`, by the ids of their handles."""
+    return {key: hook for table in _hook_tables(tensor) for key, hook in table.items()}
+
+
+def keep_only_hooks(tensor: torch.Tensor, kept: set[int]) -> None:
+    for table in _hook_tables(tensor):
+        for key in table.keys() - kept:
+            del table[key]
+
+
+def _hook_tables(tensor: torch.Tensor) -> list[dict[int, Any]]:
+    with DisableTorchFunction():
+        return [table for table in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if table]
 
 
 def storage_identity(tensor: torch.Tensor) -> int:

@@ -118,6 +118,14 @@ class Instance:
     def roots(self) -> list[tuple[str, Any]]:
         return [("self", self.target), *((space["__name__"], space) for space in self.program.namespaces)]
 
+    def targets(self) -> dict[str, Any]:
+        """The objects whose code runs."""
+        return {"self": self.target}
+
+    def namespaces(self) -> list[dict[str, Any]]:
+        """The globals of its files."""
+        return [*self.program.namespaces, getattr(self.function, "__globals__", {})]
+
     def modules(self) -> list[torch.nn.Module]:
         return [] if self.module is None else [self.module]
 

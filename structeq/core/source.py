@@ -91,6 +91,15 @@ def is_users(file: str) -> bool:
     return is_installed(file) or not file.startswith(_STANDARD_LIBRARY)
 
 
+def is_own(file: str | None) -> bool:
+    """Whether a file is the user's own, as opposed to a library's."""
+    return file is not None and is_users(file) and not is_installed(file)
+
+
+def is_ours(file: str) -> bool:
+    return file.startswith(_PACKAGE)
+
+
 def short_path(file: str) -> str:
     here = os.getcwd() + os.sep
     return file.removeprefix(here)

@@ -5,22 +5,23 @@ The same code drives tracing and eager runs, so that a counterexample is replaye
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 import torch
 
 from structeq.core import calling, forms, trees
 from structeq.core.graph import Meta, Variable
 from structeq.core.program import Instance, running_users_code
+from structeq.core.questions import answered_true
 from structeq.core.source import Phase, excerpt_of
+from structeq.core.ways import AFTERWARDS, FINAL, ORDINARY, Layout, Way, laid_out
 from structeq.errors import LoadError
 
 Tensors = dict[str, torch.Tensor]
-Layout = Literal["contiguous", "expanded", "transposed"]
-
-AFTERWARDS = " (after the call)"
 
 
 @dataclass
@@ -33,6 +34,8 @@ class Signature:
     evaluation_mode: bool = False
     loss_only: bool = False  # the first output is a loss whose gradient is 1, and the others get none
     cotangents: dict[str, Variable] = field(default_factory=dict)  # by output; the reference's first step fills it
+    further_cotangents: dict[str, Variable] = field(default_factory=dict)  # likewise, where more requires grad
+    extras: dict[str, Variable] = field(default_factory=dict)  # that only some ways of calling need
     new_state: set[str] = field(default_factory=set)  # buffers that the reference's call creates
     pairing: dict[str, str] = field(default_factory=dict)  # production's state names to the reference's
     keywords: tuple[str, ...] | None = None  # the last arguments, if the examples give some by name
@@ -47,6 +50,17 @@ class Signature:
     def variables(self) -> list[Variable]:
         return list(dict.fromkeys(self.named_variables.values()))
 
+    def cotangents_in(self, way: Way) -> dict[str, Variable]:
+        return self.further_cotangents if way.differentiated else self.cotangents
+
+    def of_the_other_forward(self, variable: Variable) -> Variable:
+        name = f"{variable.name} (of the other forward)"
+        return self.extras.setdefault(name, dataclasses.replace(variable, name=name))
+
+    def earlier_gradient(self, name: str, meta: Meta) -> Variable:
+        name = f"{name}.grad (of an earlier step, {meta})"
+        return self.extras.setdefault(name, Variable(name, "stale", meta))
+
 
 class World(Protocol):
     """What differs between tracing and running."""
@@ -59,6 +73,17 @@ class World(Protocol):
 
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
         """The same value and strides in memory of its own, detached."""
+
+    def placed(self, tensor: torch.Tensor, window: Meta, size: int) -> torch.Tensor:
+        """A detached copy, seen through that window on `size` elements. The others are uninitialised.
+
+        Along an axis of stride 0, it has the tensor's first element.
+        """
+
+    def storage_size(self, tensor: torch.Tensor) -> int: ...
+
+    def aside(self) -> AbstractContextManager[None]:
+        """What runs meanwhile is no part of the call that is compared."""
 
     def assign(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
         """Give a parameter or buffer its value for this step."""
@@ -83,10 +108,18 @@ class Outcome:
     returned: dict[str, Any] = field(default_factory=dict)  # the very objects that the program handed back
     has_backward: bool = True
     unexpected_gradients: list[str] = field(default_factory=list)  # these require grad in production only
+    left_out: set[str] = field(default_factory=set)  # variables for which a backward gives None, on some way to them
 
 
-def run_step(instance: Instance, signature: Signature, world: World) -> Outcome:
-    return _Step(instance, signature, world).run()
+def run_step(
+    instance: Instance, signature: Signature, world: World, way: Way = ORDINARY, earlier: Outcome | None = None
+) -> Outcome:
+    """`earlier` is the outcome of the call before."""
+    with ExitStack() as stack:
+        stack.enter_context(forms.anomalies_ignored())
+        if way.question:
+            stack.enter_context(answered_true(way.question, instance.namespaces()))
+        return _Step(instance, signature, world, way, earlier.given if earlier and way.reuses_tensors else {}).run()
 
 
 def convert(instance: Instance, signature: Signature, values: Mapping[Variable, torch.Tensor]) -> tuple[Any, Tensors]:
@@ -123,17 +156,13 @@ def expected_finals(production: Instance, signature: Signature, reference_finals
 
 
 def final_name(name: str) -> str:
-    return f"{name} (final value)"
+    return name + FINAL
 
 
-def with_layout(cotangent: torch.Tensor, layout: Layout) -> torch.Tensor:
-    """An output gradient as autograd may hand it over: after `output.sum()`, or after `output.T`."""
-    if layout == "expanded" and cotangent.numel() > 1:
-        return cotangent.reshape(-1)[0].clone().expand(cotangent.shape)
-    if layout == "transposed":
-        backwards = list(range(cotangent.dim()))[::-1]
-        return cotangent.permute(backwards).contiguous().permute(backwards)
-    return cotangent
+def with_layout(world: World, cotangent: torch.Tensor, layout: Layout) -> torch.Tensor:
+    if layout == "contiguous" or cotangent.numel() <= 1:
+        return cotangent
+    return world.placed(cotangent, *laid_out(Meta.of(cotangent), layout))
 
 
 def named_tensors(arguments: Mapping[str, Any], state: Tensors) -> Tensors:
@@ -172,28 +201,32 @@ def _checked_state(converted: Any, instance: Instance) -> Tensors:
 
 
 class _Step:
-    def __init__(self, instance: Instance, signature: Signature, world: World) -> None:
-        self.instance, self.signature, self.world = instance, signature, world
+    def __init__(self, instance: Instance, signature: Signature, world: World, way: Way, reused: Tensors) -> None:
+        self.instance, self.signature, self.world, self.way, self._reused = instance, signature, world, way, reused
         self.role = instance.program.role
+        self.has_backward = way.has_gradients and not signature.forward_only
         self.outcome = Outcome()
 
     def run(self) -> Outcome:
         world, instance = self.world, self.instance
+        if self.way.other_forward == "before":
+            self._run_other_forward()
         world.enter("convert")
-        sources = {v: world.tensor_for(v).requires_grad_(v.requires_grad) for v in self.signature.variables}
+        sources = {v: self._source(v, self._requires_grad(v)) for v in self.signature.variables}
         with torch.enable_grad():
             arguments, state = convert(instance, self.signature, sources)
         converted = named_tensors(arguments, state)
-        self.arguments = {name: trees.map_leaves(tree, self._own_copy) for name, tree in arguments.items()}
+        self.arguments = self._own_arguments(arguments, self._reused)
         self.tensors = self.outcome.given = named_tensors(self.arguments, instance.load(state, world.assign))
         self._given_leaves = trees.argument_leaves(self.arguments)
         self._inputs, known_state = named_tensors(self.arguments, {}), set(instance.state())
         self.outcome.initials = {name: world.copy(tensor) for name, tensor in self.tensors.items()}
 
-        world.before_call()
-        world.enter("forward")
-        run = {"autograd": self._run_autograd, "explicit": self._run_explicit, "loss": self._run_loss}[instance.form]
-        gradients = run()
+        with self._trained_as(converted):
+            world.before_call()
+            world.enter("forward")
+            by_form = {"autograd": self._run_autograd, "explicit": self._run_explicit, "loss": self._run_loss}
+            gradients = by_form[instance.form]()
         world.enter("convert")
         instance.finish()
         current = named_tensors(self.arguments, instance.state())  # the program may have rebound some
@@ -201,9 +234,69 @@ class _Step:
         self._publish_leftovers(known_state)
         world.after_call()
 
-        if not self.signature.forward_only:
+        if self.has_backward:
             self._pull_back(gradients, converted, sources)
         return self.outcome
+
+    def _requires_grad(self, variable: Variable) -> bool:
+        if not self.way.has_gradients:
+            return variable.requires_grad and variable.kind != "input"
+        return variable.name in self.way.differentiated or (
+            variable.requires_grad and variable.name not in self.way.frozen
+        )
+
+    def _source(self, variable: Variable, requires_grad: bool) -> torch.Tensor:
+        tensor, (before, after) = self.world.tensor_for(variable), variable.margins
+        if before or after:
+            window = Meta.of(tensor)._replace(offset=before)
+            tensor = self.world.placed(tensor, window, window.span + after)
+        return tensor.requires_grad_(requires_grad)
+
+    def _own_arguments(self, arguments: dict[str, Any], reused: Tensors) -> dict[str, Any]:
+        def own(name: str, leaf: Any) -> Any:
+            if not isinstance(leaf, torch.Tensor):
+                return leaf
+            if name in reused and Meta.of(reused[name]) == Meta.of(leaf) and not Meta.of(leaf).is_expanded:
+                self.world.assign(reused[name], leaf.detach())
+                return reused[name]
+            return self.world.placed(leaf, Meta.of(leaf), self.world.storage_size(leaf)).requires_grad_(
+                leaf.requires_grad
+            )
+
+        return {name: trees.map_named_leaves(tree, name, own) for name, tree in arguments.items()}
+
+    @contextmanager
+    def _trained_as(self, converted: Tensors) -> Iterator[None]:
+        """Thaw or freeze the program's own parameters, where this way of calling does so to the reference's."""
+        changed = {
+            id(tensor): tensor
+            for name, tensor in self.tensors.items()
+            if tensor.requires_grad != converted[name].requires_grad
+            and (self.way.frozen if tensor.requires_grad else self.way.differentiated)
+        }
+        with ExitStack() as stack:
+            for tensor in changed.values():
+                stack.callback(tensor.requires_grad_, tensor.requires_grad)
+                tensor.requires_grad_(not tensor.requires_grad)
+            yield
+
+    def _run_other_forward(self) -> None:
+        """On other inputs and the same weights. Its results are kept, as they would be for its backward."""
+        signature, world = self.signature, self.world
+        world.enter("convert")
+        sources = {
+            v: self._source(signature.of_the_other_forward(v) if v.kind == "input" else v, self._requires_grad(v))
+            for v in signature.variables
+        }
+        with world.aside():
+            with torch.enable_grad():
+                arguments, state = convert(self.instance, signature, sources)
+            if self.way.other_forward == "before":
+                self.instance.load(state, world.assign)
+            arguments = self._own_arguments(arguments, {})
+            world.enter("forward")
+            with torch.set_grad_enabled(self.instance.form == "autograd"):
+                self._pending = self.instance.call(arguments)
 
     def _publish_leftovers(self, known_state: set[str]) -> None:
         """What the call added to its arguments or its state, or changed there beside tensors, counts as an output."""
@@ -220,11 +313,6 @@ class _Step:
         for name, leaf in leftovers.items():
             value = forms.named_outputs(leaf)["output"]
             self.outcome.outputs[name + AFTERWARDS] = self.world.copy(value) if torch.is_tensor(value) else value
-
-    def _own_copy(self, leaf: Any) -> Any:
-        if not isinstance(leaf, torch.Tensor):
-            return leaf
-        return self.world.copy(leaf).requires_grad_(leaf.requires_grad)
 
     def _call(self) -> Any:
         returned = self.instance.call(self.arguments)
@@ -246,39 +334,60 @@ class _Step:
         return named
 
     def _cotangents(self, outputs: dict[str, Any]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        if self.way.other_forward == "after":
+            self._run_other_forward()
         self.world.enter("backward")
+        cotangents = self.signature.cotangents_in(self.way)
         if self.signature.loss_only:
             outputs = dict(list(outputs.items())[:1])
         pairs = []
         for name, output in outputs.items():
             if not isinstance(output, torch.Tensor) or not output.requires_grad:
                 continue
-            if self.role == "reference" and name not in self.signature.cotangents:
-                meta = Meta.contiguous(output.shape, output.dtype)
-                self.signature.cotangents[name] = Variable(f"{name}.grad", "cotangent", meta)
-            variable = self.signature.cotangents.get(name)
+            if self.role == "reference" and name not in cotangents:
+                new = Variable(f"{name}.grad", "cotangent", Meta.contiguous(output.shape, output.dtype))
+                cotangents[name] = self.signature.cotangents.get(name, new)
+            variable = cotangents.get(name)
             if variable and variable.meta.shape == output.shape:
-                pairs.append((output, self.world.cotangent_for(variable)))
+                if name not in self.way.absent:
+                    pairs.append((output, with_layout(self.world, self.world.cotangent_for(variable), self.way.layout)))
             elif self.instance.form == "autograd":
                 self.outcome.unexpected_gradients.append(name)
         return pairs
 
     def _run_autograd(self) -> dict[str, Any]:
-        with torch.enable_grad():
+        trained = {name: tensor for name, tensor in self.tensors.items() if tensor.requires_grad and tensor.is_leaf}
+        earlier = self._earlier_gradients(trained) if self.way.accumulates else {}
+        with torch.set_grad_enabled(self.way.has_gradients):
             outputs = self._publish(self._call())
-        if self.signature.forward_only:
+        if not self.has_backward:
             return {}
         pairs = self._cotangents(outputs)
         self.outcome.has_backward = bool(pairs)
+        starved = forms.leaves_given_none([output for output, _ in pairs]) if self.way.differentiated else []
         forms.differentiate(self.instance, pairs)
-        return {name: tensor.grad for name, tensor in self.tensors.items() if tensor.requires_grad and tensor.is_leaf}
+        self.outcome.left_out = {name for name, tensor in trained.items() if any(tensor is leaf for leaf in starved)}
+        self.world.enter("convert")
+        gradients = {name: t.grad for name, t in self.tensors.items() if t.requires_grad and t.is_leaf}
+        for name, total in gradients.items():
+            if (before := earlier.get(id(self.tensors[name]))) is not None:
+                gradients[name] = -before if total is None else total - before
+        return gradients
+
+    def _earlier_gradients(self, trained: Tensors) -> dict[int, torch.Tensor]:
+        """Put one into each tensor's `grad`, and return them by the tensors' ids."""
+        earlier = {}
+        for name, tensor in trained.items():
+            variable = self.signature.earlier_gradient(name, Meta.contiguous(tensor.shape, tensor.dtype))
+            earlier[id(tensor)], tensor.grad = self.world.tensor_for(variable), self.world.tensor_for(variable)
+        return earlier
 
     def _run_explicit(self) -> dict[str, Any]:
         with torch.no_grad():
             outputs, saved = self._call()
         outputs = trees.map_leaves(outputs, self._differentiable_copy)
         published = self._publish(outputs)
-        if self.signature.forward_only:
+        if not self.has_backward:
             return {}
         pairs = self._cotangents(published)
         if not pairs:
@@ -304,7 +413,9 @@ class _Step:
 
     def _pull_back(self, gradients: dict[str, Any], converted: Tensors, sources: dict[Variable, Any]) -> None:
         """Express the program's gradients as gradients of the reference's variables."""
-        usable = {}
+        usable, sources_by_id = {}, {id(tensor): variable for variable, tensor in sources.items()}
+        starved = forms.leaves_behind([converted[name] for name in self.outcome.left_out])
+        self.outcome.left_out = {sources_by_id[id(leaf)].name for leaf in starved if id(leaf) in sources_by_id}
         for name, gradient in gradients.items():
             if gradient is not None and not converted[name].requires_grad and self.instance.form == "autograd":
                 self.outcome.unexpected_gradients.append(name)
@@ -323,11 +434,11 @@ class _Step:
         by_tensor = {id(self.tensors[name]): gradient for name, gradient in usable.items()}
         own_name = {theirs: own for own, theirs in direct.items()}
         for name, variable in self.signature.named_variables.items():
-            if variable.requires_grad:
+            if self._requires_grad(variable):
                 gradient = by_tensor.get(id(self.tensors[own_name[name]])) if name in own_name else None
                 self.outcome.gradients[name] = sources[variable].grad if gradient is None else gradient
         for name, variable in self.signature.named_variables.items():
-            if variable.requires_grad and name not in own_name and variable.name in own_name:
+            if self._requires_grad(variable) and name not in own_name and variable.name in own_name:
                 self.outcome.gradients[name] = self.outcome.gradients[variable.name]
 
     def _direct_names(self, converted: Tensors, sources: dict[Variable, Any]) -> dict[str, str]:

@@ -12,10 +12,16 @@ import torch
 
 from structeq.core.source import is_installed, is_users
 
+_ABOUT_DEVICES = frozenset({"cuda", "is_cuda", "is_cpu", "accelerator"})
+
 
 def mentions_cuda(tree: ast.AST) -> bool:
+    """Or asks whether it is on the CPU, so that it has another way for a GPU."""
     for node in ast.walk(tree):
-        if isinstance(node, ast.Attribute) and node.attr in ("cuda", "is_cuda"):
+        if isinstance(node, ast.Attribute) and node.attr in _ABOUT_DEVICES:
+            return True
+        is_a_test = isinstance(node, ast.Compare | ast.MatchValue)
+        if is_a_test and any(isinstance(part, ast.Constant) and part.value == "cpu" for part in ast.walk(node)):
             return True
         if isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value.partition(":")[0] == "cuda":
             return True
@@ -57,11 +63,7 @@ def object_mentions_cuda(program: Any) -> bool:
                 tree = _parsed(textwrap.dedent(inspect.getsource(thing)))
             except OSError:
                 tree = None
-            if (
-                mentions_cuda(tree)
-                if tree
-                else {"cuda", "is_cuda"} & {*thing.__code__.co_names, *thing.__code__.co_consts}
-            ):
+            if mentions_cuda(tree) if tree else _ABOUT_DEVICES & {*thing.__code__.co_names, *thing.__code__.co_consts}:
                 return True
             variables = inspect.getclosurevars(thing)
             pending += [*variables.nonlocals.values(), *variables.globals.values()]

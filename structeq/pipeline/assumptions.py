@@ -5,6 +5,9 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterator
 
+import torch
+
+from structeq.core import private
 from structeq.core.assumptions import Assumption, Topic
 from structeq.core.graph import Node, Opaque, op_names
 from structeq.core.patterns import matches_any
@@ -14,15 +17,17 @@ from structeq.core.step import Signature
 from structeq.normalise.zeros import about_zeros
 from structeq.pipeline.capture import Capture
 from structeq.pipeline.proving import Attempt
+from structeq.pipeline.surroundings import never_ran, unfollowed
 from structeq.tracing import Trace
 
 _MOVES = op_names("""
     cat stack clone copy flip roll repeat zeros new_zeros zeros_like constant_pad_nd slice_backward select_backward
     as_strided_scatter empty_strided empty index index_select _unsafe_view
 """)
+_INDEX_TYPES = (torch.int32, torch.int64)
 
 
-def assumptions_of(capture: Capture, attempts: list[Attempt]) -> list[Assumption]:
+def assumptions_of(capture: Capture) -> list[Assumption]:
     assert capture.traces is not None
     found = [
         *(Assumption(Topic.REFERENCE, text) for text in _about_references(*capture.traces)),
@@ -30,14 +35,18 @@ def assumptions_of(capture: Capture, attempts: list[Attempt]) -> list[Assumption
         *(Assumption(Topic.DOMAIN, text) for text in _about_ranges(capture.signature)),
         *(Assumption(Topic.CALLER, text) for text in _about_the_caller(capture)),
         *(Assumption(Topic.SURROUNDINGS, text) for text in _about_exceptions(*capture.traces)),
+        *unfollowed(capture.code, capture.traces[1], capture.programs[1].mesh is not None),
+        *never_ran(capture.code, capture.traces[1]),
     ]
-    for attempt in attempts:
-        found += [Assumption(Topic.CONSTANT, text) for text in _about_constants(attempt)]
-        found += about_zeros(attempt.reference, attempt.production)
-        found += attempt.proof.assumptions if attempt.proof else []
     for trace in capture.traces:
         found += trace.assumptions
     return list(dict.fromkeys(found))
+
+
+def assumptions_in(attempt: Attempt) -> list[Assumption]:
+    found = [Assumption(Topic.CONSTANT, text) for text in _about_constants(attempt)]
+    found += about_zeros(attempt.reference, attempt.production)
+    return found + (attempt.proof.assumptions if attempt.proof else [])
 
 
 def _about_references(reference: Trace, production: Trace) -> Iterator[str]:
@@ -75,6 +84,9 @@ def _about_the_caller(capture: Capture) -> Iterator[str]:
             yield f"nobody minds that {first} and {second} share memory in production"
     for name in production.outcome.unexpected_gradients:
         yield f"nobody minds that {name} requires grad in production only"
+    for need, site in production.needs.items():
+        if need not in reference.needs:
+            yield f"{need} at {site.frame}"
     by_example: dict[Node | None, str] = {}
     for variable in capture.signature.variables:
         if (first := by_example.setdefault(variable.example, variable.name)) != variable.name:
@@ -85,6 +97,18 @@ def _about_exceptions(reference: Trace, production: Trace) -> Iterator[str]:
     for node in (*reference.graph.requirements, *production.graph.requirements):
         if any(is_guarded(frame) for frame in node.site.stack if not is_installed(frame.file)):
             yield f"the op at {node.site.frame} never raises: the `except` around it was not followed"
+    needed = set(production.graph.nodes)
+    for node in production.history.nodes if production.history.mesh is None else []:
+        if node not in needed and node.varies and node.site.stack and not node.site.derived and _may_raise(node):
+            yield f"{node.name} at {node.site.frame}, whose result nothing uses, never raises"
+
+
+def _may_raise(node: Node) -> bool:
+    """Whether it is an op that could find fault with its data: a library's, or one that takes indices or counts."""
+    if not isinstance(node.op, private.Op):
+        return isinstance(node.op, Opaque)
+    has_integers = any(operand.varies and operand.meta.dtype in _INDEX_TYPES for operand in node.inputs[1:])
+    return has_integers and torch.Tag.pointwise not in node.op.tags and not only_moves(node)
 
 
 def _about_constants(attempt: Attempt) -> Iterator[str]:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
 from structeq.core import limits, private
-from structeq.core.cuda import Gpu, asks_for_a_gpu
+from structeq.core.cuda import Gpu, asks_for_a_gpu, require_pretence
 from structeq.core.devices import moved
-from structeq.core.findings import Case
 from structeq.core.graph import Graph, Opaque
 from structeq.core.options import Options
 from structeq.core.program import Instance, Program, Role
@@ -18,11 +17,14 @@ from structeq.core.progress import has_deadline, report
 from structeq.core.references import registrations
 from structeq.core.settings import preserved_settings
 from structeq.core.source import Site
-from structeq.core.step import Outcome, Signature
+from structeq.core.step import Signature
 from structeq.errors import CaptureError, ProgramError
 from structeq.loading import FilePair, ObjectPair
 from structeq.normalise import Constants, NormalGraph, normalise
+from structeq.pipeline.surroundings import libraries_that_ask_for_the_device
 from structeq.tracing import Trace, Tracer
+from structeq.tracing.code import Code
+from structeq.tracing.variation import Side, Variation
 
 Pair = FilePair | ObjectPair
 T = TypeVar("T")
@@ -51,34 +53,10 @@ class Capture:
         """Production's line that could not be captured, for want of a better place to blame."""
         return self.tracer.refusal_site if self.failed_role == "production" else None
 
-    def later_outcomes(self) -> list[tuple[Outcome, Outcome]]:
-        assert self.traces is not None
-        reference, production = ([v.outcome for v in trace.variants if v.calls > 1] for trace in self.traces)
-        pairs = itertools.product(reference or [self.traces[0].outcome], production or [self.traces[1].outcome])
-        return list(pairs) if reference or production else []
-
-    def variants(self) -> Iterator[tuple[Case, Case]]:
-        """The other ways of calling the programs, each with the ordinary call on the same inputs."""
-        assert self.traces is not None
-        reference, production = self.traces
-        first = Case(reference.graph, production.graph)
-        for variant in production.variants:
-            if variant.calls == 1:
-                graphs = (reference.graph, production.graph)
-                if variant.layout == "expanded":
-                    graphs = (
-                        self.tracer.with_expanded_cotangents(graphs[0]),
-                        self.tracer.with_expanded_cotangents(graphs[1]),
-                    )
-                yield (
-                    Case(graphs[0], variant.graph, variant.description, variant.layout, 1, variant.history),
-                    Case(*graphs),
-                )
-        later = [[v.graph for v in trace.variants if v.calls > 1] for trace in self.traces]
-        for graphs in (
-            itertools.product(later[0] or [reference.graph], later[1] or [production.graph]) if any(later) else ()
-        ):
-            yield Case(*graphs, "the programs are called a second time", calls=2), first
+    @property
+    def code(self) -> Code:
+        """Production's."""
+        return self.tracer.code_of(self.instances[1])
 
 
 def _attempt(job: Callable[[], Trace]) -> Trace | Failure:
@@ -90,14 +68,18 @@ def _attempt(job: Callable[[], Trace]) -> Trace | Failure:
         return error
 
 
+def on_the_cpu(pair: Pair, job: Callable[[Gpu | None], T], is_patient: bool = False) -> T:
+    with preserved_settings(), limits.enforced(not is_patient and not has_deadline()), pair.opened():
+        return job(None)
+
+
 def on_a_suitable_device(pair: Pair, job: Callable[[Gpu | None], T], is_patient: bool = False) -> T:
     """Run the job as if on a GPU, where the source asks for one or the code turns out to."""
     watches_idling = not is_patient and not has_deadline()
     on_the_gpu = pair.tensors_on_a_gpu()
     if not pair.is_for_gpu and not on_the_gpu:
         try:
-            with preserved_settings(), limits.enforced(watches_idling), pair.opened():
-                return job(None)
+            return on_the_cpu(pair, job, is_patient)
         except (CaptureError, ProgramError) as error:
             if not asks_for_a_gpu(error):
                 raise
@@ -106,11 +88,14 @@ def on_a_suitable_device(pair: Pair, job: Callable[[Gpu | None], T], is_patient:
         return job(gpu)
 
 
-def capture_pair(pair: Pair, options: Options) -> Capture:
+def capture_pair(pair: Pair, options: Options, max_elements: int | None = None) -> Capture:
+    """`max_elements` bounds the inputs and weights of a pair that is worth tracing."""
     tracer = Tracer(options)
     program, inputs = pair.reference()
     reference = tracer.build(program)
     signature = tracer.signature(reference, inputs)
+    if max_elements is not None and sum(variable.meta.numel for variable in signature.variables) > max_elements:
+        raise CaptureError("they are still too large")
     signature.loss_only = pair.expects_loss_form or reference.form == "loss"
     report("tracing the reference")
     expected = _attempt(lambda: tracer.trace(reference, signature))
@@ -123,7 +108,18 @@ def capture_pair(pair: Pair, options: Options) -> Capture:
         signature.loss_only, signature.cotangents = loss_only, {}
         expected = _attempt(lambda: tracer.trace(reference, signature))
     signature = tracer.paired(production, signature)
-    actual = _attempt(lambda: tracer.trace(production, signature)) if isinstance(expected, Trace) else expected
+
+    def trace_production(theirs: Trace) -> Trace:
+        own, code = tracer.trace(production, signature), tracer.code_of(production)
+        files = (production.program.ranks or [production.program])[0].namespaces
+        code.add_modules(file for file in files if not any(file is known for known in program.namespaces))
+        if any("triton" in function.namespace for function in libraries_that_ask_for_the_device(code)):
+            require_pretence()
+        sides = Side(reference, theirs, tracer.code_of(reference)), Side(production, own, code)
+        Variation(tracer, signature, *sides).trace_all()
+        return own
+
+    actual = _attempt(functools.partial(trace_production, expected)) if isinstance(expected, Trace) else expected
     if not isinstance(actual, Trace):
         return Capture(
             tracer,
@@ -134,7 +130,7 @@ def capture_pair(pair: Pair, options: Options) -> Capture:
             "reference" if actual is expected else "production",
         )
     assert isinstance(expected, Trace)
-    tracer.align(expected, actual, production)
+    tracer.align((expected, actual), production, signature)
     return Capture(tracer, signature, (reference, production), (expected, actual), None)
 
 

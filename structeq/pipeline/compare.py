@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 from structeq.core.assumptions import Assumption, Topic
 from structeq.core.cuda import Gpu
-from structeq.core.findings import Case, Obstacle, Picture
+from structeq.core.findings import Imprecision, Obstacle, Picture
 from structeq.core.options import Options
 from structeq.core.progress import Listener, TimeIsUp, Watch, report, watched
+from structeq.core.ways import Way
+from structeq.errors import StructeqError
 from structeq.loading import FilePair
 from structeq.numerics import audit, audit_traces
 from structeq.pipeline import refuting
-from structeq.pipeline.assumptions import assumptions_of
-from structeq.pipeline.capture import Capture, Pair, capture_pair, on_a_suitable_device
+from structeq.pipeline.assumptions import assumptions_in, assumptions_of
+from structeq.pipeline.capture import Capture, Pair, capture_pair, on_a_suitable_device, on_the_cpu
+from structeq.pipeline.cases import first_case, other_cases
 from structeq.pipeline.interface import another_interface, incomparable_output
-from structeq.pipeline.proving import Attempt, are_isomorphic, attempt_proof
+from structeq.pipeline.proving import Attempt, attempt_proof
+from structeq.pipeline.replaying import Replayed, replayed, replayed_at_smaller_sizes
 from structeq.pipeline.shrinking import try_smaller_sizes
+from structeq.pipeline.surroundings import asks_for_its_device, libraries_that_ask_for_the_device, unchecked_compiler
 from structeq.pipeline.untrusted import check_capture, check_source
 from structeq.pipeline.verdict import Difference, Doubt, Finding, Proved, concluded
 from structeq.refute import Search
@@ -59,6 +65,9 @@ class _Comparison:
     def __init__(self, pair: Pair, options: Options, on_verdict: Callable[[Result], None]) -> None:
         self._pair, self._options, self._on_verdict = pair, options, on_verdict
         self._scope = Result(strict_numerics=options.strict_numerics or options.untrusted)
+        self._standing: list[Assumption] = []  # whichever way the proof goes
+        self._replayed: Replayed | None = None
+        self._has_a_way_for_the_cpu = False
         self.findings: list[Finding] = []
 
     def result(self) -> Result:
@@ -68,87 +77,145 @@ class _Comparison:
         return concluded(dataclasses.replace(self._scope, input_files=pair.files, sources=sources), self.findings)
 
     def run(self) -> Result:
-        if self._options.untrusted and isinstance(self._pair, FilePair):
-            check_source(self._pair)
-        on_a_suitable_device(self._pair, self._compare)
+        pair, options = self._pair, self._options
+        if options.untrusted and isinstance(pair, FilePair):
+            check_source(pair)
+        on_a_suitable_device(pair, self._compare)
+        if self._replayed and self._replayed.needs_smaller_sizes:
+            self._take(replayed_at_smaller_sizes(pair, options, self._replayed))
         result = self.result()
+        if result.verdict == "equivalent" and self._has_a_way_for_the_cpu:
+            result = self._also_on_the_cpu() or result
         self._on_verdict(result)
         return result
 
-    def _compare(self, gpu: Gpu | None) -> None:
+    def _also_on_the_cpu(self) -> Result | None:
+        """The result there, if the programs differ. Otherwise it stays an assumption that they run on a GPU."""
+        other = _Comparison(self._pair, dataclasses.replace(self._options, untrusted=False), self._on_verdict)
+        try:
+            on_the_cpu(self._pair, functools.partial(other._compare, needs_the_cpu_alone=True))
+        except StructeqError:
+            return None
+        result = other.result()
+        if result.verdict != "different" or (result.counterexample and result.counterexample.error):
+            return None
+        result.circumstances = " and ".join(filter(None, ("the tensors are on the CPU", result.circumstances)))
+        result.hints.append("on a GPU, the programs are proved equivalent")
+        return result
+
+    def _compare(self, gpu: Gpu | None, needs_the_cpu_alone: bool = False) -> None:
         capture = capture_pair(self._pair, self._options)
+        if needs_the_cpu_alone and (capture.traces is None or capture.tracer.saw_kernels):
+            return
         if self._options.untrusted and isinstance(self._pair, FilePair):
             check_capture(self._pair, capture)
-        self._describe(capture)
-        search = Search(*capture.programs, capture.signature, self._options.ignore_kinks, capture.runs_here)
+        self._describe(capture, gpu)
+        search = refuting.search_for(capture, self._options)
         if capture.traces is None:
             self.findings = [refuting.uncaptured(capture, search)]
             return
-        first = Case(capture.traces[0].graph, capture.traces[1].graph, history=capture.traces[1].history)
         if mismatch := another_interface(capture):
-            self.findings, self._scope.picture = [mismatch], Picture(first.reference, first.production, dict)
+            self.findings, self._scope.picture = [mismatch], Picture(*(trace.graph for trace in capture.traces), dict)
             return
         attempts: list[Attempt] = []
-        finding = self._prove(first, capture, gpu, search, attempts) or refuting.at_poles(attempts[0], search)
-        if isinstance(finding, Difference) and self._options.blames:
-            self.findings = [finding]
-            self._on_verdict(self.result())
-            finding = refuting.with_lines(finding, attempts[-1] if not attempts[-1].level else attempts[0])
-        finding = finding or refuting.failing_layout(capture, search) or refuting.drifting_state(capture, search)
-        self.findings = list(filter(None, (finding, incomparable_output(capture), _generator_of_a_gpu(gpu))))
-        if not self.findings:
-            self._audit(capture, attempts[0])
-            self.findings = [Proved(attempt.level) for attempt in attempts if attempt.level]
+        objection = self._prove(capture, search, attempts) or self._other_objection(capture, search)
+        others = incomparable_output(capture), unchecked_compiler(capture.traces[1]), _generator_of_a_gpu(gpu)
+        self.findings = list(filter(None, (objection, *others)))
+        if self.findings:
+            return
+        self._audit(capture, attempts)
+        if self._options.checks_proofs and not needs_the_cpu_alone:
+            self._take(replayed(capture, gpu, self._options))
+        self.findings += [Proved(a.level) for a in attempts if a.level and not a.case.way.needs_algebra]
 
-    def _prove(
-        self, first: Case, capture: Capture, gpu: Gpu | None, search: Search, attempts: list[Attempt]
-    ) -> Difference | Doubt | None:
-        """Adds an attempt for each case, as far as the first that is not proved."""
-        variants = [
-            case
-            for case, usual in capture.variants()
-            if case.reference is not usual.reference or not are_isomorphic(case, usual)
-        ]
-        for case in (first, *variants):
-            attempts.append(attempt_proof(case, self._options, lambda own: self._note([*attempts, own], capture, gpu)))
-            self._note(attempts, capture, gpu)
-            if not attempts[-1].level:
-                return refuting.unproved(attempts[-1], search, self._options.blames)
-            if self._options.checks_proofs and case.calls == 1 and search.contradicts_proof(case):
-                return self._contradiction(attempts[-1], capture, search)
+    def _take(self, outcome: Replayed) -> None:
+        self._replayed, self._scope.replay = outcome, outcome.replay
+        self.findings += filter(None, [outcome.objection])
+
+    def _prove(self, capture: Capture, search: Search, attempts: list[Attempt]) -> Difference | Doubt | None:
+        """Adds the attempt for each case, as far as the first to which there is an objection."""
+        for case in (first_case(capture), *other_cases(capture)):
+            attempt = attempt_proof(case, self._options, lambda matched: self._note([*attempts, matched]))
+            self._note([*attempts, attempt])
+            objection = self._objection_to(attempt, capture, search)
+            if isinstance(objection, Doubt) and case.way.is_optional:
+                self._leave_out(case.way)
+                self._note(attempts)
+            elif objection is None:
+                attempts.append(attempt)
+            else:
+                return self._with_lines(objection, attempt)
         return None
 
-    def _contradiction(self, attempt: Attempt, capture: Capture, search: Search) -> Difference | Doubt:
+    def _objection_to(self, attempt: Attempt, capture: Capture, search: Search) -> Difference | Doubt | None:
+        blames = self._options.blames
+        if not attempt.level:
+            return refuting.unproved(attempt, search, blames)
+        if not (self._options.checks_proofs and search.contradicts_proof(attempt.case)):
+            return refuting.at_poles(attempt, search)
         self._scope.proved = []
         if any(assumption.topic is Topic.OVERFLOW for assumption in self._scope.assumptions):
-            return refuting.unproved(attempt, search, self._options.blames)
+            return refuting.unproved(attempt, search, blames)
         if not capture.runs_here:
             return Doubt([Obstacle("the proof and a sample disagree, and the programs cannot run here")], hints=[_BUG])
-        return dataclasses.replace(refuting.unproved(attempt, search, self._options.blames), hints=[_BUG])
+        return dataclasses.replace(refuting.unproved(attempt, search, blames), hints=[_BUG])
 
-    def _describe(self, capture: Capture) -> None:
+    def _with_lines(self, objection: Difference | Doubt, attempt: Attempt) -> Difference | Doubt:
+        if isinstance(objection, Doubt) or not self._options.blames:
+            return objection
+        self.findings = [objection]
+        self._on_verdict(self.result())
+        return refuting.with_lines(objection, attempt)
+
+    def _other_objection(self, capture: Capture, search: Search) -> Difference | Doubt | None:
+        assert capture.traces is not None
+        for way, error in capture.traces[1].failing_ways.items():
+            objection = refuting.failing_way(way, error, search)
+            if isinstance(objection, Difference) or not way.is_optional:
+                return objection
+            self._leave_out(way)
+        return refuting.drifting_state(capture, search)
+
+    def _leave_out(self, way: Way) -> None:
+        assumption = Assumption(Topic.SURROUNDINGS, f"production is not called when {way.description}")
+        self._standing.append(assumption)
+        self._scope.assumptions.append(assumption)
+
+    def _describe(self, capture: Capture, gpu: Gpu | None) -> None:
         scope, (reference, production) = self._scope, capture.programs
         scope.reference, scope.production = reference.name, production.name
         scope.objects = reference.title, production.title
         scope.signature, scope.is_sharded = capture.signature, production.mesh is not None
-        scope.kernels = list({name: None for trace in capture.traces or () for name in trace.kernels.read})
+        if capture.traces is None:
+            return
+        scope.kernels = list({name: None for trace in capture.traces for name in trace.kernels.read})
+        self._standing = [*assumptions_of(capture), *(gpu.assumptions if gpu else [])]
+        self._has_a_way_for_the_cpu = gpu is not None and asks_for_its_device(capture.code)
+        if gpu is None and (asks_for_its_device(capture.code) or libraries_that_ask_for_the_device(capture.code)):
+            self._standing.append(Assumption(Topic.SURROUNDINGS, "every tensor is on the CPU"))
 
-    def _note(self, attempts: list[Attempt], capture: Capture, gpu: Gpu | None) -> None:
+    def _note(self, attempts: list[Attempt]) -> None:
         scope = self._scope
-        scope.compared = list(attempts[0].production.results)
-        proved = set.intersection(*(set(attempt.proved) for attempt in attempts))
-        scope.proved = [name for name in scope.compared if name in proved]
-        scope.assumptions = [*assumptions_of(capture, attempts), *(gpu.assumptions if gpu else ())]
-        if len(attempts) == 1 or not attempts[-1].level:
-            scope.picture = Picture(attempts[-1].case.reference, attempts[-1].case.production, attempts[-1].status)
+        scope.compared = list({name: None for attempt in attempts for name in attempt.production.results})
+        unproved = {name for attempt in attempts for name in attempt.production.results.keys() - set(attempt.proved)}
+        scope.proved = [name for name in scope.compared if name not in unproved]
+        of_the_proofs = (assumption for attempt in attempts for assumption in assumptions_in(attempt))
+        scope.assumptions = list(dict.fromkeys([*self._standing, *of_the_proofs]))
+        shown = attempts[0] if attempts[-1].level else attempts[-1]
+        scope.picture = Picture(shown.case.reference, shown.case.production, shown.status)
 
-    def _audit(self, capture: Capture, attempt: Attempt) -> None:
+    def _audit(self, capture: Capture, attempts: list[Attempt]) -> None:
         report("auditing the numerics")
         assert capture.traces is not None
         theirs, own = (trace.kernels.imprecisions for trace in capture.traces)
-        graphs, matched = (attempt.reference, attempt.production), attempt.matching.partners
-        known = [*audit_traces(*capture.traces), *(e for e in own if e.problem not in {t.problem for t in theirs})]
-        for entry in audit(*graphs, attempt.partners, matched, known):
+        excused = {entry.problem for entry in theirs}
+        known = [*audit_traces(*capture.traces), *(entry for entry in own if entry.problem not in excused)]
+        entries: dict[object, Imprecision] = {}
+        for attempt in (attempt for attempt in attempts if not attempt.case.way.needs_algebra):
+            graphs, matched = (attempt.reference, attempt.production), attempt.matching.partners
+            for entry in audit(*graphs, attempt.partners, matched, known):
+                entries.setdefault((entry.kind, entry.production.frame), entry)
+        for entry in entries.values():
             if entry.is_waived:
                 waiver = f"the {entry.kind} at {entry.production.frame} is accepted"
                 self._scope.assumptions.append(Assumption(Topic.WAIVER, waiver))

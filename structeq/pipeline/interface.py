@@ -9,13 +9,17 @@ import torch
 
 from structeq.core.findings import Divergence, Obstacle
 from structeq.core.forms import definition_site
-from structeq.core.graph import Graph, ancestors, describe_tensor
+from structeq.core.graph import GENERATOR, Graph, ancestors, describe_tensor
 from structeq.core.program import Hooks, Instance
 from structeq.core.scalar import NO_VALUE
-from structeq.core.source import Site
-from structeq.core.step import AFTERWARDS, Outcome
+from structeq.core.source import Site, excerpt_of
+from structeq.core.step import Outcome
+from structeq.core.ways import AFTERWARDS
+from structeq.errors import LoadError
 from structeq.pipeline.capture import Capture
+from structeq.pipeline.cases import paired_calls
 from structeq.pipeline.verdict import Difference, Doubt
+from structeq.tracing import Variant
 
 _PLAIN = (int, float, str, torch.dtype, torch.device)
 
@@ -25,9 +29,10 @@ def another_interface(capture: Capture) -> Difference | Doubt | None:
     (reference, production), instances = capture.traces, capture.instances
     outcomes = reference.outcome, production.outcome
     divergences = interface_differences(outcomes, instances, (reference.graph, production.graph)) or [
-        dataclasses.replace(divergence, problem=f"on a later call, {divergence.problem}")
-        for later in capture.later_outcomes()
-        for divergence in interface_differences(later, instances, None)
+        dataclasses.replace(divergence, problem=f"{_circumstances(model)}, {divergence.problem}")
+        for theirs, own, model in paired_calls(capture)
+        for divergence in interface_differences((theirs.outcome, own.outcome), instances, None)
+        if all(map(model.way.compares, divergence.outputs))
     ]
     has_own_layout = instances[1].program.hooks != Hooks() or instances[1].program.mesh is not None
     if has_own_layout and any(name.endswith(AFTERWARDS) for entry in divergences for name in entry.outputs):
@@ -39,7 +44,17 @@ def another_interface(capture: Capture) -> Difference | Doubt | None:
         return Difference(divergences, hints=hints)
     if missing := _missing_backward(outcomes, instances):
         return Difference([missing], hints=[*hints, "to compare the forward pass alone, use --forward-only"])
+    if list(reference.graph.results) == [GENERATOR] and all(value is None for value in outcomes[0].outputs.values()):
+        raise LoadError(
+            "there is nothing to compare: the programs return nothing, and change no input and no state",
+            where=excerpt_of(instances[0].function),
+            fix="return the results",
+        )
     return None
+
+
+def _circumstances(variant: Variant) -> str:
+    return "on a later call" if variant.way.calls > 1 else f"when {variant.description}"
 
 
 def outline_differences(expected: Outcome, actual: Outcome) -> dict[str, str]:

@@ -82,7 +82,7 @@ def describe_search(found: SearchResult) -> str:
     if found.too_large:
         return "none: the programs are too large to run here"
     if found.unconfirmed:
-        return "the graphs differ on an input where the programs agree: a registered reference may be wrong"
+        return "the graphs differ in float64, on inputs where the programs agree in their own dtypes"
     if not found.trials:
         return "none: no input was found on which both programs run in float64 and the reference gives no NaN"
     kinks = ", except at kinks and ties" if found.waived_kinks else ""

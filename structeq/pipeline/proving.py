@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from structeq.core.findings import Case, Status
-from structeq.core.graph import Node, op_names
+from structeq.core.graph import Graph, Node, op_names
 from structeq.core.options import Level, Options
 from structeq.match import Matching, match
 from structeq.normalise import Constants, NormalGraph, normalise
@@ -70,9 +70,8 @@ def _matched(case: Case, spelling: Spelling = "compact") -> Attempt:
     return Attempt(case, reference, production, match(reference, production), constants)
 
 
-def are_isomorphic(first: Case, second: Case) -> bool:
-    """Whether production's graph is the same in both cases."""
-    return _matched(Case(first.production, second.production)).matching.is_complete
+def are_isomorphic(first: Graph, second: Graph) -> bool:
+    return _matched(Case(second, first)).matching.is_complete
 
 
 def attempt_proof(case: Case, options: Options, on_match: Callable[[Attempt], None]) -> Attempt:
@@ -83,7 +82,7 @@ def attempt_proof(case: Case, options: Options, on_match: Callable[[Attempt], No
         return first
     if _differ_in_constants_only(first) and (folded := _by_value(case)) and folded.level:
         return folded
-    if options.level == "structural":
+    if options.level == "structural" and not case.way.needs_algebra:
         return first
     best = first
     for attempt in _forms(first):

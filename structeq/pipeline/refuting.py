@@ -7,9 +7,11 @@ import functools
 
 from structeq.blame import blame
 from structeq.core.findings import Counterexample, Divergence, Obstacle
+from structeq.core.options import Options
 from structeq.core.progress import report
 from structeq.core.source import users_site
-from structeq.errors import CaptureError, Fault, ProgramError
+from structeq.core.ways import Way
+from structeq.errors import CaptureError, Fault, ProgramError, StructeqError
 from structeq.pipeline.capture import Capture
 from structeq.pipeline.interface import interface_differences
 from structeq.pipeline.obstacles import describe_search, obstacles_of
@@ -21,6 +23,10 @@ from structeq.refute.footprint import can_evaluate
 _BLAMED_ELEMENTS = 1 << 23  # blame keeps every value and tries many edits, so larger pairs are shrunk for it
 
 
+def search_for(capture: Capture, options: Options) -> Search:
+    return Search(*capture.programs, capture.signature, options.ignore_kinks, capture.tracer.saw_kernels)
+
+
 def shown_by(found: Counterexample, circumstances: str = "") -> Difference:
     site = users_site(found.error.__cause__) if found.error and found.error.__cause__ else None
     problem = "production raises" if found.error else "the values differ"
@@ -30,7 +36,7 @@ def shown_by(found: Counterexample, circumstances: str = "") -> Difference:
 def shown_on_graphs(attempt: Attempt, found: Counterexample) -> Difference:
     case = attempt.case
     return dataclasses.replace(
-        shown_by(found, case.description),
+        shown_by(found, case.description if found.way == case.way else found.way.description),
         shrink=functools.partial(simplified, case, found),
         is_too_large=not can_evaluate(case.reference, case.production, limit=_BLAMED_ELEMENTS),
     )
@@ -40,6 +46,11 @@ def unproved(attempt: Attempt, search: Search, blames: bool) -> Difference | Dou
     found = search.in_graphs(attempt.case)
     if found.counterexample is not None:
         return shown_on_graphs(attempt, found.counterexample)
+    stale = [variable.name for variable in attempt.case.production.variables if variable.kind == "stale"]
+    if attempt.case.calls > 1 and stale:
+        fix = "make it a persistent buffer on both sides, so that it is compared, or take it out of the program"
+        reason = f"{stale[0]} changes from call to call, and a later call may depend on it"
+        return Doubt([Obstacle(reason, fix)], samples=describe_search(found), is_too_large=found.too_large)
     suspects: list[Divergence] = []
     hints: list[str] = []
     if found.too_large and attempt.proof and blames:
@@ -78,15 +89,12 @@ def at_poles(attempt: Attempt, search: Search) -> Difference | None:
     return shown_on_graphs(attempt, found) if found else None
 
 
-def failing_layout(capture: Capture, search: Search) -> Difference | Doubt | None:
-    assert capture.traces is not None
-    for layout, error in capture.traces[1].failing_layouts.items():
-        circumstances = f"output gradients arrive {layout}"
-        if found := search.in_programs(trials=1, layout=layout).counterexample:
-            return shown_by(found, circumstances)
-        fix = "call .contiguous() on the gradient first"
-        return Doubt([Obstacle(f"when {circumstances}, {error.cause}", fix, error.where)])
-    return None
+def failing_way(way: Way, error: StructeqError, search: Search) -> Difference | Doubt:
+    """Production could not be traced when it was called in that way."""
+    if found := search.by_running(way, trials=4).counterexample:
+        return shown_by(found, way.description)
+    fix = "call .contiguous() on the gradient first" if way.layout != "contiguous" else None
+    return Doubt([Obstacle(f"when {way.description}, {error.cause}", fix, error.where)])
 
 
 def drifting_state(capture: Capture, search: Search) -> Difference | Doubt | None:
@@ -94,10 +102,9 @@ def drifting_state(capture: Capture, search: Search) -> Difference | Doubt | Non
     paths = [path for trace in capture.traces for path in trace.drifting_state]
     if not paths:
         return None
-    for calls in (3, 12):
-        found = search.in_programs(calls, trials=4)
-        if found.counterexample is not None:
-            return shown_by(found.counterexample, f"the programs are called {calls} times")
+    found = search.over_many_calls()
+    if found.counterexample is not None:
+        return shown_by(found.counterexample, found.counterexample.way.description)
     fix = "make it a persistent buffer on both sides, so that it is compared, or take it out of the program"
     obstacle = Obstacle(f"{paths[0]} changes at every call, and a later call may depend on it", fix)
     return Doubt([obstacle], samples=describe_search(found))

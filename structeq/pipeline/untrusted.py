@@ -14,6 +14,7 @@ from structeq.loading import FilePair
 from structeq.numerics.places import WAIVER
 from structeq.pipeline.assumptions import computing_conversions, only_moves
 from structeq.pipeline.capture import Capture
+from structeq.pipeline.surroundings import never_ran
 
 _DECLARATIONS = {
     "DONATED": "leave the inputs as they are",
@@ -68,6 +69,8 @@ def check_capture(pair: FilePair, capture: Capture) -> None:
         if not pair.vouches_for(entry):
             fix = "leave reference_for to the reference's file, or to one that --with names"
             raise Rejected(f"production registers a reference for {entry.name}", where=entry.frame.excerpt(), fix=fix)
+    for assumption in never_ran(capture.code, capture.traces[1]):
+        raise Rejected(f"{assumption.text}, so a proof would say nothing about it", fix="call it, or delete it")
     for variant in capture.traces[1].every_call:
         for file in dict.fromkeys(frame.file for node in variant.graph.nodes for frame in node.site.stack):
             if file != str(pair.paths["reference"]) and not is_installed(file):

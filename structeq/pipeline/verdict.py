@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from structeq.core.findings import Counterexample, Divergence, Obstacle
+from structeq.core.findings import Counterexample, Divergence, Obstacle, Replay
 from structeq.core.options import Level
 from structeq.report.result import Result, Verdict
 
@@ -70,6 +70,7 @@ def concluded(scope: Result, findings: Sequence[Finding]) -> Result:
             hints=list(difference.hints),
             is_too_large=difference.is_too_large,
             numerics=[],
+            replay=_replay_of(difference.counterexample),
         )
     doubts = [finding for finding in findings if isinstance(finding, Doubt)]
     return dataclasses.replace(
@@ -80,3 +81,10 @@ def concluded(scope: Result, findings: Sequence[Finding]) -> Result:
         hints=[hint for doubt in doubts for hint in doubt.hints],
         is_too_large=any(doubt.is_too_large for doubt in doubts),
     )
+
+
+def _replay_of(found: Counterexample | None) -> Replay:
+    if found is None:
+        return Replay(limitation="the difference needs no input to show")
+    ways = (found.way.description or "an ordinary call",) if found.replayed else ()
+    return Replay(ways, limitation=found.limitation)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -31,7 +31,7 @@ def real_gaps(runs: Runs, disturbed: Callable[[int], Runs | None], on_grid: bool
     reference, production = runs
     if production.precision.overflowed:
         return []
-    pairs = {name: _comparable(runs, name) for name in reference.results if name in production.results}
+    pairs = {name: comparable(runs, name) for name in reference.results if name in production.results}
     suspects = {name: _differs(*pair, on_grid) for name, pair in pairs.items() if pair[0].shape == pair[1].shape}
     if any(run.precision.underflowed for run in runs):  # 0 / 0 and log(0) may be artefacts then
         suspects = {
@@ -43,7 +43,7 @@ def real_gaps(runs: Runs, disturbed: Callable[[int], Runs | None], on_grid: bool
         if noisy is None or any(map(_is_decided_by_rounding, runs, noisy)):
             return []
         for name in suspects:
-            suspects[name] &= _survives(pairs[name], _comparable(noisy, name), _MARGINS[count])
+            suspects[name] &= _survives(pairs[name], comparable(noisy, name), _MARGINS[count])
     return [gap_in(name, *pairs[name], mask) for name, mask in suspects.items() if mask.any()]
 
 
@@ -56,7 +56,7 @@ def _is_decided_by_rounding(run: Run, noisy: Run) -> bool:
     )
 
 
-def _comparable(runs: Runs, name: str) -> tuple[torch.Tensor, torch.Tensor]:
+def comparable(runs: Runs, name: str) -> tuple[torch.Tensor, torch.Tensor]:
     first, second = (run.results[name] for run in runs)
     if first.is_complex() or second.is_complex():
         first, second = (torch.view_as_real(value.to(torch.complex128).resolve_conj()) for value in (first, second))
@@ -95,34 +95,3 @@ def gap_in(name: str, expected: torch.Tensor, actual: torch.Tensor, mask: torch.
     flat = int(torch.where(mask, distance, -1).argmax())
     index = tuple(int(position) for position in np.unravel_index(flat, tuple(expected.shape)))
     return Gap(name, index, expected[index].item(), actual[index].item(), int(mask.sum()), mask.numel())
-
-
-def shown_natively(gaps: Iterable[Gap], native: Runs) -> list[Gap]:
-    """The gaps that the programs show in their own dtypes too."""
-    shown = []
-    for gap in gaps:
-        if all(gap.result in run.results for run in native):
-            expected, actual = (float(value[gap.index]) for value in _comparable(native, gap.result))
-            size = abs(gap.reference - gap.production)
-            if size != size or size == torch.inf:
-                if repr((expected, actual)) == repr((gap.reference, gap.production)) or (actual != actual) != (
-                    expected != expected
-                ):
-                    shown.append(gap)
-            elif max(abs(expected - gap.reference), abs(actual - gap.production)) < size / 4:
-                shown.append(gap)
-    return shown
-
-
-def gross_gaps(exact: Run, native: Runs) -> list[Gap]:
-    """For kernels that cannot run in float64: errors far beyond both the reference's own and the dtype's."""
-    gaps = []
-    for name, truth in exact.results.items():
-        if all(name in run.results and run.results[name].shape == truth.shape for run in native) and truth.numel():
-            expected, actual = _comparable(native, name)
-            if truth.dtype == torch.float64 and truth.isfinite().all() and actual.isfinite().all():
-                precision = max(torch.finfo(run.results[name].dtype).eps for run in native)
-                allowed = 32 * (expected - truth).abs().max() + max(32 * precision, 1e-2) * truth.abs().max()
-                if (mask := (actual - truth).abs() > allowed + 1e-3).any():
-                    gaps.append(gap_in(name, expected, actual, mask))
-    return gaps

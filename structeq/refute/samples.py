@@ -46,6 +46,7 @@ class Recipe:
     planted: float | None = None
     density: float = 0.25  # of planted elements
     for_floats: bool = True  # whether the planted value goes into float tensors, or else into integer ones
+    keeps_integers: bool = False  # as their examples have them, which may be in some order
     share: float = 1.0  # of the tensors that are scaled or planted
 
 
@@ -173,6 +174,8 @@ class Sample(dict[Variable, torch.Tensor]):
     ) -> torch.Tensor:
         recipe, meta = self.recipe, variable.meta
         mask = torch.rand(meta.shape, generator=generator)
+        if recipe.keeps_integers and example is not None:
+            return example
         if meta.dtype == torch.bool:
             value = mask < chance.choice((0.5, 0.5, 0.15, 0.85))
             if recipe.planted is not None and not recipe.for_floats and value.dim() and value.numel():

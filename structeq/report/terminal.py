@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from rich.text import Text
 
-from structeq.core.findings import Counterexample, Divergence, Gap, Imprecision, Obstacle
+from structeq.core.findings import Counterexample, Divergence, Gap, Imprecision, Obstacle, Replay
 from structeq.core.graph import GENERATOR
 from structeq.report.page import Page, listed
 from structeq.report.result import Result
@@ -74,10 +74,14 @@ def _counterexample(page: Page, found: Counterexample, circumstances: str) -> No
     if found.gaps:
         more = [f"and {len(found.gaps) - 3} more"] if len(found.gaps) > 3 else []
         page.field("gap", "\n".join([*map(_gap, found.gaps[:3]), *more]))
-    replay = (
-        "by running both programs" if found.replayed else "on the captured graphs only: the programs cannot run here"
-    )
-    page.field("confirmed", replay)
+    if found.replayed:
+        page.field(
+            "confirmed", ", ".join(filter(None, ("by running both programs in their own dtypes", found.limitation)))
+        )
+    else:
+        page.field("confirmed", f"on the captured graphs only: {found.limitation}")
+    if found.is_faint:
+        page.field("size", "these are float64's values: in the programs' own dtypes, rounding blurs the gap")
     if found.at_kink:
         page.field("kink", "the programs differ only exactly at a kink or a tie; --ignore-kinks waives this")
 
@@ -108,6 +112,14 @@ def _imprecision(page: Page, entry: Imprecision) -> None:
         page.field("reference", entry.instead + (f", at {frame.excerpt()}" if frame else ""))
 
 
+def _replay(replay: Replay) -> str:
+    if not replay.ways:
+        return f"no: {replay.limitation}"
+    sizes = ", ".join(f"{name}={size}" for name, size in replay.sizes.items()) or "these shapes"
+    ways = f"{len(replay.ways)} ways of calling" if len(replay.ways) > 1 else "one way of calling"
+    return ", ".join(filter(None, (f"both real programs, in {ways}, at {sizes}", replay.limitation)))
+
+
 def _scope(page: Page, result: Result) -> None:
     inputs = [f"{v.name} {v.meta}" for v in result.variables if v.kind == "input"]
     state = [variable for variable in result.variables if variable.kind != "input"]
@@ -115,6 +127,11 @@ def _scope(page: Page, result: Result) -> None:
     if state:
         elements = sum(variable.meta.numel for variable in state)
         shapes += f"{'; ' if inputs else ''}{len(state):,} parameters and buffers, {elements:,} elements"
+    if all(result.objects):
+        kernels = f", reading the kernel{'s' * (len(result.kernels) > 1)} {listed(result.kernels)}" * bool(
+            result.kernels
+        )
+        page.field("checked", f"{result.objects[1]} against {result.objects[0]}{kernels}")
     page.field("shapes", shapes or "no tensor arguments")
     if result.verdict == "equivalent":
         page.field("compared", listed([name for name in result.compared if name != GENERATOR], 10) or "nothing")
@@ -122,6 +139,8 @@ def _scope(page: Page, result: Result) -> None:
         page.field("proved", listed(proved, 10))
     if result.compared and not result.gradients:
         page.field("backward", "no backward was compared")
+    if result.replay and result.verdict != "different":
+        page.field("replayed", _replay(result.replay))
     if result.samples:
         page.field("samples", result.samples)
     if result.verdict != "different":

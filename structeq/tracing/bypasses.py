@@ -25,6 +25,7 @@ _TORCHS_ONE_HOT = torch.nn.functional.one_hot
 _ONE_HOT = checked_one_hot(_TORCHS_ONE_HOT)
 _MAX_LITERAL = 8
 _MAX_INITIALISED = 1 << 20
+_MATH = dict(vars(math))
 
 
 @contextmanager
@@ -37,6 +38,11 @@ def bypasses_closed(recorder: Recorder) -> Iterator[None]:
         stack.enter_context(patched(torch.nn.modules.batchnorm, float=torch.Tensor.item))
         stack.enter_context(patched(torch.nn.functional, batch_norm=_cumulative_batch_norm(), one_hot=_one_hot()))
         yield
+
+
+def stand_ins() -> dict[Any, Any]:
+    """Capture's versions of the functions that a file may have imported by name."""
+    return {_MATH[name]: function for name, function in MATH_FUNCTIONS.items()} | {_TORCHS_ONE_HOT: _ONE_HOT}
 
 
 def libraries_told_of_tracing() -> AbstractContextManager[None]:

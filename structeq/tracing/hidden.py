@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -10,9 +10,10 @@ import torch
 from structeq.core import trees
 from structeq.core.graph import Meta, Node, Variable
 from structeq.core.snapshot import Snapshot
-from structeq.core.step import Signature
+from structeq.core.step import Signature, Tensors
 from structeq.errors import CaptureError
 from structeq.tracing.recorder import Recorder
+from structeq.tracing.records import Records
 from structeq.tracing.symbolic import Symbolic
 from structeq.tracing.variables import recipe_digest, value_digest
 
@@ -24,6 +25,7 @@ class HiddenState:
         self, recorder: Recorder, snapshot: Callable[[], Snapshot], variables: Callable[[], list[torch.Tensor]] = list
     ) -> None:
         self._recorder, self._snapshot, self._variables = recorder, snapshot, variables
+        self._arguments: Tensors = {}
 
     def __enter__(self) -> HiddenState:
         self._first, self._tokens = self._look()
@@ -39,34 +41,54 @@ class HiddenState:
 
     def _look(self) -> tuple[Snapshot, dict[str, Node | None]]:
         snapshot = self._snapshot()
+        marks = {name: {k: v for k, v in vars(t).items() if k != "window"} for name, t in self._arguments.items()}
+        if any(marks.values()):
+            on_arguments = Snapshot({name: attributes for name, attributes in marks.items() if attributes})
+            snapshot.values |= on_arguments.values
+            snapshot.tensors |= on_arguments.tensors
         variables = {id(tensor): number for number, tensor in enumerate(self._variables())}
-        snapshot.values |= {path: variables[id(t)] for path, t in snapshot.tensors.items() if id(t) in variables}
+        snapshot.values |= {path: [variables[id(t)]] for path, t in snapshot.tensors.items() if id(t) in variables}
         fixed = {path: tensor for path, tensor in snapshot.tensors.items() if id(tensor) not in variables}
         snapshot.tensors = fixed
         return snapshot, {path: self._recorder.written_value(tensor) for path, tensor in fixed.items()}
 
-    def advance(self) -> list[str]:
-        """The paths that changed since the last look."""
-        earlier, earlier_tokens = self._latest, self._tokens
-        self._latest, self._tokens = self._look()
+    def advance(self, arguments: Tensors | None = None) -> list[str]:
+        """The paths that changed since the last call. It may have left attributes on the tensors that it was given."""
+        self._arguments = arguments or {}
+        latest, tokens = self._look()
+        changed = self._changes(latest, tokens)
+        self._latest, self._tokens = latest, tokens
+        return changed
+
+    def has_changed(self) -> bool:
+        """In the course of a call, which may yet change it back."""
+        return bool(self._changes(*self._look()))
+
+    def _changes(self, latest: Snapshot, tokens: dict[str, Node | None]) -> list[str]:
+        earlier = self._latest
 
         def is_same(path: str) -> bool:
-            old, new = earlier_tokens[path], self._tokens[path]
+            old, new = self._tokens[path], tokens[path]
             if old is None or new is None:
-                return old is new and earlier.tensors[path] is self._latest.tensors[path]
+                return old is new and earlier.tensors[path] is latest.tensors[path]
             if old.varies or new.varies:
                 return old.varies and new.varies and old.meta.shape == new.meta.shape
             return old is new or recipe_digest(old) == recipe_digest(new)
 
-        return self._latest.changes_since(earlier, is_same)
+        return latest.changes_since(earlier, is_same)
 
-    def forget_values(self) -> None:
-        """Whatever the last call computed from its inputs may hold anything in the next."""
+    def forget_values(self, drifting: Sequence[str] = ()) -> Records:
+        """Whatever the last call computed from its inputs may hold anything in the next, and so may what drifts."""
         for path, node in self._tokens.items():
-            if node is not None and node.varies:
+            if node is not None and (node.varies or path in drifting):
                 memory = self._recorder.window(self._latest.tensors[path]).memory
                 variable = Variable(path, "stale", Meta.contiguous(memory.layout.shape, memory.layout.dtype))
                 memory.write(memory.layout, Node(variable, (), {}, variable.meta, node.site), self._recorder.emit)
+        records = Records(self._recorder, drifting)
+        if drifting:
+            records.forget(self._latest)
+            self.advance(self._arguments)
+        return records
 
     @property
     def tensors(self) -> dict[str, torch.Tensor]:

@@ -56,6 +56,7 @@ class Mutations:
         named = dict(zip(info.names, args)) | kwargs
         targets = [named.get(name) for name in info.written]
         check_overlap(op, named, info, self._recorder.window)
+        self._recorder.check_dtypes(op, args, kwargs)
         if info.twin is None:
             return self._mutate_opaquely(op, info, args, kwargs, targets)
         if op is aten.copy_.default:

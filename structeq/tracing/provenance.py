@@ -14,6 +14,7 @@ import torch
 
 from structeq.core import private, step
 from structeq.core.source import Frame, Phase, Site, Span, is_users
+from structeq.tracing.code import Function
 
 _MAX_DEPTH = 12
 
@@ -27,9 +28,11 @@ class Provenance:
         self._forward_sites: dict[int, Site] = {}
         self._last_number, self._last_site = private.next_sequence_number() - 1, Site()
         self._pinned: Site | None = None
-        self._stacks: dict[tuple[tuple[CodeType, int], ...], tuple[Frame, ...]] = {}
+        self._stacks: dict[tuple[tuple[str, CodeType, int], ...], tuple[Frame, ...]] = {}
+        self.functions: dict[tuple[str, CodeType], Function] = {}  # that have run an op
 
-    def name_modules(self, roots: list[torch.nn.Module]) -> None:
+    def start_call(self, roots: list[torch.nn.Module]) -> None:
+        self._stacks, self.functions = {}, {}
         self._module_paths = {id(module): path for root in roots for path, module in root.named_modules()}
 
     @contextmanager
@@ -56,7 +59,7 @@ class Provenance:
         return site
 
     def _walk(self) -> Site:
-        lines, module, expression = list[tuple[CodeType, int]](), None, None
+        lines, module, expression = list[FrameType](), None, None
         frame: FrameType | None = sys._getframe(2)
         while frame is not None and len(lines) < _MAX_DEPTH:
             code = frame.f_code
@@ -64,13 +67,14 @@ class Provenance:
                 break
             if is_users(code.co_filename):
                 expression = expression if lines else _span_of(code, frame.f_lasti)
-                lines.append((code, frame.f_lineno))
+                lines.append(frame)
             if module is None and self._module_paths and code.co_argcount and _may_be_a_module_method(code):
                 module = self._module_paths.get(id(frame.f_locals.get("self")))
             frame = frame.f_back
-        key = tuple(lines)
+        key = tuple([(f.f_code.co_filename, f.f_code, f.f_lineno) for f in lines])  # two files' code may be equal
         if key not in self._stacks:
-            self._stacks[key] = tuple(Frame(code.co_filename, line, code.co_name) for code, line in lines)
+            self._stacks[key] = tuple(Frame(file, line, code.co_name) for file, code, line in key)
+            self.functions |= {(f.f_code.co_filename, f.f_code): Function(f.f_code, f.f_globals) for f in lines}
         stack, number = self._stacks[key], private.running_sequence_number()
         if number is None:
             phase = "backward" if self.phase == "forward" and _names_a_backward(stack) else self.phase

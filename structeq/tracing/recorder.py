@@ -34,13 +34,15 @@ from structeq.core.source import Site
 from structeq.core.switches import PRODUCTS, switches_on
 from structeq.errors import CaptureError, Fault
 from structeq.tracing import checks, draws
+from structeq.tracing.logs import is_only_logged
 from structeq.tracing.memory import Lock, Memory, Window, fills, same_window
 from structeq.tracing.mutations import Mutations
 from structeq.tracing.paths import Path
 from structeq.tracing.provenance import Provenance
 from structeq.tracing.rewrites import rewrite_for
-from structeq.tracing.schemas import Kind, NeedsData, OpInfo, infer, info_of
+from structeq.tracing.schemas import Kind, NeedsData, OpInfo, check_dtypes, infer, info_of
 from structeq.tracing.symbolic import Symbolic
+from structeq.tracing.usage import Usage
 
 aten = torch.ops.aten
 
@@ -70,6 +72,7 @@ class Recorder(private.DispatchMode):
         self.refusal: CaptureError | None = None  # kept, in case the user's code catches it
         self.refusal_site: Site | None = None
         self.elements_made = 0
+        self.usage = Usage()
         self.path = Path()
         self.communicate: Callable[..., Any] = _refuse_collective
         self.locks: dict[Memory, list[Lock]] = {}
@@ -151,7 +154,10 @@ class Recorder(private.DispatchMode):
     def read(self, tensor: torch.Tensor) -> Node:
         if self.locks:
             self.check_locks(tensor, writes=False)
-        return self.window(tensor).read(self.emit)
+        window = self.window(tensor)
+        if self._site.phase == "backward" and self._site.stack:
+            self.usage.read_in_backward.setdefault(window.memory, self._site)
+        return window.read(self.emit)
 
     def write(self, tensor: torch.Tensor, value: Node) -> None:
         if self.locks:
@@ -164,6 +170,8 @@ class Recorder(private.DispatchMode):
             else:
                 value = self.emit(aten.expand.default, (value, list(shape)), {}, value.meta._replace(shape=shape))
         before = window.memory.node
+        if self._site.phase == "backward" and self._site.stack:
+            self.usage.written_in_backward.setdefault(window.memory, (self._site, before))
         window.write(self._cast(value, window.meta.dtype), self.emit)
         self.history.writes.append(Write(self._site, before, window.memory.node))
 
@@ -263,6 +271,10 @@ class Recorder(private.DispatchMode):
                     fix=registration_stub(op),
                 ) from None
             raise
+
+    def check_dtypes(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """For an op that is recorded as another, whose kernel may accept more."""
+        check_dtypes(op, *self.map_arguments((args, kwargs), lambda tensor: self.window(tensor).meta))
 
     def unpack(self, node: Node, meta: Any) -> Any:
         """One node for each tensor that an op returns."""
@@ -367,6 +379,8 @@ class Recorder(private.DispatchMode):
             raise CaptureError("as_strided on a view of another dtype cannot be captured")
         if meta.span > base.memory.size or min(stride, default=0) < 0:
             raise RuntimeError(f"as_strided: {meta} with strides {list(stride)} is out of bounds for its storage")
+        if storage_offset is not None and self._site.stack and not (self._site.derived or self._site.in_kernel):
+            self.usage.addressed_from_the_start.setdefault(base.memory, self._site)
         window = Window(base.memory, meta, None)
         window.read(self.emit)
         return window
@@ -375,6 +389,9 @@ class Recorder(private.DispatchMode):
 
     def value_of(self, tensor: torch.Tensor, use: str) -> torch.Tensor:
         node = self.read(tensor)
+        if node.varies and tensor.numel() <= _MAX_COPIED and is_only_logged():
+            with private.outside_modes():
+                return torch.full(tensor.shape, torch.nan if tensor.is_floating_point() else 0, dtype=tensor.dtype)
         if node.varies:
             fix = "use tensor operations such as torch.where, or register a reference for the function that does this"
             raise self.refuse(NeedsData(f"{use} depends on a tensor's data, which a graph cannot follow", fix=fix))
@@ -382,6 +399,8 @@ class Recorder(private.DispatchMode):
             raise self.refuse(NeedsData(f"{use} needs the value of a constant that is too large to compute"))
         if reads_uninitialised_memory(node):
             raise self.refuse(CaptureError(f"{use} depends on uninitialised memory", fix="initialise it"))
+        if self.provenance.phase != "setup" and any(source.op in UNINITIALISED for source in ancestors([node])):
+            self.usage.values_from_empty.append(self.provenance.site())
         return constant_value(node)
 
     def rebind(self, tensor: torch.Tensor, source: torch.Tensor) -> None:

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 
 from structeq.core import private
+from structeq.core.cuda import is_pretended
 from structeq.core.graph import Meta
 from structeq.errors import CaptureError
+from structeq.tracing.miniatures import with_real_rules
 
 aten = torch.ops.aten
 
@@ -102,13 +104,21 @@ _inferred: dict[Any, Any] = {}
 
 def infer(op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The op's results, with a `Meta` for each tensor. The arguments have one for each tensor too."""
-    key = (op, _key(args), _key(tuple(kwargs.items())), torch.get_default_dtype())
+    key = (op, _key(args), _key(tuple(kwargs.items())), torch.get_default_dtype(), is_pretended())
     is_cacheable = op.namespace in ("aten", "prims")  # a library op may be defined again
     if not is_cacheable or key not in _inferred:
         if len(_inferred) > 50_000:
             _inferred.clear()
-        _inferred[key] = _run_on_fake_tensors(op, args, kwargs)
+        result = _run_on_fake_tensors(op, args, kwargs)
+        real = with_real_rules(op, args, kwargs, result, _run_on_fake_tensors)
+        _inferred[key] = result if is_pretended() else real  # a GPU's kernels need not lay results out as the CPU's do
     return _inferred[key]
+
+
+def check_dtypes(op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    key = (op, _key(args), _key(tuple(kwargs.items())))
+    if key not in _inferred and op is not aten.copy_.default:
+        _inferred[key] = with_real_rules(op, args, kwargs, None, _run_on_fake_tensors)
 
 
 def _key(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from structeq.core import private
 from structeq.core.evaluate import constant_value
 from structeq.core.graph import Meta, Node
 from structeq.core.scalar import NO_VALUE
-from structeq.core.source import Site
+from structeq.core.source import Site, is_users
 from structeq.errors import CaptureError
 from structeq.tracing.memory import Window
 
@@ -27,6 +28,15 @@ class Symbolic(torch.Tensor):
         tensor: Symbolic = private.wrapper_tensor(Symbolic, meta.shape, meta.strides, meta.offset, meta.dtype)
         tensor.window = window
         return tensor
+
+    @property
+    def real_type(self) -> type:
+        """What it would be in a real run."""
+        return torch.nn.Parameter if getattr(self, "_is_param", False) else torch.Tensor
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self.real_type if is_users(sys._getframe(1).f_code.co_filename) else Symbolic
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from structeq.core.assumptions import Assumption
 from structeq.core.graph import Graph, History
 from structeq.core.references import Registration
-from structeq.core.step import Layout, Outcome
-from structeq.errors import ProgramError
+from structeq.core.source import Site
+from structeq.core.step import Outcome
+from structeq.core.ways import ORDINARY, Way
+from structeq.errors import StructeqError
 from structeq.tracing.launched import Kernels
 
 
@@ -19,27 +21,43 @@ class Variant:
     description: str
     graph: Graph
     outcome: Outcome
-    layout: Layout = "contiguous"
-    calls: int = 1
+    way: Way = ORDINARY
     history: History = field(default_factory=History)
 
 
 @dataclass
 class Trace:
-    graph: Graph  # holds outputs and gradients; `Tracer.align` adds final values
+    graph: Graph  # holds outputs and gradients; `align` adds final values
     outcome: Outcome
     changed: set[str]  # the inputs, parameters and buffers that the program wrote
     aliases: set[tuple[str, str]]
     references: list[Registration]
     history: History
     kernels: Kernels
+    way: Way = ORDINARY
     variants: list[Variant] = field(default_factory=list)
+    needs: dict[str, Site] = field(default_factory=dict)  # of its caller, in words
+    has_own_backward: bool = False  # code of the user's or of a library's runs in the backward pass
+    keeps_state: bool = False  # when its forward has run, hidden state is not as it was
     drifting_state: list[str] = field(default_factory=list)  # hidden state that the call changed
-    failing_layouts: dict[Layout, ProgramError] = field(default_factory=dict)  # of the output gradients
+    failing_ways: dict[Way, StructeqError] = field(default_factory=dict)
+    backends: dict[str, bool] = field(default_factory=dict)  # of `torch.compile`, and whether each is torch's own
     assumptions: list[Assumption] = field(default_factory=list)
 
-    def as_variant(self, description: str, layout: Layout = "contiguous", calls: int = 1) -> Variant:
-        return Variant(description, self.graph, self.outcome, layout, calls, self.history)
+    def as_variant(self, description: str) -> Variant:
+        return Variant(description, self.graph, self.outcome, self.way, self.history)
+
+    def learn_from(self, other: Trace) -> None:
+        """Take over what another path or another call of the same program showed."""
+        self.changed |= other.changed
+        self.aliases |= other.aliases
+        self.references += other.references
+        self.kernels.add(other.kernels)
+        self.needs = other.needs | self.needs
+        self.has_own_backward |= other.has_own_backward
+        self.keeps_state |= other.keeps_state
+        self.backends |= other.backends
+        self.assumptions += other.assumptions
 
     @property
     def every_call(self) -> list[Trace | Variant]:

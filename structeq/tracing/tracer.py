@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -14,25 +14,18 @@ import torch
 from structeq.core import private
 from structeq.core.assumptions import Assumption, Topic
 from structeq.core.cuda import require_pretence
-from structeq.core.graph import GENERATOR, Graph, History, Meta, Node, Variable, ancestors
+from structeq.core.graph import GENERATOR, Graph, History
 from structeq.core.options import Options
 from structeq.core.patching import patched
-from structeq.core.patterns import matches_any
 from structeq.core.program import Inputs, Instance, Program
-from structeq.core.source import Phase, Site, is_installed
-from structeq.core.step import (
-    Layout,
-    Outcome,
-    Signature,
-    Tensors,
-    convert,
-    expected_finals,
-    final_name,
-    run_step,
-    with_layout,
-)
+from structeq.core.source import Site, is_installed
+from structeq.core.step import Outcome, Signature, Tensors, convert, expected_finals, final_name, run_step
+from structeq.core.ways import ORDINARY, Way
 from structeq.errors import CaptureError, Fault, ProgramError
-from structeq.tracing.bypasses import bypasses_closed, libraries_told_of_tracing
+from structeq.tracing import alignment
+from structeq.tracing.bypasses import bypasses_closed, libraries_told_of_tracing, stand_ins
+from structeq.tracing.code import Code
+from structeq.tracing.disguise import Disguise
 from structeq.tracing.fused import References
 from structeq.tracing.hidden import HiddenState, objects_unchanged
 from structeq.tracing.launched import Kernels, Tuning
@@ -41,9 +34,10 @@ from structeq.tracing.paths import Explored, Path, explore, join
 from structeq.tracing.recorder import RAW_MEMORY_FIX, Recorder
 from structeq.tracing.trace import Trace
 from structeq.tracing.tunings import other_tunings
+from structeq.tracing.usage import Usage
 from structeq.tracing.variables import declare_signature, pair_state
+from structeq.tracing.world import TracedWorld, zeros
 
-aten = torch.ops.aten
 T = TypeVar("T")
 
 _RAW_MEMORY_ERRORS = ("its data is not allocated yet", "Cannot access data pointer")
@@ -51,18 +45,15 @@ _MAX_ALLOCATED = 1 << 28  # elements, for a constructor that has to run on real 
 
 
 class Tracer:
-    """Also the `World` in which traced steps run."""
-
     def __init__(self, options: Options) -> None:
         self._options = options
         self._recorder = Recorder(on_meeting_a_gpu=require_pretence)
-        self._leaves: dict[Variable, Node] = {}
+        self.world = TracedWorld(self._recorder)
         self._trained: dict[str, torch.Tensor] = {}  # fixed tensors that get gradients
-        self._layout: Layout = "contiguous"
-        self._tuning = Tuning()
+        self._code: dict[Instance, Code] = {}
+        self._way, self._tuning = ORDINARY, Tuning()
         self.saw_kernels = False
         self._signature: Signature
-        self._generator: Node
 
     @contextmanager
     def _recording(self, program: Program) -> Iterator[None]:
@@ -93,7 +84,7 @@ class Tracer:
 
     def _set_up(self, program: Program, make: Callable[[], T]) -> T:
         """Run a constructor without allocating. One that cannot be traced runs for real, if it is small."""
-        self.enter("setup")
+        self.world.enter("setup")
         self._recorder.elements_made = 0
         try:
             with self._recording(program):
@@ -122,7 +113,7 @@ class Tracer:
             instances = [self.build(rank) for rank in program.ranks]
         with self._recording(program):
             network.settle()
-            return Job(program, instances, self, self._recorder, network, lambda: self._layout)
+            return Job(program, instances, self.world, self._recorder, network, lambda: self._way)
 
     def signature(self, reference: Instance, inputs: Inputs) -> Signature:
         examples = self._set_up(reference.program, inputs.examples)
@@ -130,33 +121,36 @@ class Tracer:
             return declare_signature(self._recorder, reference, examples, inputs.ranges, self._options)
 
     def paired(self, production: Instance, signature: Signature) -> Signature:
-        self.enter("setup")
+        self.world.enter("setup")
         with self._recording(production.program):
             if production.program.hooks.convert_state_dict:
-                _, state = convert(production, signature, {v: self.tensor_for(v) for v in signature.variables})
+                _, state = convert(production, signature, {v: self.world.tensor_for(v) for v in signature.variables})
                 return dataclasses.replace(signature, pairing=dict.fromkeys(state, ""))
             return pair_state(self._recorder, production, signature)
 
-    def trace(self, instance: Instance, signature: Signature) -> Trace:
-        """The first call's graph, and the variants that production's code makes necessary."""
-        self._signature = signature
-        trace = self._trace_calls(instance, "contiguous")
+    def code_of(self, instance: Instance) -> Code:
+        if instance not in self._code:
+            with instance.program.environment():
+                self._code[instance] = Code(instance)
+        return self._code[instance]
+
+    def trace(self, instance: Instance, signature: Signature, way: Way = ORDINARY) -> Trace:
+        """A call's graph. That of the ordinary call has variants for later calls and for autotuning."""
+        self._signature, self.world.loss_only = signature, signature.loss_only
+        trace = self._trace_calls(instance) if way == ORDINARY else self._trace_paths(instance, way)[0]
         for op, frame in instance.program.replaced_kernels():
             raise CaptureError(
                 f"the {instance.program.role} replaces the kernel of {op}, below the level at which capture looks",
                 where=frame.excerpt() if frame else None,
                 fix="call the new kernel directly, or through an op of its own",
             )
-        if instance.program.role == "production":
+        if instance.program.role == "reference":
+            for kernel, configurations in trace.kernels.configurations.items():
+                if len(configurations) > 1:
+                    choice = f"autotuning gives the reference's {kernel} {configurations[0]}"
+                    trace.assumptions.append(Assumption(Topic.SURROUNDINGS, choice))
+        elif way == ORDINARY or way.differentiated or not way.has_gradients:  # these may launch other kernels
             self._add_tunings(trace, instance)
-            self._add_layouts(trace, instance)
-        else:
-            tuned = trace.kernels.configurations.items()
-            trace.assumptions += [
-                Assumption(Topic.SURROUNDINGS, f"autotuning gives the reference's {k} {own[0]}")
-                for k, own in tuned
-                if len(own) > 1
-            ]
         if instance.program.mesh is not None:
             from structeq.tracing.sharding.joining import join_ranks
 
@@ -164,113 +158,127 @@ class Tracer:
         trace.assumptions += trace.kernels.assumptions
         return trace
 
-    def _add_layouts(self, trace: Trace, instance: Instance) -> None:
-        is_sharded = instance.program.mesh is not None
-        sites = (node.site for node in (trace.history.nodes if is_sharded else trace.graph.nodes))
-        runs_own_backward = any(site.stack and site.phase == "backward" and not site.derived for site in sites)
-        for layout in _other_layouts(self._signature) if instance.uses_autograd and runs_own_backward else ():
-            try:
-                other = self._trace_calls(instance, layout)
-            except Fault as fault:
-                raise Fault(f"when output gradients arrive {layout}, {fault.cause}", fault.site) from None
-            except (CaptureError, ProgramError) as error:
-                if is_sharded:  # what a backend does with such a tensor is up to it
-                    trace.assumptions.append(
-                        Assumption(Topic.CALLER, f"no output gradient arrives {layout}: see {error.where}")
-                    )
-                elif isinstance(error, ProgramError):
-                    trace.failing_layouts[layout] = error
-                else:
-                    raise
-            else:
-                trace.variants.append(other.as_variant(f"output gradients arrive {layout}", layout))
-
     def _add_tunings(self, trace: Trace, instance: Instance) -> None:
         tunings, assumptions = other_tunings(trace.kernels)
         for description, tuning in tunings.items():
             with patched(self, _tuning=tuning):
-                other = self._trace_calls(instance, "contiguous")
-            trace.variants.append(other.as_variant(description))
+                other, _ = self._trace_paths(instance, trace.way)
+            trace.variants.append(other.as_variant(" and ".join(filter(None, (trace.way.description, description)))))
             trace.kernels.add(other.kernels)
         trace.assumptions += assumptions
 
-    def _trace_calls(self, instance: Instance, layout: Layout) -> Trace:
+    def _trace_calls(self, instance: Instance) -> Trace:
         """Trace a call. If it leaves state behind, trace the next too, with that state unknown."""
-        self._layout = layout
-        trace, changers = self._trace_paths(instance, None)
-        for earlier in changers if layout == "contiguous" else ():
-            later, _ = self._trace_paths(instance, earlier)
-            trace.variants.append(later.as_variant("a later call", calls=2))
+        trace, changers = self._trace_paths(instance, ORDINARY)
+        for earlier, reuses_tensors in itertools.product(changers, (False, True)):
+            if reuses_tensors and instance.program.mesh is not None:
+                continue
+            way = Way(calls=2, reuses_tensors=reuses_tensors)
+            later, _ = self._trace_paths(instance, way, earlier)
+            if later.drifting_state:
+                with suppress(CaptureError, ProgramError):  # it reads what drifts, so that stays an obstacle
+                    later, _ = self._trace_paths(instance, way, earlier, later.drifting_state)
+            trace.variants.append(later.as_variant(way.description))
             trace.drifting_state += later.drifting_state
-            trace.changed |= later.changed
+            trace.learn_from(later)
         return trace
 
-    def _trace_paths(self, instance: Instance, earlier: Path | None) -> tuple[Trace, list[Path]]:
+    def _trace_paths(
+        self, instance: Instance, way: Way, earlier: Path | None = None, drifting: Sequence[str] = ()
+    ) -> tuple[Trace, list[Path]]:
         """All paths of one call, which may follow an earlier one, and those of them that change hidden state."""
-        recorder = self._recorder
+        recorder, code, self._way = self._recorder, self.code_of(instance), way
         bound = self._signature.pairing if instance.program.role == "production" else self._signature.state
 
         def run(path: Path) -> Trace:
             with (
                 self._recording(instance.program),
+                disguise.worn(),
                 HiddenState(recorder, instance.snapshot, lambda: instance.tensors_for(bound)) as hidden,
                 objects_unchanged(recorder, self._signature),
             ):
+                before = None
                 if earlier is not None:
-                    self._trace_call(instance, hidden, Path([answer for _, answer in earlier.decisions]))
-                    hidden.advance()
-                    hidden.forget_values()
-                trace = self._trace_call(instance, hidden, path)
-                trace.drifting_state = hidden.advance()
+                    before = self._trace_call(
+                        instance, hidden, Path([answer for _, answer in earlier.decisions])
+                    ).outcome
+                    hidden.advance(before.given)
+                records = hidden.forget_values(drifting) if before else None
+                trace = self._trace_call(instance, hidden, path, before)
+                changed = hidden.advance(trace.outcome.given) if way == ORDINARY or before else []
+                trace.drifting_state = [name for name in changed if not (records and records.accounts_for(name))]
             return trace
 
-        explored, assumptions = explore(run), []
+        disguise, assumptions = Disguise(code, stand_ins()), []
+        explored = explore(run)
+        if (wider := Disguise(code, stand_ins())).extent > disguise.extent:
+            disguise = wider
+            explored = explore(run)
         if _branches_in_a_library(explored):
             answer = "torch.compiler.is_compiling() is true for libraries, and changes none of their results"
             assumptions.append(Assumption(Topic.SURROUNDINGS, answer))
             with libraries_told_of_tracing():
                 explored = explore(run)
-        traces = [entry.result for entry in explored if entry.result is not None]
-        changers = [entry.path for entry in explored if entry.result and entry.result.drifting_state]
-        trace = traces[0]
+        trace = self._joined(explored)
         trace.assumptions += assumptions
+        changers = [entry.path for entry in explored if entry.result and entry.result.drifting_state]
+        drifted = (name for entry in explored if entry.result for name in entry.result.drifting_state)
+        trace.drifting_state = list(drifted) if earlier else []
+        return trace, changers
+
+    def _joined(self, explored: list[Explored[Trace]]) -> Trace:
+        trace, *others = traces = [entry.result for entry in explored if entry.result is not None]
         if len(explored) > 1:
-            if any(_outline(other.outcome) != _outline(trace.outcome) for other in traces):
+            if any(_outline(other.outcome) != _outline(trace.outcome) for other in others):
                 raise CaptureError("what the program returns has a structure that depends on a branch on data")
-            initials = {final_name(name): recorder.read(tensor) for name, tensor in trace.outcome.initials.items()}
+            initials = {final_name(name): self._recorder.read(t) for name, t in trace.outcome.initials.items()}
             shapes = {name: node.meta for other in traces for name, node in other.graph.results.items()}
             graphs = [(entry.path, entry.result.graph if entry.result else None) for entry in explored]
             trace.graph = join(graphs, lambda name: initials.get(name) or zeros(shapes[name]))
-        for other in traces[1:]:
-            trace.changed |= other.changed
-            trace.aliases |= other.aliases
-            trace.references += other.references
-            trace.kernels.add(other.kernels)
+        for other in others:
+            trace.learn_from(other)
             trace.outcome.misfits |= other.outcome.misfits
+            trace.outcome.left_out |= other.outcome.left_out
             trace.outcome.has_backward |= other.outcome.has_backward
-        trace.drifting_state = [name for other in traces for name in other.drifting_state] if earlier else []
-        return trace, changers
+        return trace
 
-    def _trace_call(self, instance: Instance, hidden: HiddenState, path: Path) -> Trace:
-        recorder, references = self._recorder, References(self._recorder)
-        recorder.provenance.name_modules(instance.modules())
-        recorder.requirements, recorder.history = [], History()
+    def _trace_call(self, instance: Instance, hidden: HiddenState, path: Path, earlier: Outcome | None = None) -> Trace:
+        recorder, references, way = self._recorder, References(self._recorder), self._way
+        recorder.provenance.start_call(instance.modules())
+        recorder.requirements, recorder.history, recorder.usage = [], History(), Usage()
         recorder.path, recorder.provenance.path = path, path.number
-        with references.installed(), self._kernels_caught(references) as kernels:
-            outcome = run_step(instance, self._signature, self)
+        backends: dict[str, bool] = {}
+        midway: list[bool] = []
+        self.world.before_backward = (lambda: midway.append(hidden.has_changed())) if way == ORDINARY else None
+        with (
+            references.installed(),
+            self._kernels_caught(references) as kernels,
+            private.compiled_calls_noted(backends.__setitem__),
+        ):
+            outcome = run_step(instance, self._signature, self.world, way, earlier)
+        self.code_of(instance).add(recorder.provenance.functions.values())
         results = {name: recorder.read(t) for name, t in outcome.outputs.items() if isinstance(t, torch.Tensor)}
         for name, gradient in outcome.gradients.items():
             meta = self._signature.named_variables[name].meta
             results[f"{name}.grad"] = zeros(meta) if gradient is None else recorder.read(gradient.to(meta.dtype))
         results |= {name: recorder.read(outcome.returned[name]) for name in outcome.misfits}
         results |= hidden.gradients(self._trained)
-        results[GENERATOR] = self._generator
+        results[GENERATOR] = self.world.generator
         finals = {name: recorder.read(tensor) for name, tensor in outcome.finals.items()}
         changed = {name for name, node in finals.items() if node is not recorder.read(outcome.initials[name])}
         results |= {final_name(name): finals[name] for name in finals if name in changed}
         graph = Graph(results, list(recorder.requirements))
         aliases = self._aliases(outcome, hidden.tensors)
-        return Trace(graph, outcome, changed, aliases, list(references.used), recorder.history, kernels)
+        trace = Trace(graph, outcome, changed, aliases, list(references.used), recorder.history, kernels, way)
+        sites = (node.site for node in recorder.history.nodes)
+        trace.has_own_backward = any(site.stack and site.phase == "backward" and not site.derived for site in sites)
+        trace.keeps_state, trace.backends = any(midway), backends
+        trace.needs = dict(recorder.usage.needs(outcome, recorder.window, instance.uses_autograd))
+        trace.assumptions = [
+            Assumption(Topic.OPAQUE, f"the value that {site.frame} asks for does not depend on what `empty` holds")
+            for site in recorder.usage.values_from_empty
+        ]
+        return trace
 
     @contextmanager
     def _kernels_caught(self, references: References) -> Iterator[Kernels]:
@@ -296,103 +304,19 @@ class Tracer:
         pairs = (pair for names in sharing.values() for pair in itertools.pairwise(names))
         return {(first, second) for first, second in pairs if second in outcome.returned}
 
-    def align(self, reference: Trace, production: Trace, instance: Instance) -> None:
-        """Make both sides' graphs hold the same final values, in production's layout."""
-        signature, recorder = self._signature, self._recorder
-        initials = {name: recorder.read(tensor) for name, tensor in production.outcome.initials.items()}
-        written = {signature.named_variables[name] for name in reference.changed}
-        sources = {name: {n.op for n in ancestors([node])} for name, node in initials.items()} if written else {}
-        affected = [name for name in sources if written & sources[name]]
-        overwritten = [name for name in production.changed if not matches_any(name, instance.program.hooks.donated)]
-        compared = [name for name in initials if name in affected or name in overwritten]
-        lost = {v.name: self.leaf(v) for v in signature.variables if v in written.difference(*sources.values())}
+    def align(self, traces: tuple[Trace, Trace], production: Instance, signature: Signature) -> None:
+        """Make both sides' graphs hold the same results."""
+        recorder = self._recorder
 
-        calls = [*reference.every_call, *production.every_call]
-        for name in (f"{name}.grad" for name in self._trained):  # one that a program leaves out is zero
-            for meta in [call.graph.results[name].meta for call in calls if name in call.graph.results][:1]:
-                for call in (call for call in calls if name not in call.graph.results):
-                    results = call.graph.results | {name: zeros(meta)}
-                    call.graph = Graph(results, call.graph.requirements, call.graph.path_count)
-        for variant in production.every_call:
-            own = _split_off_finals(variant.graph)
-            finals = {name: own.get(name, initials[name]) for name in compared} | lost
-            variant.graph = _with_finals(variant.graph, finals)
-        for variant in reference.every_call:
-            own = _split_off_finals(variant.graph)
-            finals = {name: initials[name] for name in compared} | {name: own.get(name, lost[name]) for name in lost}
-            if affected:
-                self.enter("convert")
-                with self._recording(instance.program), References(recorder).installed():
-                    given = {name: recorder.read(tensor) for name, tensor in reference.outcome.initials.items()}
-                    values: Tensors = {name: recorder.tensor(own.get(name, node)) for name, node in given.items()}
-                    expected = expected_finals(instance, signature, values)
-                    finals |= {name: recorder.read(expected[name].to(initials[name].meta.dtype)) for name in affected}
-            variant.graph = _with_finals(variant.graph, finals)
+        def converted(finals: alignment.Nodes, wanted: alignment.Nodes) -> alignment.Nodes:
+            self.world.enter("convert")
+            with self._recording(production.program), References(recorder).installed():
+                values: Tensors = {name: recorder.tensor(node) for name, node in finals.items()}
+                expected = expected_finals(production, signature, values)
+                return {name: recorder.read(expected[name].to(like.meta.dtype)) for name, like in wanted.items()}
 
-    def with_expanded_cotangents(self, graph: Graph) -> Graph:
-        """The graph for output gradients that are one value throughout, as those of `output.sum()` are."""
-        replacements = {}
-        for variable in self._signature.cotangents.values():
-            leaf, meta = self.leaf(variable), variable.meta
-            if meta.numel > 1:
-                corner = Node(aten.as_strided.default, (leaf, [], [], 0), {}, Meta((), (), 0, meta.dtype), Site())
-                replacements[leaf] = Node(aten.expand.default, (corner, list(meta.shape)), {}, meta, Site())
-        return graph.replacing(replacements)
-
-    def leaf(self, variable: Variable) -> Node:
-        if variable not in self._leaves:
-            self._leaves[variable] = Node(variable, (), {}, variable.meta, Site())
-        return self._leaves[variable]
-
-    # The `World` protocol.
-
-    def tensor_for(self, variable: Variable) -> torch.Tensor:
-        node, meta = self.leaf(variable), variable.meta
-        if not meta.is_expanded:
-            return self._recorder.tensor(node)
-        tensor: torch.Tensor = self._recorder.tensor(node, Meta.contiguous(meta.shape, meta.dtype))
-        corner = tensor[tuple(slice(None) if stride else slice(1) for stride in meta.strides)]
-        return self.copy(corner.contiguous().expand(meta.shape))
-
-    def cotangent_for(self, variable: Variable) -> torch.Tensor:
-        if self._signature.loss_only:
-            return torch.ones(variable.meta.shape, dtype=variable.meta.dtype)
-        return with_layout(self.tensor_for(variable), self._layout)
-
-    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self._recorder.tensor(self._recorder.read(tensor), Meta.of(tensor)._replace(offset=0))
-
-    def assign(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
-        self._recorder.write(tensor, self._recorder.read(value))
-        tensor.grad = None
-
-    def enter(self, phase: Phase) -> None:
-        self._recorder.provenance.phase = phase
-        self._recorder.leave_site()
-
-    def before_call(self) -> None:
-        self._recorder.draws.start_call()
-
-    def after_call(self) -> None:
-        draws = self._recorder.draws
-        meta = Meta.contiguous([], torch.uint8)
-        self._generator = Node(draws.position(), draws.nodes, {}, meta, draws.nodes[-1].site if draws.nodes else Site())
-
-
-def _split_off_finals(graph: Graph) -> dict[str, Node]:
-    suffix = final_name("")
-    return {name.removesuffix(suffix): node for name, node in graph.results.items() if name.endswith(suffix)}
-
-
-def _with_finals(graph: Graph, finals: dict[str, Node]) -> Graph:
-    results = {name: node for name, node in graph.results.items() if not name.endswith(final_name(""))}
-    return Graph(
-        results | {final_name(name): node for name, node in finals.items()}, graph.requirements, graph.path_count
-    )
-
-
-def zeros(meta: Meta) -> Node:
-    return Node(aten.zeros.default, (list(meta.shape),), {"dtype": meta.dtype}, meta, Site(phase="backward"))
+        alignment.add_missing_gradients(traces, self._trained)
+        alignment.add_finals(traces, signature, production.program.hooks, recorder, self.world.leaf, converted)
 
 
 def _branches_in_a_library(explored: list[Explored[Trace]]) -> bool:
@@ -402,9 +326,3 @@ def _branches_in_a_library(explored: list[Explored[Trace]]) -> bool:
 
 def _outline(outcome: Outcome) -> dict[str, Any]:
     return {name: None if isinstance(value, torch.Tensor) else repr(value) for name, value in outcome.outputs.items()}
-
-
-def _other_layouts(signature: Signature) -> list[Layout]:
-    axes = [sum(size > 1 for size in variable.meta.shape) for variable in signature.cotangents.values()]
-    layouts: list[Layout] = ["expanded", "transposed"]
-    return layouts[: max(axes, default=0)]

@@ -18,7 +18,7 @@ from structeq.core.patterns import matches_any
 from structeq.core.program import Bounds, Examples, Instance
 from structeq.core.step import Signature
 from structeq.errors import LoadError
-from structeq.tracing.memory import box_of
+from structeq.tracing.memory import Window, box_of
 from structeq.tracing.recorder import Recorder
 
 _MAX_INSPECTED = 1 << 24  # elements
@@ -34,7 +34,8 @@ def declare_signature(
         patterns = [pattern for pattern in ranges if matches_any(name, [pattern])]
         unused.difference_update(patterns)
         bounds = ranges[patterns[-1]] if patterns else (None, None)
-        return Variable(name, kind, meta, tensor.requires_grad, example, bounds, _infinities_in(example))
+        margins = _margins(recorder.window(tensor)) if kind == "input" and meta.strides == tensor.stride() else (0, 0)
+        return Variable(name, kind, meta, tensor.requires_grad, example, bounds, _infinities_in(example), margins)
 
     def declare_input(name: str, leaf: Any) -> Any:
         return declare(name, "input", leaf) if isinstance(leaf, torch.Tensor) else leaf
@@ -58,6 +59,12 @@ def declare_signature(
             fix=f"use its argument and parameter names: {', '.join(list(signature.named_variables)[:8])}",
         )
     return signature
+
+
+def _margins(window: Window) -> tuple[int, int]:
+    if window.replay or not window.meta.numel or window.meta.is_expanded:
+        return 0, 0
+    return window.meta.offset, window.memory.size - window.meta.span
 
 
 def _infinities_in(example: Node) -> tuple[float, ...]:

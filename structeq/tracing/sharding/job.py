@@ -18,7 +18,8 @@ from structeq.core.program import Instance, Program
 from structeq.core.ranks import groups_requested, local_part
 from structeq.core.snapshot import Snapshot
 from structeq.core.source import Phase, Site
-from structeq.core.step import Layout, Tensors, World, named_tensors, with_layout
+from structeq.core.step import Tensors, World, named_tensors, with_layout
+from structeq.core.ways import Way
 from structeq.errors import CaptureError, Fault, LoadError
 from structeq.tracing.recorder import Recorder
 from structeq.tracing.sharding import dtensors
@@ -55,12 +56,12 @@ class Job(Instance):
         world: World,
         recorder: Recorder,
         network: Network,
-        gradient_layout: Callable[[], Layout],
+        way: Callable[[], Way],
     ) -> None:
         assert program.mesh is not None
         _refuse_wrappers(instances[0])
         self._mesh, self._world, self._recorder, self.network = program.mesh, world, recorder, network
-        self._gradient_layout = gradient_layout
+        self._way = way
         self._ranks = [_Rank(number, instance) for number, instance in enumerate(instances)]
         is_loss = instances[0].form == "loss"
         entries = {"forward_backward": self._forward_backward} if is_loss else {"forward": self._forward}
@@ -88,6 +89,12 @@ class Job(Instance):
 
     def modules(self) -> list[torch.nn.Module]:
         return [module for rank in self._ranks for module in rank.instance.modules()]
+
+    def targets(self) -> dict[str, Any]:
+        return {f"rank {rank.number}": rank.instance.target for rank in self._ranks}
+
+    def namespaces(self) -> list[dict[str, Any]]:
+        return [namespace for rank in self._ranks for namespace in rank.instance.namespaces()]
 
     def snapshot(self) -> Snapshot:
         return Snapshot({f"{name} on rank {r.number}": root for r in self._ranks for name, root in r.instance.roots()})
@@ -164,7 +171,7 @@ class Job(Instance):
             with self._as(rank, "convert"):
                 self._bind(rank, wholes)
                 self._world.enter("forward")
-                with torch.set_grad_enabled(rank.instance.form == "autograd"):
+                with torch.set_grad_enabled(rank.instance.form == "autograd" and self._way().has_gradients):
                     returned = rank.instance.call(rank.arguments)
                 is_pair = rank.instance.form != "autograd"
                 rank.outputs, rank.saved = forms.as_pair(rank.instance, returned) if is_pair else (returned, None)
@@ -209,7 +216,7 @@ class Job(Instance):
         if self.program.hooks.convert_outputs is None:  # or else it decides how the gradients arrive
             plain = [name for name in live if local_part(outputs[name]) is outputs[name]]
             self._world.enter("convert")
-            live |= {name: with_layout(live[name], self._gradient_layout()) for name in plain}
+            live |= {name: with_layout(self._world, live[name], self._way().layout) for name in plain}
             self._world.enter("backward")
         forms.differentiate(instance, [(outputs[n], dtensors.gradient_for(outputs[n], live[n])) for n in live])
         return {name: t.grad for name, t in rank.tensors.items() if t.is_leaf and t.grad is not None}

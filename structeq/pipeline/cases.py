@@ -1,0 +1,69 @@
+"""The pairs of graphs that a proof must cover: one for each way of calling the programs that gives other graphs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from structeq.core.findings import Case
+from structeq.core.graph import Graph
+from structeq.core.ways import ORDINARY, Way
+from structeq.pipeline.capture import Capture
+from structeq.pipeline.proving import are_isomorphic
+from structeq.tracing import Trace, Variant
+from structeq.tracing.numbering import Numbering
+
+
+def first_case(capture: Capture) -> Case:
+    assert capture.traces is not None
+    reference, production = capture.traces
+    return Case(reference.graph, production.graph, history=production.history)
+
+
+def paired_calls(capture: Capture) -> Iterator[tuple[Trace | Variant, Trace | Variant, Variant]]:
+    """The reference's and production's other calls, with the one that says how both were made.
+
+    A program that was not traced in some way does in it what it ordinarily does.
+    """
+    assert capture.traces is not None
+    reference, production = capture.traces
+    for own in production.variants:
+        if own.way.calls == 1:
+            alike = (theirs for theirs in reference.variants if theirs.way == own.way != ORDINARY)
+            yield next(alike, reference), own, own
+    later = [variant for trace in capture.traces for variant in trace.variants if variant.way.calls > 1]
+    for way, model in {variant.way: variant for variant in later}.items():
+        sides = ([variant for variant in trace.variants if variant.way == way] or [trace] for trace in capture.traces)
+        for theirs, own_call in itertools.product(*sides):
+            yield theirs, own_call, model
+
+
+def other_cases(capture: Capture) -> list[Case]:
+    """Without those that the first case settles, since both programs do in them what they ordinarily do."""
+    numbering, cases = Numbering(), []
+
+    def is_usual(graph: Graph, usual: Graph) -> bool:
+        if numbering.does_the_same(graph, usual):
+            return True
+        return graph.results.keys() == usual.results.keys() and are_isomorphic(graph, usual)
+
+    for theirs, own, model in paired_calls(capture):
+        usual = usual_case(capture, model.way)
+        reference = usual.reference if isinstance(theirs, Trace) else _restricted(theirs.graph, model.way)
+        production = _restricted(own.graph, model.way)
+        if not (is_usual(reference, usual.reference) and is_usual(production, usual.production)):
+            cases.append(Case(reference, production, model.description, model.way, own.history))
+    return cases
+
+
+def usual_case(capture: Capture, way: Way) -> Case:
+    """What the ordinary call's graphs say about this way of calling."""
+    assert capture.traces is not None
+    narrowed = (capture.tracer.world.narrowed(trace.graph, capture.signature, way) for trace in capture.traces)
+    reference, production = (_restricted(graph, way) for graph in narrowed)
+    return Case(reference, production, way.description, way)
+
+
+def _restricted(graph: Graph, way: Way) -> Graph:
+    results = {name: node for name, node in graph.results.items() if way.compares(name)}
+    return graph if len(results) == len(graph.results) else Graph(results, graph.requirements, graph.path_count)

@@ -1,0 +1,161 @@
+"""The net under a proof: the real programs are run, in each way of calling, and must do what their graphs say."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from structeq.core.cuda import Gpu
+from structeq.core.findings import Case, Obstacle, Replay
+from structeq.core.graph import Opaque
+from structeq.core.options import Options
+from structeq.core.progress import report
+from structeq.core.ways import ORDINARY, Way
+from structeq.errors import NotReplayable, StructeqError
+from structeq.loading import FilePair
+from structeq.pipeline.capture import Capture, Pair, capture_pair, on_a_suitable_device
+from structeq.pipeline.cases import first_case, other_cases, usual_case
+from structeq.pipeline.refuting import search_for, shown_by
+from structeq.pipeline.shrinking import smaller_sizes
+from structeq.pipeline.verdict import Difference, Doubt
+from structeq.refute.footprint import can_evaluate
+from structeq.refute.replay import Departure, Replayer
+
+_MAX_ELEMENTS = 1 << 24  # in a graph's nodes
+
+
+class Replayed(NamedTuple):
+    replay: Replay
+    objection: Difference | Doubt | None = None
+    needs_smaller_sizes: bool = False
+
+
+def replayed(capture: Capture, gpu: Gpu | None, options: Options) -> Replayed:
+    report("running the real programs")
+    if capture.programs[1].mesh is not None:
+        return Replayed(Replay(limitation="production is the program of one rank among several"))
+    first = first_case(capture)
+    if not can_evaluate(first.reference, first.production, limit=_MAX_ELEMENTS):
+        return Replayed(Replay(limitation="the programs are too large to run here"), needs_smaller_sizes=True)
+    replayer, ways = Replayer(capture.programs, capture.signature), list[str]()
+    limitation = _stand_ins(capture, gpu)
+    for case in _cases(capture):
+        try:
+            departure = replayer.hold(case)
+        except NotReplayable as error:
+            if case.way == ORDINARY:
+                return Replayed(Replay(limitation=error.cause), needs_smaller_sizes=capture.tracer.saw_kernels)
+            continue
+        if departure is not None and departure.error is not None and _may_lack_a_gpu(capture, gpu):
+            limitation = f"on the CPU, {departure.error.cause.splitlines()[0]}"
+            break
+        ways += [part.description or "an ordinary call" for part in _parts(case.way)]
+        if departure is not None:
+            objection = _objection(_simplest(departure, capture, replayer), capture, gpu, options)
+            return Replayed(Replay(tuple(ways), limitation=limitation), objection)
+    return Replayed(Replay(tuple(ways), limitation=limitation))
+
+
+def replayed_at_smaller_sizes(pair: Pair, options: Options, at_full_size: Replayed) -> Replayed:
+    """A departure there leaves the verdict open: it shows that capture misreads the program."""
+    if not isinstance(pair, FilePair) or not (sizes := smaller_sizes(pair.constants)):
+        return at_full_size
+    smaller, flags = pair.with_overrides(sizes), " ".join(f"--set {name}={size}" for name, size in sizes.items())
+
+    def job(gpu: Gpu | None) -> Replayed:
+        capture = capture_pair(smaller, options, max_elements=_MAX_ELEMENTS)
+        if capture.failure is not None:
+            raise capture.failure
+        return replayed(capture, gpu, options)
+
+    try:
+        replay, objection, _ = on_a_suitable_device(smaller, job)
+    except StructeqError as error:
+        reason = f"{at_full_size.replay.limitation}, and with {flags}, {error.cause.splitlines()[0]}"
+        return Replayed(Replay(limitation=reason))
+    if objection is not None:
+        reason = "at smaller sizes, a program does not do what its captured graph says"
+        objection = Doubt([Obstacle(reason, f"compare with {flags}")])
+    return Replayed(dataclasses.replace(replay, sizes=sizes if replay.ways else {}), objection)
+
+
+def _cases(capture: Capture) -> Iterator[Case]:
+    """Those whose graphs are their own, and the usual graphs for all other ways of calling."""
+    assert capture.traces is not None
+    reference, production = capture.traces
+    own = [case for case in other_cases(capture) if case.way.calls == 1 and case.way != ORDINARY]
+    yield first_case(capture)
+    yield from {case.way: case for case in reversed(own)}.values()
+    settled = {case.way for case in own} | production.failing_ways.keys()
+    if capture.instances[1].form != "loss" and Way(has_gradients=False) not in settled:
+        yield usual_case(capture, Way(has_gradients=False))
+    repeats = not any(variant.way.calls > 1 for variant in reference.variants)
+    has_backward = bool(capture.signature.cotangents) and capture.instances[1].form != "loss"
+    uses_autograd = has_backward and all(instance.uses_autograd for instance in capture.instances)
+    yield usual_case(
+        capture,
+        Way(
+            layout="sliced" if uses_autograd else "contiguous",
+            accumulates=uses_autograd and not any(variant.way.accumulates for variant in reference.variants),
+            other_forward="after" if has_backward and not reference.keeps_state else "",
+            calls=1 + repeats,
+            reuses_tensors=repeats,
+        ),
+    )
+    if uses_autograd and len(names := tuple(capture.signature.cotangents)) > 1 and Way(absent=names[1:]) not in settled:
+        yield usual_case(capture, Way(absent=names[1:]))
+
+
+def _parts(way: Way) -> list[Way]:
+    """To save time, one run departs from the ordinary call in several respects. These do so in one each."""
+    parts = [
+        Way(calls=way.calls, reuses_tensors=way.reuses_tensors),
+        Way(other_forward=way.other_forward),
+        Way(accumulates=way.accumulates),
+        dataclasses.replace(way, calls=1, reuses_tensors=False, other_forward="", accumulates=False),
+    ]
+    return [part for part in parts if part != ORDINARY] or [ORDINARY]
+
+
+def _simplest(departure: Departure, capture: Capture, replayer: Replayer) -> Departure:
+    parts = _parts(departure.case.way)
+    for part in parts if len(parts) > 1 else []:
+        try:
+            if simpler := replayer.hold(usual_case(capture, part)):
+                return simpler
+        except NotReplayable:
+            continue
+    return departure
+
+
+def _may_lack_a_gpu(capture: Capture, gpu: Gpu | None) -> bool:
+    """Whether production may raise here only for want of its device."""
+    assert capture.traces is not None
+    trace = capture.traces[1]
+    return gpu is not None or bool(trace.references) or any(isinstance(node.op, Opaque) for node in trace.graph.nodes)
+
+
+def _stand_ins(capture: Capture, gpu: Gpu | None) -> str:
+    assert capture.traces is not None
+    parts = {
+        "with the CPU's kernels": gpu is not None,
+        "with Triton's interpreter": capture.tracer.saw_kernels,
+        "without torch.compile": any(trace.backends for trace in capture.traces),
+    }
+    return " and ".join(words for words, applies in parts.items() if applies)
+
+
+def _objection(departure: Departure, capture: Capture, gpu: Gpu | None, options: Options) -> Difference | Doubt:
+    assert capture.traces is not None
+    case, has_references = departure.case, any(trace.references for trace in capture.traces)
+    found = None if gpu or has_references else search_for(capture, options).by_running(case.way).counterexample
+    if found is not None:
+        return shown_by(found, case.description)
+    deed = departure.error.cause if departure.error else f"its {departure.result} is not what its captured graph gives"
+    circumstances = f" and {case.description}" if case.description else ""
+    reason = f"when {'the ' * (departure.role == 'reference')}{departure.role} really runs{circumstances}, {deed}"
+    next_step = "look for code that takes another way on real tensors, such as a fallback after an exception"
+    if has_references:
+        next_step = "test the registered references against their kernels, with `structeq run --references`"
+    return Doubt([Obstacle(reason, next_step, departure.error.where if departure.error else None)])
