@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
+from structeq import jobs
 from structeq.core.options import Level, Options
 from structeq.core.program import Bounds, Examples, Hooks
+from structeq.core.progress import limited
 from structeq.core.references import reference_for as reference_for
-from structeq.drafting import verified_draft
 from structeq.loading import FilePair, ObjectPair
 from structeq.loading.objects import checked_hooks
 from structeq.loading.sharded import checked_mesh
@@ -22,6 +23,7 @@ from structeq.report.files import check_new_file, write_whole
 from structeq.running import RunOptions, RunReport, run_pair
 from structeq.tracing import to_graph_module
 from structeq.translating import Limits, Translation, translate_file
+from structeq.workers import Allowance
 
 PathLike = str | os.PathLike[str]
 Arguments = Examples | Callable[[], Examples] | None
@@ -71,10 +73,14 @@ def compare_files(
     strict_numerics: bool = False,
     timeout: float | None = None,
     untrusted: bool = False,
+    memory: float | None = None,
 ) -> Report:
-    """Compare two files, as `structeq compare` does. `with_files` is `--with`, and `overrides` is `--set`."""
+    """Compare two files in a worker process, as `structeq compare` does.
+
+    `with_files` is `--with`, and `overrides` is `--set`.
+    """
     options = Options(level, forward_only, eval, ignore_kinks, strict_numerics, timeout, untrusted)
-    return Report(compare_pair(_file_pair(reference, production, with_files, overrides), options))
+    return jobs.compare(_file_pair(reference, production, with_files, overrides), options, memory)
 
 
 def _file_pair(
@@ -102,7 +108,12 @@ def assert_equivalent(
 
 
 def capture(
-    program: Any, inputs: Arguments = None, *, forward_only: bool = False, eval: bool = False
+    program: Any,
+    inputs: Arguments = None,
+    *,
+    forward_only: bool = False,
+    eval: bool = False,
+    timeout: float | None = None,
 ) -> torch.fx.GraphModule:
     """The program's functional joint graph.
 
@@ -110,7 +121,9 @@ def capture(
     outputs, the gradients and the final values of whatever the program mutates.
     """
     pair = ObjectPair(program, program, inputs, Hooks(), None)
-    graph, signature = capture_one(pair, Options(forward_only=forward_only, evaluation_mode=eval))
+    options = Options(forward_only=forward_only, evaluation_mode=eval, timeout=timeout)
+    with limited(timeout):
+        graph, signature = capture_one(pair, options)
     cotangents = [] if signature.loss_only else signature.cotangents.values()
     return to_graph_module(graph, [*signature.variables, *cotangents])
 
@@ -129,11 +142,13 @@ def run(
     references: bool = False,
     forward_only: bool = False,
     eval: bool = False,
+    timeout: float | None = None,
 ) -> RunReport:
     """Execute two programs on `inputs` with their real kernels, and compare the bits. This proves nothing."""
     hooks = checked_hooks(convert_inputs, convert_state_dict, convert_outputs, donated)
     options = RunOptions(str(device), within, references, forward_only, eval)
-    return run_pair(ObjectPair(reference, production, inputs, hooks, None), options)
+    with limited(Allowance(timeout).timeout):
+        return run_pair(ObjectPair(reference, production, inputs, hooks, None), options)
 
 
 def run_files(
@@ -147,10 +162,12 @@ def run_files(
     references: bool = False,
     forward_only: bool = False,
     eval: bool = False,
+    timeout: float | None = None,
+    memory: float | None = None,
 ) -> RunReport:
-    """Execute two files, as `structeq run` does."""
+    """Execute two files in a worker process, as `structeq run` does."""
     options = RunOptions(str(device), within, references, forward_only, eval)
-    return run_pair(_file_pair(reference, production, with_files, overrides), options)
+    return jobs.run(_file_pair(reference, production, with_files, overrides), options, Allowance(timeout, memory))
 
 
 def draft(
@@ -161,14 +178,16 @@ def draft(
     with_files: Sequence[PathLike] = (),
     overrides: Mapping[str, Any] | None = None,
     eval: bool = False,
+    timeout: float | None = None,
+    memory: float | None = None,
 ) -> str:
     """The source of an explicit forward and backward, proved equivalent to the reference. `output` receives it too."""
     pair = _file_pair(reference, reference, with_files, overrides)
     if output is not None:
         check_new_file(Path(output), pair.files, force)
-    source = verified_draft(pair, Options(evaluation_mode=eval))
+    source, inputs = jobs.draft(pair, Options(evaluation_mode=eval, timeout=timeout), memory)
     if output is not None:
-        write_whole(Path(output), source, pair.files)
+        write_whole(Path(output), source, inputs)
     return source
 
 

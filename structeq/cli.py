@@ -58,6 +58,13 @@ _json_option = click.option(
 _force_option = click.option("--force", is_flag=True, help="Overwrite the output file.")
 _forward_only_option = click.option("--forward-only", is_flag=True, help="Leave the backward pass out.")
 _eval_option = click.option("--eval", "evaluation_mode", is_flag=True, help="Put modules in evaluation mode.")
+_timeout_option = click.option("--timeout", type=float, metavar="SECONDS", help="Stop after this long.")
+_memory_option = click.option(
+    "--memory",
+    type=float,
+    metavar="GB",
+    help="Stop at this much memory.  [default: 80% of the machine's or container's]",
+)
 
 
 @main.command()
@@ -81,6 +88,7 @@ _eval_option = click.option("--eval", "evaluation_mode", is_flag=True, help="Put
 @click.option("--ignore-kinks", is_flag=True, help="Waive differences that are confined to kinks and ties.")
 @click.option("--strict-numerics", is_flag=True, help="Exit with 1 if production's rounding or range is worse.")
 @click.option("--timeout", type=float, metavar="SECONDS", help="Stop after this long, and report what is known.")
+@_memory_option
 @click.option("--untrusted", is_flag=True, help="Reject a production that excuses itself. This is no sandbox.")
 def compare(
     reference: str,
@@ -90,6 +98,7 @@ def compare(
     as_json: bool,
     with_files: tuple[str, ...],
     overrides: dict[str, Any],
+    memory: float | None,
     **options: Any,
 ) -> None:
     """Compare the programs in the files REFERENCE and PRODUCTION.
@@ -97,16 +106,17 @@ def compare(
     The exit status is 0 for equivalent, 1 for different, 2 for an error and 3 for unknown.
     """
     with _errors_reported(as_json), _prints_to_stderr(), _progress() as listener:
+        from structeq import jobs
         from structeq.core.options import Options
         from structeq.loading import FilePair
-        from structeq.pipeline import compare_pair
-        from structeq.report import Report
         from structeq.report.files import check_destination
+        from structeq.report.summary import Extras
 
         for path in filter(None, (svg, repro)):
             check_destination(path, map(Path, (reference, production, *with_files)))
         pair = FilePair(reference, production, with_files, overrides)
-        report = Report(compare_pair(pair, Options(**options), listener))
+        extras = Extras(svg is not None, repro.resolve().parent if repro else None)
+        report = jobs.compare(pair, Options(**options), memory, listener, extras)
     details = report.to_dict()
     if as_json:
         click.echo(json.dumps(details, indent=2))
@@ -129,27 +139,30 @@ def compare(
 @_set_option
 @_forward_only_option
 @_eval_option
+@_timeout_option
+@_memory_option
 def graph(
     file: str,
     svg: Path | None,
     reference: str | None,
     with_files: tuple[str, ...],
     overrides: dict[str, Any],
+    memory: float | None,
     **options: Any,
 ) -> None:
     """Print or draw the normalised joint graph of the program in FILE."""
-    with _errors_reported(as_json=False), _prints_to_stderr():
+    with _errors_reported(as_json=False), _prints_to_stderr(), _progress() as listener:
+        from structeq import jobs
         from structeq.core.options import Options
         from structeq.loading import FilePair
-        from structeq.pipeline import normal_form_of
-        from structeq.report import listing
+        from structeq.report.svg import draw
 
-        pair = FilePair(reference or file, file, with_files, overrides)
-        normal, raw = normal_form_of(pair, Options(**options), is_production=reference is not None)
+        pair, title = FilePair(reference or file, file, with_files, overrides), file if svg else None
+        text, inputs = jobs.graph(pair, Options(**options), memory, listener, reference is not None, title)
     if svg is None:
-        click.echo(listing.as_text(normal))
+        click.echo(text)
     else:
-        _save(lambda path: listing.save_svg(normal, raw, file, path, pair.files), svg)
+        _save(lambda path: draw(text, path, inputs), svg)
 
 
 @main.command()
@@ -163,23 +176,30 @@ def graph(
 @_set_option
 @_forward_only_option
 @_eval_option
+@_timeout_option
+@_memory_option
 def run(
     reference: str,
     production: str,
     as_json: bool,
     with_files: tuple[str, ...],
     overrides: dict[str, Any],
+    timeout: float | None,
+    memory: float | None,
     **options: Any,
 ) -> None:
     """Execute both programs on the example inputs, and compare the bits.
 
     The exit status is 0 for equal bits, or errors within the bound, 1 otherwise, and 2 for an error.
     """
-    with _errors_reported(as_json), _prints_to_stderr():
+    with _errors_reported(as_json), _prints_to_stderr(), _progress() as listener:
+        from structeq import jobs
         from structeq.loading import FilePair
-        from structeq.running import RunOptions, run_pair
+        from structeq.running import RunOptions
+        from structeq.workers import Allowance
 
-        report = run_pair(FilePair(reference, production, with_files, overrides), RunOptions(**options))
+        pair = FilePair(reference, production, with_files, overrides)
+        report = jobs.run(pair, RunOptions(**options), Allowance(timeout, memory), listener)
     if as_json:
         click.echo(json.dumps(report.to_dict(), indent=2))
     else:
@@ -196,6 +216,8 @@ def run(
 @_with_option
 @_set_option
 @_eval_option
+@_timeout_option
+@_memory_option
 def draft(reference: str, output: Path | None, evaluation_mode: bool, **options: Any) -> None:
     """Write an explicit forward and backward for REFERENCE, and prove them."""
     with _errors_reported(as_json=False), _prints_to_stderr():
@@ -289,6 +311,8 @@ def _errors_reported(as_json: bool) -> Iterator[None]:
         if as_json:
             details = {"cause": error.cause, "where": error.where, "fix": error.fix}
             click.echo(json.dumps({"error": details}, indent=2))
+        for note in getattr(error, "__notes__", ()):
+            click.echo(note, err=True)
         click.echo(f"{click.style('error', fg='red', bold=True)}: {error}", err=True)
         sys.exit(_ERROR)
     except KeyboardInterrupt:

@@ -10,6 +10,11 @@ class StructeqError(Exception):
         super().__init__(cause)
         self.cause, self.where, self.fix = cause, where, fix
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It crosses from a worker process as words alone."""
+        kept = {name: value for name, value in vars(self).items() if name in ("cause", "where", "fix", "__notes__")}
+        return type(self).__new__, (type(self), self.cause), kept
+
     def __str__(self) -> str:
         lines = [self.cause]
         if self.where:

@@ -113,12 +113,14 @@ def test_only_a_proved_file_is_written(reference, tmp_path):
     answers = {
         "  \n": "holds no code",
         "I cannot do that.": "syntax error",
-        "import os\nos._exit(0)": "gave no report",
-        "hoard = bytearray(6 << 30)": "MemoryError",
+        "import os\nos._exit(0)": "exited with status 0",
+        "hoard = [bytearray(b'x' * 2**26) for _ in range(99)]": "0.5 GB of memory",
         ROUNDING: "numerics are strict",
         EXCUSES["hidden registration"][0]: "registers a reference",
     }
-    ending = structeq.translate(reference, tmp_path / "prod.py", agent=scripted(tmp_path, *answers), rounds=6, memory=4)
+    ending = structeq.translate(
+        reference, tmp_path / "prod.py", agent=scripted(tmp_path, *answers), rounds=6, memory=0.5
+    )
     assert not ending.passed and not (tmp_path / "prod.py").exists()
     for number, words in enumerate(answers.values(), start=1):
         assert words in (ending.attempts / f"{number}.report.txt").read_text()
@@ -128,7 +130,7 @@ def test_a_candidate_that_hangs_is_stopped(reference, tmp_path):
     ending = structeq.translate(
         reference, tmp_path / "prod.py", agent=["echo", "while True: pass"], rounds=1, timeout=2
     )
-    assert not ending.passed and "did not end within 2 s" in ending.report
+    assert not ending.passed and "2 s timeout ran out" in ending.report
 
 
 @pytest.mark.parametrize(

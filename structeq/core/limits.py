@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-import os
+import functools
+import math
 import signal
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+
+import psutil
 
 from structeq.core.source import users_line
 from structeq.errors import LimitError
@@ -22,10 +26,38 @@ MAX_OPS = 250_000
 MAX_IDLE_SECONDS = 20
 """Of processor time in the user's code with no op and no import. Waiting for a compiler does not count."""
 
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIPS = Path("/proc/self/cgroup")
+_restriction = math.inf
+
 
 def physical_memory() -> int:
-    """In bytes."""
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 1 << 40
+    """In bytes: the machine's, or less where a container or `--memory` allows less."""
+    return int(min(_machines_memory(), _restriction))
+
+
+def restrict_memory(size: int) -> None:
+    """For the rest of this process."""
+    global _restriction
+    _restriction = size
+
+
+@functools.cache
+def _machines_memory() -> int:
+    return min([int(psutil.virtual_memory().total), *_cgroup_limits()])
+
+
+def _cgroup_limits() -> Iterator[int]:
+    """Of this process's group and of each above it, in versions 1 and 2. A container may see only the topmost."""
+    lines = _MEMBERSHIPS.read_text().splitlines() if _MEMBERSHIPS.exists() else []
+    for _, controllers, group in (line.split(":", 2) for line in lines):
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        root, name = (_CGROUPS / "memory", "memory.limit_in_bytes") if controllers else (_CGROUPS, "memory.max")
+        relative = Path(group.lstrip("/"))
+        for folder in (relative, *relative.parents):
+            with suppress(OSError, ValueError):  # it is not there, or says "max"
+                yield int((root / folder / name).read_text())
 
 
 class _Overrun(BaseException):

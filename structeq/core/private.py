@@ -345,7 +345,18 @@ def custom_ops() -> dict[str, CustomOpDef]:
     return dict(OPDEFS)
 
 
+def home_of(op: Op) -> str | None:
+    """The name of the module that defines a `custom_op`."""
+    return OPDEFS[op.name()]._init_fn.__module__ if op.name() in OPDEFS else None
+
+
+def is_in_a_bad_fork() -> bool:
+    """Whether the parent had touched an accelerator, after which a fork can use neither that nor autograd."""
+    return bool(torch.cuda._is_in_bad_fork() or torch.xpu._is_in_bad_fork())
+
+
 CustomOp = CustomOpDef
+OP_TYPES = (OpOverload, OpOverloadPacket, CustomOpDef)
 CUSTOM_OP_REGISTRY: dict[str, Any] = vars(OPDEFS)["data"]  # of weak references
 CUSTOM_OP_MEANING = ("_init_fn", "_backend_fns", "_abstract_fn", "_backward_fn", "_setup_context_fn")
 GLOBAL_HOOKS_HOME = "torch.nn.modules.module"

@@ -11,6 +11,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from structeq.core.source import users_line
+from structeq.errors import LimitError
+
 T = TypeVar("T")
 Listener = Callable[[str, float | None], None]
 """Receives the stage, and the share of it that is done where that is known."""
@@ -50,6 +53,18 @@ def watched(watch: Watch, timeout: float | None) -> Iterator[None]:
             signal.setitimer(signal.ITIMER_REAL, 0)
             signal.signal(signal.SIGALRM, handler)
         _watch.reset(token)
+
+
+@contextmanager
+def limited(timeout: float | None, listener: Listener | None = None) -> Iterator[None]:
+    """For work that has nothing to show if its time runs out."""
+    watch = Watch(listener)
+    try:
+        with watched(watch, timeout):
+            yield
+    except TimeIsUp as stop:
+        cause, fix = f"the {timeout:g} s timeout ran out while {watch.stage}", "allow more time with --timeout"
+        raise LimitError(cause, where=users_line(stop), fix=fix) from None
 
 
 def has_deadline() -> bool:

@@ -57,10 +57,14 @@ def reference_for(target: Any) -> Callable[[Function], Function]:
         )
 
     def register(reference: Function) -> Function:
-        _registrations.append(Registration(target, reference, frame))
+        add_registration(Registration(target, reference, frame))
         return reference
 
     return register
+
+
+def add_registration(entry: Registration) -> None:
+    _registrations.append(entry)
 
 
 def registrations() -> list[Registration]:

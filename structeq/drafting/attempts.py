@@ -9,6 +9,7 @@ from pathlib import Path
 
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from structeq.core import progress
 from structeq.core.cuda import Gpu
 from structeq.core.options import Options
 from structeq.drafting.names import labels_watched
@@ -32,13 +33,16 @@ def verified_draft(pair: FilePair, options: Options) -> str:
     strict = dataclasses.replace(options, strict_numerics=True)
     reports: dict[str, Report] = {}
     for style in (_Style(True, False), _Style(False, False), _Style(False, True)):
+        progress.report("writing a draft")
         text = _drafted(pair, options, style)
+        progress.report("proving the draft")
         if text not in reports:
             with tempfile.TemporaryDirectory() as folder, contextlib.suppress(*_errors_tolerated(style)):
                 (path := Path(folder) / "draft.py").write_text(text, encoding="utf-8")
                 reports[text] = Report(compare_pair(pair.with_production(path), strict))
         if text in reports and reports[text].passed:
             return text
+    progress.report("proving the draft")  # which may have used up the time
     for text, report in reports.items():
         if report.verdict == "equivalent":
             return text

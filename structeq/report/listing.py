@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 
 from structeq.core.graph import GENERATOR, Graph, Position, contiguous_strides, describe_tensor
 from structeq.core.strided import Box
@@ -30,11 +29,11 @@ def as_text(graph: NormalGraph) -> str:
     return printable("\n".join(lines))
 
 
-def save_svg(normal: NormalGraph, raw: Graph, title: str, path: Path, inputs: list[Path]) -> Path:
+def as_dot(normal: NormalGraph, raw: Graph, title: str) -> str:
     drawing = svg.new_graph(os.path.basename(title), [f"{len(normal.nodes):,} nodes in normal form"], legend=False)
     diagram = _in_full(normal) if len(normal.nodes) <= _MAX_DRAWN else fold(raw, None, [], [])
     svg.add_side(drawing, "program", "", diagram)
-    return svg.draw(drawing.to_string(), path, inputs)
+    return drawing.to_string()
 
 
 def _in_full(graph: NormalGraph) -> Diagram:

@@ -43,18 +43,27 @@ inf = torch.inf
 
 
 def save(result: Result, path: Path) -> Path:
+    if obstacle := obstacle_to(result):
+        raise OutputError(f"{path} cannot be written: {obstacle}")
+    write_whole(path, script(result, path.resolve().parent), result.input_files)
+    return path
+
+
+def obstacle_to(result: Result) -> str | None:
     if result.counterexample is None or result.signature is None:
-        raise OutputError(f"there is no counterexample to write to {path}")
-    if result.sources is None:
-        raise OutputError("a repro script loads two Python files, each the program of one process")
+        return "there is no counterexample"
+    return None if result.sources else "a repro script loads two Python files, each the program of one process"
+
+
+def script(result: Result, folder: Path) -> str:
+    assert result.counterexample is not None and result.signature is not None and result.sources is not None
     found = result.shrink() if result.shrink else result.counterexample
-    case = _description(found, result.signature, result.sources, path.resolve().parent)
+    case = _description(found, result.signature, result.sources, folder)
     body = Path(harness.__file__).read_text(encoding="utf-8").partition("\n")[2].rstrip()
     calls = "".join(_call(found, number, result.signature) for number in range(len(found.calls)))
     data = f"CASE = {pprint.pformat(case, width=110, sort_dicts=False)}\n\nCALLS = [\n{calls}]\n"
     ending = '\nif __name__ == "__main__":\n    sys.exit(main(CASE, CALLS, Path(__file__).resolve().parent))\n'
-    write_whole(path, f"{_HEADER}{body}\n{_HELPERS}{data}{ending}", result.input_files)
-    return path
+    return f"{_HEADER}{body}\n{_HELPERS}{data}{ending}"
 
 
 def _description(found: Counterexample, signature: Signature, sources: Sources, folder: Path) -> dict[str, object]:

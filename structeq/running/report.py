@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -43,81 +44,92 @@ class RunResult:
     references: list[ReferenceTest] | None = None  # where those were tested instead
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def passed(self) -> bool:
+        lies = any(test.problem for test in self.references or ())
+        return not self.problems and not lies and all(entry.passes(self.within) for entry in self.measurements)
+
 
 class RunReport:
     """The outcome of running both programs on one input. It proves nothing about other inputs."""
 
     def __init__(self, result: RunResult) -> None:
-        self._result = result
+        """It keeps plain data alone, so that it can leave a worker process."""
+        self._details, self._text, self._headline = _details(result), _text(result), _headline(result)
 
     @property
     def passed(self) -> bool:
         """Whether the bits are equal, or the errors are `within` their bound, or every reference held."""
-        result = self._result
-        lies = any(test.problem for test in result.references or ())
-        return not result.problems and not lies and all(entry.passes(result.within) for entry in result.measurements)
+        return bool(self._details["passed"])
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        result = self._result
-        return {
-            "format": FORMAT_VERSION,
-            "passed": self.passed,
-            "device": result.device,
-            "within": result.within,
-            "results": [_measurement(entry, result.within) for entry in result.measurements],
-            "problems": list(result.problems),
-            "references": [_reference(test) for test in result.references or ()],
-            "notes": list(result.notes),
-        }
+        return copy.deepcopy(self._details)
 
     def __rich__(self) -> Text:
-        page, result = Page(), self._result
-        page.add(self._headline(), "bold green" if self.passed else "bold red")
-        for problem in result.problems:
-            page.field("differs", problem)
-        for test in result.references or ():
-            entry = test.registration
-            outcome = test.problem or f"agrees on {test.calls} call{'s' * (test.calls != 1)}"
-            page.field("lies" if test.problem else "holds", f"{entry.name} ({entry.frame}): {outcome}")
-        if unequal := [entry for entry in result.measurements if entry.unequal]:
-            _table(page, unequal, result.within)
-            _departures(page, [entry for entry in unequal if not entry.passes(result.within)] or unequal)
-        page.add("")
-        if equal := [entry.name for entry in result.measurements if not entry.unequal]:
-            page.field("equal bits", listed(equal, 10))
-        page.field("ran", f"on {result.device}, on the example inputs alone")
-        for note in result.notes:
-            page.field("note", note)
-        page.text.rstrip()
-        return page.text
-
-    def _headline(self) -> str:
-        result = self._result
-        if result.references is not None:
-            count, lies = len(result.references), sum(bool(test.problem) for test in result.references)
-            if not count:
-                return "no registered reference is called"
-            return f"references that disagree with their kernels: {lies or 'none'} of {count}"
-        failed = [entry.name for entry in result.measurements if not entry.passes(result.within)]
-        if result.problems and not failed:
-            return "the results differ"
-        if not any(entry.unequal for entry in result.measurements):
-            return "the bits are equal"
-        if result.within is None:
-            return f"the bits differ in {listed(failed)}"
-        bound = f"{result.within:g} times the reference's"
-        if exceeding := [entry.name for entry in result.measurements if entry.errors and entry.name in failed]:
-            return f"production's error exceeds {bound} in {listed(exceeding)}"
-        if failed:
-            return f"the bits differ in {listed(failed)}, and the errors could not be measured"
-        return f"every error is within {bound}"
+        return self._text.copy()
 
     def __str__(self) -> str:
-        return self.__rich__().plain
+        return self._text.plain
 
     def __repr__(self) -> str:
-        return f"<RunReport {self._headline()}>"
+        return f"<RunReport {self._headline}>"
+
+
+def _details(result: RunResult) -> dict[str, Any]:
+    return {
+        "format": FORMAT_VERSION,
+        "passed": result.passed,
+        "device": result.device,
+        "within": result.within,
+        "results": [_measurement(entry, result.within) for entry in result.measurements],
+        "problems": list(result.problems),
+        "references": [_reference(test) for test in result.references or ()],
+        "notes": list(result.notes),
+    }
+
+
+def _text(result: RunResult) -> Text:
+    page = Page()
+    page.add(_headline(result), "bold green" if result.passed else "bold red")
+    for problem in result.problems:
+        page.field("differs", problem)
+    for test in result.references or ():
+        entry = test.registration
+        outcome = test.problem or f"agrees on {test.calls} call{'s' * (test.calls != 1)}"
+        page.field("lies" if test.problem else "holds", f"{entry.name} ({entry.frame}): {outcome}")
+    if unequal := [entry for entry in result.measurements if entry.unequal]:
+        _table(page, unequal, result.within)
+        _departures(page, [entry for entry in unequal if not entry.passes(result.within)] or unequal)
+    page.add("")
+    if equal := [entry.name for entry in result.measurements if not entry.unequal]:
+        page.field("equal bits", listed(equal, 10))
+    page.field("ran", f"on {result.device}, on the example inputs alone")
+    for note in result.notes:
+        page.field("note", note)
+    page.text.rstrip()
+    return page.text
+
+
+def _headline(result: RunResult) -> str:
+    if result.references is not None:
+        count, lies = len(result.references), sum(bool(test.problem) for test in result.references)
+        if not count:
+            return "no registered reference is called"
+        return f"references that disagree with their kernels: {lies or 'none'} of {count}"
+    failed = [entry.name for entry in result.measurements if not entry.passes(result.within)]
+    if result.problems and not failed:
+        return "the results differ"
+    if not any(entry.unequal for entry in result.measurements):
+        return "the bits are equal"
+    if result.within is None:
+        return f"the bits differ in {listed(failed)}"
+    bound = f"{result.within:g} times the reference's"
+    if exceeding := [entry.name for entry in result.measurements if entry.errors and entry.name in failed]:
+        return f"production's error exceeds {bound} in {listed(exceeding)}"
+    if failed:
+        return f"the bits differ in {listed(failed)}, and the errors could not be measured"
+    return f"every error is within {bound}"
 
 
 def _table(page: Page, entries: list[Measurement], within: float | None) -> None:

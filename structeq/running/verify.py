@@ -15,6 +15,7 @@ from structeq.core.graph import GENERATOR
 from structeq.core.kernels import NO_DRIVER
 from structeq.core.options import Options
 from structeq.core.program import Program
+from structeq.core.progress import report
 from structeq.core.settings import preserved_settings
 from structeq.core.step import final_name
 from structeq.errors import LoadError, ProgramError
@@ -43,14 +44,18 @@ class RunOptions:
     def __post_init__(self) -> None:
         if self.within is not None and not (isinstance(self.within, int | float) and 0 < self.within < math.inf):
             raise LoadError(f"the factor for --within is {self.within!r}", fix="give a positive number, such as 2")
-        try:
-            torch.ones(1, device=self.device).item()
-        except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-            cause = f"the device {self.device!r} cannot be used: {str(error).splitlines()[0]}"
-            raise LoadError(cause, fix="give one that this machine has, such as cpu") from None
+
+
+def _check_device(device: str) -> None:
+    try:
+        torch.ones(1, device=device).item()
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        cause = f"the device {device!r} cannot be used: {str(error).splitlines()[0]}"
+        raise LoadError(cause, fix="give one that this machine has, such as cpu") from None
 
 
 def run_pair(pair: Pair, options: RunOptions) -> RunReport:
+    _check_device(options.device)
     try:
         if torch.device(options.device).type == "cpu":
             result = on_a_suitable_device(pair, lambda gpu: _Verification(pair, options, gpu).result(), is_patient=True)
@@ -84,6 +89,7 @@ class _Verification:
         return Runner(program, self._signature, in_float64, torch.device(self._options.device), compiles)
 
     def _run(self, runner: Runner) -> Run:
+        report(f"running {'production' if runner.program is self._production else 'the reference'}")
         return runner.run([self._examples.__getitem__], _SEED)
 
     def result(self) -> RunResult:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import itertools
 import math
 import tokenize
@@ -10,9 +9,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from structeq import jobs
 from structeq.core.options import Options
-from structeq.drafting import verified_draft
-from structeq.errors import AgentError, CaptureError, InternalError, LoadError, OutputError
+from structeq.errors import AgentError, CaptureError, InternalError, LimitError, LoadError, OutputError
 from structeq.loading import FilePair
 from structeq.report.files import check_new_file, write_whole
 from structeq.translating.checker import Judgement, judged
@@ -58,8 +57,10 @@ def translate_file(
     if not agent or (isinstance(agent, str) and not agent.strip()):
         raise LoadError("the agent's command is empty", fix="give one that reads a prompt and prints code")
     check_new_file(output, pair.files, force)
-    request = {"overrides": _as_literals(dict(pair.overrides)), "eval": evaluation_mode}
-    prompt = first = _first_prompt(pair, Options(evaluation_mode=evaluation_mode), goal or USUAL_GOAL, tell)
+    options = Options(evaluation_mode=evaluation_mode, timeout=limits.seconds)
+    draft, inputs = _draft(pair, options, limits.gigabytes, tell)
+    check_new_file(output, inputs, force)
+    prompt = first = _first_prompt(pair, draft, goal or USUAL_GOAL)
     folder, has_failed = _new_folder(output), False
     judgement = Judgement(False, "")
     for number in range(1, limits.rounds + 1):
@@ -79,44 +80,41 @@ def translate_file(
         judgement = Judgement(False, "error: the answer holds no code")
         if code:
             write_whole(candidate, code, ())
-            files = [str(path) for path in (pair.paths["reference"], candidate, *pair.with_files)]
-            judgement = judged(request | {"files": files}, limits.seconds, limits.gigabytes)
+            judgement = judged(pair, candidate, options, limits.gigabytes)
         write_whole(folder / f"{number}.report.txt", judgement.report + "\n", ())
         is_imprecise = judgement.report.startswith("equivalent") and not judgement.passed
         tell(
             f"round {number}: {'less precise than the reference' if is_imprecise else judgement.report.splitlines()[0]}"
         )
         if judgement.passed:
-            check_new_file(output, pair.files, force)
-            write_whole(output, code, pair.files)
+            check_new_file(output, inputs, force)
+            write_whole(output, code, inputs)
             return Translation(True, number, judgement.report, folder)
         prompt = next_prompt(first, code, judgement.report)
     return Translation(False, limits.rounds, judgement.report, folder)
 
 
-def _as_literals(overrides: dict[str, object]) -> dict[str, object]:
-    try:
-        return dict(ast.literal_eval(repr(overrides)))
-    except (ValueError, SyntaxError):
-        raise LoadError("an override is no Python literal", fix="use numbers, strings, lists and dicts") from None
-
-
-def _first_prompt(pair: FilePair, options: Options, goal: str, tell: Callable[[str], None]) -> str:
+def _draft(pair: FilePair, options: Options, gigabytes: float, tell: Callable[[str], None]) -> jobs.Written:
+    """Its text is empty where there is none to show."""
     if "reference" not in pair.scripts:
         raise LoadError("an agent cannot read a .pt2 archive", fix="give the reference's Python file")
-    draft = None
     try:
-        draft = verified_draft(pair, options)
-    except (CaptureError, InternalError) as error:
+        draft = jobs.draft(pair, options, gigabytes)
+    except (CaptureError, InternalError, LimitError) as error:
         tell(f"the agent gets no draft: {error.cause.splitlines()[0]}")
-    if draft is not None and len(draft) > _MAX_DRAFT:
-        tell(f"the agent gets no draft: it has {len(draft):,} characters")
-        draft = None
+        return jobs.Written("", pair.files)
+    if len(draft.text) > _MAX_DRAFT:
+        tell(f"the agent gets no draft: it has {len(draft.text):,} characters")
+        return draft._replace(text="")
+    return draft
+
+
+def _first_prompt(pair: FilePair, draft: str, goal: str) -> str:
     with tokenize.open(pair.paths["reference"]) as file:
         settings = "".join(
             f"\n{name} = {value!r}  # overrides the value above" for name, value in pair.overrides.items()
         )
-        return first_prompt(file.read() + settings, draft, goal)
+        return first_prompt(file.read() + settings, draft or None, goal)
 
 
 def _new_folder(output: Path) -> Path:

@@ -8,7 +8,7 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import IO, NamedTuple
 
 _MAX_OUTPUT = 16 << 20  # bytes
@@ -30,9 +30,7 @@ class Finished(NamedTuple):
         return (self.stopped_because or what) + (f":\n{ending}" if ending else "")
 
 
-def run_within(
-    command: str | Sequence[str], given: str, seconds: float, environment: Mapping[str, str] | None = None
-) -> Finished:
+def run_within(command: str | Sequence[str], given: str, seconds: float) -> Finished:
     """A string is a shell command. `given` reaches it on standard input, and in no other way."""
     with tempfile.TemporaryFile() as stdin, tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
         stdin.write(given.encode())
@@ -40,7 +38,7 @@ def run_within(
         streams = {"stdin": stdin, "stdout": stdout, "stderr": stderr}
         try:
             process = subprocess.Popen(  # type: ignore[call-overload]
-                command, shell=isinstance(command, str), env=environment, start_new_session=True, **streams
+                command, shell=isinstance(command, str), start_new_session=True, **streams
             )
         except OSError as error:
             return Finished(None, "", "", f"could not be started: {error}")
