@@ -13,12 +13,14 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import structeq
+from structeq.core.eager import Runner
 from structeq.core.evaluate import evaluate
 from structeq.core.options import Options
 from structeq.core.program import Hooks
 from structeq.loading import ObjectPair
 from structeq.loading.sharded import checked_mesh
 from structeq.pipeline.capture import capture_pair
+from structeq.tracing.sharding.running import RunnableProgram
 from tests import collectives
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")  # the old names of collectives
@@ -31,10 +33,14 @@ def test_collectives_mean_what_they_do_in_gloo(tmp_path):
     mesh = checked_mesh({"ranks": collectives.RANKS}, {"x": [Shard(0)], "output": [Shard(0)]})
     for function in collectives.USES:
         pair = ObjectPair(lambda x: x, function, [collectives.WHOLE], Hooks(), None, mesh)
-        graph = capture_pair(pair, Options()).traces[1].graph
+        capture = capture_pair(pair, Options())
+        graph = capture.traces[1].graph
         (captured,) = evaluate([graph.results["output"]], dict.fromkeys(graph.variables, collectives.WHOLE), 0)
         expected = torch.cat([results[function.__name__] for results in real])
         torch.testing.assert_close(captured, expected, msg=lambda text, f=function: f"{f.__name__}: {text}")
+        runner = Runner(RunnableProgram.of(capture.programs[1]), capture.signature, in_float64=False)
+        in_threads = runner.run([lambda variable: collectives.WHOLE], seed=0).results["output"]
+        torch.testing.assert_close(in_threads, expected, msg=lambda text, f=function: f"{f.__name__}: {text}")
 
 
 def against_a_sum(production, rows=4, mesh=None, **placements):
@@ -100,7 +106,8 @@ def test_a_dtensor_output_says_how_it_is_placed():
     def production(x):
         return DTensor.from_local(x, init_device_mesh("cpu", (2,)), [Shard(0)]).sum(0)
 
-    assert against_a_sum(production).verdict == "equivalent"
+    report = against_a_sum(production)
+    assert report.verdict == "equivalent" and report.to_dict()["replay"]["ways"]
 
 
 def test_a_misspelt_key_is_an_error():

@@ -166,6 +166,9 @@ class Instance:
         with running_users_code(f"the {self.program.role}'s backward"), torch.no_grad():
             return backward(saved, *given)
 
+    def begin(self, world: Any, way: Any) -> None:
+        """A step is about to start, in this world and this way of calling."""
+
     def finish(self) -> None:
         """The forward and the backward have both run."""
 

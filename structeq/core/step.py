@@ -209,6 +209,7 @@ class _Step:
 
     def run(self) -> Outcome:
         world, instance = self.world, self.instance
+        instance.begin(world, self.way)
         if self.way.other_forward == "before":
             self._run_other_forward()
         world.enter("convert")

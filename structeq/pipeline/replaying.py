@@ -10,6 +10,7 @@ from structeq.core.cuda import Gpu
 from structeq.core.findings import Case, Obstacle, Replay
 from structeq.core.graph import Opaque
 from structeq.core.options import Options
+from structeq.core.program import Program
 from structeq.core.progress import report
 from structeq.core.ways import ORDINARY, Way
 from structeq.errors import NotReplayable, StructeqError
@@ -33,12 +34,10 @@ class Replayed(NamedTuple):
 
 def replayed(capture: Capture, gpu: Gpu | None, options: Options) -> Replayed:
     report("running the real programs")
-    if capture.programs[1].mesh is not None:
-        return Replayed(Replay(limitation="production is the program of one rank among several"))
     first = first_case(capture)
     if not can_evaluate(first.reference, first.production, limit=_MAX_ELEMENTS):
         return Replayed(Replay(limitation="the programs are too large to run here"), needs_smaller_sizes=True)
-    replayer, ways = Replayer(capture.programs, capture.signature), list[str]()
+    replayer, ways = Replayer(_runnable(*capture.programs), capture.signature), list[str]()
     limitation = _stand_ins(capture, gpu)
     for case in _cases(capture):
         try:
@@ -80,6 +79,14 @@ def replayed_at_smaller_sizes(pair: Pair, options: Options, at_full_size: Replay
     return Replayed(dataclasses.replace(replay, sizes=sizes if replay.ways else {}), objection)
 
 
+def _runnable(reference: Program, production: Program) -> tuple[Program, Program]:
+    if production.mesh is None:
+        return reference, production
+    from structeq.tracing.sharding.running import RunnableProgram  # only now, since torch.distributed is slow to import
+
+    return reference, RunnableProgram.of(production)
+
+
 def _cases(capture: Capture) -> Iterator[Case]:
     """Those whose graphs are their own, and the usual graphs for all other ways of calling."""
     assert capture.traces is not None
@@ -91,6 +98,9 @@ def _cases(capture: Capture) -> Iterator[Case]:
     if capture.instances[1].form != "loss" and Way(has_gradients=False) not in settled:
         yield usual_case(capture, Way(has_gradients=False))
     repeats = not any(variant.way.calls > 1 for variant in reference.variants)
+    if capture.programs[1].mesh is not None:  # its ranks hold the tensors of one call at a time
+        yield from [usual_case(capture, Way(calls=2))] * repeats
+        return
     has_backward = bool(capture.signature.cotangents) and capture.instances[1].form != "loss"
     uses_autograd = has_backward and all(instance.uses_autograd for instance in capture.instances)
     yield usual_case(
@@ -141,6 +151,7 @@ def _stand_ins(capture: Capture, gpu: Gpu | None) -> str:
     parts = {
         "with the CPU's kernels": gpu is not None,
         "with Triton's interpreter": capture.tracer.saw_kernels,
+        "with a thread for each rank": capture.programs[1].mesh is not None,
         "without torch.compile": any(trace.backends for trace in capture.traces),
     }
     return " and ".join(words for words, applies in parts.items() if applies)

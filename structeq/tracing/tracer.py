@@ -105,15 +105,15 @@ class Tracer:
     def build(self, program: Program) -> Instance:
         if program.mesh is None:
             return self._set_up(program, lambda: program.build(self._options.evaluation_mode))
-        from structeq.tracing.sharding.job import Job  # only now, since torch.distributed is slow to import
-        from structeq.tracing.sharding.network import Network
+        from structeq.tracing.sharding.network import Network  # only now, since torch.distributed is slow to import
+        from structeq.tracing.sharding.traced import TracedJob
 
         network = Network(self._recorder, program.mesh)
         with network.connected():
             instances = [self.build(rank) for rank in program.ranks]
         with self._recording(program):
             network.settle()
-            return Job(program, instances, self.world, self._recorder, network, lambda: self._way)
+            return TracedJob(program, instances, self._recorder, network)
 
     def signature(self, reference: Instance, inputs: Inputs) -> Signature:
         examples = self._set_up(reference.program, inputs.examples)

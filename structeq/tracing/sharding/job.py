@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
+import abc
 import itertools
 import types
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from structeq.core import forms, trees
-from structeq.core.graph import Meta, Node, Variable
+from structeq.core.graph import Meta, Variable
 from structeq.core.mesh import Placements, Ranks, name_ranks, reduced
 from structeq.core.program import Instance, Program
-from structeq.core.ranks import groups_requested, local_part
+from structeq.core.ranks import local_part
 from structeq.core.snapshot import Snapshot
-from structeq.core.source import Phase, Site
+from structeq.core.source import Site
 from structeq.core.step import Tensors, World, named_tensors, with_layout
 from structeq.core.ways import Way
 from structeq.errors import CaptureError, Fault, LoadError
-from structeq.tracing.recorder import Recorder
 from structeq.tracing.sharding import dtensors
-from structeq.tracing.sharding.network import Network
+
+T = TypeVar("T")
 
 _WRAPPERS = {
     "DistributedDataParallel": "DistributedDataParallel",
@@ -33,48 +34,72 @@ _WRAPPERS = {
 
 
 @dataclass
-class _Rank:
+class Rank:
     number: int
     instance: Instance
     generator: torch.Tensor | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
-    initials: dict[str, Node] = field(default_factory=dict)
+    initials: dict[str, Any] = field(default_factory=dict)
     outputs: Any = None
     saved: Any = None
-    groups: list[Ranks] = field(default_factory=list)  # that it has asked `new_group` for
 
     @property
     def tensors(self) -> Tensors:
         return named_tensors(self.arguments, self.instance.state())
 
+    @contextmanager
+    def own_generator(self) -> Iterator[None]:
+        if self.generator is not None:
+            torch.set_rng_state(self.generator)
+        try:
+            yield
+        finally:
+            self.generator = torch.get_rng_state()
 
-class Job(Instance):
-    def __init__(
-        self,
-        program: Program,
-        instances: Sequence[Instance],
-        world: World,
-        recorder: Recorder,
-        network: Network,
-        way: Callable[[], Way],
-    ) -> None:
+
+class Job(Instance, abc.ABC):
+    def __init__(self, program: Program, instances: Sequence[Instance]) -> None:
         assert program.mesh is not None
         _refuse_wrappers(instances[0])
-        self._mesh, self._world, self._recorder, self.network = program.mesh, world, recorder, network
-        self._way = way
-        self._ranks = [_Rank(number, instance) for number, instance in enumerate(instances)]
+        self._mesh = program.mesh
+        self._ranks = [Rank(number, instance) for number, instance in enumerate(instances)]
         is_loss = instances[0].form == "loss"
         entries = {"forward_backward": self._forward_backward} if is_loss else {"forward": self._forward}
         super().__init__(program, types.SimpleNamespace(**entries))
         self.form = "loss" if is_loss else "explicit"
-        self.replicas: dict[Node, dict[Ranks, Node]] = {}  # for the first replica of each result, the others
         self._parts: dict[tuple[str, Ranks], Variable] = {}
         self._used_keys: set[str | None] = set()
         self._state = self._whole_state()
         self._bound: Tensors = {}  # the state that the reference gives values for
         self._wholes: Tensors = {}
 
+    # What differs between tracing and running.
+
+    @abc.abstractmethod
+    def _reset(self) -> None:
+        """A forward is about to start."""
+
+    @abc.abstractmethod
+    def _on_each_rank(self, work: Callable[[Rank], T]) -> list[T]:
+        """Do the work as each rank, without gradients."""
+
+    @abc.abstractmethod
+    def _present_value(self, tensor: torch.Tensor) -> Any: ...
+
+    @abc.abstractmethod
+    def _write_back(self, name: str, whole: torch.Tensor, pieces: Sequence[torch.Tensor]) -> None:
+        """Update the whole tensor, if any piece has changed."""
+
+    @abc.abstractmethod
+    def _first_replica(self, wholes: dict[Ranks, torch.Tensor]) -> torch.Tensor: ...
+
+    def _check_readable(self, part: torch.Tensor) -> None:
+        """Raise if a collective may still write to it."""
+
     # As an `Instance`.
+
+    def begin(self, world: World, way: Way) -> None:
+        self._world, self._way = world, way
 
     @property
     def function(self) -> Callable[..., Any]:
@@ -107,33 +132,22 @@ class Job(Instance):
         return self._bound
 
     def call_backward(self, saved: Any, outputs: Tensors, cotangents: Mapping[str, torch.Tensor | None]) -> Any:
-        gradients = []
-        for rank in self._ranks:
+        def backward(rank: Rank) -> Tensors:
             own = forms.named_outputs(rank.outputs)
-            with self._as(rank, "convert"):
-                pieces = {
-                    name: None if whole is None else self._piece(whole, self._placements(name, own[name]), rank)
-                    for name, whole in cotangents.items()
-                }
-                self._world.enter("backward")
-                gradients.append(self._backward(rank, own, pieces))
-        return self._gathered(gradients)
+            pieces = {
+                name: None if whole is None else self._piece(whole, self._placements(name, own[name]), rank)
+                for name, whole in cotangents.items()
+            }
+            self._world.enter("backward")
+            return self._backward(rank, own, pieces)
+
+        return self._gathered(self._on_each_rank(backward))
 
     def finish(self) -> None:
-        """Write back what the ranks changed, and define what they received."""
+        """Write back what the ranks changed."""
         tensors = [rank.tensors for rank in self._ranks]
         for name, whole in self._wholes.items():
-            pieces = [own[name] for own in tensors]
-            finals = (self._recorder.read(local_part(piece)) for piece in pieces)
-            if any(final is not rank.initials[name] for final, rank in zip(finals, self._ranks)):
-                self._recorder.write(whole, self._recorder.read(self._whole(name, pieces)))
-        if odd := [rank for rank in self._ranks if rank.groups != self._ranks[0].groups]:
-            raise CaptureError(
-                f"ranks 0 and {odd[0].number} make other calls of new_group, which can hang",
-                fix="make every group on every rank, in one order",
-            )
-        self.network.settle()
-        self._recorder.history.mesh = self._mesh
+            self._write_back(name, whole, [own[name] for own in tensors])
         states = [rank.generator for rank in self._ranks if rank.generator is not None]
         if any(state.tolist() != states[0].tolist() for state in states):
             raise CaptureError("the ranks leave the random generator in different states", fix="seed them alike")
@@ -141,42 +155,24 @@ class Job(Instance):
 
     # Running one rank.
 
-    @contextmanager
-    def _as(self, rank: _Rank, phase: Phase) -> Iterator[None]:
-        provenance = self._recorder.provenance
-        with rank.instance.program.environment(), self.network.connected(), torch.no_grad():
-            if rank.generator is not None:
-                torch.set_rng_state(rank.generator)
-            provenance.rank = rank.number
-            self._world.enter(phase)
-            try:
-                yield
-            finally:
-                provenance.rank, rank.generator, rank.groups = None, torch.get_rng_state(), groups_requested()
-                self._world.enter("convert")
-
     def _start(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> None:
-        self.network.reset()
+        self._reset()
         wholes = dict(zip(self.argument_names(len(arguments)), arguments)) | keywords
         self._wholes = named_tensors(wholes, self._bound)
-        generator = torch.get_rng_state()
-        untouched = [rank.instance.snapshot() for rank in self._ranks]
-        for rank, before in zip(self._ranks, untouched):
-            if rank.number and (shared := rank.instance.snapshot().changes_since(before, lambda path: True)):
-                raise CaptureError(
-                    f"an earlier rank changed {shared[0]}, which rank {rank.number} shares in this process",
-                    fix="keep it in production's file, in a sibling that is not imported yet, or in the module",
-                )
-            rank.generator = generator
-            with self._as(rank, "convert"):
-                self._bind(rank, wholes)
-                self._world.enter("forward")
-                with torch.set_grad_enabled(rank.instance.form == "autograd" and self._way().has_gradients):
-                    returned = rank.instance.call(rank.arguments)
-                is_pair = rank.instance.form != "autograd"
-                rank.outputs, rank.saved = forms.as_pair(rank.instance, returned) if is_pair else (returned, None)
+        for rank in self._ranks:
+            rank.generator = torch.get_rng_state()
 
-    def _bind(self, rank: _Rank, wholes: dict[str, Any]) -> None:
+        def forward(rank: Rank) -> None:
+            self._bind(rank, wholes)
+            self._world.enter("forward")
+            with torch.set_grad_enabled(rank.instance.form == "autograd" and self._way.has_gradients):
+                returned = rank.instance.call(rank.arguments)
+            is_pair = rank.instance.form != "autograd"
+            rank.outputs, rank.saved = forms.as_pair(rank.instance, returned) if is_pair else (returned, None)
+
+        self._on_each_rank(forward)
+
+    def _bind(self, rank: Rank, wholes: dict[str, Any]) -> None:
         def own(name: str, whole: Any) -> Any:
             if not isinstance(whole, torch.Tensor):
                 return whole
@@ -191,7 +187,7 @@ class Job(Instance):
                     raise LoadError(f"on rank {rank.number}, {name} has shape {shapes}", fix="cut it as DTensor does")
                 self._world.assign(local_part(tensor), piece)
                 tensor.grad = None
-        rank.initials = {name: self._recorder.read(local_part(tensor)) for name, tensor in rank.tensors.items()}
+        rank.initials = {name: self._present_value(tensor) for name, tensor in rank.tensors.items()}
 
     def _forward(self, *arguments: Any, **keywords: Any) -> tuple[Any, None]:
         self._start(arguments, keywords)
@@ -207,7 +203,7 @@ class Job(Instance):
         named = [forms.named_gradients(r.instance, r.saved, r.arguments, r.tensors) for r in self._ranks]
         return outputs, self._gathered(named)
 
-    def _backward(self, rank: _Rank, outputs: dict[str, Any], pieces: dict[str, torch.Tensor | None]) -> Tensors:
+    def _backward(self, rank: Rank, outputs: dict[str, Any], pieces: dict[str, torch.Tensor | None]) -> Tensors:
         instance = rank.instance
         if instance.form == "explicit":
             gradients = instance.call_backward(rank.saved, {name: outputs[name] for name in pieces}, pieces)
@@ -216,7 +212,7 @@ class Job(Instance):
         if self.program.hooks.convert_outputs is None:  # or else it decides how the gradients arrive
             plain = [name for name in live if local_part(outputs[name]) is outputs[name]]
             self._world.enter("convert")
-            live |= {name: with_layout(self._world, live[name], self._way().layout) for name in plain}
+            live |= {name: with_layout(self._world, live[name], self._way.layout) for name in plain}
             self._world.enter("backward")
         forms.differentiate(instance, [(outputs[n], dtensors.gradient_for(outputs[n], live[n])) for n in live])
         return {name: t.grad for name, t in rank.tensors.items() if t.is_leaf and t.grad is not None}
@@ -241,13 +237,13 @@ class Job(Instance):
                     f"PLACEMENTS names {key!r}, which production does not have", fix=f"use its names: {names}"
                 )
 
-    def _piece(self, whole: torch.Tensor, placements: Placements, rank: _Rank) -> torch.Tensor:
+    def _piece(self, whole: torch.Tensor, placements: Placements, rank: Rank) -> torch.Tensor:
         if any(p.kind == "shard" and not -whole.dim() <= p.dim < whole.dim() for p in placements):
             raise LoadError(f"PLACEMENTS shards a {Meta.of(whole)} along a dimension that it does not have")
         piece = self._mesh.piece(whole.detach(), placements, rank.number)
         return self._world.copy(piece if piece.shape == whole.shape else piece.contiguous())
 
-    def _input(self, name: str, whole: torch.Tensor, placements: Placements, rank: _Rank) -> torch.Tensor:
+    def _input(self, name: str, whole: torch.Tensor, placements: Placements, rank: Rank) -> torch.Tensor:
         """Where an input is partial, the parts of all ranks but the first are free, and the first has the rest."""
         position, path = self._mesh.coordinates[rank.number], tuple[int, ...]()
         for placement, ways, own in zip(placements, self._mesh.axes.values(), position):
@@ -271,7 +267,7 @@ class Job(Instance):
             return pieces[0]
         parts = [local_part(piece).detach() for piece in pieces]
         for part in parts:
-            self._recorder.check_locks(part, writes=False)
+            self._check_readable(part)
         try:
             wholes = self._mesh.wholes(parts, self._placements(name, pieces[0]))
         except (RuntimeError, IndexError):
@@ -284,10 +280,7 @@ class Job(Instance):
         if claims := [p.shape for p in pieces if dtensors.spans(p, self._mesh) and p.shape != shape]:
             problem = f"{name} is a DTensor that claims shape {list(claims[0])}, but its pieces make {list(shape)}"
             raise Fault(problem, self._definition())
-        (_, first), *others = ((held, self._recorder.read(whole)) for held, whole in wholes.items())
-        marker = self._recorder.emit(torch.ops.aten.alias.default, (first,), {}, first.meta)
-        self.replicas[marker] = dict(others)
-        return self._recorder.tensor(marker, Meta.contiguous(first.meta.shape, first.meta.dtype))
+        return self._first_replica(wholes)
 
     def _gathered(self, gradients: Sequence[Tensors]) -> Tensors:
         wholes = {}
@@ -309,7 +302,6 @@ class Job(Instance):
                 whole = self._whole(name, [state[name] for state in states])
                 is_parameter = isinstance(tensor, torch.nn.Parameter)
                 wholes[id(tensor)] = torch.nn.Parameter(whole, tensor.requires_grad) if is_parameter else whole
-        self.replicas.clear()
         return {name: wholes[id(tensor)] for name, tensor in states[0].items()}
 
     def _definition(self) -> Site:

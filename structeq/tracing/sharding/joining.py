@@ -15,7 +15,7 @@ from structeq.core.graph import Graph, History, Node, Table, map_nodes
 from structeq.core.mesh import Ranks, name_ranks
 from structeq.core.program import Instance
 from structeq.errors import Fault
-from structeq.tracing.sharding.job import Job
+from structeq.tracing.sharding.traced import TracedJob
 from structeq.tracing.trace import Trace
 
 _MAX_KEPT_APART = 40_000  # nodes. Beyond that nothing can run, so blame has no use for each rank's own copy
@@ -23,7 +23,7 @@ _MAX_KEPT_APART = 40_000  # nodes. Beyond that nothing can run, so blame has no 
 
 def join_ranks(trace: Trace, job: Instance) -> None:
     """Also adds a variant for each further replica of the results, unless it is plainly the same as the first."""
-    assert isinstance(job, Job)
+    assert isinstance(job, TracedJob)
     job.check_keys()
     merges = len(trace.history.nodes) > _MAX_KEPT_APART
     for call in trace.every_call:

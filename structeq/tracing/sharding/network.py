@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from structeq.core import private, ranks
 from structeq.core.assumptions import Assumption
 from structeq.core.graph import Arrival, Meta, Node, Reduction
 from structeq.core.mesh import Mesh
@@ -22,82 +19,42 @@ from structeq.core.source import Site
 from structeq.errors import CaptureError, Fault
 from structeq.tracing.memory import Lock
 from structeq.tracing.recorder import Recorder
-from structeq.tracing.schemas import with_defaults
 from structeq.tracing.sharding import backends
-from structeq.tracing.sharding.collectives import TRANSFERS, Call, decode, received
+from structeq.tracing.sharding.calls import Calls
+from structeq.tracing.sharding.collectives import Call, received
 from structeq.tracing.sharding.schedule import Event, Operation, channel_of, describe, paired
 
 _SAME_FOR_ALL = ("all_reduce", "all_gather", "broadcast")
 
 
-class _Future:
-    """Its callbacks run when it is waited for."""
-
-    def __init__(self, compute: Callable[[], Any]) -> None:
-        self.wait = self.value = functools.cache(compute)
-
-    def then(self, callback: Callable[[_Future], Any]) -> _Future:
-        return _Future(lambda: (self.wait(), callback(self))[1])
-
-
-class Network:
+class Network(Calls[Operation]):
     def __init__(self, recorder: Recorder, mesh: Mesh) -> None:
         self._recorder, self._mesh = recorder, mesh
         self.definitions: dict[Node, Node] = {}
         self.assumptions: dict[Assumption, None] = {}  # about the backend
-        self.reset()
+        super().__init__()
 
     def reset(self) -> None:
+        super().reset()
         self._events: dict[int, list[Event]] = collections.defaultdict(list)
         self._counts: collections.Counter[Hashable] = collections.Counter()
         self._shared: dict[Hashable, Arrival] = collections.defaultdict(Arrival)
         self._in_flight: dict[Operation, tuple[Call, list[Lock]]] = {}
-        self._works: dict[int, tuple[Any, list[Operation], Any]] = {}
-        self._polls: collections.Counter[Hashable] = collections.Counter()
         self._recorder.locks.clear()
 
     @contextmanager
     def connected(self) -> Iterator[None]:
-        def wait(work: Any, *args: Any, **kwargs: Any) -> bool:
-            self._wait(self._works.get(id(work), (None, [], None))[1], blocks=True)
-            return True
-
-        def is_completed(work: Any) -> bool:
-            """Asking once is no wait. Asking again on the same line, as a loop does, is one."""
-            poll = id(work), self._recorder.provenance.site().stack
-            self._polls[poll] += 1
-            return self._polls[poll] > 1 and wait(work)
-
-        def get_future(work: Any) -> _Future:
-            return _Future(lambda: wait(work) and private.tree_leaves(self._works[id(work)][2]))
-
-        with (
-            patched(self._recorder, communicate=self._dispatch),
-            patched(ranks.Work, wait=wait, is_completed=is_completed, get_future=get_future),
-        ):
+        with patched(self._recorder, communicate=self.dispatch), super().connected():
             yield
 
-    def _dispatch(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name, schema = op.overloadpacket.__name__, private.schema(op)
-        if name in ("wait_tensor", "_wrap_tensor_autograd"):
-            locks = self._recorder.locks.get(self._recorder.window(args[0]).memory, ())
-            self._wait([op for op, (_, own) in self._in_flight.items() if set(own) & set(locks)], blocks=False)
-            return args[0].detach()
-        positional, keywords = with_defaults(op, args, kwargs)
-        arguments = dict(zip((parameter.name for parameter in schema.arguments), positional)) | keywords
-        calls, returned = decode(name, arguments, dist.get_rank())
-        operations = [self._start(call) for call in calls]
-        for operation in operations:
-            operation.is_batched = operation.call.kind in TRANSFERS and (name == "batch_p2p_ops" or ranks.is_batching())
-        if op.namespace != "c10d":
-            return returned
-        if not arguments.get("async_op", bool(schema.returns)):
-            self._wait(operations, blocks=True)
-        work = ranks.Work()
-        self._works[id(work)] = work, operations, returned
-        return (None, work.boxed(), (returned, work.boxed()))[len(schema.returns)]
+    def _line(self) -> Hashable:
+        return self._recorder.provenance.site().stack
 
-    def _start(self, call: Call) -> Operation:
+    def _using(self, tensor: torch.Tensor) -> list[Operation]:
+        locks = self._recorder.locks.get(self._recorder.window(tensor).memory, ())
+        return [operation for operation, (_, own) in self._in_flight.items() if set(own) & set(locks)]
+
+    def _start(self, call: Call, is_batched: bool) -> Operation:
         recorder, rank, site = self._recorder, dist.get_rank(), self._recorder.provenance.site()
         number = self._counts[rank, channel_of(call)]
         self._counts[rank, channel_of(call)] += 1
@@ -106,7 +63,7 @@ class Network:
         sharer = None if call.kind in _SAME_FOR_ALL else rank
         stand_ins = (self._shared[channel_of(call), number, sharer, k] for k in range(len(call.outputs)))
         arrivals = [recorder.emit(op, (), {}, _dense(tensor)) for op, tensor in zip(stand_ins, call.outputs)]
-        operation = Operation(dataclasses.replace(call, inputs=inputs), rank, site, number, arrivals)
+        operation = Operation(dataclasses.replace(call, inputs=inputs), rank, site, number, arrivals, is_batched)
         self._events[rank].append(Event(operation, is_a_wait=False))
         owner = f"the {describe(operation, self._mesh)} at {site.frame}"
         self.assumptions |= dict.fromkeys(backends.needs_of(operation, call, self._mesh))
