@@ -296,6 +296,11 @@ def fake_mode() -> AbstractContextManager[Any]:
     return mode
 
 
+def is_in_a_function() -> bool:
+    """Whether an `autograd.Function`'s forward is running. Unlike `no_grad`, it turns forward-mode AD off too."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
 def next_sequence_number() -> int:
     """The number that autograd will give to the next node it creates."""
     return int(_autograd._get_sequence_nr())

@@ -185,10 +185,10 @@ class Snapshot:
                 yield from (Reached(path, base) for base in thing.__bases__)
         elif isinstance(thing, (*_HOLDERS, Iterator)):
             self.values[path].append(getattr(thing, "__length_hint__", int)())
-            parts = (part for part in gc.get_referents(thing) if not isinstance(part, type))
-            yield from (Reached(f"{path}[{index}]", part) for index, part in enumerate(parts))
+            yield from (Reached(f"{path}[{index}]", part) for index, part in enumerate(gc.get_referents(thing)))
         elif isinstance(thing, types.BuiltinFunctionType | private.Op):
             self.values[path].append(thing.__name__)
+            yield Reached(path, getattr(thing, "__self__", None))  # as of `MyFunction.apply`
         elif isinstance(thing, _RECORDS) or _is_own_class(type(thing)) or _is_of_a_library(type(thing)):
             yield Reached(path, type(thing))
             yield Reached(path, getattr(thing, "__dict__", None))

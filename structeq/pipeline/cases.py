@@ -33,9 +33,12 @@ def paired_calls(capture: Capture) -> Iterator[tuple[Trace | Variant, Trace | Va
             yield next(alike, reference), own, own
     later = [variant for trace in capture.traces for variant in trace.variants if variant.way.calls > 1]
     for way, model in {variant.way: variant for variant in later}.items():
-        sides = ([variant for variant in trace.variants if variant.way == way] or [trace] for trace in capture.traces)
-        for theirs, own_call in itertools.product(*sides):
+        for theirs, own_call in itertools.product(_calls_in(way, reference), _calls_in(way, production)):
             yield theirs, own_call, model
+
+
+def _calls_in(way: Way, trace: Trace) -> list[Trace | Variant]:
+    return [call for call in trace.every_call if call.way == way] or [trace]
 
 
 def other_cases(capture: Capture) -> list[Case]:

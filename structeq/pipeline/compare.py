@@ -115,7 +115,8 @@ class _Comparison:
             self.findings = [refuting.uncaptured(capture, search)]
             return
         if mismatch := another_interface(capture):
-            self.findings, self._scope.picture = [mismatch], Picture(*(trace.graph for trace in capture.traces), dict)
+            first = first_case(capture)
+            self.findings, self._scope.picture = [mismatch], Picture(first.reference, first.production, dict)
             return
         attempts: list[Attempt] = []
         objection = self._prove(capture, search, attempts) or self._other_objection(capture, search)

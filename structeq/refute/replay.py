@@ -103,8 +103,9 @@ def _departing_result(run: Run, graph: Graph, sample: Sample, accumulates: bool)
         scale = _largest(wanted) + 4 * (accumulates and name.endswith(".grad"))
         excess = _distance(real, wanted) - max(1e-3, 8 * precision_of(graph)) * scale
         if excess > 0:  # a result that is a mere residue of rounding is far from its own value in float64 too
-            truth = (exact := in_float64()) and exact.results[name]
-            if truth is None or truth.shape != wanted.shape or excess > 16 * min(_distance(wanted, truth), scale):
+            exact = in_float64()
+            truth = wanted if exact is None or exact.results[name].shape != wanted.shape else exact.results[name]
+            if excess > 16 * min(_distance(wanted, truth), scale):
                 return name
     return None
 

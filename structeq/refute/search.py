@@ -131,7 +131,7 @@ class Search:
                     gaps = []
                 else:
                     result.trials += gaps is not None
-                    if not gaps:
+                    if not gaps and not (gaps is not None and plan.has_kernels and trial == 0):
                         continue
                 at_kink = bool(gaps) and _is_at_kink(plan, samples)
                 if at_kink and self._ignore_kinks:

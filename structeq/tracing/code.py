@@ -52,6 +52,7 @@ class Code:
         self._functions: dict[tuple[str, types.CodeType, int], Function] = {}
         for function in Snapshot(instance.targets()).functions:
             self.add(Function(code, function.__globals__) for code in with_inner_functions(function.__code__))
+        self._reached = set(self._functions)
 
     def add(self, functions: Iterable[Function]) -> None:
         for function in functions:
@@ -67,6 +68,19 @@ class Code:
     @property
     def own(self) -> list[Function]:
         return [function for function in self._functions.values() if is_own(function.file)]
+
+    def unreached(self) -> dict[str, types.FunctionType]:
+        """The user's functions that ran although no object leads to them, as a custom op's backward does.
+
+        Each is a stand-in that has the function's globals, and an empty closure.
+        """
+        return {
+            f"{code.co_qualname} (line {code.co_firstlineno})": types.FunctionType(
+                code, namespace, closure=tuple(types.CellType() for _ in code.co_freevars)
+            )
+            for key, (code, namespace) in self._functions.items()
+            if key not in self._reached and is_own(code.co_filename)
+        }
 
     @property
     def of_libraries(self) -> list[Function]:

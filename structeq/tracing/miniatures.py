@@ -23,6 +23,7 @@ Infer = Callable[[private.Op, tuple[Any, ...], Arguments], Any]
 
 _LENGTH = 2  # of each axis that is longer
 _MAX_ELEMENTS = 1 << 16
+_MAX_NUMBER = 64
 _USUAL_DTYPES = (torch.float32, torch.float64)
 
 
@@ -33,10 +34,10 @@ def with_real_rules(op: private.Op, args: tuple[Any, ...], kwargs: Arguments, re
         return result
     try:
         tiny = {name: _shrunk(value, name) for name, value in arguments.items()}
-        expected = infer(op, (), tiny)
+        expected = None if private.schema(op).is_mutable else infer(op, (), tiny)
     except (RuntimeError, IndexError, ValueError, AssertionError, TypeError, CaptureError):
         return result  # an argument, such as a kernel's size, does not fit the tiny tensors
-    if sum(meta.numel for meta in _metas_in([*tiny.values(), expected])) > _MAX_ELEMENTS:
+    if sum(meta.numel for meta in _metas_in([*tiny.values(), expected])) > _MAX_ELEMENTS or _may_grow(op, tiny):
         return result
     try:
         real = _run(op, tiny, lambda dtype: dtype)
@@ -44,9 +45,16 @@ def with_real_rules(op: private.Op, args: tuple[Any, ...], kwargs: Arguments, re
         if not is_lacking_on_the_cpu(error) and _runs_with_usual_dtypes(op, tiny):
             raise error.with_traceback(None) from None
         return result
-    if isinstance(result, Meta) and isinstance(real, torch.Tensor) and not private.schema(op).is_mutable:
+    if isinstance(result, Meta) and isinstance(real, torch.Tensor) and isinstance(expected, Meta):
         return result if _order(Meta.of(real)) == _order(expected) else _in_order(result, Meta.of(real))
     return result
+
+
+def _may_grow(op: private.Op, arguments: Arguments) -> bool:
+    """Whether the op resizes an `out` tensor to a size that some number gives."""
+    numbers = (leaf for leaf in private.tree_leaves(arguments) if type(leaf) in (int, float))
+    has_an_out = any(parameter.is_out for parameter in private.schema(op).arguments)
+    return has_an_out and any(abs(number) > _MAX_NUMBER for number in numbers)
 
 
 def _metas_in(value: Any) -> list[Meta]:

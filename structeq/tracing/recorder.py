@@ -102,6 +102,7 @@ class Recorder(private.DispatchMode):
     def _dispatch(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op.namespace == "profiler":
             return op(*args, **kwargs)
+        self.usage.is_in_a_function |= private.is_in_a_function()
         if replacement := self.replacements.get(op) or _rewrite_for(op):
             with self:
                 return replacement(*args, **kwargs)

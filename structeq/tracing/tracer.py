@@ -18,6 +18,7 @@ from structeq.core.graph import GENERATOR, Graph, History
 from structeq.core.options import Options
 from structeq.core.patching import patched
 from structeq.core.program import Inputs, Instance, Program
+from structeq.core.snapshot import Snapshot
 from structeq.core.source import Site, is_installed
 from structeq.core.step import Outcome, Signature, Tensors, convert, expected_finals, final_name, run_step
 from structeq.core.ways import ORDINARY, Way
@@ -190,11 +191,18 @@ class Tracer:
         recorder, code, self._way = self._recorder, self.code_of(instance), way
         bound = self._signature.pairing if instance.program.role == "production" else self._signature.state
 
+        def unreached() -> dict[str, Any]:
+            """The globals of a file are all watched. Those of an object's module are watched where code names them."""
+            return {} if instance.program.namespaces or instance.program.mesh else code.unreached()
+
+        def snapshot() -> Snapshot:
+            return Snapshot(dict(instance.roots()) | functions) if functions else instance.snapshot()
+
         def run(path: Path) -> Trace:
             with (
                 self._recording(instance.program),
                 disguise.worn(),
-                HiddenState(recorder, instance.snapshot, lambda: instance.tensors_for(bound)) as hidden,
+                HiddenState(recorder, snapshot, lambda: instance.tensors_for(bound)) as hidden,
                 objects_unchanged(recorder, self._signature),
             ):
                 before = None
@@ -209,10 +217,10 @@ class Tracer:
                 trace.drifting_state = [name for name in changed if not (records and records.accounts_for(name))]
             return trace
 
-        disguise, assumptions = Disguise(code, stand_ins()), []
+        disguise, functions, assumptions = Disguise(code, stand_ins()), unreached(), []
         explored = explore(run)
-        if (wider := Disguise(code, stand_ins())).extent > disguise.extent:
-            disguise = wider
+        if (wider := Disguise(code, stand_ins())).extent > disguise.extent or len(unreached()) > len(functions):
+            disguise, functions = wider, unreached()
             explored = explore(run)
         if _branches_in_a_library(explored):
             answer = "torch.compiler.is_compiling() is true for libraries, and changes none of their results"
@@ -272,6 +280,7 @@ class Tracer:
         trace = Trace(graph, outcome, changed, aliases, list(references.used), recorder.history, kernels, way)
         sites = (node.site for node in recorder.history.nodes)
         trace.has_own_backward = any(site.stack and site.phase == "backward" and not site.derived for site in sites)
+        trace.runs_functions = recorder.usage.is_in_a_function
         trace.keeps_state, trace.backends = any(midway), backends
         trace.needs = dict(recorder.usage.needs(outcome, recorder.window, instance.uses_autograd))
         trace.assumptions = [

@@ -21,6 +21,7 @@ class Usage:
     written_in_backward: dict[Memory, tuple[Site, Node]] = field(default_factory=dict)  # with the value before
     addressed_from_the_start: dict[Memory, Site] = field(default_factory=dict)  # of the storage, by `as_strided`
     values_from_empty: list[Site] = field(default_factory=list)  # that Python asked for
+    is_in_a_function: bool = False  # some op ran inside an `autograd.Function`
 
     def needs(
         self, outcome: Outcome, window_of: Callable[[torch.Tensor], Window], uses_autograd: bool

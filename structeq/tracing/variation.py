@@ -108,7 +108,7 @@ class Variation:
     def _may_have_own_backward(self) -> bool:
         instance, trace, code = self._production
         calls_ops = trace.references or any(isinstance(node.op, Opaque) for node in trace.graph.nodes)
-        has_signs = calls_ops or trace.has_own_backward or trace.kernels.were_launched
+        has_signs = calls_ops or trace.has_own_backward or trace.runs_functions
         return not instance.uses_autograd or bool(has_signs) or code.asks(_CUSTOM_BACKWARDS)
 
     def _trace_both(self, way: Way) -> tuple[Trace, Trace]:

@@ -1,0 +1,204 @@
+"""A proof covers each way in which a training loop may call a program."""
+
+import pytest
+import torch
+from torch import nn
+
+import structeq
+from tests.oracles import unchecked
+
+
+def leaf(*shape):
+    return torch.randn(*shape, requires_grad=True)
+
+
+def function(forward, backward):
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return type("Custom", (torch.autograd.Function,), methods).apply
+
+
+def assumptions(report):
+    assert report.verdict == "equivalent", report
+    return " | ".join(report.to_dict()["assumptions"])
+
+
+def check(report, circumstances):
+    """A fault is refuted in those circumstances, and with none, its correct twin is proved."""
+    assert report.verdict == ("different" if circumstances else "equivalent"), report
+    assert circumstances in " ".join(str(report).split())
+
+
+# These use `unchecked`, so that capture must find the fault, and not the replay that follows a proof.
+
+
+@pytest.mark.parametrize(("factor", "circumstances"), [(2, ""), (3, "no gradients are needed")])
+@pytest.mark.parametrize("trains", [lambda x: torch.is_grad_enabled(), lambda x: x.requires_grad])
+def test_a_way_for_inference(trains, factor, circumstances):
+    check(unchecked(lambda x: x * 2, lambda x: x * 2 if trains(x) else x * factor, [leaf(200)]), circumstances)
+
+
+def test_a_hook_that_raises_without_gradients():
+    def hooked(x):
+        y = x * 2
+        y.register_hook(lambda gradient: gradient)
+        return y
+
+    check(unchecked(lambda x: x * 2, hooked, [leaf(3)]), "no gradients are needed")
+
+
+@pytest.mark.parametrize(("factor", "circumstances"), [(2, ""), (3, "is_compiling() is true")])
+def test_a_way_for_the_compiler(factor, circumstances):
+    def production(x):
+        return x * factor if torch.compiler.is_compiling() else x * 2
+
+    check(unchecked(lambda x: x * 2, production, [leaf(3)]), circumstances)
+
+
+@pytest.mark.parametrize(("index", "circumstances"), [(1, ""), (0, "requires_grad is off for x")])
+def test_a_gradient_guarded_by_the_wrong_flag(index, circumstances):
+    def forward(ctx, x, w):
+        ctx.save_for_backward(x, w)
+        return x * w
+
+    def backward(ctx, dy):
+        x, w = ctx.saved_tensors
+        return dy * w, dy * x if ctx.needs_input_grad[index] else None
+
+    custom = function(forward, backward)
+    check(unchecked(lambda x, w: x * w, lambda x, w: custom(x, w), [leaf(3), leaf(3)]), circumstances)
+
+
+@pytest.mark.parametrize(
+    ("dx", "circumstances"),
+    [(lambda dy: dy * 2, ""), (lambda dy: None, ""), (torch.zeros_like, ""), (torch.neg, "requires_grad is set on x")],
+)
+def test_a_gradient_that_no_example_asks_for(dx, circumstances):
+    custom = function(lambda ctx, x: x * 2, lambda ctx, dy: dx(dy))
+    report = unchecked(lambda x: x * 2, lambda x: custom(x), [torch.randn(3)])
+    check(report, circumstances)
+
+
+def test_a_gradient_that_is_left_out_in_part_is_not_held_against_production():
+    partial = function(lambda ctx, x: x * 2, lambda ctx, dy: None)
+    whole = function(lambda ctx, x: x * 3, lambda ctx, dy: dy * 3)
+    report = unchecked(lambda x: x * 2 + x * 3, lambda x: partial(x) + whole(x), [torch.randn(3)])
+    assert report.verdict == "equivalent" and "x.grad" not in report.to_dict()["compared"]
+
+
+@pytest.mark.parametrize(
+    ("take", "circumstances"),
+    [(None, ""), (list.pop, "a second forward runs before"), (lambda kept: kept.pop(0), "an earlier forward still")],
+)
+def test_forwards_that_wait_for_their_backwards(take, circumstances):
+    kept = []
+
+    def forward(ctx, x):
+        ctx.y = x.exp()
+        kept.extend([ctx.y] if take else [])
+        return ctx.y.clone()
+
+    custom = function(forward, lambda ctx, dy: dy * (take(kept) if take else ctx.y))
+    check(unchecked(torch.exp, lambda x: custom(x), [leaf(3)]), circumstances)
+
+
+@pytest.mark.parametrize(("adds", "circumstances"), [(True, ""), (False, "gradients accumulate")])
+def test_a_backward_that_writes_the_gradient_itself(adds, circumstances):
+    def forward(ctx, w):
+        ctx.w = w
+        return w * 2
+
+    def backward(ctx, dy):
+        ctx.w.grad = ctx.w.grad + dy * 2 if adds and ctx.w.grad is not None else dy * 2
+
+    custom = function(forward, backward)
+    check(unchecked(lambda w: w * 2, lambda w: custom(w), [leaf(3)]), circumstances)
+
+
+@pytest.mark.parametrize(("gives_up", "circumstances"), [(False, ""), (True, "no gradient arrives at output.1")])
+def test_an_output_that_gets_no_gradient(gives_up, circumstances):
+    def forward(ctx, x):
+        ctx.set_materialize_grads(False)
+        return x * 2, x * 3
+
+    def backward(ctx, first, second):
+        if gives_up and second is None:
+            return None
+        return (0 if first is None else first * 2) + (0 if second is None else second * 3)
+
+    custom = function(forward, backward)
+    check(unchecked(lambda x: (x * 2, x * 3), lambda x: custom(x), [leaf(3)]), circumstances)
+
+
+@pytest.mark.parametrize(
+    ("packed", "circumstances"),
+    [
+        (lambda dy: dy.contiguous().as_strided(dy.shape, (130, 1)), ""),
+        (lambda dy: (dy if dy.stride(1) == 1 else dy.contiguous()).as_strided(dy.shape, (130, 1)), "arrive sliced"),
+        (lambda dy: dy.contiguous().as_strided(dy.shape, (130, 1), 0), "arrive at an offset"),
+    ],
+)
+def test_gradients_with_any_strides(packed, circumstances):
+    custom = function(lambda ctx, x: x * 2, lambda ctx, dy: packed(dy) * 2)
+    check(unchecked(lambda x: x * 2, lambda x: custom(x), [leaf(3, 130)]), circumstances)
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return x @ (2 * self.weight)
+
+
+def test_a_hook_that_is_added_at_each_call():
+    class Hooked(nn.Linear):
+        def forward(self, x):
+            self.weight.register_hook(lambda gradient: gradient * 2)
+            return x @ (self.weight + self.weight.detach())
+
+    production = Hooked(3, 3)
+    check(unchecked(Doubled(3, 3), production, [leaf(3)]), "a second")
+    assert not production.weight._backward_hooks
+
+
+@pytest.mark.parametrize("on_the_tensor", [False, True])
+def test_a_cache_by_identity(on_the_tensor):
+    last = {}
+
+    def production(x):
+        cache = vars(x) if on_the_tensor else last
+        if cache.get("x") is not x:
+            cache.update(x=x, y=x.exp())
+        return cache["y"].clone()
+
+    check(unchecked(torch.exp, production, [torch.randn(3)]), "the same tensors hold new values")
+
+
+@pytest.mark.parametrize(
+    ("backward", "need"),
+    [
+        (lambda ctx, dy: dy.contiguous().mul_(ctx.y), "nobody else reads output.grad"),
+        (lambda ctx, dy: ctx.y.mul_(dy), "each backward runs once"),
+    ],
+)
+def test_what_production_needs_of_its_caller_is_listed(backward, need):
+    def forward(ctx, x):
+        ctx.y = x.exp()
+        return ctx.y.clone()
+
+    custom, modest = function(forward, backward), function(forward, lambda ctx, dy: dy * ctx.y)
+    assert need in assumptions(structeq.compare(torch.exp, lambda x: custom(x), [leaf(3)]))
+    assert assumptions(structeq.compare(torch.exp, lambda x: modest(x), [leaf(3)])) == ""
+
+
+def test_an_output_that_only_productions_backward_reads_is_listed():
+    def forward(ctx, x):
+        ctx.save_for_backward(y := x * 2)
+        return y
+
+    custom = function(forward, lambda ctx, dy: dy * 2 + 0 * ctx.saved_tensors[0])
+    report = structeq.compare(lambda x: x * 2, lambda x: custom(x), [leaf(3)])
+    assert "nobody writes to output before the backward" in assumptions(report)
+
+
+@pytest.mark.parametrize(("offset", "verdict"), [(None, "equivalent"), (4, "equivalent"), (0, "different")])
+def test_an_example_keeps_its_place_in_its_storage(offset, verdict):
+    inputs = [torch.randn(4, 12)[:, 4:8]]
+    assert unchecked(lambda x: x * 2, lambda x: x.as_strided((4, 4), (12, 1), offset) * 2, inputs).verdict == verdict
