@@ -326,7 +326,7 @@ def version_of(tensor: torch.Tensor) -> int:
 
 def has_plain_memory(tensor: torch.Tensor) -> bool:
     with DisableTorchFunction():
-        return TensorBase.is_cpu.__get__(tensor) and torch._C._has_storage(tensor)  # type: ignore[no-any-return,attr-defined]
+        return TensorBase.is_cpu.__get__(tensor) and torch._C._has_storage(tensor)  # type: ignore[attr-defined]
 
 
 def entered_modes() -> list[Any]:
@@ -365,7 +365,7 @@ OP_TYPES = (OpOverload, OpOverloadPacket, CustomOpDef)
 CUSTOM_OP_REGISTRY: dict[str, Any] = vars(OPDEFS)["data"]  # of weak references
 CUSTOM_OP_MEANING = ("_init_fn", "_backend_fns", "_abstract_fn", "_backward_fn", "_setup_context_fn")
 GLOBAL_HOOKS_HOME = "torch.nn.modules.module"
-OP_NAMESPACES = (torch._C, torch._C._nn, torch._VF, torch.ops.aten)  # type: ignore[attr-defined]
+OP_NAMESPACES = (torch._C, torch._C._nn, torch._VF, torch.ops.aten)
 
 
 def default_device() -> torch.device | None:

@@ -181,7 +181,8 @@ class Isolation:
     @contextmanager
     def _library_effects_noted(self, name: str) -> Iterator[None]:
         with self._effects_noted() as effects:
-            self._libraries_begun = begun = set()
+            begun: set[str] = set()
+            self._libraries_begun = begun
             try:
                 yield
             finally:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import traceback
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -17,7 +17,8 @@ from structeq.core.source import Frame, is_users, users_frame
 from structeq.errors import LoadError
 from structeq.loading.holders import Changes, Namespace, Table
 
-_IMPL, _DESTROY = Library.impl, Library._destroy
+_IMPL: Callable[..., None] = Library.impl
+_DESTROY: Callable[..., None] = Library._destroy
 _KEYS = ("CPU", "CUDA", "Composite", "Autograd", "Autocast", "ADInplaceOrView", "BackendSelect")
 
 
