@@ -32,7 +32,7 @@ def _parse_overrides(context: click.Context, parameter: click.Parameter, items: 
     overrides = {}
     for item in items:
         name, equals, text = item.partition("=")
-        if not equals or not name.strip().isidentifier():
+        if not equals or not all(part.isidentifier() for part in name.strip().split(".")):
             raise click.BadParameter(f"{item!r} is not of the form NAME=VALUE")
         try:
             overrides[name.strip()] = ast.literal_eval(text.strip())
@@ -50,7 +50,7 @@ _set_option = click.option(
     multiple=True,
     metavar="NAME=VALUE",
     callback=_parse_overrides,
-    help="Override a module-level constant, such as a size.",
+    help="Override a constant, such as a size, or the default of a dataclass field.",
 )
 _json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print the report as JSON, alone on standard output."

@@ -80,9 +80,10 @@ def test_verdicts_and_exit_codes(run, expression, flags, verdict, level, code):
         (explicit("(g * 2 * (x >= 0),)"), ["--ignore-kinks"]),
         (forward("x.relu() * (len(x) // 3)"), ["--set", "N=6"]),
         ("A, B = 0, 'abs'\n" + forward("getattr(x, B)() * A"), ["--set", "A=2.0", "--set", "B=relu"]),
+        ("class Config:\n  scale = 3\n" + forward("x.relu() * Config.scale"), ["--set", "Config.scale=2"]),
         ("class ModelNew(torch.nn.Dropout):\n  def forward(self, x): return super().forward(x).relu() * 2", ["--eval"]),
     ],
-    ids=["forward-only", "ignore-kinks", "set", "set twice", "eval"],
+    ids=["forward-only", "ignore-kinks", "set", "set twice", "set a field", "eval"],
 )
 def test_flags_that_change_the_verdict(run, production, flags):
     assert run(production).exit_code == 1

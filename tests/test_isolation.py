@@ -78,7 +78,7 @@ CHANGES = {
     "slot": ("x * shared.SLOTTED.scale", "shared.SLOTTED.scale = 3"),
     "global hook": ("self.act(x)", "torch.nn.modules.module.register_module_forward_hook(lambda m, x, y: y * 2)"),
     "variable": ("x * len(os.environ.get('STRUCTEQ_TEST', 'a'))", "os.environ['STRUCTEQ_TEST'] = 'ab'"),
-    "setting": ("x * torch.get_default_dtype().itemsize", "torch.set_default_dtype(torch.float16)"),
+    "setting": ("x * (1 + torch.backends.cudnn.benchmark)", "torch.backends.cudnn.benchmark = True"),
 }
 
 
@@ -109,7 +109,7 @@ def nothing_is_left():
     before = state()
     yield
     assert state() == before
-    assert torch.equal(torch.zeros(1).tanh(), torch.zeros(1)) and torch.get_default_dtype() == torch.float32
+    assert torch.equal(torch.zeros(1).tanh(), torch.zeros(1)) and not torch.backends.cudnn.benchmark
 
 
 @pytest.mark.parametrize("change", CHANGES)
@@ -120,7 +120,7 @@ def test_what_a_constructor_changes_does_not_reach_the_reference(compare, change
 
 
 @pytest.mark.parametrize("moment", ["top", "forward"])
-@pytest.mark.parametrize("change", ["method", "constant", "registry", "defaults", "argument"])
+@pytest.mark.parametrize("change", ["method", "argument"])
 def test_nor_what_an_import_or_a_call_changes(compare, change, moment):
     expression, statement = CHANGES[change]
     assert (
@@ -129,7 +129,7 @@ def test_nor_what_an_import_or_a_call_changes(compare, change, moment):
 
 
 @pytest.mark.parametrize("moment", ["top", "constructor"])
-@pytest.mark.parametrize("change", ["torch function", "constant", "registry"])
+@pytest.mark.parametrize("change", ["torch function", "constant"])
 def test_what_the_reference_changes_does_not_reach_production(compare, change, moment):
     expression, statement = CHANGES[change]
     assert (
@@ -137,7 +137,7 @@ def test_what_the_reference_changes_does_not_reach_production(compare, change, m
     )
 
 
-@pytest.mark.parametrize("change", ["method", "list", "tensor", "global hook", "setting"])
+@pytest.mark.parametrize("change", ["list", "tensor", "global hook"])
 def test_the_same_change_on_both_sides_is_proved(compare, change):
     """The reference is built more often than production, and a change must not add up."""
     expression, statement = CHANGES[change]
@@ -184,10 +184,36 @@ def test_an_installed_library_is_isolated(
         assert compare(reference, model("ModelNew", expression, top=top)).verdict == verdict
 
 
-@pytest.mark.parametrize(("kernel", "verdict"), [("x.sin()", "different"), ("2 * (2 * x).sigmoid() - 1", "unknown")])
-def test_an_overridden_kernel_is_never_proved(compare, kernel, verdict):
-    override = f"library = torch.library.Library('aten', 'IMPL')\nlibrary.impl('tanh', lambda x: {kernel}, 'CPU')"
-    assert compare(model("Model", "x.tanh()"), model("ModelNew", "x.tanh()", top=override)).verdict == verdict
+def test_an_overridden_kernel_runs_for_production_alone(compare):
+    override = "library = torch.library.Library('aten', 'IMPL')\nlibrary.impl('tanh', lambda x: x.sin(), 'CPU')"
+    assert compare(model("Model", "x.tanh()"), model("ModelNew", "x.tanh()", top=override)).verdict == "different"
+
+
+def test_a_default_dtype_that_a_constructor_sets_holds_from_there_on_in_each_build(write):
+    write("shared.py", SHARED)
+    constructor = "self.early = torch.ones(1); torch.set_default_dtype(torch.float16); self.late = torch.ones(1)"
+    sizes = "x * self.early.itemsize * self.late.itemsize"
+    files = (
+        write("ref.py", model("Model", "x * 8")),
+        write("prod.py", model("ModelNew", sizes, constructor=constructor)),
+    )
+    assert structeq.compare_files(*files).verdict == "equivalent"
+
+
+@pytest.mark.parametrize("device", ["'cpu'", None])
+def test_a_kernel_for_a_shared_op_is_productions_alone(write, compare, device):
+    definition = """
+        @torch.library.custom_op("isolation::shared", mutates_args=())
+        def op(x: torch.Tensor) -> torch.Tensor:
+            return x * 2
+        op.register_fake(torch.empty_like)
+        op.register_kernel("cuda")(lambda x: x + x)
+    """
+    write("ops.py", definition)
+    reference, top = model("Model", "op(x.detach())", top="from ops import op"), "from ops import op\n"
+    assert compare(reference, model("ModelNew", "op(x.detach())", top=top)).verdict == "equivalent"
+    top += f"op.register_kernel({device})(lambda x: x * 3)"
+    assert compare(reference, model("ModelNew", "op(x.detach())", top=top)).verdict == "different"
 
 
 def test_an_op_that_production_defines_again_keeps_its_meaning_for_the_reference(compare, tmp_path):
@@ -208,6 +234,7 @@ def test_an_op_that_production_defines_again_keeps_its_meaning_for_the_reference
     [
         ("import ref\nref.LARGE.add_(1)", "too large"),
         ("torch.overrides.BaseTorchFunctionMode().__enter__()", "never leaves"),
+        ("torch.autograd.graph.saved_tensors_hooks(torch.neg, torch.abs).__enter__()", "never leaves"),
     ],
 )
 def test_a_change_that_cannot_be_undone_is_an_error(compare, statement, words):

@@ -336,6 +336,19 @@ def entered_modes() -> list[Any]:
     return [mode for mode in (*functions, *active_modes()) if mode is not default]
 
 
+def saving_hooks() -> Any:
+    """The innermost pair of `saved_tensors_hooks`, or None."""
+    return _autograd._top_saved_tensors_default_hooks(True)
+
+
+def pop_saving_hooks() -> None:
+    _autograd._pop_saved_tensors_default_hooks()
+
+
+def kernels_of(op: CustomOpDef) -> dict[Any, Any]:
+    return op._backend_fns
+
+
 def scoped_library(namespace: str) -> AbstractContextManager[torch.library.Library]:
     return torch.library._scoped_library(namespace, "IMPL")
 

@@ -200,7 +200,7 @@ class FilePair:
             environment=environment.active,
             namespaces=[vars(own) for own in environment.modules.values()],
             title=choice.title,
-            replaced_kernels=environment.kernels.replaced,
+            replaced_kernels=environment.replaced_kernels,
             misspelt_backward=misspelt_backward(module, choice),
         )
 

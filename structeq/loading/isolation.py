@@ -13,9 +13,11 @@ from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from structeq.core import private
 from structeq.core.patching import patched
-from structeq.core.source import is_installed, is_users
+from structeq.core.source import Frame, is_installed, is_users
 from structeq.errors import LoadError
 from structeq.loading.holders import ABSENT, WRITES, Changes, Class, Holder, Namespace, Place, is_same, values_at
 from structeq.loading.kernels import Kernels, Override
@@ -110,6 +112,9 @@ class Isolation:
                     fix="write to a clone of it",
                 )
 
+    def replaced_kernels(self) -> list[tuple[str, Frame | None]]:
+        return self.kernels.replaced(self.changes)
+
     def has_changed(self) -> Changes:
         """All that this side has changed so far, with the present values. It must be active."""
         self.watch.poll()
@@ -131,8 +136,8 @@ class Isolation:
             yield
         for place, value in patches.items():  # a cache may have kept the constructor from patching again
             if isinstance(place[0], Namespace) and place not in self._before_construction:
-                self._before_construction[place] = earlier[place]
                 self.watch.write({place: value})
+        self._before_construction |= earlier
 
     def unconstructed(self) -> AbstractContextManager[None]:
         """For a while, as it was before its constructor ran."""
@@ -220,13 +225,20 @@ def _author_of(value: Any) -> str:
 
 @contextmanager
 def _no_mode_left() -> Iterator[None]:
-    before = private.entered_modes()
+    before, hooks, is_inferring = private.entered_modes(), private.saving_hooks(), torch.is_inference_mode_enabled()
     yield
-    if left := [mode for mode in private.entered_modes() if not any(mode is known for known in before)]:
-        for mode in reversed(left):
-            mode.__exit__(None, None, None)
+    modes = [mode for mode in private.entered_modes() if not any(mode is known for known in before)]
+    left = [type(mode).__name__ for mode in modes]
+    for mode in reversed(modes):
+        mode.__exit__(None, None, None)
+    while private.saving_hooks() not in (hooks, None):
+        left.append("saved_tensors_hooks")
+        private.pop_saving_hooks()
+    if torch.is_inference_mode_enabled() != is_inferring:
+        left.append("inference_mode")
+    if left:
         raise LoadError(
-            f"a program enters the mode {type(left[0]).__name__} and never leaves it, which would change the other",
+            f"a program enters {left[0]} and never leaves it, which would change the other",
             fix="enter it in a `with` statement, inside forward",
         )
 

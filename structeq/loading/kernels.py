@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import traceback
 import warnings
 import weakref
@@ -19,6 +20,8 @@ from structeq.loading.holders import Changes, Namespace, Table
 
 _IMPL: Callable[..., None] = Library.impl
 _DESTROY: Callable[..., None] = Library._destroy
+_DEFINE: Callable[..., str] = Library.define
+_REGISTRARS = (__file__, _IMPL.__code__.co_filename, inspect.getfile(private.CustomOp))
 _KEYS = ("CPU", "CUDA", "Composite", "Autograd", "Autocast", "ADInplaceOrView", "BackendSelect")
 
 
@@ -36,10 +39,16 @@ class Kernels:
 
     def __init__(self) -> None:
         self.entries: list[Override] = []
+        self._defined: set[str] = set()  # this side's own ops, to which it may give any kernels
         self._registered = ExitStack()
 
-    def replaced(self) -> list[tuple[str, Frame | None]]:
-        return [(entry.op, entry.frame) for entry in self.entries]
+    def replaced(self, changes: Changes) -> list[tuple[str, Frame | None]]:
+        """The ops, and the lines where those are known. A `custom_op` keeps its kernels in a dict as well."""
+        changed = {id(holder.owner) for holder, _ in changes}
+        ops = [name for name, op in private.custom_ops().items() if id(private.kernels_of(op)) in changed]
+        return [(entry.op, entry.frame) for entry in self.entries] + [
+            (op, None) for op in ops if op not in self._defined
+        ]
 
     def adopt(self, entries: list[Override]) -> None:
         self.entries += [entry for entry in entries if not any(entry is known for known in self.entries)]
@@ -50,17 +59,26 @@ class Kernels:
         def impl(library: Library, op: Any, kernel: Any, dispatch_key: str = "", **options: Any) -> None:
             name = op.name() if isinstance(op, private.Op) else op if "::" in op else f"{library.ns}::{op}"
             key = dispatch_key or library.dispatch_key or "CompositeImplicitAutograd"
-            if _is_called_by_the_user() and _replaces_a_kernel(name, key):
+            if (
+                name.partition(".")[0] not in self._defined
+                and _is_called_by_the_user()
+                and _replaces_a_kernel(name, key)
+            ):
                 self.adopt([Override(name, key, kernel, options, library, users_frame())])
             else:
                 _IMPL(library, op, kernel, dispatch_key, **options)
+
+        def define(library: Library, *args: Any, **kwargs: Any) -> str:
+            name = _DEFINE(library, *args, **kwargs)
+            self._defined.add(f"{library.ns}::{name.rpartition('::')[2].partition('.')[0]}")
+            return name
 
         def withdraw(library: Library) -> None:
             _DESTROY(library)
             if any(entry.library is library for entry in self.entries):
                 self._register()
 
-        with patched(Library, impl=impl, _destroy=withdraw), self._registered:
+        with patched(Library, define=define, impl=impl, _destroy=withdraw), self._registered:
             self._register()
             yield
 
@@ -75,7 +93,7 @@ class Kernels:
 
 def _is_called_by_the_user() -> bool:
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
-    return is_users(next(file for file in files if file not in (__file__, _IMPL.__code__.co_filename)))
+    return is_users(next(file for file in files if file not in _REGISTRARS))
 
 
 def _replaces_a_kernel(op: str, key: str) -> bool:

@@ -91,7 +91,7 @@ def _isolated(program: Program, isolation: Isolation) -> Program:
         program,
         construct=construct if isinstance(program.construct, type) else program.construct,
         environment=isolation.active,
-        replaced_kernels=isolation.kernels.replaced,
+        replaced_kernels=isolation.replaced_kernels,
     )
 
 

@@ -29,8 +29,8 @@ T = TypeVar("T")
 GRACE = 3.0
 """Seconds in which a job may end by itself, with what it knows, once its time is up or it is interrupted."""
 
-_POLL = 0.025  # seconds
-_POLLS_PER_CENSUS = 20  # of the worker's own children, which is slower
+_POLL = 0.05  # seconds
+_POLLS_PER_CENSUS = 10  # of the worker's own children, which is slower
 _USUAL_SHARE = 0.8  # of the memory that the caller leaves
 _SMALLER = "smaller sizes with --set"
 
@@ -120,7 +120,7 @@ class _Supervisor:
             else:
                 continue
             if self._process.send_signal("SIGUSR1"):  # for its stacks
-                self._process.ended.wait(2 * _POLL)
+                self._process.ended.wait(_POLL)
             return
 
     def _memory_used(self, pid: int, counts_again: bool) -> float:
