@@ -24,6 +24,16 @@ SHORTCUTS = {
         (lambda x: x + 0, lambda x: x + 0 * no_rule(x)),
         (lambda x: x + 2 * no_rule(x), lambda x: (x + no_rule(x)) + no_rule(x)),
     ),
+    "cancelled in one output": (
+        "gives finite numbers",
+        (lambda x: (no_rule(x) * 2, x + 0), lambda x: (no_rule(x) + no_rule(x), x + no_rule(x) - no_rule(x))),
+        (lambda x: (no_rule(x) * 2, x * 2), lambda x: (no_rule(x) + no_rule(x), x + x)),
+    ),
+    "infinity that the reference absorbs": (
+        "gives finite numbers",
+        (lambda x: no_rule(x).relu(), lambda x: (no_rule(x) + no_rule(x).abs()) / 2),
+        (lambda x: (no_rule(x).relu(), x * 2), lambda x: (no_rule(x).relu(), x + x)),
+    ),
     "compared unknown": (
         "gives finite numbers",
         (lambda x: no_rule(x) > 0, lambda x: ~(no_rule(x) <= 0)),

@@ -118,9 +118,7 @@ class _Prover:
             [part[0] for piece in pieces.values() for values in piece for part in values[side]] for side in (0, 1)
         )
         # A matched result needs no proof, but what the reference divides by there is still known not to be zero.
-        # Likewise, an op with no rule gives no NaN if that would show there.
-        unknowns = shortcuts.unknowns_in_algebra(self._nodes, set(self._matching.partners.values()))
-        if unknowns or any(block.doubtful for block in (*expected, *actual)):
+        if any(block.doubtful for block in (*expected, *actual)):
             matched = (lowering.regions(self._reference.results[name]) for name in self._matching.matched)
             expected += [values[0].finite[0] for piece in matched for values in piece]
         given, needed = (self._conditions(lowering, graph) for graph in (self._reference, self._production))
@@ -164,7 +162,9 @@ class _Prover:
             proof.assumptions.append(
                 Assumption(Topic.DOMAIN, "scores stay far below 1e30, so a mask that low hides them as -inf does")
             )
-        proof.assumptions += shortcuts.about_unknowns(unknowns, lowering, expected)
+        if unknowns := shortcuts.unknowns_in_algebra(self._nodes, set(self._matching.partners.values())):
+            results = [(self._pairs[name], [pair[0].finite[0] for pair in piece]) for name, piece in pieces.items()]
+            proof.assumptions += shortcuts.about_unknowns(unknowns, self._nodes, lowering, results)
         proof.assumptions += shortcuts.about_rankings(lowering, sweep)
         proof.assumptions += shortcuts.about_zeros(
             lowering, sweep, set(self._production.nodes) - self._matching.partners.keys()

@@ -7,12 +7,12 @@ from collections.abc import Container, Iterator, Sequence
 
 from structeq.core.assumptions import Assumption, Topic
 from structeq.core.graph import Position
-from structeq.normalise.nest import Nest
+from structeq.normalise.nest import Nest, Region
 from structeq.normalise.zeros import sign_of_zero
 from structeq.prove.blocks import Block, blocks_under
 from structeq.prove.infinities import Extended
 from structeq.prove.lowering import Lowering
-from structeq.prove.sweep import Sweep, what_shows
+from structeq.prove.sweep import Sweep, always_shown
 
 SMOOTH_SOFTPLUS = Assumption(
     Topic.CONSTANT, "under a tanh, softplus is log1p(exp(x)) above 20 too, where it is linear: they agree to 25 digits"
@@ -39,12 +39,31 @@ def unknowns_in_algebra(nodes: Sequence[Nest], matched: Container[Nest]) -> set[
     return {call for call in calls if call.label in reached}
 
 
-def about_unknowns(unknowns: Container[Nest], lowering: Lowering, expected: list[Block]) -> Iterator[Assumption]:
-    """The algebra takes them for real numbers. Where a NaN would show in the reference's results, they are."""
-    used = [(node, value) for (node, _), value in lowering.done.items() if node in unknowns]
-    shown = what_shows(expected) if used else {}
-    hidden = (node for node, value in used if isinstance(value, Extended) and value.finite[0] not in shown)
-    for origin in dict.fromkeys(node.origins[0] for node in hidden if node.origins):
+def about_unknowns(
+    unknowns: Container[Nest],
+    nodes: Sequence[Nest],
+    lowering: Lowering,
+    results: Sequence[tuple[Sequence[Region], list[Block]]],
+) -> Iterator[Assumption]:
+    """The algebra takes them for real numbers. That needs no saying for a result that is finite only if they are.
+
+    Each result comes as both programs' regions, and the blocks of the reference's.
+    """
+    beneath: dict[int, frozenset[Nest]] = collections.defaultdict(frozenset)  # by label
+    for node in nodes:
+        own = [node] if node in unknowns else []
+        operands = [] if node.op == "call" else [beneath[operand.node.label] for operand in node.operands]
+        beneath[node.label] = frozenset(own).union(*operands)
+    blocks: dict[Nest, set[Block]] = collections.defaultdict(set)
+    for (node, _), value in lowering.done.items():
+        if node in unknowns and isinstance(value, Extended):
+            blocks[node].add(value.finite[0])
+    hidden: set[Nest] = set()
+    for regions, expected in results:
+        if read := {node for region in regions for node in beneath[region.node.label]} - hidden:
+            shown = always_shown(expected)
+            hidden.update(node for node in read if not blocks[node] <= shown)
+    for origin in dict.fromkeys(node.origins[0] for node in nodes if node in hidden and node.origins):
         yield Assumption(Topic.OPAQUE, f"{origin.name} at {origin.site.frame}, which has no rule, gives finite numbers")
 
 

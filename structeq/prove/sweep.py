@@ -67,7 +67,7 @@ class Sweep:
         self.passed_poles: set[Block] = set()  # divisions by zero from which the reference goes on
 
     def add_reference(self, results: list[Block], requirements: list[Block]) -> None:
-        shows = what_shows(results)
+        shows = _what_shows(results)
         blocks = blocks_under([*requirements, *results], self.image)
         for block in tracked("proving: the reference", blocks, len(blocks)):
             self._visit(block, shows.get(block))
@@ -258,7 +258,12 @@ def _passes_on(block: Block) -> int:
     return _NOT_FINITE if keeps_infinity else _NAN
 
 
-def what_shows(results: Iterable[Block]) -> dict[Block, int]:
+def always_shown(results: Iterable[Block]) -> set[Block]:
+    """The blocks in which an infinity, as well as a NaN, leaves a result that is not finite."""
+    return {block for block, least in _what_shows(results).items() if least == _NOT_FINITE}
+
+
+def _what_shows(results: Iterable[Block]) -> dict[Block, int]:
     """The blocks in which a NaN anywhere, or even an infinity, leaves a result that is not finite."""
     shows = dict.fromkeys(results, _NOT_FINITE)
     for block in reversed(blocks_under(shows)):
