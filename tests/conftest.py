@@ -15,6 +15,13 @@ def own_registrations():
         yield
 
 
+@pytest.fixture(autouse=True)
+def settable_backend_flags():
+    """Importing torch's operator samples freezes them for the process."""
+    with torch.backends.__allow_nonbracketed_mutation():
+        yield
+
+
 @pytest.fixture
 def write(tmp_path):
     """Writes a source file, after `import torch` on its first line, and returns its path."""

@@ -168,7 +168,8 @@ def test_a_reference_that_lies_is_caught(kind, write):
             return kernel(x)
     """.replace("\n    \n", "\n"),
     )
-    assert structeq.compare_files(reference, production).verdict == "equivalent"
+    report = structeq.compare_files(reference, production)
+    assert report.verdict == "unknown" and "run --references" in " ".join(str(report).split())
     outcome = CliRunner().invoke(main, ["run", str(reference), str(production), "--references"])
     assert outcome.exit_code == 1 and "is off by" in " ".join(outcome.stdout.split())
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Literal
 
@@ -36,6 +37,7 @@ class Way:
     calls: int = 1  # the last of which is compared
     reuses_tensors: bool = False  # each call gets the same tensor objects, with new values
     question: str = ""  # one of `core.questions` that is answered with True
+    choice: str = ""  # in words, one that no real run can be told to make: an autotuner's, or which replica is read
 
     @property
     def description(self) -> str:
@@ -53,6 +55,7 @@ class Way:
             f"the programs are called {times}": self.calls > 1,
             "the same tensors hold new values": self.reuses_tensors,
             f"{self.question}() is true": self.question,
+            self.choice: self.choice,
         }
         return " and ".join(words for words, applies in parts.items() if applies)
 
@@ -65,6 +68,13 @@ class Way:
     def is_optional(self) -> bool:
         """Whether a proof may list that it does not cover this way, as long as no difference shows in it."""
         return bool(self.question or self.frozen)
+
+    @property
+    def without_choice(self) -> Way:
+        return dataclasses.replace(self, choice="")
+
+    def with_choice(self, choice: str) -> Way:
+        return dataclasses.replace(self, choice=" and ".join(filter(None, (self.choice, choice))))
 
     def compares(self, result: str) -> bool:
         """Whether a result of the ordinary call is one of this call too."""

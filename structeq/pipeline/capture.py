@@ -54,6 +54,30 @@ class Capture:
         return self.tracer.refusal_site if self.failed_role == "production" else None
 
     @property
+    def runnable_programs(self) -> tuple[Program, Program]:
+        reference, production = self.programs
+        if production.mesh is None:
+            return reference, production
+        from structeq.tracing.sharding.running import RunnableProgram  # only now: torch.distributed is slow to import
+
+        return reference, RunnableProgram.of(production)
+
+    @property
+    def obstacle_to_running(self) -> str:
+        """Why a real run here would not go as it does on a GPU, if it would not."""
+        return "a launch fails on a GPU, and would not in Triton's interpreter" if self.tracer.saw_a_launch_fail else ""
+
+    def stand_ins(self, on_a_gpu: bool) -> str:
+        """For parts of the programs, when they really run here."""
+        parts = {
+            "with the CPU's kernels": on_a_gpu,
+            "with Triton's interpreter": self.tracer.saw_kernels,
+            "with a thread for each rank": self.programs[1].mesh is not None,
+            "without torch.compile": any(trace.backends for trace in self.traces or ()),
+        }
+        return " and ".join(words for words, applies in parts.items() if applies)
+
+    @property
     def code(self) -> Code:
         """Production's."""
         return self.tracer.code_of(self.instances[1])

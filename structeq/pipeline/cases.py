@@ -20,8 +20,8 @@ def first_case(capture: Capture) -> Case:
     return Case(reference.graph, production.graph, history=production.history)
 
 
-def paired_calls(capture: Capture) -> Iterator[tuple[Trace | Variant, Trace | Variant, Variant]]:
-    """The reference's and production's other calls, with the one that says how both were made.
+def paired_calls(capture: Capture) -> Iterator[tuple[Trace | Variant, Trace | Variant, Way]]:
+    """The reference's and production's other calls, with the way in which both were made.
 
     A program that was not traced in some way does in it what it ordinarily does.
     """
@@ -29,12 +29,12 @@ def paired_calls(capture: Capture) -> Iterator[tuple[Trace | Variant, Trace | Va
     reference, production = capture.traces
     for own in production.variants:
         if own.way.calls == 1:
-            alike = (theirs for theirs in reference.variants if theirs.way == own.way != ORDINARY)
-            yield next(alike, reference), own, own
-    later = [variant for trace in capture.traces for variant in trace.variants if variant.way.calls > 1]
-    for way, model in {variant.way: variant for variant in later}.items():
-        for theirs, own_call in itertools.product(_calls_in(way, reference), _calls_in(way, production)):
-            yield theirs, own_call, model
+            alike = (theirs for theirs in reference.variants if theirs.way == own.way.without_choice != ORDINARY)
+            yield next(alike, reference), own, own.way
+    ways = (variant.way for trace in capture.traces for variant in trace.variants)
+    for way in dict.fromkeys(way for way in ways if way.calls > 1):
+        for theirs, own_call in itertools.product(_calls_in(way.without_choice, reference), _calls_in(way, production)):
+            yield theirs, own_call, way
 
 
 def _calls_in(way: Way, trace: Trace) -> list[Trace | Variant]:
@@ -50,12 +50,12 @@ def other_cases(capture: Capture) -> list[Case]:
             return True
         return graph.results.keys() == usual.results.keys() and are_isomorphic(graph, usual)
 
-    for theirs, own, model in paired_calls(capture):
-        usual = usual_case(capture, model.way)
-        reference = usual.reference if isinstance(theirs, Trace) else _restricted(theirs.graph, model.way)
-        production = _restricted(own.graph, model.way)
+    for theirs, own, way in paired_calls(capture):
+        usual = usual_case(capture, way)
+        reference = usual.reference if isinstance(theirs, Trace) else _restricted(theirs.graph, way)
+        production = _restricted(own.graph, way)
         if not (is_usual(reference, usual.reference) and is_usual(production, usual.production)):
-            cases.append(Case(reference, production, model.description, model.way, own.history))
+            cases.append(Case(reference, production, way.description, way, own.history))
     return cases
 
 

@@ -14,12 +14,11 @@ from structeq.core.program import Hooks, Instance
 from structeq.core.scalar import NO_VALUE
 from structeq.core.source import Site, excerpt_of
 from structeq.core.step import Outcome
-from structeq.core.ways import AFTERWARDS
+from structeq.core.ways import AFTERWARDS, Way
 from structeq.errors import LoadError
 from structeq.pipeline.capture import Capture
 from structeq.pipeline.cases import paired_calls
 from structeq.pipeline.verdict import Difference, Doubt
-from structeq.tracing import Variant
 
 _PLAIN = (int, float, str, torch.dtype, torch.device)
 
@@ -29,10 +28,10 @@ def another_interface(capture: Capture) -> Difference | Doubt | None:
     (reference, production), instances = capture.traces, capture.instances
     outcomes = reference.outcome, production.outcome
     divergences = interface_differences(outcomes, instances, (reference.graph, production.graph)) or [
-        dataclasses.replace(divergence, problem=f"{_circumstances(model)}, {divergence.problem}")
-        for theirs, own, model in paired_calls(capture)
+        dataclasses.replace(divergence, problem=f"{_circumstances(way)}, {divergence.problem}")
+        for theirs, own, way in paired_calls(capture)
         for divergence in interface_differences((theirs.outcome, own.outcome), instances, None)
-        if all(map(model.way.compares, divergence.outputs))
+        if all(map(way.compares, divergence.outputs))
     ]
     has_own_layout = instances[1].program.hooks != Hooks() or instances[1].program.mesh is not None
     if has_own_layout and any(name.endswith(AFTERWARDS) for entry in divergences for name in entry.outputs):
@@ -53,8 +52,8 @@ def another_interface(capture: Capture) -> Difference | Doubt | None:
     return None
 
 
-def _circumstances(variant: Variant) -> str:
-    return "on a later call" if variant.way.calls > 1 else f"when {variant.description}"
+def _circumstances(way: Way) -> str:
+    return "on a later call" if way.calls > 1 else f"when {way.description}"
 
 
 def outline_differences(expected: Outcome, actual: Outcome) -> dict[str, str]:

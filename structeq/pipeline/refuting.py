@@ -6,6 +6,7 @@ import dataclasses
 import functools
 
 from structeq.blame import blame
+from structeq.core.cuda import is_pretended
 from structeq.core.findings import Counterexample, Divergence, Obstacle
 from structeq.core.options import Options
 from structeq.core.progress import report
@@ -18,13 +19,16 @@ from structeq.pipeline.obstacles import describe_search, obstacles_of
 from structeq.pipeline.proving import Attempt
 from structeq.pipeline.verdict import Difference, Doubt
 from structeq.refute import Search, simplified
+from structeq.refute.confirming import RealPrograms
 from structeq.refute.footprint import can_evaluate
 
 _BLAMED_ELEMENTS = 1 << 23  # blame keeps every value and tries many edits, so larger pairs are shrunk for it
 
 
 def search_for(capture: Capture, options: Options) -> Search:
-    return Search(*capture.programs, capture.signature, options.ignore_kinks, capture.tracer.saw_kernels)
+    programs, stand_ins = capture.runnable_programs, capture.stand_ins(on_a_gpu=is_pretended())
+    real = RealPrograms(programs, capture.signature, capture.tracer.saw_kernels, stand_ins, capture.obstacle_to_running)
+    return Search(real, options.ignore_kinks)
 
 
 def shown_by(found: Counterexample, circumstances: str = "") -> Difference:

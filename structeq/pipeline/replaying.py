@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from structeq.core.cuda import Gpu
-from structeq.core.findings import Case, Obstacle, Replay
+from structeq.core.findings import Case, Divergence, Obstacle, Replay
 from structeq.core.graph import Opaque
 from structeq.core.options import Options
-from structeq.core.program import Program
 from structeq.core.progress import report
+from structeq.core.source import users_site
 from structeq.core.ways import ORDINARY, Way
 from structeq.errors import NotReplayable, StructeqError
 from structeq.loading import FilePair
@@ -34,11 +34,13 @@ class Replayed(NamedTuple):
 
 def replayed(capture: Capture, gpu: Gpu | None, options: Options) -> Replayed:
     report("running the real programs")
+    if obstacle := capture.obstacle_to_running:
+        return Replayed(Replay(limitation=obstacle))
     first = first_case(capture)
     if not can_evaluate(first.reference, first.production, limit=_MAX_ELEMENTS):
         return Replayed(Replay(limitation="the programs are too large to run here"), needs_smaller_sizes=True)
-    replayer, ways = Replayer(_runnable(*capture.programs), capture.signature), list[str]()
-    limitation = _stand_ins(capture, gpu)
+    replayer, ways = Replayer(capture.runnable_programs, capture.signature), list[str]()
+    limitation = capture.stand_ins(on_a_gpu=gpu is not None)
     for case in _cases(capture):
         try:
             departure = replayer.hold(case)
@@ -79,19 +81,11 @@ def replayed_at_smaller_sizes(pair: Pair, options: Options, at_full_size: Replay
     return Replayed(dataclasses.replace(replay, sizes=sizes if replay.ways else {}), objection)
 
 
-def _runnable(reference: Program, production: Program) -> tuple[Program, Program]:
-    if production.mesh is None:
-        return reference, production
-    from structeq.tracing.sharding.running import RunnableProgram  # only now, since torch.distributed is slow to import
-
-    return reference, RunnableProgram.of(production)
-
-
 def _cases(capture: Capture) -> Iterator[Case]:
     """Those whose graphs are their own, and the usual graphs for all other ways of calling."""
     assert capture.traces is not None
     reference, production = capture.traces
-    own = [case for case in other_cases(capture) if case.way.calls == 1 and case.way != ORDINARY]
+    own = [case for case in other_cases(capture) if case.way.calls == 1 and not case.way.choice]
     yield first_case(capture)
     yield from {case.way: case for case in reversed(own)}.values()
     settled = {case.way for case in own} | production.failing_ways.keys()
@@ -146,27 +140,20 @@ def _may_lack_a_gpu(capture: Capture, gpu: Gpu | None) -> bool:
     return gpu is not None or bool(trace.references) or any(isinstance(node.op, Opaque) for node in trace.graph.nodes)
 
 
-def _stand_ins(capture: Capture, gpu: Gpu | None) -> str:
-    assert capture.traces is not None
-    parts = {
-        "with the CPU's kernels": gpu is not None,
-        "with Triton's interpreter": capture.tracer.saw_kernels,
-        "with a thread for each rank": capture.programs[1].mesh is not None,
-        "without torch.compile": any(trace.backends for trace in capture.traces),
-    }
-    return " and ".join(words for words, applies in parts.items() if applies)
-
-
 def _objection(departure: Departure, capture: Capture, gpu: Gpu | None, options: Options) -> Difference | Doubt:
     assert capture.traces is not None
     case, has_references = departure.case, any(trace.references for trace in capture.traces)
+    if departure.error is not None:
+        site = users_site(departure.error.__cause__ or departure.error)
+        problem = f"when {case.description}, {departure.error.cause}" if case.description else departure.error.cause
+        return Difference([Divergence([], None, site, problem)])
     found = None if gpu or has_references else search_for(capture, options).by_running(case.way).counterexample
     if found is not None:
         return shown_by(found, case.description)
-    deed = departure.error.cause if departure.error else f"its {departure.result} is not what its captured graph gives"
+    deed = f"its {departure.result} is not what its captured graph gives"
     circumstances = f" and {case.description}" if case.description else ""
     reason = f"when {'the ' * (departure.role == 'reference')}{departure.role} really runs{circumstances}, {deed}"
     next_step = "look for code that takes another way on real tensors, such as a fallback after an exception"
     if has_references:
         next_step = "test the registered references against their kernels, with `structeq run --references`"
-    return Doubt([Obstacle(reason, next_step, departure.error.where if departure.error else None)])
+    return Doubt([Obstacle(reason, next_step)])

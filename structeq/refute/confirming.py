@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
+from structeq.core import private
 from structeq.core.eager import Runner
 from structeq.core.findings import Counterexample, Gap
 from structeq.core.graph import Meta
@@ -32,14 +34,15 @@ from structeq.refute.samples import EXAMPLES, Examples, Sample
 _HALF_PRECISION = torch.finfo(torch.bfloat16).eps
 
 
-class Confirmer:
+class RealPrograms:
     def __init__(
-        self, programs: tuple[Program, Program], signature: Signature, has_triton: bool, examples: Examples
+        self, programs: tuple[Program, Program], signature: Signature, has_triton: bool, stand_ins: str, obstacle: str
     ) -> None:
+        """`stand_ins` says what replaces parts of them here, and `obstacle` why they cannot run, if they cannot."""
         reference, production = programs
-        self._signature, self._examples, self._is_sharded = signature, examples, production.mesh is not None
-        self.run_in_float64 = not self._is_sharded and not has_triton
-        self.are_interpreted = not self._is_sharded and has_triton
+        self.signature, self.examples, self._stand_ins, self._obstacle = signature, Examples(), stand_ins, obstacle
+        self.run_in_float64 = production.mesh is None and not has_triton
+        self.are_interpreted = production.mesh is None and has_triton and not obstacle
         self.exact = Runner(reference, signature, in_float64=True), Runner(production, signature, in_float64=True)
         self._native = (
             Runner(reference, signature, in_float64=False, interprets=has_triton),
@@ -48,7 +51,7 @@ class Confirmer:
         self._mean_something_else = False  # in float64, as an earlier input showed
 
     def run_examples(self) -> Runs:
-        sample = Sample(EXAMPLES, 1, self._examples)
+        sample = Sample(EXAMPLES, 1, self.examples)
         reference, production = (runner.run([sample.__getitem__], sample.seed) for runner in self._native)
         return reference, production
 
@@ -56,32 +59,32 @@ class Confirmer:
         """With no gaps, production raised in float64."""
         if gaps and not _survive_rounded_constants(plan, samples):
             return None
-        if self._is_sharded:
-            return self._on_graphs(plan, samples, gaps, "production is the program of one rank among several")
+        if self._obstacle or plan.way.choice:
+            return self._on_graphs(plan, samples, gaps, self._obstacle or "a real run cannot be made to go that way")
+        must_be_shown = plan.has_kernels
         if gaps and plan.case is not None and self.run_in_float64:
             exact = dataclasses.replace(plan, execute=on_programs(self.exact, plan.way), noisy_runs=QUICK)
             try:
                 in_programs = exact.gaps(samples)
             except ProductionRaised:
                 in_programs = None
-            if in_programs == [] and not plan.has_kernels:
-                return None
+            must_be_shown |= in_programs == []
             gaps = in_programs or gaps
         try:
             native = self._run_natively(plan.way, samples)
         except ProductionRaised as raised:
             error = raised.__cause__
-            if _is_its_own_fault(error) and (not gaps or plan.case is None):
+            if (not gaps or plan.case is None) and self._is_its_own_fault(error):
                 return self._found(plan.way, samples, [], error=error, is_native=True)
             return self._on_graphs(plan, samples, gaps, str(getattr(error, "cause", error)).partition("\n")[0])
         if native is None:
             can_run = attempt(lambda: self.run_examples()[0]) is not None
             return None if can_run else self._on_graphs(plan, samples, gaps, "the reference cannot run here")
-        if not plan.has_kernels:
+        if not must_be_shown:
             return self._held_against(native, plan, samples, gaps)
         if shown := shown_natively(gaps, native):
             return self._found(plan.way, samples, shown, is_native=True)
-        is_plain = samples[-1].recipe.scale == 1 and not samples[-1].recipe.grid
+        is_plain = plan.has_kernels and samples[-1].recipe.scale == 1 and not samples[-1].recipe.grid
         return self._gross(plan.way, samples, native) if is_plain else None
 
     def gross_difference(self, way: Way, samples: Sequence[Sample]) -> Counterexample | None:
@@ -89,12 +92,18 @@ class Confirmer:
         try:
             native = self._run_natively(way, samples)
         except ProductionRaised as raised:
-            is_real = _is_its_own_fault(raised.__cause__)
+            is_real = self._is_its_own_fault(raised.__cause__)
             return self._found(way, samples, [], error=raised.__cause__, is_native=True) if is_real else None
         return None if native is None else self._gross(way, samples, native)
 
+    def _is_its_own_fault(self, error: BaseException | None) -> bool:
+        """A production that raises on the examples too may only lack its device."""
+        if not isinstance(error, ProgramError) or is_lacking_on_the_cpu(error.__cause__ or error):
+            return False
+        return attempt(lambda: self.run_examples()[1]) is not None
+
     def _run_natively(self, way: Way, samples: Sequence[Sample]) -> Runs | None:
-        with Unwidened():
+        with Unwidened() as mode, private.triton_ops_opened(mode.bodies) if self.are_interpreted else nullcontext():
             return on_programs(self._native, way)(samples)
 
     def _gross(self, way: Way, samples: Sequence[Sample], native: Runs) -> Counterexample | None:
@@ -127,17 +136,12 @@ class Confirmer:
         return None
 
     def _found(self, way: Way, samples: Sequence[Sample], gaps: list[Gap], **details: Any) -> Counterexample:
-        variables = [*self._signature.variables, *self._signature.cotangents_in(way).values()]
+        variables = [*self.signature.variables, *self.signature.cotangents_in(way).values()]
         calls = [{variable: sample[variable] for variable in [*variables, *sample]} for sample in samples]
-        limitation = "with Triton's interpreter" if self.are_interpreted else ""
         last = samples[-1]
         return Counterexample(
-            last.recipe.description, calls, last.seed, way, gaps, replayed=True, limitation=limitation, **details
+            last.recipe.description, calls, last.seed, way, gaps, replayed=True, limitation=self._stand_ins, **details
         )
-
-
-def _is_its_own_fault(error: BaseException | None) -> bool:
-    return isinstance(error, ProgramError) and not is_lacking_on_the_cpu(error.__cause__ or error)
 
 
 def _survive_rounded_constants(plan: Plan, samples: Sequence[Sample]) -> bool:

@@ -15,12 +15,10 @@ from structeq.core.evaluate import elements_in
 from structeq.core.findings import Case, Counterexample, Gap
 from structeq.core.graph import Opaque, Variable
 from structeq.core.precision import CONSTANT_SLACK
-from structeq.core.program import Program
 from structeq.core.progress import tracked
 from structeq.core.settings import preserved_settings
-from structeq.core.step import Signature
 from structeq.core.ways import ORDINARY, Way
-from structeq.refute.confirming import Confirmer
+from structeq.refute.confirming import RealPrograms
 from structeq.refute.executors import (
     ProductionRaised,
     on_programs,
@@ -48,12 +46,9 @@ class SearchResult:
 
 
 class Search:
-    def __init__(
-        self, reference: Program, production: Program, signature: Signature, ignore_kinks: bool, has_triton: bool
-    ) -> None:
-        self._ignore_kinks, self._examples = ignore_kinks, Examples()
-        self._programs = Confirmer((reference, production), signature, has_triton, self._examples)
-        self._size = sum(variable.meta.numel for variable in signature.variables)
+    def __init__(self, programs: RealPrograms, ignore_kinks: bool) -> None:
+        self._programs, self._ignore_kinks, self._examples = programs, ignore_kinks, programs.examples
+        self._size = sum(variable.meta.numel for variable in programs.signature.variables)
 
     @functools.cached_property
     def can_run(self) -> bool:

@@ -15,6 +15,7 @@ class Kernels:
     """What was seen of Triton kernels."""
 
     were_launched: bool = False
+    has_failed: bool = False  # a launch raised, which it would not in Triton's interpreter
     launched: dict[Any, None] = field(default_factory=dict)  # the jitted functions, with or without a reference
     read: dict[str, None] = field(default_factory=dict)  # the names of those whose bodies were lifted
     configurations: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # of each that is autotuned

@@ -18,10 +18,9 @@ from structeq.tracing.launched import Kernels
 class Variant:
     """Another way in which the program may be called, or its results be taken, which must agree too."""
 
-    description: str
     graph: Graph
     outcome: Outcome
-    way: Way = ORDINARY
+    way: Way
     history: History = field(default_factory=History)
 
 
@@ -45,8 +44,8 @@ class Trace:
     backends: dict[str, bool] = field(default_factory=dict)  # of `torch.compile`, and whether each is torch's own
     assumptions: list[Assumption] = field(default_factory=list)
 
-    def as_variant(self, description: str) -> Variant:
-        return Variant(description, self.graph, self.outcome, self.way, self.history)
+    def as_variant(self, choice: str = "") -> Variant:
+        return Variant(self.graph, self.outcome, self.way.with_choice(choice), self.history)
 
     def learn_from(self, other: Trace) -> None:
         """Take over what another path or another call of the same program showed."""

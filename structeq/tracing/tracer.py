@@ -53,7 +53,7 @@ class Tracer:
         self._trained: dict[str, torch.Tensor] = {}  # fixed tensors that get gradients
         self._code: dict[Instance, Code] = {}
         self._way, self._tuning = ORDINARY, Tuning()
-        self.saw_kernels = False
+        self.saw_kernels = self.saw_a_launch_fail = False
         self._signature: Signature
 
     @contextmanager
@@ -164,7 +164,7 @@ class Tracer:
         for description, tuning in tunings.items():
             with patched(self, _tuning=tuning):
                 other, _ = self._trace_paths(instance, trace.way)
-            trace.variants.append(other.as_variant(" and ".join(filter(None, (trace.way.description, description)))))
+            trace.variants.append(other.as_variant(description))
             trace.kernels.add(other.kernels)
         trace.assumptions += assumptions
 
@@ -179,7 +179,7 @@ class Tracer:
             if later.drifting_state:
                 with suppress(CaptureError, ProgramError):  # it reads what drifts, so that stays an obstacle
                     later, _ = self._trace_paths(instance, way, earlier, later.drifting_state)
-            trace.variants.append(later.as_variant(way.description))
+            trace.variants.append(later.as_variant())
             trace.drifting_state += later.drifting_state
             trace.learn_from(later)
         return trace
@@ -303,6 +303,7 @@ class Tracer:
                 yield launches.seen
         finally:
             self.saw_kernels |= launches.seen.were_launched
+            self.saw_a_launch_fail |= launches.seen.has_failed
 
     def _aliases(self, outcome: Outcome, fixed: Tensors) -> set[tuple[str, str]]:
         sharing: dict[Memory, list[str]] = {}

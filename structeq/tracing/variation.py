@@ -222,7 +222,7 @@ class Variation:
         return self._tracer.trace(self._reference.instance, self._signature, way)
 
     def _add(self, side: Side, other: Trace) -> None:
-        side.trace.variants += [other.as_variant(other.way.description), *other.variants]
+        side.trace.variants += [other.as_variant(), *other.variants]
         side.trace.learn_from(other)
 
     def _assume(self, text: str) -> None:

@@ -55,12 +55,16 @@ class Launches:
         if is_installed(kernel.fn.__code__.co_filename) and not is_pretended():
             raise RuntimeError("No CUDA GPUs: a library's kernel is launched as it would be on one")
         is_registered = id(kernel) in self._registered
+        self.seen.were_launched = True
         if not warmup:
-            self.seen.were_launched, self.seen.launched[kernel] = True, None
+            self.seen.launched[kernel] = None
         try:
             compiled = launch(self._device, kernel, args, kwargs | {"warmup": warmup or is_registered})
         except CaptureError as error:
             raise self._recorder.refuse(error) from None
+        except Exception:
+            self.seen.has_failed = True
+            raise
         if is_registered and not warmup:
             self._execute(compiled, compiled.arguments, [])
         return compiled

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 import operator
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
@@ -16,7 +15,7 @@ from structeq.core.mesh import Ranks, name_ranks
 from structeq.core.program import Instance
 from structeq.errors import Fault
 from structeq.tracing.sharding.traced import TracedJob
-from structeq.tracing.trace import Trace
+from structeq.tracing.trace import Trace, Variant
 
 _MAX_KEPT_APART = 40_000  # nodes. Beyond that nothing can run, so blame has no use for each rank's own copy
 
@@ -35,11 +34,9 @@ def join_ranks(trace: Trace, job: Instance) -> None:
             for ranks, replica in job.replicas[marker].items():
                 if not joiner.are_same(marker.inputs[0], replica):
                     others[ranks][marker] = replica
-        model = call.as_variant("") if isinstance(call, Trace) else call
         for ranks, replacements in others.items():
-            circumstances = filter(None, (model.description, f"the results are taken from {name_ranks(ranks)}"))
-            replaced = joiner.graph(graph.replacing(replacements))
-            trace.variants.append(dataclasses.replace(model, description=" and ".join(circumstances), graph=replaced))
+            way = call.way.with_choice(f"the results are taken from {name_ranks(ranks)}")
+            trace.variants.append(Variant(joiner.graph(graph.replacing(replacements)), call.outcome, way, call.history))
     apart = "the ranks, which were traced in one process, share no Python state inside libraries"
     trace.assumptions.append(Assumption(Topic.SURROUNDINGS, apart))
     trace.assumptions += job.network.assumptions
