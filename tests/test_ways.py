@@ -1,5 +1,8 @@
 """A proof covers each way in which a training loop may call a program."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -202,3 +205,20 @@ def test_an_output_that_only_productions_backward_reads_is_listed():
 def test_an_example_keeps_its_place_in_its_storage(offset, verdict):
     inputs = [torch.randn(4, 12)[:, 4:8]]
     assert unchecked(lambda x: x * 2, lambda x: x.as_strided((4, 4), (12, 1), offset) * 2, inputs).verdict == verdict
+
+
+REPRODUCED = {
+    "no gradients": "def forward(x):\n    return x * (2 if torch.is_grad_enabled() else 3)",
+    "unasked gradient": "def forward(x):\n    return x * 2, None\ndef backward(saved, dy):\n    return dy",
+    "storage offset": "def forward(x):\n    return x.as_strided(x.shape, x.stride(), 0) * 2",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", REPRODUCED)
+def test_a_repro_script_calls_the_programs_in_the_same_way(fault, write, tmp_path):
+    reference = write("ref.py", "def forward(x):\n    return x * 2\ndef get_inputs():\n    return [torch.randn(6)[2:]]")
+    script = structeq.compare_files(reference, write("prod.py", REPRODUCED[fault])).save_repro(tmp_path / "repro.py")
+    assert subprocess.run([sys.executable, script], capture_output=True, text=True).stdout.endswith(
+        "1 of the 1 results that were reported differ\n"
+    )

@@ -17,15 +17,9 @@ from structeq.core.patterns import matches_any
 from structeq.core.precision import Float64, Noise, widened
 from structeq.core.program import Instance, Program
 from structeq.core.settings import preserved_settings
+from structeq.core.signature import Signature, Tensors, expected_finals, final_name
 from structeq.core.source import Phase
-from structeq.core.step import (
-    Outcome,
-    Signature,
-    Tensors,
-    expected_finals,
-    final_name,
-    run_step,
-)
+from structeq.core.step import Outcome, run_step
 from structeq.core.ways import ORDINARY, Way
 
 Values = Callable[[Variable], torch.Tensor]

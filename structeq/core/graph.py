@@ -74,6 +74,12 @@ class Variable:
     infinities: tuple[float, ...] = ()  # those that the example holds, as in an additive mask
     margins: tuple[int, int] = (0, 0)  # elements of the example's storage before and after it, as around a slice
 
+    @property
+    def storage(self) -> tuple[Meta, int]:
+        """The window that the example is on its storage, and the size of that."""
+        window = self.meta._replace(offset=self.margins[0])
+        return window, window.span + self.margins[1]
+
 
 class Table:
     """A fixed tensor that is known by its value alone."""

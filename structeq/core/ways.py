@@ -6,7 +6,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Literal
 
-from structeq.core.graph import Meta, contiguous_strides
+from structeq.core.graph import Meta, Variable, contiguous_strides
 
 Layout = Literal[
     "contiguous",
@@ -75,6 +75,11 @@ class Way:
 
     def with_choice(self, choice: str) -> Way:
         return dataclasses.replace(self, choice=" and ".join(filter(None, (self.choice, choice))))
+
+    def requires_grad(self, variable: Variable) -> bool:
+        if not self.has_gradients:
+            return variable.requires_grad and variable.kind != "input"
+        return variable.name in self.differentiated or (variable.requires_grad and variable.name not in self.frozen)
 
     def compares(self, result: str) -> bool:
         """Whether a result of the ordinary call is one of this call too."""

@@ -12,8 +12,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from structeq.core.graph import GENERATOR, Node, Variable, ancestors
+from structeq.core.signature import Signature, final_name
 from structeq.core.statements import statement_at
-from structeq.core.step import Signature, final_name
 from structeq.drafting.names import Labels, Namespace, is_plain
 from structeq.drafting.schedule import Line, Part, Schedule
 from structeq.drafting.spelling import literal

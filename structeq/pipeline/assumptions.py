@@ -11,9 +11,9 @@ from structeq.core import private
 from structeq.core.assumptions import Assumption, Topic
 from structeq.core.graph import Node, Opaque, op_names
 from structeq.core.patterns import matches_any
+from structeq.core.signature import Signature
 from structeq.core.source import is_installed
 from structeq.core.statements import is_guarded
-from structeq.core.step import Signature
 from structeq.normalise.zeros import about_zeros
 from structeq.pipeline.capture import Capture
 from structeq.pipeline.proving import Attempt

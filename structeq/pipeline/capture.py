@@ -16,8 +16,8 @@ from structeq.core.program import Instance, Program, Role
 from structeq.core.progress import has_deadline, report
 from structeq.core.references import registrations
 from structeq.core.settings import preserved_settings
+from structeq.core.signature import Signature
 from structeq.core.source import Site
-from structeq.core.step import Signature
 from structeq.errors import CaptureError, ProgramError
 from structeq.loading import FilePair, ObjectPair
 from structeq.normalise import Constants, NormalGraph, normalise

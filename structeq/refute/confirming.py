@@ -15,7 +15,7 @@ from structeq.core.findings import Counterexample, Gap
 from structeq.core.graph import Meta
 from structeq.core.precision import Unwidened
 from structeq.core.program import Program
-from structeq.core.step import Signature
+from structeq.core.signature import Signature
 from structeq.core.ways import Way
 from structeq.errors import ProgramError, is_lacking_on_the_cpu
 from structeq.refute.executors import (

@@ -15,7 +15,7 @@ from structeq.core.eager import Run, Runner
 from structeq.core.findings import Case
 from structeq.core.graph import GENERATOR, Draw, Graph
 from structeq.core.program import Program, Role
-from structeq.core.step import Signature
+from structeq.core.signature import Signature
 from structeq.errors import NotReplayable, ProgramError, StructeqError, is_lacking_on_the_cpu
 from structeq.refute.executors import attempt, precision_of, run_graph, run_graph_natively
 from structeq.refute.gaps import is_in_domain

@@ -118,6 +118,23 @@ def call(function: Any, arguments: dict[str, Any]) -> Any:
     return function(*list(arguments.values())[:count], **dict(list(arguments.items())[count:]))
 
 
+def placed(value: torch.Tensor, strides: Sequence[int], offset: int, size: int) -> torch.Tensor:
+    """The value in a storage of that size, whose other elements are NaN. A stride of 0 repeats the first element."""
+    tensor = value.new_full([size], torch.nan if value.is_floating_point() else 0).as_strided(
+        value.shape, strides, offset
+    )
+    distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
+    tensor[distinct].copy_(value[distinct])
+    return tensor.detach()
+
+
+def own_copy(tensor: torch.Tensor) -> torch.Tensor:
+    size = tensor.untyped_storage().nbytes() // tensor.element_size()
+    return placed(tensor.detach(), tensor.stride(), int(tensor.storage_offset()), size).requires_grad_(
+        tensor.requires_grad
+    )
+
+
 def seed(number: int) -> None:
     torch.manual_seed(number)
     random.seed(number)
@@ -161,21 +178,22 @@ class Side:
     def step(self, values: Tensors) -> tuple[Tensors, Tensors]:
         """The outputs and gradients, and then the final values of the inputs and the state."""
         examples, sources = named(self.examples, "") | self.state, {}
-        for name, (dtype, requires_grad) in self.case["variables"].items():
-            like = examples[name] if name in examples and not self.hooks else values[name]
+        for name, (dtype, requires_grad, place) in self.case["variables"].items():
             dtype = torch.float64 if self.case["float64"] and dtype.is_floating_point and dtype.itemsize > 1 else dtype
             device = next(iter(examples.values())).device
-            source = torch.empty_like(like, dtype=dtype, device=device).copy_(values[name]).detach()
-            sources[name] = source.requires_grad_(requires_grad)
+            sources[name] = placed(values[name].to(device, dtype), *place).requires_grad_(requires_grad)
         arguments, state = self.convert(sources)
         converted = named(arguments, "") | state
-        arguments = mapped(arguments, "", lambda _, t: t.detach().clone().requires_grad_(t.requires_grad))
+        arguments = mapped(arguments, "", lambda _, t: own_copy(t))
         for name, value in state.items():
             self.state[name].data, self.state[name].grad = value.detach().clone(), None
+            if self.case["sets requires_grad"]:
+                self.state[name].requires_grad_(value.requires_grad)
         own = named(arguments, "") | {name: self.state[name] for name in state}
 
         seed(self.case["seed"])
-        outputs, gradients = self.forward_and_backward(arguments, own, values)
+        with torch.set_grad_enabled(self.case["has gradients"]):
+            outputs, gradients = self.forward_and_backward(arguments, own, values)
         distinct = {id(own[name]): name for name, g in gradients.items() if converted[name].requires_grad}.values()
         torch.autograd.backward([converted[name] for name in distinct], [gradients[name] for name in distinct])
         results = outputs | {"the generator's position": torch.get_rng_state()}
@@ -209,16 +227,10 @@ class Side:
         return outputs, named(gradients, "")
 
     def send_back(self, outputs: Tensors, values: Tensors) -> bool:
-        chosen = {name: t for name, t in outputs.items() if f"{name}.grad" in values and t.requires_grad}
-        arriving = [self.laid_out(values[f"{name}.grad"].to(output, copy=True)) for name, output in chosen.items()]
+        chosen = {name: t for name, t in outputs.items() if name in self.case["arriving"] and t.requires_grad}
+        arriving = [placed(values[f"{name}.grad"].to(t), *self.case["arriving"][name]) for name, t in chosen.items()]
         torch.autograd.backward(list(chosen.values()), arriving)
         return bool(chosen)
-
-    def laid_out(self, gradient: torch.Tensor) -> torch.Tensor:
-        if self.case["layout"] == "expanded":
-            return gradient.flatten()[0].clone().expand(gradient.shape)
-        backwards = list(range(gradient.dim()))[:: -1 if self.case["layout"] == "transposed" else 1]
-        return gradient.permute(backwards).contiguous().permute(backwards)
 
 
 def main(case: dict[str, Any], calls: list[Tensors], folder: Path) -> int:

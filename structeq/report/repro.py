@@ -13,7 +13,9 @@ from pathlib import Path
 import torch
 
 from structeq.core.findings import Counterexample
-from structeq.core.step import Signature
+from structeq.core.graph import Meta
+from structeq.core.signature import Signature
+from structeq.core.ways import laid_out
 from structeq.errors import OutputError
 from structeq.report import harness
 from structeq.report.files import write_whole
@@ -52,6 +54,9 @@ def save(result: Result, path: Path) -> Path:
 def obstacle_to(result: Result) -> str | None:
     if result.counterexample is None or result.signature is None:
         return "there is no counterexample"
+    way = result.counterexample.way
+    if way.other_forward or way.accumulates or way.reuses_tensors or way.question or way.choice:
+        return f"the difference shows when {way.description}, which a repro script cannot bring about"
     return None if result.sources else "a repro script loads two Python files, each the program of one process"
 
 
@@ -76,15 +81,28 @@ def _description(found: Counterexample, signature: Signature, sources: Sources, 
         "eval": signature.evaluation_mode,
         "float64": not found.is_native,
         "seed": found.seed,
-        "layout": found.layout,
+        "has gradients": found.way.has_gradients,
+        "sets requires_grad": bool(found.way.differentiated or found.way.frozen),
+        "arriving": {
+            name: _place(*laid_out(variable.meta, found.layout))
+            for name, variable in signature.cotangents_in(found.way).items()
+            if found.way.has_gradients and name not in found.way.absent
+        },
         "arguments": list(signature.arguments),
         "keywords": signature.keywords,
-        "variables": {variable.name: (variable.meta.dtype, variable.requires_grad) for variable in signature.variables},
+        "variables": {
+            variable.name: (variable.meta.dtype, found.way.requires_grad(variable), _place(*variable.storage))
+            for variable in signature.variables
+        },
         "state": {name: variable.name for name, variable in signature.state.items()},
         "pairing": signature.pairing,
         "results": [gap.result for gap in found.gaps],
         "smallest gap": min([size for size in sizes if math.isfinite(size)], default=1.0) / 2,
     }
+
+
+def _place(window: Meta, size: int) -> tuple[tuple[int, ...], int, int]:
+    return window.strides, window.offset, size
 
 
 def _call(found: Counterexample, number: int, signature: Signature) -> str:

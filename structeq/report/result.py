@@ -11,7 +11,7 @@ from structeq.core.assumptions import Assumption
 from structeq.core.findings import Counterexample, Divergence, Imprecision, Obstacle, Picture, Replay
 from structeq.core.graph import Variable
 from structeq.core.options import Level
-from structeq.core.step import Signature
+from structeq.core.signature import Signature
 
 Verdict = Literal["equivalent", "different", "unknown"]
 

@@ -13,7 +13,7 @@ from structeq.core.graph import Variable
 from structeq.core.limits import physical_memory
 from structeq.core.options import Options
 from structeq.core.program import Inputs, Program
-from structeq.core.step import Signature
+from structeq.core.signature import Signature
 from structeq.errors import LoadError
 from structeq.tracing.recorder import Recorder
 from structeq.tracing.variables import declare_signature, pair_state

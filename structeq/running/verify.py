@@ -17,7 +17,7 @@ from structeq.core.options import Options
 from structeq.core.program import Program
 from structeq.core.progress import report
 from structeq.core.settings import preserved_settings
-from structeq.core.step import final_name
+from structeq.core.signature import final_name
 from structeq.errors import LoadError, ProgramError
 from structeq.pipeline import Pair
 from structeq.pipeline.capture import on_a_suitable_device

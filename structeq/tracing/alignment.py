@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from structeq.core.graph import Graph, Node, Variable, ancestors
 from structeq.core.patterns import matches_any
 from structeq.core.program import Hooks
-from structeq.core.step import Signature, final_name
+from structeq.core.signature import Signature, final_name
 from structeq.core.ways import FINAL
 from structeq.tracing.recorder import Recorder
 from structeq.tracing.trace import Trace

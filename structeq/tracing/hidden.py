@@ -9,8 +9,8 @@ import torch
 
 from structeq.core import trees
 from structeq.core.graph import Meta, Node, Variable
+from structeq.core.signature import Signature, Tensors
 from structeq.core.snapshot import Snapshot
-from structeq.core.step import Signature, Tensors
 from structeq.errors import CaptureError
 from structeq.tracing.recorder import Recorder
 from structeq.tracing.records import Records

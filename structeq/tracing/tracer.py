@@ -18,9 +18,10 @@ from structeq.core.graph import GENERATOR, Graph, History
 from structeq.core.options import Options
 from structeq.core.patching import patched
 from structeq.core.program import Inputs, Instance, Program
+from structeq.core.signature import Signature, Tensors, convert, expected_finals, final_name
 from structeq.core.snapshot import Snapshot
 from structeq.core.source import Site, is_installed
-from structeq.core.step import Outcome, Signature, Tensors, convert, expected_finals, final_name, run_step
+from structeq.core.step import Outcome, run_step
 from structeq.core.ways import ORDINARY, Way
 from structeq.errors import CaptureError, Fault, ProgramError
 from structeq.tracing import alignment

@@ -16,7 +16,7 @@ from structeq.core.graph import Draw, Meta, Node, Table, Variable, ancestors, di
 from structeq.core.options import Options
 from structeq.core.patterns import matches_any
 from structeq.core.program import Bounds, Examples, Instance
-from structeq.core.step import Signature
+from structeq.core.signature import Signature
 from structeq.errors import LoadError
 from structeq.tracing.memory import Window, box_of
 from structeq.tracing.recorder import Recorder

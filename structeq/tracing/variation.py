@@ -9,7 +9,7 @@ from structeq.core.graph import Graph, Opaque, ancestors
 from structeq.core.private import implementation_of
 from structeq.core.program import Instance
 from structeq.core.questions import QUESTIONS
-from structeq.core.step import Signature
+from structeq.core.signature import Signature
 from structeq.core.ways import Layout, Way
 from structeq.errors import CaptureError, Fault, LoadError, ProgramError
 from structeq.tracing.code import Code

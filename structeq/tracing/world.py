@@ -9,8 +9,8 @@ import torch
 
 from structeq.core import private
 from structeq.core.graph import Graph, Meta, Node, Variable
+from structeq.core.signature import Signature
 from structeq.core.source import Phase, Site
-from structeq.core.step import Signature
 from structeq.core.ways import Way, laid_out
 from structeq.tracing.memory import Window
 from structeq.tracing.recorder import Recorder

@@ -17,9 +17,10 @@ from structeq.core.graph import Meta, Variable
 from structeq.core.mesh import Placements, Ranks, name_ranks, reduced
 from structeq.core.program import Instance, Program
 from structeq.core.ranks import local_part
+from structeq.core.signature import Tensors, named_tensors
 from structeq.core.snapshot import Snapshot
 from structeq.core.source import Site
-from structeq.core.step import Tensors, World, named_tensors, with_layout
+from structeq.core.step import World, with_layout
 from structeq.core.ways import Way
 from structeq.errors import CaptureError, Fault, LoadError
 from structeq.tracing.sharding import dtensors
