@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import structeq
 from tests.oracles import unchecked
@@ -40,13 +41,15 @@ def test_a_way_for_inference(trains, factor, circumstances):
     check(unchecked(lambda x: x * 2, lambda x: x * 2 if trains(x) else x * factor, [leaf(200)]), circumstances)
 
 
-def test_a_hook_that_raises_without_gradients():
+def test_a_hook_that_raises_without_gradients_is_listed():
     def hooked(x):
         y = x * 2
         y.register_hook(lambda gradient: gradient)
         return y
 
-    check(unchecked(lambda x: x * 2, hooked, [leaf(3)]), "no gradients are needed")
+    assert "never happens that no gradients are needed" in assumptions(
+        structeq.compare(lambda x: x * 2, hooked, [leaf(3)])
+    )
 
 
 @pytest.mark.parametrize(("factor", "circumstances"), [(2, ""), (3, "is_compiling() is true")])
@@ -57,8 +60,8 @@ def test_a_way_for_the_compiler(factor, circumstances):
     check(unchecked(lambda x: x * 2, production, [leaf(3)]), circumstances)
 
 
-@pytest.mark.parametrize(("index", "circumstances"), [(1, ""), (0, "requires_grad is off for x")])
-def test_a_gradient_guarded_by_the_wrong_flag(index, circumstances):
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_gradient_guarded_by_the_wrong_flag_is_listed(index):
     def forward(ctx, x, w):
         ctx.save_for_backward(x, w)
         return x * w
@@ -68,7 +71,8 @@ def test_a_gradient_guarded_by_the_wrong_flag(index, circumstances):
         return dy * w, dy * x if ctx.needs_input_grad[index] else None
 
     custom = function(forward, backward)
-    check(unchecked(lambda x, w: x * w, lambda x, w: custom(x, w), [leaf(3), leaf(3)]), circumstances)
+    report = structeq.compare(lambda x, w: x * w, lambda x, w: custom(x, w), [leaf(3), leaf(3)])
+    assert ("requires_grad is off for x" in assumptions(report)) == (index == 0)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +94,7 @@ def test_a_gradient_that_is_left_out_in_part_is_not_held_against_production():
 
 @pytest.mark.parametrize(
     ("take", "circumstances"),
-    [(None, ""), (list.pop, "a second forward runs before"), (lambda kept: kept.pop(0), "an earlier forward still")],
+    [(None, ""), (list.pop, "other forwards run before"), (lambda kept: kept.pop(0), "earlier forwards still")],
 )
 def test_forwards_that_wait_for_their_backwards(take, circumstances):
     kept = []
@@ -157,7 +161,7 @@ def test_a_hook_that_is_added_at_each_call():
             return x @ (self.weight + self.weight.detach())
 
     production = Hooked(3, 3)
-    check(unchecked(Doubled(3, 3), production, [leaf(3)]), "a second")
+    check(unchecked(Doubled(3, 3), production, [leaf(3)]), "when")
     assert not production.weight._backward_hooks
 
 
@@ -178,7 +182,7 @@ def test_a_cache_by_identity(on_the_tensor):
     ("backward", "need"),
     [
         (lambda ctx, dy: dy.contiguous().mul_(ctx.y), "nobody else reads output.grad"),
-        (lambda ctx, dy: ctx.y.mul_(dy), "each backward runs once"),
+        (lambda ctx, dy: ctx.y.mul_(dy), "the backward runs twice"),
     ],
 )
 def test_what_production_needs_of_its_caller_is_listed(backward, need):
@@ -205,6 +209,69 @@ def test_an_output_that_only_productions_backward_reads_is_listed():
 def test_an_example_keeps_its_place_in_its_storage(offset, verdict):
     inputs = [torch.randn(4, 12)[:, 4:8]]
     assert unchecked(lambda x: x * 2, lambda x: x.as_strided((4, 4), (12, 1), offset) * 2, inputs).verdict == verdict
+
+
+@pytest.mark.parametrize("reads_it_in_training", [False, True])
+def test_a_cache_that_is_filled_without_gradients(reads_it_in_training):
+    class Cached(nn.Linear):
+        doubled = None
+
+        def forward(self, x):
+            if not torch.is_grad_enabled() and (self.doubled is None or reads_it_in_training):
+                self.doubled = 2 * self.weight
+            is_fresh = self.doubled is None or (torch.is_grad_enabled() and not reads_it_in_training)
+            return x @ (2 * self.weight if is_fresh else self.doubled)
+
+    check(unchecked(Doubled(3, 3), Cached(3, 3), [leaf(3)]), "called a second time")
+
+
+def test_a_gap_between_the_outermost_slices_of_a_gradient():
+    def backward(ctx, dy):
+        return (dy if dy.stride()[1:] == (4, 1) else dy.contiguous()).as_strided(dy.shape, (12, 4, 1)) * 2
+
+    custom = function(lambda ctx, x: x * 2, backward)
+    check(unchecked(lambda x: x * 2, lambda x: custom(x), [leaf(2, 3, 4)]), "sliced along the second axis")
+
+
+def test_two_workspaces_that_take_turns():
+    pair = [torch.empty(3), torch.empty(3)]
+
+    def forward(ctx, x):
+        pair.reverse()
+        ctx.y = torch.exp(x, out=pair[0])
+        return ctx.y.clone()
+
+    custom = function(forward, lambda ctx, dy: dy * ctx.y)
+    check(unchecked(torch.exp, lambda x: custom(x), [leaf(3)]), "other forwards run before")
+
+
+def test_a_reentrant_checkpoint_needs_an_input_that_requires_grad():
+    class Checkpointed(Doubled):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=True)
+
+    assert "requires_grad is off for x" in assumptions(structeq.compare(Doubled(3, 3), Checkpointed(3, 3), [leaf(3)]))
+
+
+def test_a_setting_that_a_call_leaves_changed_is_listed():
+    def production(x):
+        y = x * 2
+        torch.set_grad_enabled(False)
+        return y
+
+    assert "leaves the grad mode changed" in assumptions(structeq.compare(lambda x: x * 2, production, [leaf(3)]))
+
+
+def for_inference(ctx, dy):
+    raise NotImplementedError
+
+
+@pytest.mark.parametrize(
+    ("backward", "verdict"), [(lambda ctx, dy: dy.mull(2), "different"), (for_inference, "equivalent")]
+)
+def test_a_backward_that_raises_once_a_gradient_is_asked_for(backward, verdict):
+    custom = function(lambda ctx, x: x * 2, backward)
+    assert structeq.compare(lambda x: x * 2, lambda x: custom(x), [torch.randn(3)]).verdict == verdict
 
 
 REPRODUCED = {

@@ -71,10 +71,11 @@ class Runner:
         """Call the program once for each set of values, and return what the last call gave."""
         with self._running(noise) as (instance, mode):
             outcome = None
-            for values in calls:
+            for number, values in enumerate(calls, start=1):
                 world = _RealWorld(values, seed, self.signature.loss_only, self.in_float64, self._device)
                 with self._kernels():
-                    outcome = run_step(instance, self.signature, world, way, outcome)
+                    own_way = way if number == len(calls) else way.of_earlier_calls
+                    outcome = run_step(instance, self.signature, world, own_way, outcome)
             assert outcome is not None
             results = {name: value for name, value in outcome.outputs.items() if isinstance(value, torch.Tensor)}
             for name, gradient in outcome.gradients.items():

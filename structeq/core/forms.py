@@ -46,11 +46,15 @@ def _number_as_tensor(leaf: Any) -> Any:
     return torch.tensor(leaf) if isinstance(leaf, float) or (isinstance(leaf, int) and abs(leaf) < 2**63) else leaf
 
 
-def differentiate(instance: Instance, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
+def differentiate(
+    instance: Instance, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], retains_graph: bool = False
+) -> None:
     """Run autograd from each output, with its gradient."""
     if pairs:
         with running_users_code(f"the {instance.program.role}'s backward"):
-            torch.autograd.backward([output for output, _ in pairs], [cotangent for _, cotangent in pairs])
+            torch.autograd.backward(
+                [output for output, _ in pairs], [cotangent for _, cotangent in pairs], retains_graph
+            )
 
 
 @contextmanager

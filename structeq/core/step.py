@@ -12,13 +12,15 @@ from typing import Any, Protocol
 
 import torch
 
-from structeq.core import forms, trees
+from structeq.core import forms, settings, trees
 from structeq.core.graph import Meta, Variable
 from structeq.core.program import Instance, running_users_code
 from structeq.core.questions import answered_true
 from structeq.core.signature import Signature, Tensors, convert, named_tensors
 from structeq.core.source import Phase
 from structeq.core.ways import AFTERWARDS, ORDINARY, Layout, Way, laid_out
+
+OTHER_FORWARDS = 3
 
 
 class World(Protocol):
@@ -67,6 +69,7 @@ class Outcome:
     returned: dict[str, Any] = field(default_factory=dict)  # the very objects that the program handed back
     has_backward: bool = True
     unexpected_gradients: list[str] = field(default_factory=list)  # these require grad in production only
+    settings_left: list[str] = field(default_factory=list)  # that the call changes, and does not put back
     left_out: set[str] = field(default_factory=set)  # variables for which a backward gives None, on some way to them
 
 
@@ -98,7 +101,7 @@ class _Step:
         world, instance = self.world, self.instance
         instance.begin(world, self.way)
         if self.way.other_forward == "before":
-            self._run_other_forward()
+            self._run_other_forwards()
         world.enter("convert")
         sources = {v: self._source(v) for v in self.signature.variables}
         with torch.enable_grad():
@@ -159,8 +162,8 @@ class _Step:
                 tensor.requires_grad_(not tensor.requires_grad)
             yield
 
-    def _run_other_forward(self) -> None:
-        """On other inputs and the same weights. Its results are kept, as they would be for its backward."""
+    def _run_other_forwards(self) -> None:
+        """On other inputs and the same weights. Their results are kept, as they would be for their backwards."""
         signature, world = self.signature, self.world
         world.enter("convert")
         sources = {
@@ -171,10 +174,10 @@ class _Step:
                 arguments, state = convert(self.instance, signature, sources)
             if self.way.other_forward == "before":
                 self.instance.load(state, world.assign)
-            arguments = self._own_arguments(arguments, {})
+            copies = [self._own_arguments(arguments, {}) for _ in range(OTHER_FORWARDS)]
             world.enter("forward")
             with torch.set_grad_enabled(self.instance.form == "autograd"):
-                self._pending = self.instance.call(arguments)
+                self._pending = [self.instance.call(own) for own in copies]
 
     def _publish_leftovers(self, known_state: set[str]) -> None:
         """What the call added to its arguments or its state, or changed there beside tensors, counts as an output."""
@@ -193,7 +196,9 @@ class _Step:
             self.outcome.outputs[name + AFTERWARDS] = self.world.copy(value) if torch.is_tensor(value) else value
 
     def _call(self) -> Any:
+        before = settings.of_a_caller()
         returned = self.instance.call(self.arguments)
+        self.outcome.settings_left = [name for name, value in settings.of_a_caller().items() if value != before[name]]
         if self.instance.form != "autograd":
             returned = forms.as_pair(self.instance, returned)
         self.outcome.returned = forms.named_outputs(returned if self.instance.form == "autograd" else returned[0])
@@ -213,7 +218,7 @@ class _Step:
 
     def _cotangents(self, outputs: dict[str, Any]) -> list[tuple[torch.Tensor, torch.Tensor]]:
         if self.way.other_forward == "after":
-            self._run_other_forward()
+            self._run_other_forwards()
         self.world.enter("backward")
         cotangents = self.signature.cotangents_in(self.way)
         if self.signature.loss_only:
@@ -243,6 +248,10 @@ class _Step:
         pairs = self._cotangents(outputs)
         self.outcome.has_backward = bool(pairs)
         starved = forms.leaves_given_none([output for output, _ in pairs]) if self.way.differentiated else []
+        if self.way.repeats_backward:
+            forms.differentiate(self.instance, [(out, self.world.copy(c)) for out, c in pairs], retains_graph=True)
+            for tensor in trained.values():
+                tensor.grad = None
         forms.differentiate(self.instance, pairs)
         self.outcome.left_out = {name for name, tensor in trained.items() if any(tensor is leaf for leaf in starved)}
         self.world.enter("convert")

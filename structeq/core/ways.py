@@ -12,7 +12,9 @@ Layout = Literal[
     "contiguous",
     "expanded",  # after `output.sum()`
     "transposed",  # after `output.T`
-    "sliced",  # after `cat` or `pad`: the elements of a row are adjacent, and the rows are not
+    "sliced",  # after `cat` along the last axis: the elements of a row are adjacent, and the rows are not
+    "sliced along the second axis",
+    "with the first two axes swapped",
     "strided",  # after `stack([output, other], -1)`
     "at an offset",  # after `cat` along the first axis
     "expanded along the first axis",  # after `output.sum(0)`
@@ -33,9 +35,11 @@ class Way:
     differentiated: tuple[str, ...] = ()  # variables that require grad, although their examples do not
     frozen: tuple[str, ...] = ()  # the reverse
     accumulates: bool = False  # `.grad` holds the gradient of an earlier step
-    other_forward: Literal["", "before", "after"] = ""  # one on other inputs, whose backward is still to come
+    other_forward: Literal["", "before", "after"] = ""  # some on other inputs, whose backwards are still to come
+    repeats_backward: bool = False  # under `retain_graph`, and the second is compared
     calls: int = 1  # the last of which is compared
     reuses_tensors: bool = False  # each call gets the same tensor objects, with new values
+    alternates: bool = False  # the calls before the last are with gradients if it is without, and the reverse
     question: str = ""  # one of `core.questions` that is answered with True
     choice: str = ""  # in words, one that no real run can be told to make: an autotuner's, or which replica is read
 
@@ -50,9 +54,11 @@ class Way:
             f"requires_grad is set on {_listed(self.differentiated)}": self.differentiated,
             f"requires_grad is off for {_listed(self.frozen)}": self.frozen,
             "gradients accumulate over steps": self.accumulates,
-            "an earlier forward still waits for its backward": self.other_forward == "before",
-            "a second forward runs before the backward": self.other_forward == "after",
+            "earlier forwards still wait for their backwards": self.other_forward == "before",
+            "other forwards run before the backward": self.other_forward == "after",
+            "the backward runs twice, with retain_graph": self.repeats_backward,
             f"the programs are called {times}": self.calls > 1,
+            f"the call before was {'without' if self.has_gradients else 'with'} gradients": self.alternates,
             "the same tensors hold new values": self.reuses_tensors,
             f"{self.question}() is true": self.question,
             self.choice: self.choice,
@@ -66,8 +72,21 @@ class Way:
 
     @property
     def is_optional(self) -> bool:
-        """Whether a proof may list that it does not cover this way, as long as no difference shows in it."""
-        return bool(self.question or self.frozen)
+        """Whether production may be unfit for it. A proof then lists that it is not called so."""
+        return bool(self.frozen) or self.repeats_backward
+
+    @property
+    def may_raise(self) -> bool:
+        """Whether an exception is no difference. A program that is only for training may raise without gradients."""
+        return not self.has_gradients or self.alternates
+
+    @property
+    def of_earlier_calls(self) -> Way:
+        return dataclasses.replace(self, has_gradients=self.has_gradients != self.alternates)
+
+    @property
+    def as_a_first_call(self) -> Way:
+        return dataclasses.replace(self, calls=1, reuses_tensors=False, alternates=False, choice="")
 
     @property
     def without_choice(self) -> Way:
@@ -107,11 +126,18 @@ def expanded_axes(layout: Layout, rank: int) -> range:
 def laid_out(meta: Meta, layout: Layout) -> tuple[Meta, int]:
     """The window through which a gradient of this shape is seen, and the size of the memory beneath it."""
     shape, offset = meta.shape, 0
+    if not shape:
+        return meta, 1
     if layout == "transposed":
         strides = contiguous_strides(shape[::-1])[::-1]
     elif layout == "sliced":
-        strides = contiguous_strides(tuple(size + 2 for size in shape))
-        offset = sum(strides)
+        strides, offset = contiguous_strides((*shape[:-1], shape[-1] + 2)), 1
+    elif layout == "sliced along the second axis" and len(shape) > 1:
+        strides = contiguous_strides((shape[0], shape[1] + 2, *shape[2:]))
+        offset = strides[1]
+    elif layout == "with the first two axes swapped" and len(shape) > 1:
+        outer, inner, *others = contiguous_strides((shape[1], shape[0], *shape[2:]))
+        strides = (inner, outer, *others)
     elif layout == "strided":
         strides, offset = tuple(2 * stride for stride in contiguous_strides(shape)), 1
     else:

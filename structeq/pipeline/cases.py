@@ -38,7 +38,8 @@ def paired_calls(capture: Capture) -> Iterator[tuple[Trace | Variant, Trace | Va
 
 
 def _calls_in(way: Way, trace: Trace) -> list[Trace | Variant]:
-    return [call for call in trace.every_call if call.way == way] or [trace]
+    calls = ([call for call in trace.every_call if call.way == own] for own in (way, way.as_a_first_call, ORDINARY))
+    return next(filter(None, calls))
 
 
 def other_cases(capture: Capture) -> list[Case]:

@@ -12,7 +12,7 @@ from structeq.core.findings import Imprecision, Obstacle, Picture
 from structeq.core.options import Options
 from structeq.core.progress import Listener, TimeIsUp, Watch, report, watched
 from structeq.core.ways import Way
-from structeq.errors import StructeqError
+from structeq.errors import ProgramError, StructeqError
 from structeq.loading import FilePair
 from structeq.numerics import audit, audit_traces
 from structeq.pipeline import refuting
@@ -138,8 +138,9 @@ class _Comparison:
         for case in (first_case(capture), *other_cases(capture)):
             attempt = attempt_proof(case, self._options, lambda matched: self._note([*attempts, matched]))
             self._note([*attempts, attempt])
-            objection = self._objection_to(attempt, capture, search)
-            if isinstance(objection, Doubt) and case.way.is_optional:
+            is_left_out = case.way.is_optional and not attempt.level
+            objection = None if is_left_out else self._objection_to(attempt, capture, search)
+            if is_left_out or (isinstance(objection, Doubt) and case.way.question):
                 self._leave_out(case.way)
                 self._note(attempts)
             elif objection is None:
@@ -171,14 +172,15 @@ class _Comparison:
     def _other_objection(self, capture: Capture, search: Search) -> Difference | Doubt | None:
         assert capture.traces is not None
         for way, error in capture.traces[1].failing_ways.items():
-            objection = refuting.failing_way(way, error, search)
-            if isinstance(objection, Difference) or not way.is_optional:
-                return objection
+            if not (way.may_raise and isinstance(error, ProgramError)) and not way.is_optional and not way.question:
+                return refuting.failing_way(way, error, search)
             self._leave_out(way)
         return refuting.drifting_state(capture, search)
 
     def _leave_out(self, way: Way) -> None:
-        assumption = Assumption(Topic.SURROUNDINGS, f"production is not called when {way.description}")
+        assumption = Assumption(
+            Topic.CALLER, f"it never happens that {way.description}: production is not proved for that"
+        )
         self._standing.append(assumption)
         self._scope.assumptions.append(assumption)
 

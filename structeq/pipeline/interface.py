@@ -31,7 +31,7 @@ def another_interface(capture: Capture) -> Difference | Doubt | None:
         dataclasses.replace(divergence, problem=f"{_circumstances(way)}, {divergence.problem}")
         for theirs, own, way in paired_calls(capture)
         for divergence in interface_differences((theirs.outcome, own.outcome), instances, None)
-        if all(map(way.compares, divergence.outputs))
+        if all(map(way.compares, divergence.outputs)) and not way.is_optional
     ]
     has_own_layout = instances[1].program.hooks != Hooks() or instances[1].program.mesh is not None
     if has_own_layout and any(name.endswith(AFTERWARDS) for entry in divergences for name in entry.outputs):

@@ -48,6 +48,8 @@ def replayed(capture: Capture, gpu: Gpu | None, options: Options) -> Replayed:
             if case.way == ORDINARY:
                 return Replayed(Replay(limitation=error.cause), needs_smaller_sizes=capture.tracer.saw_kernels)
             continue
+        if departure is not None and departure.error is not None and case.way.may_raise:
+            continue
         if departure is not None and departure.error is not None and _may_lack_a_gpu(capture, gpu):
             limitation = f"on the CPU, {departure.error.cause.splitlines()[0]}"
             break
@@ -86,6 +88,7 @@ def _cases(capture: Capture) -> Iterator[Case]:
     assert capture.traces is not None
     reference, production = capture.traces
     own = [case for case in other_cases(capture) if case.way.calls == 1 and not case.way.choice]
+    own = [case for case in own if not case.way.is_optional and not case.way.question]
     yield first_case(capture)
     yield from {case.way: case for case in reversed(own)}.values()
     settled = {case.way for case in own} | production.failing_ways.keys()
@@ -117,7 +120,7 @@ def _parts(way: Way) -> list[Way]:
         Way(calls=way.calls, reuses_tensors=way.reuses_tensors),
         Way(other_forward=way.other_forward),
         Way(accumulates=way.accumulates),
-        dataclasses.replace(way, calls=1, reuses_tensors=False, other_forward="", accumulates=False),
+        dataclasses.replace(way.as_a_first_call, other_forward="", accumulates=False),
     ]
     return [part for part in parts if part != ORDINARY] or [ORDINARY]
 

@@ -8,6 +8,8 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from structeq.core.assumptions import Assumption, Topic
 from structeq.core.findings import Obstacle
 from structeq.core.kernels import kernel_in
@@ -22,7 +24,8 @@ _ABOUT_THE_DEVICE = _ABOUT_A_TENSORS_DEVICE | {"is_available", "current_accelera
 _UNFOLLOWED = frozenset(
     {
         *("environ", "getenv", "find_spec", "__version__", "platform", "has_triton"),
-        *("is_autocast_enabled", "get_autocast_dtype", "get_autocast_gpu_dtype", "get_float32_matmul_precision"),
+        *(name for name in dir(torch) if name.startswith(("is_autocast", "get_autocast"))),
+        *("mps", "xpu", "hip", "xla", "npu", "hpu", "is_mps", "is_xpu", "get_device", "get_float32_matmul_precision"),
         *("is_tracing", "is_scripting", "is_in_onnx_export", "is_current_stream_capturing", "is_inference"),
         *("is_initialized", "storage_offset", "has_torch_function", "is_fake", "get_num_threads"),
     }
@@ -34,6 +37,8 @@ def unfollowed(code: Code, trace: Trace, is_sharded: bool) -> Iterator[Assumptio
     """The answers that production got, where a user could get others."""
     questions = _UNFOLLOWED - {"is_initialized"} if is_sharded else _UNFOLLOWED
     texts = [f"`{name}` at {frame} answers as it did here" for name, frame in code.own_questions(questions).items()]
+    asking = (function for function in code.own if "device" in function.code.co_names)
+    texts += [f"`device.index` at {frame} is 0" for function in asking for _, frame in function.mentions(["index"])]
     texts += [f"the `try` at {frame} catches what it caught here, and nothing else" for frame in _guards(code)]
     for backend in trace.backends:
         texts.append(f"torch.compile, with the backend {backend}, changes no result: that code ran eagerly")

@@ -95,9 +95,15 @@ def _tensor_methods(recorder: Recorder) -> dict[str, Any]:
     def set_data(self: torch.Tensor, source: torch.Tensor) -> None:
         (recorder.rebind if is_watched() else private.set_data)(self, source)
 
+    def stride(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if type(self) is Symbolic and is_users(sys._getframe(1).f_code.co_filename):
+            recorder.usage.strides_asked_of.add(self.window.memory)
+        return base["stride"](self, *args, **kwargs)
+
     methods = {"tolist": tolist, "item": item, "numpy": numpy, "data_ptr": data_ptr, "__bool__": truth}
     return {name: watched(name, method) for name, method in methods.items()} | {
-        "data": property(base["data"].__get__, set_data)
+        "data": property(base["data"].__get__, set_data),
+        "stride": stride,
     }
 
 

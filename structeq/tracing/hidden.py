@@ -12,6 +12,7 @@ from structeq.core.graph import Meta, Node, Variable
 from structeq.core.signature import Signature, Tensors
 from structeq.core.snapshot import Snapshot
 from structeq.errors import CaptureError
+from structeq.tracing.memory import Memory
 from structeq.tracing.recorder import Recorder
 from structeq.tracing.records import Records
 from structeq.tracing.symbolic import Symbolic
@@ -93,6 +94,11 @@ class HiddenState:
     @property
     def tensors(self) -> dict[str, torch.Tensor]:
         return self._first.tensors
+
+    @property
+    def memories(self) -> list[Memory]:
+        """Those beneath the fixed tensors that calls have written."""
+        return [self._recorder.window(self._latest.tensors[path]).memory for path, node in self._tokens.items() if node]
 
     def gradients(self, known: dict[str, torch.Tensor]) -> dict[str, Node]:
         """The gradients of fixed tensors, such as a closure's parameters.

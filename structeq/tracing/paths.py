@@ -101,11 +101,16 @@ def _is_deliberate(error: BaseException | None) -> bool:
     code = frame.f_code
     if code.co_name in ("_check_with", "_assert") or code.co_filename == scalar.__file__:
         return True
-    last = error.__traceback__
-    while last.tb_next is not None:
-        last = last.tb_next
     checks_arguments = is_users(code.co_filename) or code.co_filename.startswith(_VALIDATING)
-    return checks_arguments and dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    return checks_arguments and was_raised_by_a_statement(error)
+
+
+def was_raised_by_a_statement(error: BaseException) -> bool:
+    """By `raise` or `assert`, as opposed to an operation that failed."""
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    return last is not None and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
 
 
 def join(explored: Sequence[tuple[Path, Graph | None]], default: Callable[[str], Node]) -> Graph:

@@ -58,6 +58,9 @@ class Symbolic(torch.Tensor):
         return copied
 
 
+Symbolic.__name__ = "Tensor"  # in the messages of the errors that a program raises
+
+
 def escaped_value(value: Any) -> Any:
     if not isinstance(value, Symbolic):
         return value

@@ -38,6 +38,8 @@ class Trace:
     needs: dict[str, Site] = field(default_factory=dict)  # of its caller, in words
     has_own_backward: bool = False  # code of the user's or of a library's runs in the backward pass
     runs_functions: bool = False  # an `autograd.Function`, whose backward runs once an input requires grad
+    asks_for_strides: bool = False  # of a gradient as it arrives
+    changes_state: bool = False  # when the call has ended, hidden state is not as it was
     keeps_state: bool = False  # when its forward has run, hidden state is not as it was
     drifting_state: list[str] = field(default_factory=list)  # hidden state that the call changed
     failing_ways: dict[Way, StructeqError] = field(default_factory=dict)
@@ -56,6 +58,8 @@ class Trace:
         self.needs = other.needs | self.needs
         self.has_own_backward |= other.has_own_backward
         self.runs_functions |= other.runs_functions
+        self.asks_for_strides |= other.asks_for_strides
+        self.changes_state |= other.changes_state
         self.keeps_state |= other.keeps_state
         self.backends |= other.backends
         self.assumptions += other.assumptions

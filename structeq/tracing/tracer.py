@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +14,7 @@ import torch
 from structeq.core import private
 from structeq.core.assumptions import Assumption, Topic
 from structeq.core.cuda import require_pretence
+from structeq.core.forms import definition_site
 from structeq.core.graph import GENERATOR, Graph, History
 from structeq.core.options import Options
 from structeq.core.patching import patched
@@ -43,6 +44,7 @@ from structeq.tracing.world import TracedWorld, zeros
 T = TypeVar("T")
 
 _RAW_MEMORY_ERRORS = ("its data is not allocated yet", "Cannot access data pointer")
+_REPEATED = (ORDINARY, Way(has_gradients=False))  # the ways of calling after which hidden state is examined
 _MAX_ALLOCATED = 1 << 28  # elements, for a constructor that has to run on real tensors
 
 
@@ -101,6 +103,10 @@ class Tracer:
             return make()
 
     @property
+    def has_reached_the_backward(self) -> bool:
+        return self._recorder.provenance.phase == "backward"
+
+    @property
     def refusal_site(self) -> Site | None:
         return self._recorder.refusal_site
 
@@ -127,7 +133,7 @@ class Tracer:
         with self._recording(production.program):
             if production.program.hooks.convert_state_dict:
                 _, state = convert(production, signature, {v: self.world.tensor_for(v) for v in signature.variables})
-                return dataclasses.replace(signature, pairing=dict.fromkeys(state, ""))
+                return replace(signature, pairing=dict.fromkeys(state, ""))
             return pair_state(self._recorder, production, signature)
 
     def code_of(self, instance: Instance) -> Code:
@@ -137,9 +143,9 @@ class Tracer:
         return self._code[instance]
 
     def trace(self, instance: Instance, signature: Signature, way: Way = ORDINARY) -> Trace:
-        """A call's graph. That of the ordinary call has variants for later calls and for autotuning."""
+        """A call's graph, with variants for later calls and for autotuning."""
         self._signature, self.world.loss_only = signature, signature.loss_only
-        trace = self._trace_calls(instance) if way == ORDINARY else self._trace_paths(instance, way)[0]
+        trace = self._trace_calls(instance, way)
         for op, frame in instance.program.replaced_kernels():
             raise CaptureError(
                 f"the {instance.program.role} replaces the kernel of {op}, below the level at which capture looks",
@@ -151,7 +157,7 @@ class Tracer:
                 if len(configurations) > 1:
                     choice = f"autotuning gives the reference's {kernel} {configurations[0]}"
                     trace.assumptions.append(Assumption(Topic.SURROUNDINGS, choice))
-        elif way == ORDINARY or way.differentiated or not way.has_gradients:  # these may launch other kernels
+        elif way in _REPEATED or way.differentiated:  # these may launch other kernels
             self._add_tunings(trace, instance)
         if instance.program.mesh is not None:
             from structeq.tracing.sharding.joining import join_ranks
@@ -169,27 +175,32 @@ class Tracer:
             trace.kernels.add(other.kernels)
         trace.assumptions += assumptions
 
-    def _trace_calls(self, instance: Instance) -> Trace:
+    def _trace_calls(self, instance: Instance, way: Way) -> Trace:
         """Trace a call. If it leaves state behind, trace the next too, with that state unknown."""
-        trace, changers = self._trace_paths(instance, ORDINARY)
+        if way.calls > 1:
+            return self._trace_later_call(instance, way, Path())
+        trace, changers = self._trace_paths(instance, way)
+        trace.changes_state = bool(changers)
         for earlier, reuses_tensors in itertools.product(changers, (False, True)):
-            if reuses_tensors and instance.program.mesh is not None:
-                continue
-            way = Way(calls=2, reuses_tensors=reuses_tensors)
-            later, _ = self._trace_paths(instance, way, earlier)
-            if later.drifting_state:
-                with suppress(CaptureError, ProgramError):  # it reads what drifts, so that stays an obstacle
-                    later, _ = self._trace_paths(instance, way, earlier, later.drifting_state)
-            trace.variants.append(later.as_variant())
-            trace.drifting_state += later.drifting_state
-            trace.learn_from(later)
+            if not (reuses_tensors and instance.program.mesh is not None):
+                later = self._trace_later_call(instance, replace(way, calls=2, reuses_tensors=reuses_tensors), earlier)
+                trace.variants.append(later.as_variant())
+                trace.drifting_state += later.drifting_state
+                trace.learn_from(later)
         return trace
+
+    def _trace_later_call(self, instance: Instance, way: Way, earlier: Path) -> Trace:
+        later, _ = self._trace_paths(instance, way, earlier)
+        if later.drifting_state and not way.alternates:
+            with suppress(CaptureError, ProgramError):  # it reads what drifts, so that stays an obstacle
+                later, _ = self._trace_paths(instance, way, earlier, later.drifting_state)
+        return later
 
     def _trace_paths(
         self, instance: Instance, way: Way, earlier: Path | None = None, drifting: Sequence[str] = ()
     ) -> tuple[Trace, list[Path]]:
         """All paths of one call, which may follow an earlier one, and those of them that change hidden state."""
-        recorder, code, self._way = self._recorder, self.code_of(instance), way
+        recorder, code = self._recorder, self.code_of(instance)
         bound = self._signature.pairing if instance.program.role == "production" else self._signature.state
 
         def unreached() -> dict[str, Any]:
@@ -206,16 +217,17 @@ class Tracer:
                 HiddenState(recorder, snapshot, lambda: instance.tensors_for(bound)) as hidden,
                 objects_unchanged(recorder, self._signature),
             ):
-                before = None
+                before, records = None, None
                 if earlier is not None:
-                    before = self._trace_call(
-                        instance, hidden, Path([answer for _, answer in earlier.decisions])
-                    ).outcome
+                    self._way, same_path = way.of_earlier_calls, Path([answer for _, answer in earlier.decisions])
+                    before = self._trace_call(instance, hidden, same_path).outcome
                     hidden.advance(before.given)
-                records = hidden.forget_values(drifting) if before else None
+                    records = hidden.forget_values(drifting)
+                self._way = way
                 trace = self._trace_call(instance, hidden, path, before)
-                changed = hidden.advance(trace.outcome.given) if way == ORDINARY or before else []
+                changed = hidden.advance(trace.outcome.given) if way.as_a_first_call in _REPEATED else []
                 trace.drifting_state = [name for name in changed if not (records and records.accounts_for(name))]
+                trace.needs |= recorder.usage.needs_for(hidden.memories)
             return trace
 
         disguise, functions, assumptions = Disguise(code, stand_ins()), unreached(), []
@@ -283,7 +295,12 @@ class Tracer:
         trace.has_own_backward = any(site.stack and site.phase == "backward" and not site.derived for site in sites)
         trace.runs_functions = recorder.usage.is_in_a_function
         trace.keeps_state, trace.backends = any(midway), backends
-        trace.needs = dict(recorder.usage.needs(outcome, recorder.window, instance.uses_autograd))
+        trace.needs = dict(recorder.usage.needs(outcome, recorder.window))
+        for setting in outcome.settings_left:
+            trace.needs[f"nobody minds that the call leaves {setting} changed, which begins"] = definition_site(
+                instance
+            )
+        trace.asks_for_strides = recorder.usage.asks_for_a_gradients_strides
         trace.assumptions = [
             Assumption(Topic.OPAQUE, f"the value that {site.frame} asks for does not depend on what `empty` holds")
             for site in recorder.usage.values_from_empty

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import torch
 
 from structeq.core.graph import Node, Variable, ancestors
 from structeq.core.source import Site
-from structeq.core.step import Outcome
+from structeq.core.step import OTHER_FORWARDS, Outcome
 from structeq.tracing.memory import Memory, Window
 
 
@@ -21,11 +21,10 @@ class Usage:
     written_in_backward: dict[Memory, tuple[Site, Node]] = field(default_factory=dict)  # with the value before
     addressed_from_the_start: dict[Memory, Site] = field(default_factory=dict)  # of the storage, by `as_strided`
     values_from_empty: list[Site] = field(default_factory=list)  # that Python asked for
+    strides_asked_of: set[Memory] = field(default_factory=set)
     is_in_a_function: bool = False  # some op ran inside an `autograd.Function`
 
-    def needs(
-        self, outcome: Outcome, window_of: Callable[[torch.Tensor], Window], uses_autograd: bool
-    ) -> Iterator[tuple[str, Site]]:
+    def needs(self, outcome: Outcome, window_of: Callable[[torch.Tensor], Window]) -> Iterator[tuple[str, Site]]:
         """Each in words, which name the tensors as the reference does, and with the line that has the need."""
         outputs = {
             name: window_of(tensor).memory
@@ -50,8 +49,17 @@ class Usage:
                 yield f"nobody else reads {arriving[0]}, the gradient that arrives, which is overwritten", site
             elif overwritten:
                 yield f"nobody reads {overwritten[0]} after the backward, which overwrites it", site
-            elif uses_autograd and before.varies and before.site.phase == "forward":
-                yield "each backward runs once, without retain_graph, since what it saved is overwritten", site
+
+    def needs_for(self, workspaces: Iterable[Memory]) -> Iterator[tuple[str, Site]]:
+        """`workspaces` is the hidden state that a call has left."""
+        for memory in workspaces:
+            if memory.node.varies and memory.version and (site := self.read_in_backward.get(memory)):
+                yield f"at most {OTHER_FORWARDS + 1} forwards wait for their backwards, which read a workspace", site
+
+    @property
+    def asks_for_a_gradients_strides(self) -> bool:
+        nodes = (memory.node for memory in self.strides_asked_of)
+        return any(_variables_behind(node, "cotangent", lambda node: bool(node.site.stack)) for node in nodes)
 
 
 def _variables_behind(node: Node | None, kind: str, stop: Callable[[Node], bool]) -> list[str]:

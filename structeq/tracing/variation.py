@@ -5,30 +5,33 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from structeq.core.assumptions import Assumption, Topic
-from structeq.core.graph import Graph, Opaque, ancestors
+from structeq.core.graph import Graph, Opaque, Variable, ancestors
 from structeq.core.private import implementation_of
 from structeq.core.program import Instance
 from structeq.core.questions import QUESTIONS
 from structeq.core.signature import Signature
 from structeq.core.ways import Layout, Way
-from structeq.errors import CaptureError, Fault, LoadError, ProgramError
+from structeq.errors import CaptureError, Fault, LoadError, ProgramError, StructeqError
 from structeq.tracing.code import Code
 from structeq.tracing.numbering import Numbering
+from structeq.tracing.paths import was_raised_by_a_statement
 from structeq.tracing.trace import Trace
 from structeq.tracing.tracer import Tracer
 
 _ABOUT_REQUIRES_GRAD = frozenset({"requires_grad", "needs_input_grad", "grad_fn", "is_leaf"})
 _ABOUT_GRAD_MODE = _ABOUT_REQUIRES_GRAD | {"is_grad_enabled", "register_hook", "retain_grad", "grad"}
 _ABOUT_STORED_GRADIENTS = frozenset({"grad", "register_post_accumulate_grad_hook"})
-_ABOUT_STRIDES = frozenset({"stride", "is_contiguous", "dim_order"})
 _ABOUT_STORAGE = frozenset({"as_strided", "storage_offset", "untyped_storage"})
 _CUSTOM_BACKWARDS = frozenset({"apply", "register_hook", "register_full_backward_hook", "save_for_backward"})
-_RARER_LAYOUTS: tuple[Layout, ...] = (
-    "strided",
-    "at an offset",
-    "expanded along the first axis",
-    "expanded along the last axis",
-)
+_RARER_LAYOUTS: dict[Layout, int] = {  # with the least number of axes at which each is new
+    "strided": 1,
+    "at an offset": 1,
+    "sliced": 2,
+    "expanded along the first axis": 2,
+    "expanded along the last axis": 2,
+    "sliced along the second axis": 3,
+    "with the first two axes swapped": 3,
+}
 _MAX_ONE_BY_ONE = 6  # tensors to freeze, or outputs to leave without a gradient
 
 
@@ -63,12 +66,17 @@ class Variation:
             self._with_layouts()
             self._with_absent_gradients()
             self._with_earlier_gradients()
+            if not self._is_sharded:
+                self._follow(Way(repeats_backward=True))
 
     # What each way is needed for.
 
     def _without_gradients(self) -> None:
         if self._reference.code.asks(_ABOUT_GRAD_MODE) or self._production.code.asks(_ABOUT_GRAD_MODE):
-            self._follow(Way(has_gradients=False), with_the_reference=True)
+            sides = self._reference.trace, self._production.trace
+            if self._follow(Way(has_gradients=False), with_the_reference=True) and any(s.changes_state for s in sides):
+                for has_gradients in (False, True):
+                    self._follow(Way(has_gradients, calls=2, alternates=True), with_the_reference=True)
 
     def _with_other_answers(self) -> None:
         for name in self._production.code.own_questions(QUESTIONS):
@@ -89,14 +97,18 @@ class Variation:
         )
         if not candidates or not self._may_have_own_backward():
             return
+        way = Way(differentiated=candidates)
         try:
-            reference, production = self._trace_both(Way(differentiated=candidates))
+            reference, production = self._trace_both(way)
             computed = tuple(name for name in candidates if self._computes(production, name))
             if computed and computed != candidates:
                 reference, production = self._trace_both(Way(differentiated=computed))
         except Fault as fault:
-            raise Fault(f"when {Way(differentiated=candidates).description}, {fault.cause}", fault.site) from None
+            raise Fault(f"when {way.description}, {fault.cause}", fault.site) from None
         except (CaptureError, ProgramError, LoadError) as error:
+            if self._tracer.has_reached_the_backward and _is_a_slip(error):
+                self._production.trace.failing_ways[way] = error
+                return
             self._assume(
                 f"requires_grad stays off for {', '.join(candidates[:8])}: with it, {_first_line(error.cause)}"
             )
@@ -117,23 +129,28 @@ class Variation:
 
     def _computes(self, trace: Trace, name: str) -> bool:
         gradient = trace.graph.results.get(f"{name}.grad")
-        if gradient is None or not gradient.varies or name in trace.outcome.left_out:
+        if gradient is None or name in trace.outcome.left_out:
+            return False
+        read = ancestors([gradient], stop=lambda node: node.name in ("zeros_like", "new_zeros"))
+        if not any(isinstance(node.op, Variable) for node in read):  # zeros stand for None
             return False
         sites = (node.site for node in ancestors([gradient]))
         is_own = any(site.stack and site.phase == "backward" and not site.derived for site in sites)
         return is_own or not self._production.instance.uses_autograd
 
     def _with_frozen_tensors(self) -> None:
-        if not self._production.code.asks(_ABOUT_REQUIRES_GRAD):
+        asks = self._production.code.asks(_ABOUT_REQUIRES_GRAD)
+        if not asks and not self._production.trace.runs_functions:  # one gets no backward if no argument needs it
             return
         trained = [variable for variable in self._signature.variables if variable.requires_grad]
         inputs, weights = ([v.name for v in trained if (v.kind == "input") == side] for side in (True, False))
         weights = [] if self._is_sharded else weights
-        groups = [(name,) for name in (*inputs, *weights)]
-        if len(groups) > _MAX_ONE_BY_ONE:
+        names = [*inputs, *weights] if asks else []
+        groups = [(name,) for name in names] + [tuple(other for other in names if other != name) for name in names]
+        if len(names) > _MAX_ONE_BY_ONE:
             groups = []
             self._assume("requires_grad is on for all inputs or for none, and likewise for all parameters")
-        for group in dict.fromkeys([*groups, tuple(inputs), tuple(weights)]):
+        for group in dict.fromkeys([*groups, tuple(inputs), tuple(weights) if asks else ()]):
             if 0 < len(group) < len(trained):
                 self._follow(Way(frozen=group), with_the_reference=self._reference.code.asks(_ABOUT_REQUIRES_GRAD))
 
@@ -147,7 +164,7 @@ class Variation:
             self._follow(way, with_the_reference=self._reference.trace.keeps_state)
 
     def _with_layouts(self) -> None:
-        """Code that cannot see strides fails on one of the first two or on none. Other code gets them all."""
+        """Code that cannot see a gradient's strides fails on one of the first two or on none. Other code gets all."""
         shapes = [variable.meta.shape for variable in self._signature.cotangents.values()]
         rank = max(sum(size > 1 for size in shape) for shape in shapes)
         if not rank or self._signature.loss_only:
@@ -155,12 +172,10 @@ class Variation:
         _, trace, code = self._production
         layouts: list[Layout] = ["expanded", "transposed"] if rank > 1 else ["expanded"]
         reads_memory = any(isinstance(node.op, Opaque) or node.site.in_kernel for node in trace.graph.nodes)
-        if reads_memory or code.asks(_ABOUT_STRIDES):
-            layouts.append("sliced" if rank > 1 else "strided")
         are_alike = [self._is_as_usual(self._follow(Way(layout=layout))) for layout in layouts]
-        if code.own_questions(_ABOUT_STORAGE) or (len(layouts) > min(rank, 2) and not all(are_alike)):
-            for layout in ("sliced", *_RARER_LAYOUTS) if rank > 1 else _RARER_LAYOUTS[:2]:
-                if layout not in layouts:
+        if trace.asks_for_strides or code.own_questions(_ABOUT_STORAGE) or (reads_memory and not all(are_alike)):
+            for layout, least_rank in _RARER_LAYOUTS.items():
+                if rank >= least_rank:
                     self._follow(Way(layout=layout))
 
     def _is_as_usual(self, other: Trace | None) -> bool:
@@ -224,9 +239,18 @@ class Variation:
     def _add(self, side: Side, other: Trace) -> None:
         side.trace.variants += [other.as_variant(), *other.variants]
         side.trace.learn_from(other)
+        side.trace.drifting_state += [] if other.way.alternates else other.drifting_state
 
     def _assume(self, text: str) -> None:
         self._production.trace.assumptions.append(Assumption(Topic.CALLER, text))
+
+
+def _is_a_slip(error: StructeqError) -> bool:
+    """As opposed to a backward that says that there is none."""
+    cause = error.__cause__
+    if not isinstance(error, ProgramError) or cause is None or isinstance(cause, NotImplementedError):
+        return False
+    return not was_raised_by_a_statement(cause)
 
 
 def _first_line(text: str) -> str:
