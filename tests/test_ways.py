@@ -9,6 +9,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import structeq
+from structeq.core.options import Options
+from structeq.core.program import Hooks
+from structeq.loading import ObjectPair
+from structeq.pipeline.capture import capture_pair
 from tests.oracles import unchecked
 
 
@@ -272,6 +276,11 @@ def for_inference(ctx, dy):
 def test_a_backward_that_raises_once_a_gradient_is_asked_for(backward, verdict):
     custom = function(lambda ctx, x: x * 2, backward)
     assert structeq.compare(lambda x: x * 2, lambda x: custom(x), [torch.randn(3)]).verdict == verdict
+
+
+def test_a_program_without_state_is_traced_in_no_other_way():
+    pair = ObjectPair(nn.Linear(3, 3), nn.Linear(3, 3), [leaf(3)], Hooks(), None)
+    assert [trace.variants for trace in capture_pair(pair, Options()).traces] == [[], []]
 
 
 REPRODUCED = {

@@ -88,7 +88,8 @@ class Snapshot:
     def __init__(self, roots: dict[str, Any]) -> None:
         self.values: dict[str, list[Any]] = collections.defaultdict(list)  # two things may have one path
         self.values["random.getstate()"].append(hash(random.getstate()))
-        self.values["numpy.random.get_state()"].append(digest_of(np.random.get_state(legacy=False)["state"]))
+        numpys = np.random.get_state(legacy=False)["state"].values()
+        self.values["numpy.random.get_state()"] += [np.asarray(part).tobytes() for part in numpys]
         self.tensors: dict[str, torch.Tensor] = {}
         self.functions: list[types.FunctionType] = []  # of the user's own files
         self.reached = [Reached(path, root) for path, root in roots.items()]

@@ -41,7 +41,7 @@ def replayed(capture: Capture, gpu: Gpu | None, options: Options) -> Replayed:
         return Replayed(Replay(limitation="the programs are too large to run here"), needs_smaller_sizes=True)
     replayer, ways = Replayer(capture.runnable_programs, capture.signature), list[str]()
     limitation = capture.stand_ins(on_a_gpu=gpu is not None)
-    for case in _cases(capture):
+    for case in {case.way: case for case in _cases(capture)}.values():
         try:
             departure = replayer.hold(case)
         except NotReplayable as error:

@@ -55,7 +55,8 @@ class HiddenState:
 
     def advance(self, arguments: Tensors | None = None) -> list[str]:
         """The paths that changed since the last call. It may have left attributes on the tensors that it was given."""
-        self._arguments = arguments or {}
+        own = set(map(id, self._variables()))
+        self._arguments = {name: tensor for name, tensor in (arguments or {}).items() if id(tensor) not in own}
         latest, tokens = self._look()
         changed = self._changes(latest, tokens)
         self._latest, self._tokens = latest, tokens
