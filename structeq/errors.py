@@ -74,4 +74,5 @@ class InternalError(StructeqError):
 
 def is_lacking_on_the_cpu(error: BaseException) -> bool:
     """Whether torch raised this for want of a kernel for the CPU, where a GPU may have one."""
-    return isinstance(error, NotImplementedError) or any(words in str(error) for words in ("not implemented", "CPU"))
+    text = str(error).removeprefix("mixed dtype (CPU)")  # CUDA's norms reject those too
+    return isinstance(error, NotImplementedError) or "not implemented" in text or "CPU" in text

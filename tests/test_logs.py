@@ -60,7 +60,17 @@ def log_with_percent(self, x):
     logger.warning("mean %.3f" % float(x.mean()))  # noqa: UP031
 
 
-HARMLESS = [count, report_now_and_then, time, count_in_a_tensor, remember, remember_by_name]
+def average(self, x):
+    self.calls, self.seconds = self.calls + 1, self.seconds + x.mean().item()
+    self.average = self.seconds / self.calls
+
+
+def log_the_history(self, x):
+    self.history.append(x.mean().item())
+    logger.info("mean %f, last %f", sum(self.history) / len(self.history), self.history[-1])
+
+
+HARMLESS = [average, log_the_history, count, report_now_and_then, time, count_in_a_tensor, remember, remember_by_name]
 
 
 @pytest.mark.parametrize("note", [*HARMLESS, print_a_float, log_with_percent])
@@ -82,6 +92,16 @@ def test_what_no_result_reads_costs_no_proof(note):
 )
 def test_what_a_much_later_call_reads_is_not_proved(note, factor):
     assert unchecked(lambda x: x * 2, Recording(note, factor), X).verdict == "unknown"
+
+
+def test_a_scheduler_of_torchs_is_state():
+    scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=2), 500)
+
+    def production(x):
+        scheduler.last_epoch += 1
+        return x * (2 if scheduler.last_epoch < 500 else 1)
+
+    assert unchecked(lambda x: x * 2, production, X).verdict == "unknown"
 
 
 def printed_and_used(x):

@@ -87,6 +87,9 @@ RAISING = {
     "wider out": lambda: torch.mm(large(torch.bfloat16), large(torch.bfloat16), out=large(torch.float32)),
     "index_add": lambda: large(torch.float32).index_add(0, large(torch.int64, 4096), large(torch.bfloat16)),
     "fill of half": lambda: large(torch.half).masked_fill(large(torch.bool), -1e9),
+    "layer norm": lambda: torch.layer_norm(large(torch.float32), [4096], large(torch.bfloat16, 4096)),
+    "group norm": lambda: torch.group_norm(large(torch.float32, 8, 512, 64), 32, large(torch.bfloat16, 512)),
+    "depthwise": lambda: torch.conv1d(large(torch.float32, 8, 64, 99), large(torch.half, 64, 1, 3), groups=64),
     "int32 labels": lambda: torch.nn.functional.cross_entropy(large(torch.float32), large(torch.int32, 4096)),
 }
 
@@ -193,6 +196,49 @@ def test_a_kernel_that_never_runs_is_listed_and_refused_if_untrusted(write):
     assert "the kernel scale" in " ".join(structeq.compare_files(reference, idle).to_dict()["assumptions"])
     with pytest.raises(structeq.StructeqError, match="never runs"):
         structeq.compare_files(reference, idle, untrusted=True)
+
+
+ON_THE_HOST = """
+import triton
+import triton.language as tl
+@triton.jit
+def scale(X, S, Y):
+    tl.store(Y + tl.arange(0, 8), tl.load(X + tl.arange(0, 8)) * tl.load(S))
+def forward(x):
+    scale[(1,)](x, torch.full([1], 2.0{}), y := torch.empty_like(x))
+    return y + torch.zeros(8{})
+"""
+
+
+def test_a_tensor_that_code_for_a_gpu_leaves_on_the_cpu(write):
+    pytest.importorskip("triton")
+    reference = write(
+        "ref.py", "def forward(x):\n    return x * 2\ndef get_inputs():\n    return [torch.randn(8).cuda()]"
+    )
+
+    def assumptions(*devices):
+        return " ".join(
+            structeq.compare_files(reference, write("prod.py", ON_THE_HOST.format(*devices))).to_dict()["assumptions"]
+        )
+
+    assert "without a device" not in assumptions(", device=x.device", ").to(x")
+    assert "without a device" in assumptions(").cuda(", "")
+    with pytest.raises(structeq.StructeqError, match="makes on the CPU"):
+        assumptions("", ", device='cuda'")
+
+
+def test_a_float_reaches_a_kernel_in_32_bits(write):
+    pytest.importorskip("triton")
+    reference = write(
+        "ref.py", "def forward(x):\n    return x * 0.1\ndef get_inputs():\n    return [torch.randn(8).double()]"
+    )
+    source = (
+        ON_THE_HOST.replace("tl.load(S)", "S")
+        .replace("torch.full([1], 2.0{})", "0.1")
+        .replace(" + torch.zeros(8{})", "")
+    )
+    report = structeq.compare_files(reference, write("prod.py", source)).to_dict()
+    assert report["verdict"] != "equivalent" or report["assumptions"]
 
 
 def test_two_files_with_the_same_text_keep_their_own_lines(write):

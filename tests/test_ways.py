@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -255,6 +256,16 @@ def test_a_reentrant_checkpoint_needs_an_input_that_requires_grad():
             return checkpoint(super().forward, x, use_reentrant=True)
 
     assert "requires_grad is off for x" in assumptions(structeq.compare(Doubled(3, 3), Checkpointed(3, 3), [leaf(3)]))
+
+
+def test_a_gradient_in_a_workspace_that_the_first_call_makes_is_listed():
+    kept = {}
+
+    def backward(saved, dy):
+        return torch.mul(dy, 2, out=kept.setdefault("dx", torch.empty(3)))
+
+    production = types.SimpleNamespace(forward=lambda x: (x * 2, None), backward=backward)
+    assert "share memory" in assumptions(structeq.compare(lambda x: x * 2, production, [leaf(3)]))
 
 
 def test_a_setting_that_a_call_leaves_changed_is_listed():

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from structeq.core import private
+from structeq.core import host_tensors, private
 from structeq.core.assumptions import Assumption, Topic
 from structeq.core.autocast import cuda_autocast
 from structeq.core.generators import CudaGenerator
@@ -77,8 +77,22 @@ def _on_cpu(value: Any) -> Any:
 
 
 class _Devices(torch.overrides.TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_the_default = False
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+        result = self._on_the_cpu(function, name, types, args, kwargs)
+        if (on_the_host := host_tensors.current()) is not None and not self.is_the_default:
+            devices = [kwargs.get("device"), *(args[1:] if name == "to" else ())]
+            names_a_gpu = name == "cuda" or any(
+                type(device) is int or _on_cpu(device) is not device for device in devices
+            )
+            on_the_host.note(function, args, kwargs, result, names_a_gpu)
+        return result
+
+    def _on_the_cpu(self, function: Any, name: str, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if name in ("cuda", "pin_memory"):
             return args[0]
         if name == "record_stream":
@@ -117,7 +131,14 @@ class Gpu:
         )
         accelerator = {name: self._query(torch.accelerator, name, answer) for name, answer in _ACCELERATOR.items()}
         ranges = dict.fromkeys(("range_push", "range_pop", "mark"), lambda *args: 0)
-        set_default_device = torch.set_default_device
+        devices, really_set = _Devices(), torch.set_default_device
+
+        def set_default_device(device: Any) -> None:
+            if _on_cpu(device) is device:
+                really_set(device)
+            else:
+                devices.is_the_default = True
+
         with (
             patched(self, _is_active=True),
             patched(torch.cuda, **queries, **commands, **streams, is_current_stream_capturing=lambda: False),
@@ -129,14 +150,11 @@ class Gpu:
                 is_cuda=_property("is_cuda", True),
                 is_cpu=_property("is_cpu", False),
             ),
-            patched(
-                torch,
-                set_default_device=lambda device: set_default_device(device) if device == _on_cpu(device) else None,
-            ),
+            patched(torch, set_default_device=set_default_device),
             self.generator.pretended(),
             driver_pretended(lambda: self._answers.setdefault(DRIVER_ASSUMPTION)),
             cuda_autocast(),
-            _Devices(),
+            devices,
         ):
             yield
 

@@ -55,7 +55,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses import fake_tensor
 from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 from torch.cuda import _lazy_call
-from torch.utils import _mode_utils, _python_dispatch, _pytree
+from torch.utils import _device, _mode_utils, _python_dispatch, _pytree
 
 from structeq.core.patching import patched
 
@@ -379,6 +379,11 @@ CUSTOM_OP_REGISTRY: dict[str, Any] = vars(OPDEFS)["data"]  # of weak references
 CUSTOM_OP_MEANING = ("_init_fn", "_backend_fns", "_abstract_fn", "_backward_fn", "_setup_context_fn")
 GLOBAL_HOOKS_HOME = "torch.nn.modules.module"
 OP_NAMESPACES = (torch._C, torch._C._nn, torch._VF, torch.ops.aten)
+
+
+def factories() -> set[Any]:
+    """The functions that make a tensor on the default device."""
+    return set(_device._device_constructors())
 
 
 def default_device() -> torch.device | None:

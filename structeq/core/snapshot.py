@@ -41,6 +41,7 @@ _RECORDS = (
 )
 _SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 _HOLDERS = (functools.partial, type(functools.cache(len)), types.GeneratorType, types.MethodType)
+_TORCHS_STATEFUL = ("torch.optim", "torch.amp", "torch.cuda.amp", "torch.distributions", "torch.utils.data", "torch.ao")
 _UNSET = object()
 
 
@@ -281,8 +282,10 @@ def _is_own_class(cls: type) -> bool:
 
 
 def _is_of_a_library(cls: type) -> bool:
-    """Other than torch and Triton, whose objects are trusted to keep no state that changes a result."""
+    """Other than Triton and the core of torch, whose objects are trusted to keep no state that changes a result."""
     file = _file_of(cls)
+    if cls.__module__.startswith(_TORCHS_STATEFUL):
+        return True
     return file is not None and is_users(file) and cls.__module__.partition(".")[0] != "triton"
 
 

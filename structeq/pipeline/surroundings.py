@@ -27,6 +27,7 @@ _UNFOLLOWED = frozenset(
         *(name for name in dir(torch) if name.startswith(("is_autocast", "get_autocast"))),
         *("mps", "xpu", "hip", "xla", "npu", "hpu", "is_mps", "is_xpu", "get_device", "get_float32_matmul_precision"),
         *("is_tracing", "is_scripting", "is_in_onnx_export", "is_current_stream_capturing", "is_inference"),
+        *("time", "time_ns", "perf_counter", "monotonic", "now", "urandom", "getpid"),
         *("is_initialized", "storage_offset", "has_torch_function", "is_fake", "get_num_threads"),
     }
 )

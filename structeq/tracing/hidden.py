@@ -94,7 +94,7 @@ class HiddenState:
 
     @property
     def tensors(self) -> dict[str, torch.Tensor]:
-        return self._first.tensors
+        return self._latest.tensors
 
     @property
     def memories(self) -> list[Memory]:

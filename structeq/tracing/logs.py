@@ -17,8 +17,8 @@ import warnings
 
 from structeq.core.source import is_ours, is_users
 
-_CONVERSIONS = ("float", "int", "round", "str", "repr", "format", "abs")
-_METHODS = ("numpy", "tolist", "format")
+_CONVERSIONS = ("float", "int", "round", "str", "repr", "format", "abs", "len", "sum", "min", "max", "list")
+_METHODS = ("numpy", "tolist", "format", "mean", "median")
 _ADDING = ("append", "appendleft", "extend")
 _WRAPPING = (ast.FormattedValue, ast.JoinedStr, ast.BinOp, ast.UnaryOp, ast.Tuple, ast.List, ast.Dict, ast.Starred)
 _LOGGERS = ("logging", "torch.utils.tensorboard.writer")
@@ -43,7 +43,7 @@ def _is_a_conversion(expression: ast.AST | None) -> bool:
             return name in _CONVERSIONS
         case ast.Call(func=ast.Attribute(attr=name)):
             return name in _METHODS
-        case ast.BinOp(left=ast.Constant(value=str()), op=ast.Mod()):
+        case ast.BinOp(left=ast.Constant(value=str()), op=ast.Mod()) | ast.Subscript(ctx=ast.Load()):
             return True
     return False
 
@@ -63,7 +63,7 @@ class _Source:
 
     def running_in(self, frame: types.FrameType) -> ast.AST | None:
         _, line, _, column = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
-        calls = (node for node in self.nodes if isinstance(node, ast.Call | ast.BinOp))
+        calls = (node for node in self.nodes if isinstance(node, ast.Call | ast.BinOp | ast.Subscript))
         ending_here = [node for node in calls if (node.end_lineno, node.end_col_offset) == (line, column)]
         return next((node for node in ending_here if _is_a_conversion(node)), None)
 

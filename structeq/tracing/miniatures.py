@@ -16,28 +16,23 @@ import torch
 from structeq.core import private
 from structeq.core.evaluate import trusts_its_caller
 from structeq.core.graph import Meta, contiguous_strides
-from structeq.errors import CaptureError, is_lacking_on_the_cpu
+from structeq.errors import is_lacking_on_the_cpu
 
 Arguments = dict[str, Any]
-Infer = Callable[[private.Op, tuple[Any, ...], Arguments], Any]
 
 _LENGTH = 2  # of each axis that is longer
 _MAX_ELEMENTS = 1 << 16
-_MAX_NUMBER = 64
+_SHAPES = ("size", "normalized_shape")
 _USUAL_DTYPES = (torch.float32, torch.float64)
 
 
-def with_real_rules(op: private.Op, args: tuple[Any, ...], kwargs: Arguments, result: Any, infer: Infer) -> Any:
+def with_real_rules(op: private.Op, args: tuple[Any, ...], kwargs: Arguments, result: Any) -> Any:
     """`result` with the strides that the CPU's kernel gives. Raises what that kernel raises because of a dtype."""
     arguments = dict(zip((parameter.name for parameter in private.schema(op).arguments), args)) | kwargs
-    if op.namespace != "aten" or op.is_view or trusts_its_caller(op) or _is_usual(arguments):
+    if op.namespace != "aten" or op.is_view or not _checks_its_arguments(op) or _is_usual(arguments):
         return result
-    try:
-        tiny = {name: _shrunk(value, name) for name, value in arguments.items()}
-        expected = None if private.schema(op).is_mutable else infer(op, (), tiny)
-    except (RuntimeError, IndexError, ValueError, AssertionError, TypeError, CaptureError):
-        return result  # an argument, such as a kernel's size, does not fit the tiny tensors
-    if sum(meta.numel for meta in _metas_in([*tiny.values(), expected])) > _MAX_ELEMENTS or _may_grow(op, tiny):
+    tiny = _with_fitting_counts({name: _shrunk(value, name) for name, value in arguments.items()})
+    if _may_be_large(op, tiny):
         return result
     try:
         real = _run(op, tiny, lambda dtype: dtype)
@@ -45,16 +40,39 @@ def with_real_rules(op: private.Op, args: tuple[Any, ...], kwargs: Arguments, re
         if not is_lacking_on_the_cpu(error) and _runs_with_usual_dtypes(op, tiny):
             raise error.with_traceback(None) from None
         return result
-    if isinstance(result, Meta) and isinstance(real, torch.Tensor) and isinstance(expected, Meta):
-        return result if _order(Meta.of(real)) == _order(expected) else _in_order(result, Meta.of(real))
-    return result
+    if not isinstance(result, Meta) or not isinstance(real, torch.Tensor) or real.layout != torch.strided:
+        return result
+    order, expected = _order(Meta.of(real)), _order(result)
+    return _in_order(result, Meta.of(real)) if order != expected and sorted(order) == sorted(expected) else result
 
 
-def _may_grow(op: private.Op, arguments: Arguments) -> bool:
-    """Whether the op resizes an `out` tensor to a size that some number gives."""
-    numbers = (leaf for leaf in private.tree_leaves(arguments) if type(leaf) in (int, float))
-    has_an_out = any(parameter.is_out for parameter in private.schema(op).arguments)
-    return has_an_out and any(abs(number) > _MAX_NUMBER for number in numbers)
+def _checks_its_arguments(op: private.Op) -> bool:
+    """Most internal kernels do not, and are not called with sizes that we made up. Those of the norms' forwards do."""
+    return not trusts_its_caller(op) or ("_norm" in op.name() and "backward" not in op.name())
+
+
+def _with_fitting_counts(arguments: Arguments) -> Arguments:
+    """Some ops are told the sizes of their tensors, or a number of groups."""
+    if "HxW" in arguments:
+        batch, channels, *others = arguments["input"].shape
+        return arguments | {"N": batch, "C": channels, "HxW": math.prod(others), "group": 1}
+    if "groups" in arguments and arguments.keys() >= {"input", "weight"} and not arguments.get("transposed"):
+        return arguments | {"groups": arguments["input"].shape[1] // max(arguments["weight"].shape[1], 1)}
+    return arguments
+
+
+def _may_be_large(op: private.Op, arguments: Arguments) -> bool:
+    """Whether a number among the arguments could make the result large, as a count of repeats does."""
+    kinds = {parameter.name: str(parameter.type) for parameter in private.schema(op).arguments}
+    is_a_factory = not _metas_in([value for name, value in arguments.items() if name != "out"])
+    sizes = [
+        value
+        for name, value in arguments.items()
+        if (is_a_factory or "int" in kinds[name] or "float" in kinds[name]) and not isinstance(value, Meta)
+        if not name.endswith(("index", "idx"))
+    ]
+    numbers = [abs(leaf) for leaf in private.tree_leaves(sizes) if type(leaf) in (int, float) and abs(leaf) > 1]
+    return math.prod(numbers) > _MAX_ELEMENTS
 
 
 def _metas_in(value: Any) -> list[Meta]:
@@ -78,7 +96,7 @@ def _shrunk(value: Any, name: str) -> Any:
         dense = _in_order(Meta.contiguous(shape, value.dtype), value).strides
         return Meta(shape, tuple(new if old else 0 for new, old in zip(dense, value.strides)), 0, value.dtype)
     if isinstance(value, list | tuple):
-        return [min(size, _LENGTH) for size in value] if name == "size" else [_shrunk(item, name) for item in value]
+        return [min(size, _LENGTH) for size in value] if name in _SHAPES else [_shrunk(item, name) for item in value]
     return None if name == "generator" else value
 
 

@@ -6,7 +6,8 @@ To find out, the program is traced once more with each such number unknown, and 
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -16,13 +17,14 @@ from structeq.core.scalar import Scalar
 from structeq.core.snapshot import LENGTH, Reached, Sealed, Snapshot
 from structeq.core.source import Site
 from structeq.errors import CaptureError
+from structeq.tracing.logs import is_only_logged
 from structeq.tracing.recorder import Recorder
 
 _NUMBERS = {int: torch.int64, float: torch.float32}
 
 
 class _WriteOnly(Sealed):
-    """Stands for a list, a set, a dict or a string. It takes additions, and refuses to be read."""
+    """Stands for a list, a set, a dict or a string. It takes additions, and refuses to be read, except for a log."""
 
     def __init__(self, kind: type, refuse: Callable[[], NoReturn]) -> None:
         self._kind, self._refuse = kind, refuse
@@ -42,7 +44,19 @@ class _WriteOnly(Sealed):
     def _read(self, *arguments: Any) -> NoReturn:
         self._refuse()
 
-    __len__ = __iter__ = __getitem__ = __contains__ = __getattr__ = __hash__ = _read
+    def _for_a_log(self) -> list[float]:
+        return [math.nan] if is_only_logged() else self._refuse()
+
+    def __len__(self) -> int:
+        return len(self._for_a_log())
+
+    def __iter__(self) -> Iterator[float]:
+        return iter(self._for_a_log())
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._for_a_log() if isinstance(key, slice) else self._for_a_log()[0]
+
+    __contains__ = __getattr__ = __hash__ = _read
     __eq__ = __ne__ = __str__ = __repr__ = __format__ = _read
 
 

@@ -110,7 +110,7 @@ def infer(op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if len(_inferred) > 50_000:
             _inferred.clear()
         result = _run_on_fake_tensors(op, args, kwargs)
-        real = with_real_rules(op, args, kwargs, result, _run_on_fake_tensors)
+        real = with_real_rules(op, args, kwargs, result)
         _inferred[key] = result if is_pretended() else real  # a GPU's kernels need not lay results out as the CPU's do
     return _inferred[key]
 
@@ -118,7 +118,7 @@ def infer(op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def check_dtypes(op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     key = (op, _key(args), _key(tuple(kwargs.items())))
     if key not in _inferred and op is not aten.copy_.default:
-        _inferred[key] = with_real_rules(op, args, kwargs, None, _run_on_fake_tensors)
+        _inferred[key] = with_real_rules(op, args, kwargs, None)
 
 
 def _key(value: Any) -> Any:

@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from structeq.core import private
+from structeq.core import host_tensors, private
 from structeq.core.assumptions import Assumption, Topic
 from structeq.core.cuda import require_pretence
 from structeq.core.forms import definition_site
-from structeq.core.graph import GENERATOR, Graph, History
+from structeq.core.graph import GENERATOR, Graph, History, Variable, ancestors
 from structeq.core.options import Options
 from structeq.core.patching import patched
 from structeq.core.program import Inputs, Instance, Program
@@ -194,6 +194,7 @@ class Tracer:
         if later.drifting_state and not way.alternates:
             with suppress(CaptureError, ProgramError):  # it reads what drifts, so that stays an obstacle
                 later, _ = self._trace_paths(instance, way, earlier, later.drifting_state)
+                _assume_records_raise_nothing(later)
         return later
 
     def _trace_paths(
@@ -275,6 +276,7 @@ class Tracer:
             references.installed(),
             self._kernels_caught(references) as kernels,
             private.compiled_calls_noted(backends.__setitem__),
+            host_tensors.followed() as on_the_host,
         ):
             outcome = run_step(instance, self._signature, self.world, way, earlier)
         self.code_of(instance).add(recorder.provenance.functions.values())
@@ -300,6 +302,8 @@ class Tracer:
             trace.needs[f"nobody minds that the call leaves {setting} changed, which begins"] = definition_site(
                 instance
             )
+        for origin, site in on_the_host.mixed.items():
+            trace.needs[f"the tensor that {origin} makes without a device is on the GPU, like the others"] = site
         trace.asks_for_strides = recorder.usage.asks_for_a_gradients_strides
         trace.assumptions = [
             Assumption(Topic.OPAQUE, f"the value that {site.frame} asks for does not depend on what `empty` holds")
@@ -345,6 +349,17 @@ class Tracer:
 
         alignment.add_missing_gradients(traces, self._trained)
         alignment.add_finals(traces, signature, production.program.hooks, recorder, self.world.leaf, converted)
+
+
+def _assume_records_raise_nothing(trace: Trace) -> None:
+    """An unknown counter may be any number, such as a count of 0 to divide by, that it never really is."""
+    for requirement in list(trace.graph.requirements):
+        variables = [node.op for node in ancestors([requirement]) if isinstance(node.op, Variable)]
+        if variables and all(variable.kind == "stale" for variable in variables):
+            text = f"{variables[0].name} never makes {requirement.site.frame} raise"
+            trace.assumptions.append(Assumption(Topic.DOMAIN, text))
+            kept = [other for other in trace.graph.requirements if other is not requirement]
+            trace.graph = Graph(trace.graph.results, kept, trace.graph.path_count)
 
 
 def _branches_in_a_library(explored: list[Explored[Trace]]) -> bool:

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 
-from structeq.core import private
+from structeq.core import host_tensors, private
 from structeq.core.assumptions import Assumption, Topic
 from structeq.core.cuda import is_pretended
 from structeq.core.kernels import DRIVER_ASSUMPTION, arguments_for, kernel_in, launches_replaced
@@ -71,6 +72,11 @@ class Launches:
 
     def _execute(self, compiled: Compiled, arguments: dict[str, Any], sizes: list[int]) -> None:
         self.seen.were_launched, self.seen.launched[compiled.kernel] = True, None
+        on_the_host = host_tensors.current()
+        for name, value in arguments.items():
+            if on_the_host is not None and (origin := on_the_host.origin_of(value)):
+                self.seen.has_failed = True
+                raise ValueError(f"Triton cannot access {name}, which {origin} makes on the CPU: give it a device")
         with torch.no_grad(), torch.autocast("cpu", enabled=False), private.without_cuda_autocast():
             if entry := self._registered.get(id(compiled.kernel)):
                 values = {name: self._unversioned(value) for name, value in arguments.items()}
@@ -130,7 +136,8 @@ class Launches:
                 buffers.assume(Topic.SURROUNDINGS, text)
             return value.tensor.reshape([1] * GRID_RANK).to(_FLOATS.get(kind, value.tensor.dtype))
         if kind in _FLOATS:
-            return torch.full([1] * GRID_RANK, value, dtype=_FLOATS[kind])
+            is_widened = kind == "fp32" and any(buffer.flat.dtype == torch.float64 for buffer in buffers.all)
+            return torch.full([1] * GRID_RANK, float(np.float32(value)) if is_widened else value, dtype=_FLOATS[kind])
         return known.constant(bool(value) if kind == "u1" else int(value), 0)
 
 
