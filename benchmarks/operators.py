@@ -12,10 +12,10 @@ from torch.testing._internal.common_methods_invocations import op_db, python_ref
 
 import structeq
 from benchmarks.samples import arguments_of, as_program, run_eagerly, spread
-from structeq.core.options import Options
-from structeq.core.program import Hooks
-from structeq.loading import ObjectPair
+from structeq.options import Options
 from structeq.pipeline import compare_pair
+from structeq.programs.loading import ObjectPair
+from structeq.programs.program import Hooks
 
 SAMPLES, CHANGES = 4, 2  # for each op, and for each sample
 PATIENCE = 180  # seconds, for one op

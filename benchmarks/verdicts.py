@@ -12,9 +12,9 @@ from pathlib import Path
 import torch
 
 from benchmarks.pairs import KINDS, Pair, pairs_in
-from structeq.core.options import Options
-from structeq.loading import FilePair
+from structeq.options import Options
 from structeq.pipeline import compare_pair
+from structeq.programs.loading import FilePair
 from structeq.report import Report
 
 LOW_PRECISION = re.compile(r"float16|half\(|autocast|float8")

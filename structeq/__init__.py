@@ -9,10 +9,10 @@ from structeq.errors import StructeqError
 
 if TYPE_CHECKING:
     from structeq.api import assert_equivalent, capture, compare, compare_files, draft, run, run_files, translate
-    from structeq.core.references import reference_for
+    from structeq.commands.run import RunReport
+    from structeq.commands.translate import Translation
+    from structeq.programs.references import reference_for
     from structeq.report import Report
-    from structeq.running import RunReport
-    from structeq.translating import Translation
 
 __all__ = [
     "Report",

@@ -9,20 +9,20 @@ from typing import Any
 
 import torch
 
-from structeq import jobs
-from structeq.core.options import Level, Options
-from structeq.core.program import Bounds, Examples, Hooks
-from structeq.core.progress import limited
-from structeq.core.references import reference_for as reference_for
-from structeq.loading import FilePair, ObjectPair
-from structeq.loading.objects import checked_hooks
-from structeq.loading.sharded import checked_mesh
+from structeq.capture import to_graph_module
+from structeq.commands import jobs
+from structeq.commands.run import RunOptions, RunReport, run_pair
+from structeq.commands.translate import Limits, Translation, translate_file
+from structeq.options import Level, Options
 from structeq.pipeline import capture_one, compare_pair
+from structeq.programs.loading import FilePair, ObjectPair
+from structeq.programs.loading.objects import checked_hooks
+from structeq.programs.loading.sharded import checked_mesh
+from structeq.programs.program import Bounds, Examples, Hooks
+from structeq.programs.references import reference_for as reference_for
 from structeq.report import Report
-from structeq.report.files import check_new_file, write_whole
-from structeq.running import RunOptions, RunReport, run_pair
-from structeq.tracing import to_graph_module
-from structeq.translating import Limits, Translation, translate_file
+from structeq.report.saving import check_new_file, write_whole
+from structeq.runtime.progress import limited
 from structeq.workers import Allowance
 
 PathLike = str | os.PathLike[str]

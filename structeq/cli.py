@@ -106,10 +106,10 @@ def compare(
     The exit status is 0 for equivalent, 1 for different, 2 for an error and 3 for unknown.
     """
     with _errors_reported(as_json), _prints_to_stderr(), _progress() as listener:
-        from structeq import jobs
-        from structeq.core.options import Options
-        from structeq.loading import FilePair
-        from structeq.report.files import check_destination
+        from structeq.commands import jobs
+        from structeq.options import Options
+        from structeq.programs.loading import FilePair
+        from structeq.report.saving import check_destination
         from structeq.report.summary import Extras
 
         for path in filter(None, (svg, repro)):
@@ -152,9 +152,9 @@ def graph(
 ) -> None:
     """Print or draw the normalised joint graph of the program in FILE."""
     with _errors_reported(as_json=False), _prints_to_stderr(), _progress() as listener:
-        from structeq import jobs
-        from structeq.core.options import Options
-        from structeq.loading import FilePair
+        from structeq.commands import jobs
+        from structeq.options import Options
+        from structeq.programs.loading import FilePair
         from structeq.report.svg import draw
 
         pair, title = FilePair(reference or file, file, with_files, overrides), file if svg else None
@@ -193,9 +193,9 @@ def run(
     The exit status is 0 for equal bits, or errors within the bound, 1 otherwise, and 2 for an error.
     """
     with _errors_reported(as_json), _prints_to_stderr(), _progress() as listener:
-        from structeq import jobs
-        from structeq.loading import FilePair
-        from structeq.running import RunOptions
+        from structeq.commands import jobs
+        from structeq.commands.run import RunOptions
+        from structeq.programs.loading import FilePair
         from structeq.workers import Allowance
 
         pair = FilePair(reference, production, with_files, overrides)
@@ -259,9 +259,9 @@ def translate(
     no candidate was proved, and 2 for an error.
     """
     with _errors_reported(as_json=False), _prints_to_stderr():
-        from structeq.loading import FilePair
+        from structeq.commands.translate import Limits, translate_file
+        from structeq.programs.loading import FilePair
         from structeq.report.page import printable
-        from structeq.translating import Limits, translate_file
 
         pair, limits = FilePair(reference, reference, with_files, overrides), Limits(rounds, timeout, memory)
         ending = translate_file(pair, limits=limits, tell=lambda news: click.echo(printable(news), err=True), **options)

@@ -3,7 +3,7 @@ import textwrap
 import pytest
 import torch
 
-from structeq.core.references import scoped_registrations
+from structeq.programs.references import scoped_registrations
 
 torch.set_num_threads(1)
 

@@ -7,22 +7,22 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from structeq.core.options import Options
-from structeq.core.program import Hooks
-from structeq.core.strided import Box
-from structeq.loading import ObjectPair
-from structeq.normalise.evaluate import evaluate_regions
+from structeq.index.strided import Box
+from structeq.logic.algebra.terms import size_of
+from structeq.logic.blocks import Blocks, blocks_under
+from structeq.logic.domains import Domains
+from structeq.logic.lowering import Lowering
+from structeq.logic.polynomials import Translation
+from structeq.logic.real_ops import Scalars
+from structeq.options import Options
 from structeq.pipeline import capture_one, compare_pair
-from structeq.prove.algebra.terms import size_of
-from structeq.prove.axes import Axes
-from structeq.prove.blocks import Blocks, blocks_under
-from structeq.prove.domains import Domains
-from structeq.prove.fingerprints import aligned
-from structeq.prove.lowering import Lowering
-from structeq.prove.prover import read_numbers
-from structeq.prove.scalars import Scalars
-from structeq.prove.translation import Translation
+from structeq.programs.loading import ObjectPair
+from structeq.programs.program import Hooks
 from structeq.report import Report
+from structeq.search.axes import Axes
+from structeq.search.fingerprints import aligned
+from structeq.search.prover import read_numbers
+from tests.normal_form_oracle import evaluate_regions
 
 FUNCTIONS = {
     name: getattr(np, name)

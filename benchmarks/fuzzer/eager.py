@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.fuzzer.programs import inputs_for
-from structeq.core.precision import Float64
+from structeq.ir.precision import Float64
 
 RANKS = 2
 

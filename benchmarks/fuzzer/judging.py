@@ -6,12 +6,12 @@ from unittest import mock
 import structeq
 from benchmarks.fuzzer import eager, helpers
 from benchmarks.fuzzer.programs import SIZE, Trial, compiled, inputs_for
-from structeq.core.options import Options
-from structeq.core.program import Hooks
-from structeq.loading import ObjectPair
-from structeq.loading.sharded import checked_mesh
+from structeq.diagnose.refute.counterexamples import Search, SearchResult
+from structeq.options import Options
 from structeq.pipeline import compare_pair
-from structeq.refute.search import Search, SearchResult
+from structeq.programs.loading import ObjectPair
+from structeq.programs.loading.sharded import checked_mesh
+from structeq.programs.program import Hooks
 
 structeq.reference_for(helpers.fused_square)(lambda x, scale: scale * x * x)
 

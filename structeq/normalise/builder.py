@@ -11,8 +11,8 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from structeq.core.graph import Node, Table, Variable, contiguous_strides
-from structeq.core.strided import Box, are_disjoint, locate
+from structeq.index.strided import Box, are_disjoint, locate
+from structeq.ir.graph import Node, Table, Variable, contiguous_strides
 from structeq.normalise import folding, loops
 from structeq.normalise.constants import Constants
 from structeq.normalise.nest import COMMUTATIVE, Access, Call, IndexUse, Nest

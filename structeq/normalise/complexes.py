@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from structeq.core import private
-from structeq.core.graph import Meta, op_names
+from structeq.ir.graph import Meta, op_names
 from structeq.normalise.builder import Builder
 from structeq.normalise.nest import Call, Slot
 from structeq.normalise.rules import RULES, Context, NoRule
 from structeq.normalise.value import Value
+from structeq.runtime import private
 
 aten = torch.ops.aten
 

@@ -8,8 +8,8 @@ import struct
 
 import torch
 
-from structeq.core import private
-from structeq.core.graph import Table
+from structeq.ir.graph import Table
+from structeq.runtime import private
 
 SINGLE_TOLERANCE = 2 * 2.0**-23
 DOUBLE_TOLERANCE = 2 * 2.0**-52

@@ -9,11 +9,11 @@ from fractions import Fraction
 
 import torch
 
-from structeq.core import private
-from structeq.core.strided import Affine
+from structeq.index.strided import Affine
 from structeq.normalise import loops
 from structeq.normalise.elementwise import ELEMENTWISE
 from structeq.normalise.value import Number, Value
+from structeq.runtime import private
 
 _RATIONAL: dict[str, Callable[..., Fraction]] = {"add": operator.add, "mul": operator.mul, "div": operator.truediv}
 _NEUTRAL = {"add": 0, "mul": 1, "and": True, "or": False, "xor": False, "maximum": -math.inf, "minimum": math.inf}

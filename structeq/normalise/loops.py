@@ -12,8 +12,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from structeq.core.graph import contiguous_strides
-from structeq.core.strided import Affine, Box, Split, compose, locate, merge_contiguous
+from structeq.index.strided import Affine, Box, Split, compose, locate, merge_contiguous
+from structeq.ir.graph import contiguous_strides
 
 Dim = tuple[tuple[int, int], ...]
 Dims = tuple[Dim, ...]

@@ -29,8 +29,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from structeq.core.graph import Meta, Node, contiguous_strides
-from structeq.core.strided import Box
+from structeq.index.strided import Box
+from structeq.ir.graph import Meta, Node, contiguous_strides
 
 REDUCTIONS = frozenset({"sum", "contract", "max", "any"})
 COMMUTATIVE = frozenset({"add", "mul", "contract", "maximum", "minimum", "eq", "and", "or", "xor"})

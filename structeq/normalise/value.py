@@ -9,8 +9,8 @@ from typing import Any, Protocol
 
 import torch
 
-from structeq.core.graph import contiguous_strides
-from structeq.core.strided import Affine, Box, merge_contiguous
+from structeq.index.strided import Affine, Box, merge_contiguous
+from structeq.ir.graph import contiguous_strides
 from structeq.normalise import loops
 from structeq.normalise.loops import Dims
 from structeq.normalise.nest import Nest, Region

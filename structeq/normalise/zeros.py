@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from structeq.core.assumptions import Assumption, Topic
-from structeq.core.graph import Graph, Node, op_names
+from structeq.ir.assumptions import Assumption, Topic
+from structeq.ir.graph import Graph, Node, op_names
 from structeq.normalise.nest import Nest, NormalGraph
 
 _KEEPING_SIGNS = op_names("""

@@ -1,6 +1,6 @@
 """The stages, joined."""
 
-from structeq.pipeline.capture import Pair, capture_one, normal_form_of
+from structeq.pipeline.capturing import Pair, capture_one, normal_form_of
 from structeq.pipeline.compare import compare_pair
 
 __all__ = ["Pair", "capture_one", "compare_pair", "normal_form_of"]

@@ -6,28 +6,28 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
-from structeq.core.assumptions import Assumption, Topic
-from structeq.core.cuda import Gpu
-from structeq.core.findings import Imprecision, Obstacle, Picture
-from structeq.core.options import Options
-from structeq.core.progress import Listener, TimeIsUp, Watch, report, watched
-from structeq.core.ways import Way
+from structeq.diagnose.numerics import audit, audit_traces
+from structeq.diagnose.refute import Search
 from structeq.errors import ProgramError, StructeqError
-from structeq.loading import FilePair
-from structeq.numerics import audit, audit_traces
+from structeq.gpu.cuda import Gpu
+from structeq.ir.assumptions import Assumption, Topic
+from structeq.ir.findings import Imprecision, Obstacle, Picture
+from structeq.ir.ways import Way
+from structeq.options import Options
 from structeq.pipeline import refuting
-from structeq.pipeline.assumptions import assumptions_in, assumptions_of
-from structeq.pipeline.capture import Capture, Pair, capture_pair, on_a_suitable_device, on_the_cpu
+from structeq.pipeline.capturing import Capture, Pair, capture_pair, on_a_suitable_device, on_the_cpu
 from structeq.pipeline.cases import first_case, other_cases
 from structeq.pipeline.interface import another_interface, incomparable_output
 from structeq.pipeline.proving import Attempt, attempt_proof
 from structeq.pipeline.replaying import Replayed, replayed, replayed_at_smaller_sizes
-from structeq.pipeline.shrinking import try_smaller_sizes
+from structeq.pipeline.smaller_sizes import try_smaller_sizes
 from structeq.pipeline.surroundings import asks_for_its_device, libraries_that_ask_for_the_device, unchecked_compiler
+from structeq.pipeline.trust import assumptions_in, assumptions_of
 from structeq.pipeline.untrusted import check_capture, check_source
 from structeq.pipeline.verdict import Difference, Doubt, Finding, Proved, concluded
-from structeq.refute import Search
+from structeq.programs.loading import FilePair
 from structeq.report.result import Result, Sources
+from structeq.runtime.progress import Listener, TimeIsUp, Watch, report, watched
 
 _BUG = "structeq proved these graphs equal and then saw them disagree. That is a bug in structeq: please report it"
 

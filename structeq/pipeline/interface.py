@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 
-from structeq.core.findings import Divergence, Obstacle
-from structeq.core.forms import definition_site
-from structeq.core.graph import GENERATOR, Graph, ancestors, describe_tensor
-from structeq.core.program import Hooks, Instance
-from structeq.core.scalar import NO_VALUE
-from structeq.core.source import Site, excerpt_of
-from structeq.core.step import Outcome
-from structeq.core.ways import AFTERWARDS, Way
 from structeq.errors import LoadError
-from structeq.pipeline.capture import Capture
+from structeq.ir.findings import Divergence, Obstacle
+from structeq.ir.graph import GENERATOR, Graph, ancestors, describe_tensor
+from structeq.ir.ways import AFTERWARDS, Way
+from structeq.pipeline.capturing import Capture
 from structeq.pipeline.cases import paired_calls
 from structeq.pipeline.verdict import Difference, Doubt
+from structeq.programs.forms import definition_site
+from structeq.programs.program import Hooks, Instance
+from structeq.programs.step import Outcome
+from structeq.programs.traced_number import NO_VALUE
+from structeq.runtime.source import Site, excerpt_of
 
 _PLAIN = (int, float, str, torch.dtype, torch.device)
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from structeq.core.findings import Obstacle
-from structeq.core.formulas import formula
-from structeq.core.graph import GENERATOR, Node, Opaque, ancestors
-from structeq.core.references import registration_stub
+from structeq.diagnose.refute import SearchResult
+from structeq.ir.findings import Obstacle
+from structeq.ir.graph import GENERATOR, Node, Opaque, ancestors
+from structeq.ir.printing import formula
 from structeq.normalise.nest import Nest
 from structeq.pipeline.proving import Attempt
-from structeq.prove import Open
-from structeq.refute import SearchResult
+from structeq.programs.references import registration_stub
+from structeq.search import Open
 
 _SIMPLIFY = "write this step more like the reference's, or move it into a function and register a reference for it"
 

@@ -6,15 +6,15 @@ import collections
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from structeq.core.findings import Case, Status
-from structeq.core.graph import Graph, Node, op_names
-from structeq.core.options import Level, Options
-from structeq.match import Matching, match
+from structeq.ir.findings import Case, Status
+from structeq.ir.graph import Graph, Node, op_names
 from structeq.normalise import Constants, NormalGraph, normalise
 from structeq.normalise.builder import Spelling
+from structeq.normalise.isomorphism import Matching, match
 from structeq.normalise.nest import Nest
-from structeq.normalise.tables import with_tables_by_value
-from structeq.prove import Proof, prove
+from structeq.normalise.precomputing import with_tables_by_value
+from structeq.options import Level, Options
+from structeq.search import Proof, prove
 
 _WINDOWED = op_names("""
     convolution convolution_backward im2col col2im avg_pool2d avg_pool3d max_pool2d_with_indices max_pool3d_with_indices

@@ -5,22 +5,22 @@ from __future__ import annotations
 import dataclasses
 import functools
 
-from structeq.blame import blame
-from structeq.core.cuda import is_pretended
-from structeq.core.findings import Counterexample, Divergence, Obstacle
-from structeq.core.options import Options
-from structeq.core.progress import report
-from structeq.core.source import users_site
-from structeq.core.ways import Way
+from structeq.diagnose.blame import blame
+from structeq.diagnose.refute import Search, simplified
+from structeq.diagnose.refute.confirming import RealPrograms
+from structeq.diagnose.refute.footprint import can_evaluate
 from structeq.errors import CaptureError, Fault, ProgramError, StructeqError
-from structeq.pipeline.capture import Capture
+from structeq.gpu.cuda import is_pretended
+from structeq.ir.findings import Counterexample, Divergence, Obstacle
+from structeq.ir.ways import Way
+from structeq.options import Options
+from structeq.pipeline.capturing import Capture
 from structeq.pipeline.interface import interface_differences
 from structeq.pipeline.obstacles import describe_search, obstacles_of
 from structeq.pipeline.proving import Attempt
 from structeq.pipeline.verdict import Difference, Doubt
-from structeq.refute import Search, simplified
-from structeq.refute.confirming import RealPrograms
-from structeq.refute.footprint import can_evaluate
+from structeq.runtime.progress import report
+from structeq.runtime.source import users_site
 
 _BLAMED_ELEMENTS = 1 << 23  # blame keeps every value and tries many edits, so larger pairs are shrunk for it
 

@@ -6,22 +6,22 @@ import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from structeq.core.cuda import Gpu
-from structeq.core.findings import Case, Divergence, Obstacle, Replay
-from structeq.core.graph import Opaque
-from structeq.core.options import Options
-from structeq.core.progress import report
-from structeq.core.source import users_site
-from structeq.core.ways import ORDINARY, Way
+from structeq.diagnose.refute.footprint import can_evaluate
+from structeq.diagnose.refute.replay import Departure, Replayer
 from structeq.errors import NotReplayable, StructeqError
-from structeq.loading import FilePair
-from structeq.pipeline.capture import Capture, Pair, capture_pair, on_a_suitable_device
+from structeq.gpu.cuda import Gpu
+from structeq.ir.findings import Case, Divergence, Obstacle, Replay
+from structeq.ir.graph import Opaque
+from structeq.ir.ways import ORDINARY, Way
+from structeq.options import Options
+from structeq.pipeline.capturing import Capture, Pair, capture_pair, on_a_suitable_device
 from structeq.pipeline.cases import first_case, other_cases, usual_case
 from structeq.pipeline.refuting import search_for, shown_by
-from structeq.pipeline.shrinking import smaller_sizes
+from structeq.pipeline.smaller_sizes import smaller_sizes
 from structeq.pipeline.verdict import Difference, Doubt
-from structeq.refute.footprint import can_evaluate
-from structeq.refute.replay import Departure, Replayer
+from structeq.programs.loading import FilePair
+from structeq.runtime.progress import report
+from structeq.runtime.source import users_site
 
 _MAX_ELEMENTS = 1 << 24  # in a graph's nodes
 

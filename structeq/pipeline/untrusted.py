@@ -7,14 +7,14 @@ import linecache
 from collections.abc import Iterator
 from pathlib import Path
 
-from structeq.core.graph import Node
-from structeq.core.source import Frame, Site, is_installed
+from structeq.diagnose.numerics.places import WAIVER
 from structeq.errors import Rejected
-from structeq.loading import FilePair
-from structeq.numerics.places import WAIVER
-from structeq.pipeline.assumptions import computing_conversions, only_moves
-from structeq.pipeline.capture import Capture
+from structeq.ir.graph import Node
+from structeq.pipeline.capturing import Capture
 from structeq.pipeline.surroundings import never_ran
+from structeq.pipeline.trust import computing_conversions, only_moves
+from structeq.programs.loading import FilePair
+from structeq.runtime.source import Frame, Site, is_installed
 
 _DECLARATIONS = {
     "DONATED": "leave the inputs as they are",

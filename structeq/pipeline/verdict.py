@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from structeq.core.findings import Counterexample, Divergence, Obstacle, Replay
-from structeq.core.options import Level
+from structeq.ir.findings import Counterexample, Divergence, Obstacle, Replay
+from structeq.options import Level
 from structeq.report.result import Result, Verdict
 
 

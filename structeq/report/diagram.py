@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 
 import networkx as nx
 
-from structeq.core.findings import Status
-from structeq.core.graph import GENERATOR, Graph, Meta, Node, Position, Variable
+from structeq.ir.findings import Status
+from structeq.ir.graph import GENERATOR, Graph, Meta, Node, Position, Variable
 from structeq.report.page import listed
 
 _MAX_SHOWN = 9  # nodes near each divergence

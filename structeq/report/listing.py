@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from structeq.core.graph import GENERATOR, Graph, Position, contiguous_strides, describe_tensor
-from structeq.core.strided import Box
+from structeq.index.strided import Box
+from structeq.ir.graph import GENERATOR, Graph, Position, contiguous_strides, describe_tensor
 from structeq.normalise.nest import Call, Nest, NormalGraph
 from structeq.report import svg
 from structeq.report.diagram import Diagram, Shape, fold

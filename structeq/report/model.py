@@ -9,11 +9,11 @@ from typing import Any
 
 from rich.text import Text
 
-from structeq.core.findings import Counterexample, Divergence, Imprecision, Obstacle, Replay
-from structeq.core.options import Level
-from structeq.core.source import Site, short_path
+from structeq.ir.findings import Counterexample, Divergence, Imprecision, Obstacle, Replay
+from structeq.options import Level
 from structeq.report import repro, svg, terminal
 from structeq.report.result import Result, Verdict
+from structeq.runtime.source import Site, short_path
 
 FORMAT_VERSION = 1
 

@@ -12,14 +12,14 @@ from pathlib import Path
 
 import torch
 
-from structeq.core.findings import Counterexample
-from structeq.core.graph import Meta
-from structeq.core.signature import Signature
-from structeq.core.ways import laid_out
 from structeq.errors import OutputError
+from structeq.ir.findings import Counterexample
+from structeq.ir.graph import Meta
+from structeq.ir.ways import laid_out
+from structeq.programs.signature import Signature
 from structeq.report import harness
-from structeq.report.files import write_whole
 from structeq.report.result import Result, Sources
+from structeq.report.saving import write_whole
 
 _MAX_SPELLED_OUT = 2048  # elements
 

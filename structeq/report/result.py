@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from structeq.core.assumptions import Assumption
-from structeq.core.findings import Counterexample, Divergence, Imprecision, Obstacle, Picture, Replay
-from structeq.core.graph import Variable
-from structeq.core.options import Level
-from structeq.core.signature import Signature
+from structeq.ir.assumptions import Assumption
+from structeq.ir.findings import Counterexample, Divergence, Imprecision, Obstacle, Picture, Replay
+from structeq.ir.graph import Variable
+from structeq.options import Level
+from structeq.programs.signature import Signature
 
 Verdict = Literal["equivalent", "different", "unknown"]
 

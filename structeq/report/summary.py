@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 from rich.text import Text
 
-from structeq.core.options import Level
 from structeq.errors import OutputError
+from structeq.options import Level
 from structeq.report import repro, svg
-from structeq.report.files import write_whole
 from structeq.report.model import Report
 from structeq.report.page import Page
 from structeq.report.result import Result, Verdict
+from structeq.report.saving import write_whole
 
 _ALWAYS_DRAWN = 20_000  # nodes, for which a drawing's source takes about a hundredth of the comparison's time
 

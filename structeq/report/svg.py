@@ -15,8 +15,8 @@ from pathlib import Path
 import pydot
 
 from structeq.report.diagram import Diagram, Shape, fold
-from structeq.report.files import write_whole
 from structeq.report.result import Result
+from structeq.report.saving import write_whole
 from structeq.report.terminal import headline
 
 # Fill, outline, outline width, style and meaning. The hues are from Okabe and Ito's palette.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from rich.text import Text
 
-from structeq.core.findings import Counterexample, Divergence, Gap, Imprecision, Obstacle, Replay
-from structeq.core.graph import GENERATOR
+from structeq.ir.findings import Counterexample, Divergence, Gap, Imprecision, Obstacle, Replay
+from structeq.ir.graph import GENERATOR
 from structeq.report.page import Page, listed
 from structeq.report.result import Result
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from structeq.core.source import Frame, Site, is_users
+from structeq.runtime.source import Frame, Site, is_users
 
 _LENGTH = struct.Struct("<Q")
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 import cloudpickle
 import torch
 
-from structeq.core import private, references
-from structeq.core.references import Registration
+from structeq.programs import references
+from structeq.programs.references import Registration
+from structeq.runtime import private
 from structeq.workers.worker import Request
 
 

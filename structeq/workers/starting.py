@@ -14,7 +14,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import NoReturn
 
-from structeq.core import private
+from structeq.runtime import private
 from structeq.workers.channel import Channel, Kind
 from structeq.workers.worker import Request, flush_streams, serve
 

@@ -17,9 +17,9 @@ from typing import Any, Literal, TypeVar
 
 import psutil
 
-from structeq.core.limits import physical_memory
-from structeq.core.progress import Listener
 from structeq.errors import LimitError, LoadError, ProgramError, StructeqError
+from structeq.runtime.limits import physical_memory
+from structeq.runtime.progress import Listener
 from structeq.workers import starting
 from structeq.workers.channel import Channel, Kind
 from structeq.workers.worker import Request, Worker

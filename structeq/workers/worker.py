@@ -19,9 +19,9 @@ from typing import Any, NoReturn
 
 import psutil
 
-from structeq.core import limits
-from structeq.core.source import users_line
 from structeq.errors import InternalError, LimitError, ProgramError, StructeqError
+from structeq.runtime import limits
+from structeq.runtime.source import users_line
 from structeq.workers.channel import Channel, Kind
 
 _exit = os._exit

@@ -2,7 +2,7 @@
 
 from structeq.normalise.rules import attention, convolution, indexing, layout, norms, pointwise, reductions, resampling
 from structeq.normalise.rules.borrowed import decomposition_for
-from structeq.normalise.rules.table import RULES, Context, NoRule
+from structeq.normalise.rules.registry import RULES, Context, NoRule
 
 __all__ = [
     "RULES",

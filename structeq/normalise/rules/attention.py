@@ -6,7 +6,7 @@ import math
 
 from structeq.normalise.rules.layout import above_diagonal
 from structeq.normalise.rules.reductions import exponentials, is_fully_masked
-from structeq.normalise.rules.table import Context, NoRule, rule
+from structeq.normalise.rules.registry import Context, NoRule, rule
 from structeq.normalise.value import Value
 
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from structeq.core import private
-from structeq.normalise.rules.table import overloads
+from structeq.normalise.rules.registry import overloads
+from structeq.runtime import private
 
 BORROWED = frozenset(
     overloads("""

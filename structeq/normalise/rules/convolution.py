@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from structeq.normalise.builder import Builder
 from structeq.normalise.rules.indexing import scatter_add, take
 from structeq.normalise.rules.layout import concatenate, place_along
-from structeq.normalise.rules.table import Context, NoRule, rule
+from structeq.normalise.rules.registry import Context, NoRule, rule
 from structeq.normalise.value import Value
 
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from structeq.core.graph import contiguous_strides
+from structeq.ir.graph import contiguous_strides
 from structeq.normalise.builder import Builder, broadcast
 from structeq.normalise.rules.layout import place
-from structeq.normalise.rules.table import Context, NoRule, rule
+from structeq.normalise.rules.registry import Context, NoRule, rule
 from structeq.normalise.value import Number, Value
 
 

@@ -8,9 +8,9 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from structeq.core.graph import contiguous_strides
+from structeq.ir.graph import contiguous_strides
 from structeq.normalise.builder import Builder
-from structeq.normalise.rules.table import Context, NoRule, rule
+from structeq.normalise.rules.registry import Context, NoRule, rule
 from structeq.normalise.value import Number, Value
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from structeq.normalise.rules.reductions import variance_and_mean
-from structeq.normalise.rules.table import Context, NoRule, rule
+from structeq.normalise.rules.registry import Context, NoRule, rule
 from structeq.normalise.value import Value
 
 Gradients = tuple[Value, Value, Value]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from structeq.normalise.elementwise import UNARY_EXACT, UNARY_FLOAT
-from structeq.normalise.rules.table import Context, NoRule, rule
+from structeq.normalise.rules.registry import Context, NoRule, rule
 from structeq.normalise.value import Number, Value
 
 Operand = Value | Number

@@ -12,7 +12,7 @@ import torch
 from structeq.normalise.rules.indexing import gather_along
 from structeq.normalise.rules.layout import above_diagonal
 from structeq.normalise.rules.pointwise import stabiliser
-from structeq.normalise.rules.table import Context, NoRule, all_axes, rule
+from structeq.normalise.rules.registry import Context, NoRule, all_axes, rule
 from structeq.normalise.value import Number, Value
 
 Dims = Sequence[int] | int | None

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from structeq.normalise.rules.layout import concatenate, place_along
-from structeq.normalise.rules.table import Context, NoRule, rule
+from structeq.normalise.rules.registry import Context, NoRule, rule
 from structeq.normalise.value import Value
 
 

@@ -1,5 +1,0 @@
-"""Naming the line to edit, once the programs are known to differ. No verdict rests on anything here."""
-
-from structeq.blame.causes import blame
-
-__all__ = ["blame"]

@@ -1,0 +1,67 @@
+"""Giving both programs' graphs the same results, with the final values in production's layout."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from structeq.capture.recorder import Recorder
+from structeq.capture.trace import Trace
+from structeq.capture.world import zeros
+from structeq.ir.globs import matches_any
+from structeq.ir.graph import Graph, Node, Variable, ancestors
+from structeq.ir.ways import FINAL
+from structeq.programs.program import Hooks
+from structeq.programs.signature import Signature, final_name
+
+Nodes = dict[str, Node]
+
+
+def add_missing_gradients(traces: tuple[Trace, Trace], trained: Iterable[str]) -> None:
+    """That of a fixed tensor is zero where a program leaves it out."""
+    calls = [call for trace in traces for call in trace.every_call]
+    for name in (f"{name}.grad" for name in trained):
+        for meta in [call.graph.results[name].meta for call in calls if name in call.graph.results][:1]:
+            for call in (call for call in calls if name not in call.graph.results):
+                results = call.graph.results | {name: zeros(meta)}
+                call.graph = Graph(results, call.graph.requirements, call.graph.path_count)
+
+
+def add_finals(
+    traces: tuple[Trace, Trace],
+    signature: Signature,
+    hooks: Hooks,
+    recorder: Recorder,
+    leaf: Callable[[Variable], Node],
+    converted: Callable[[Nodes, Nodes], Nodes],
+) -> None:
+    """`converted` takes the reference's final values, and gives those that production's tensors should have."""
+    reference, production = traces
+    initials = {name: recorder.read(tensor) for name, tensor in production.outcome.initials.items()}
+    written = {signature.named_variables[name] for name in reference.changed}
+    sources = {name: {n.op for n in ancestors([node])} for name, node in initials.items()} if written else {}
+    affected = {name: initials[name] for name in sources if written & sources[name]}
+    overwritten = [name for name in production.changed if not matches_any(name, hooks.donated)]
+    compared = [name for name in initials if name in affected or name in overwritten]
+    lost = {v.name: leaf(v) for v in signature.variables if v in written.difference(*sources.values())}
+
+    for call in production.every_call:
+        own = _split_off_finals(call.graph)
+        call.graph = _with_finals(call.graph, {name: own.get(name, initials[name]) for name in compared} | lost)
+    for call in reference.every_call:
+        own = _split_off_finals(call.graph)
+        finals = {name: initials[name] for name in compared} | {name: own.get(name, lost[name]) for name in lost}
+        if affected:
+            given = {name: recorder.read(tensor) for name, tensor in reference.outcome.initials.items()}
+            finals |= converted({name: own.get(name, node) for name, node in given.items()}, affected)
+        call.graph = _with_finals(call.graph, finals)
+
+
+def _split_off_finals(graph: Graph) -> Nodes:
+    return {name.removesuffix(FINAL): node for name, node in graph.results.items() if name.endswith(FINAL)}
+
+
+def _with_finals(graph: Graph, finals: Nodes) -> Graph:
+    results = {name: node for name, node in graph.results.items() if not name.endswith(FINAL)}
+    return Graph(
+        results | {final_name(name): node for name, node in finals.items()}, graph.requirements, graph.path_count
+    )

@@ -1,0 +1,104 @@
+"""Ops that are recorded as other ops, because their schema hides a write or bundles many calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from structeq.capture.schemas import with_defaults
+from structeq.ir.graph import Meta
+from structeq.runtime import private
+
+aten = torch.ops.aten
+
+
+def rewrite_for(op: private.Op) -> Callable[..., Any] | None:
+    name = op.overloadpacket.__name__
+    if (op.namespace, name) == ("prims", "as_strided"):  # its schema says that it writes to its argument
+        return torch.as_strided
+    if op.namespace != "aten":
+        return None
+    if op in (aten.native_batch_norm.default, aten._native_batch_norm_legit.default):
+        return _batch_norm
+    if op is aten.as_strided_copy.default:
+        return lambda x, *window: x.as_strided(*window).clone(memory_format=torch.contiguous_format)
+    if op is aten.as_strided_scatter.default:
+        return _as_strided_scatter
+    if op is aten.rrelu_with_noise.default:
+        return _rrelu
+    if op is aten.rrelu_with_noise_backward.default:
+        return _rrelu_backward
+    if op is aten.equal.default:
+        return lambda left, right: left.shape == right.shape and bool((left == right).all())
+    if op is aten.allclose.default:
+        return lambda *args: bool(torch.isclose(*args).all())
+    if op is aten._batch_norm_with_update.default:
+        return _batch_norm_with_update
+    if name.startswith("_foreach_") and "out" not in op.name().rpartition(".")[2]:
+        return lambda *args, **kwargs: _one_by_one(op, name.removeprefix("_foreach_"), args, kwargs)
+    return None
+
+
+def _as_strided_scatter(x: Any, source: Any, shape: Any, strides: Any, offset: int | None = None) -> Any:
+    """It addresses the storage beneath `x`, of which a graph's values know nothing."""
+    window = Meta(tuple(shape), tuple(strides), x.storage_offset() if offset is None else offset, x.dtype)
+    storage = x.as_strided([max(Meta.of(x).span, window.span)], [1], 0).clone()
+    storage.as_strided(*window[:3]).copy_(source)
+    return storage.as_strided(*Meta.of(x)[:3])
+
+
+def _rrelu(x: Any, noise: Any, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, *rest: Any) -> Any:
+    if not training:
+        return aten.leaky_relu(x, (lower + upper) / 2)
+    result, slopes = aten.rrelu_with_noise_functional(x, torch.zeros_like(noise), lower, upper, True, *rest)
+    noise.copy_(slopes)
+    return result
+
+
+def _rrelu_backward(grad: Any, x: Any, noise: Any, lower: float, upper: float, training: bool, is_result: bool) -> Any:
+    return grad * noise if training else aten.leaky_relu_backward(grad, x, (lower + upper) / 2, is_result)
+
+
+def _batch_norm(
+    x: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, momentum: float, eps: float
+) -> Any:
+    if mean is None:
+        return aten._native_batch_norm_legit.no_stats(x, weight, bias, training, momentum, eps)
+    if not training:
+        return aten._native_batch_norm_legit_no_training(x, weight, bias, mean, var, momentum, eps)
+    *results, new_mean, new_var = aten._native_batch_norm_legit_functional(
+        x, weight, bias, mean, var, True, momentum, eps
+    )
+    mean.copy_(new_mean)
+    var.copy_(new_var)
+    return tuple(results)
+
+
+def _batch_norm_with_update(x: Any, weight: Any, bias: Any, mean: Any, var: Any, momentum: float, eps: float) -> Any:
+    return *_batch_norm(x, weight, bias, mean, var, True, momentum, eps), x.new_empty(0, dtype=torch.uint8)
+
+
+_FOREACH_METHODS = {"maximum": "clamp_min", "minimum": "clamp_max", "maximum_": "clamp_min_", "minimum_": "clamp_max_"}
+
+
+def _one_by_one(op: private.Op, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    positional, keywords = with_defaults(op, args, kwargs)
+    count = next(len(argument) for argument in positional if isinstance(argument, list | tuple))
+    if method.startswith("addc") and isinstance(positional[3], torch.Tensor):
+        positional[3] = positional[3].tolist()
+    results = []
+    for index in range(count):
+        first, *rest = (argument[index] if isinstance(argument, list | tuple) else argument for argument in positional)
+        if method == "norm":
+            results.append(torch.linalg.vector_norm(first, rest[0], dtype=rest[1]))
+        elif method == "powsum":
+            results.append(first.to(rest[1] or first.dtype).abs().pow(rest[0]).sum())
+        elif method.startswith("addc"):
+            results.append(getattr(first, method)(rest[0], rest[1], value=rest[2]))
+        elif method == "pow":
+            results.append(torch.pow(first, rest[0]))
+        else:
+            results.append(getattr(first, _FOREACH_METHODS.get(method, method))(*rest, **keywords))
+    return None if method.endswith("_") else results

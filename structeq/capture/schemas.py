@@ -1,0 +1,156 @@
+"""What an op does to memory, read off its schema, and the shapes that it returns."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from structeq.capture.miniatures import with_real_rules
+from structeq.errors import CaptureError
+from structeq.gpu.cuda import is_pretended
+from structeq.ir.graph import Meta
+from structeq.runtime import private
+
+aten = torch.ops.aten
+
+_UNDECLARED_VIEWS = {aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default}
+_FACTORY_OPTIONS = {"dtype", "layout", "device", "pin_memory", "memory_format"}
+
+
+class Kind(enum.Enum):
+    PURE = enum.auto()
+    VIEW = enum.auto()
+    MUTATING = enum.auto()
+    RESHAPING = enum.auto()  # changes its argument's sizes or strides in place
+    COMPOSITE = enum.auto()
+
+
+@dataclass(frozen=True)
+class OpInfo:
+    kind: Kind
+    names: tuple[str, ...]
+    written: tuple[str, ...]
+    twin: private.Op | None  # the functional op whose results are what this one writes
+    is_out: bool
+    is_random: bool
+    is_library: bool
+
+
+@functools.cache
+def info_of(op: private.Op) -> OpInfo:
+    parameters = private.schema(op).arguments
+    written = tuple(p.name for p in parameters if p.alias_info is not None and p.alias_info.is_write)
+    is_library = op.namespace not in ("aten", "prims")
+    is_out = bool(written) and not is_library and all(p.is_out for p in parameters if p.name in written)
+    if torch.Tag.inplace_view in op.tags:
+        kind = Kind.RESHAPING
+    elif private.is_composite(op):
+        kind = Kind.COMPOSITE
+    elif written:
+        kind = Kind.MUTATING
+    else:
+        kind = Kind.VIEW if op.is_view or op in _UNDECLARED_VIEWS else Kind.PURE
+    twin = _twin_of(op, is_out) if (is_out or written == ("self",)) and not is_library else None
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
+    return OpInfo(kind, tuple(p.name for p in parameters), written, twin, is_out, is_random, is_library)
+
+
+def _twin_of(op: private.Op, is_out: bool) -> private.Op | None:
+    def signature(candidate: private.Op) -> list[tuple[str, bool]]:
+        parameters = [p for p in private.schema(candidate).arguments if not p.is_out]
+        return [(str(p.type), p.kwarg_only) for p in parameters if not (p.kwarg_only and p.name in _FACTORY_OPTIONS)]
+
+    name = op.overloadpacket.__name__
+    if name.startswith("__i"):
+        name = "__" + name.removeprefix("__i")
+    elif not is_out:
+        name = name.removesuffix("_")
+    for packet in (getattr(aten, name, None), getattr(aten, f"{name}_functional", None)):
+        for candidate in private.overloads_of(packet):
+            if not private.schema(candidate).is_mutable and signature(candidate) == signature(op):
+                return candidate
+    return None
+
+
+def with_defaults(op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The dispatcher leaves out trailing arguments that have their default value. Put them back."""
+    positional, keywords = list(args), dict(kwargs)
+    for parameter in private.schema(op).arguments[len(args) :]:
+        if parameter.name in keywords:
+            value = keywords.pop(parameter.name)
+        else:
+            value = parameter.default_value
+            if isinstance(value, int) and "ScalarType" in str(parameter.real_type):
+                value = private.dtype_from_number(value)
+            elif parameter.name in ("layout", "memory_format"):
+                continue
+        if parameter.kwarg_only:
+            keywords[parameter.name] = value
+        else:
+            positional.append(value)
+    return positional, keywords
+
+
+class NeedsData(CaptureError):
+    """The op's result, or the shape of its result, depends on the values of its arguments."""
+
+
+_inferred: dict[Any, Any] = {}
+
+
+def infer(op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The op's results, with a `Meta` for each tensor. The arguments have one for each tensor too."""
+    key = (op, _key(args), _key(tuple(kwargs.items())), torch.get_default_dtype(), is_pretended())
+    is_cacheable = op.namespace in ("aten", "prims")  # a library op may be defined again
+    if not is_cacheable or key not in _inferred:
+        if len(_inferred) > 50_000:
+            _inferred.clear()
+        result = _run_on_fake_tensors(op, args, kwargs)
+        real = with_real_rules(op, args, kwargs, result)
+        _inferred[key] = result if is_pretended() else real  # a GPU's kernels need not lay results out as the CPU's do
+    return _inferred[key]
+
+
+def check_dtypes(op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    key = (op, _key(args), _key(tuple(kwargs.items())))
+    if key not in _inferred and op is not aten.copy_.default:
+        _inferred[key] = with_real_rules(op, args, kwargs, None)
+
+
+def _key(value: Any) -> Any:
+    kind = type(value)
+    if kind is Meta or kind is int:
+        return value
+    if kind is list or kind is tuple:
+        return tuple([_key(item) for item in value])
+    return (kind, value) if kind in (float, bool, complex, str, torch.dtype) else repr(value)
+
+
+def _run_on_fake_tensors(op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def to_fake(value: Any) -> Any:
+        if isinstance(value, Meta):
+            memory = torch.empty(value.span, dtype=value.dtype, device="cpu")
+            return memory.as_strided(value.shape, value.strides, value.offset)
+        return type(value)(map(to_fake, value)) if type(value) in (list, tuple) else value
+
+    def to_meta(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            if value.layout != torch.strided or value.is_quantized or value.is_nested:
+                raise CaptureError(f"{op} makes a sparse, nested or quantized tensor, which cannot be captured")
+            return Meta.of(value)
+        if isinstance(value, list | tuple):
+            return (list if isinstance(value, list) else tuple)(map(to_meta, value))
+        return value
+
+    try:
+        with private.outside_modes(), private.fake_mode(), torch.no_grad():
+            return to_meta(op(*to_fake(args), **{name: to_fake(value) for name, value in kwargs.items()}))
+    except private.NEEDS_DATA:
+        raise NeedsData(
+            f"the result of {op.overloadpacket} has a shape or a Python value that depends on data",
+            fix="use a mask and torch.where, or move this step into a function and register a reference for it",
+        ) from None

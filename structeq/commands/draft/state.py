@@ -1,0 +1,64 @@
+"""The constructor of a drafted module, which gives it the reference's parameters and buffers under their names."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from structeq.commands.draft.names import is_plain
+from structeq.ir.graph import Variable
+
+
+class StateLayout:
+    """`lines` builds the state, and `paths` says how the methods reach each tensor."""
+
+    def __init__(self, state: Mapping[str, Variable]) -> None:
+        self.lines: list[str] = []
+        self.paths: dict[Variable, str] = {}
+        tree: dict[str, Any] = {}
+        for name, variable in state.items():
+            *owners, last = name.split(".")
+            branch = tree
+            for owner in owners:
+                branch = branch.setdefault(owner, {})
+            branch[last] = variable
+        self.attributes = list(tree)
+        self._add_children("self", tree)
+
+    def _add_children(self, owner: str, children: dict[str, Any]) -> None:
+        for key, child in children.items():
+            is_attribute = is_plain(key) and not key.startswith("__")
+            path = f"{owner}.{key}" if is_attribute else f"getattr({owner}, {key!r})"
+            if isinstance(child, Variable) and child.kind == "buffer":
+                self.lines.append(f"{owner}.register_buffer({key!r}, {self._tensor(child, path)})")
+                continue
+            value = self._tensor(child, path) if isinstance(child, Variable) else _container(child)
+            self.lines.append(f"{path} = {value}" if is_attribute else f"setattr({owner}, {key!r}, {value})")
+            if isinstance(child, dict) and _is_a_list(child):
+                for index, item in child.items():
+                    self._add_children(f"{path}[{index}]", item)
+            elif isinstance(child, dict):
+                self._add_children(path, child)
+
+    def _tensor(self, variable: Variable, path: str) -> str:
+        if variable in self.paths:  # tied
+            return self.paths[variable]
+        self.paths[variable], meta = path, variable.meta
+        dtype = f", dtype={meta.dtype}" if meta.dtype != torch.float32 else ""
+        zeros = f"torch.zeros({', '.join(map(str, meta.shape)) or '()'}{dtype})"
+        if variable.kind == "buffer":
+            return zeros
+        return f"nn.Parameter({zeros}{'' if variable.requires_grad else ', requires_grad=False'})"
+
+
+def _is_a_list(children: dict[str, Any]) -> bool:
+    positions = {str(index) for index in range(8 * len(children))}
+    return all(key in positions and isinstance(child, dict) for key, child in children.items())
+
+
+def _container(children: dict[str, Any]) -> str:
+    if _is_a_list(children):
+        return f"nn.ModuleList(nn.Module() for _ in range({max(map(int, children)) + 1}))"
+    return "nn.Module()"

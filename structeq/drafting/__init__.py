@@ -1,5 +1,0 @@
-"""`structeq draft`: writing a reference's joint graph out as an explicit forward and backward."""
-
-from structeq.drafting.attempts import verified_draft
-
-__all__ = ["verified_draft"]

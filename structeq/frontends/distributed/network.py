@@ -1,0 +1,138 @@
+"""Collectives while the ranks are traced one after another: what a rank receives is a stand-in, defined later."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+
+from structeq.capture.memory import Lock
+from structeq.capture.recorder import Recorder
+from structeq.errors import CaptureError, Fault
+from structeq.frontends.distributed import backends
+from structeq.frontends.distributed.collectives import Call, received
+from structeq.frontends.distributed.handles import Calls
+from structeq.frontends.distributed.pairing import Event, Operation, channel_of, describe, paired
+from structeq.ir.assumptions import Assumption
+from structeq.ir.graph import Arrival, Meta, Node, Reduction
+from structeq.ir.mesh import Mesh
+from structeq.runtime.patching import patched
+from structeq.runtime.source import Site
+
+_SAME_FOR_ALL = ("all_reduce", "all_gather", "broadcast")
+
+
+class Network(Calls[Operation]):
+    def __init__(self, recorder: Recorder, mesh: Mesh) -> None:
+        self._recorder, self._mesh = recorder, mesh
+        self.definitions: dict[Node, Node] = {}
+        self.assumptions: dict[Assumption, None] = {}  # about the backend
+        super().__init__()
+
+    def reset(self) -> None:
+        super().reset()
+        self._events: dict[int, list[Event]] = collections.defaultdict(list)
+        self._counts: collections.Counter[Hashable] = collections.Counter()
+        self._shared: dict[Hashable, Arrival] = collections.defaultdict(Arrival)
+        self._in_flight: dict[Operation, tuple[Call, list[Lock]]] = {}
+        self._recorder.locks.clear()
+
+    @contextmanager
+    def connected(self) -> Iterator[None]:
+        with patched(self._recorder, communicate=self.dispatch), super().connected():
+            yield
+
+    def _line(self) -> Hashable:
+        return self._recorder.provenance.site().stack
+
+    def _using(self, tensor: torch.Tensor) -> list[Operation]:
+        locks = self._recorder.locks.get(self._recorder.window(tensor).memory, ())
+        return [operation for operation, (_, own) in self._in_flight.items() if set(own) & set(locks)]
+
+    def _start(self, call: Call, is_batched: bool) -> Operation:
+        recorder, rank, site = self._recorder, dist.get_rank(), self._recorder.provenance.site()
+        number = self._counts[rank, channel_of(call)]
+        self._counts[rank, channel_of(call)] += 1
+        inputs: list[torch.Tensor] = [recorder.tensor(recorder.read(tensor), _dense(tensor)) for tensor in call.inputs]
+        # Ranks that receive the same value share its stand-in, and so take the same way at a branch on it.
+        sharer = None if call.kind in _SAME_FOR_ALL else rank
+        stand_ins = (self._shared[channel_of(call), number, sharer, k] for k in range(len(call.outputs)))
+        arrivals = [recorder.emit(op, (), {}, _dense(tensor)) for op, tensor in zip(stand_ins, call.outputs)]
+        operation = Operation(dataclasses.replace(call, inputs=inputs), rank, site, number, arrivals, is_batched)
+        self._events[rank].append(Event(operation, is_a_wait=False))
+        owner = f"the {describe(operation, self._mesh)} at {site.frame}"
+        self.assumptions |= dict.fromkeys(backends.needs_of(operation, call, self._mesh))
+        for tensor in call.outputs:
+            recorder.check_locks(tensor, writes=True)
+        self._check_overlap(call, owner, site)
+        buffers = [*((tensor, False) for tensor in call.inputs), *((tensor, True) for tensor in call.outputs)]
+        self._in_flight[operation] = call, [recorder.lock(tensor, owner, site, writes) for tensor, writes in buffers]
+        return operation
+
+    def _check_overlap(self, call: Call, owner: str, site: Site) -> None:
+        """NCCL gathers and scatters in place only where a rank's single tensor is its own part of the whole."""
+        if call.kind not in ("all_to_all", "all_gather", "reduce_scatter"):
+            return
+        position = call.group.index(dist.get_rank())
+        own_part = (0, position) if call.kind == "all_gather" else (position, 0)
+        inputs, outputs = ([self._recorder.window(t) for t in tensors] for tensors in (call.inputs, call.outputs))
+        for (i, given), (j, out) in itertools.product(enumerate(inputs), enumerate(outputs)):
+            if given.memory is not out.memory or not Lock(given, owner, site, False).forbids(out, True):
+                continue
+            if call.kind == "all_to_all":
+                raise Fault(f"{owner} receives into the buffer that it sends", site)
+            if (i, j) != own_part or given.meta.offset != out.meta.offset:
+                raise CaptureError(
+                    f"{owner} works in place on another part than the rank's own, which NCCL leaves undefined",
+                    fix="use the rank's own part, or a separate buffer",
+                )
+
+    def _wait(self, operations: list[Operation], blocks: bool) -> None:
+        for operation in (operation for operation in operations if operation in self._in_flight):
+            call, locks = self._in_flight.pop(operation)
+            self._recorder.unlock(locks)
+            self._events[operation.rank] += [Event(operation, is_a_wait=True)] * blocks
+            with self._recorder.pinned(operation.site):
+                for tensor, arrival in zip(call.outputs, operation.arrivals):
+                    self._recorder.write(tensor, arrival)
+
+    def settle(self) -> None:
+        """Once every rank has run, say what each stand-in is."""
+        recorder, events = self._recorder, self._events
+        self._recorder.locks.clear()
+        backends.check_tags(events)
+        self.assumptions |= dict.fromkeys(backends.crossing_transfers(events))
+        for members in paired(events, self._mesh):
+            first = members[0]
+            with recorder.pinned(first.site._replace(rank=None)):
+                self._check_sizes(members)
+                for member, values in zip(members, received([member.call for member in members])):
+                    for arrival, value in zip(member.arrivals, values):
+                        self._define(member, arrival, value)
+            for member in members if first.call.kind == "all_reduce" else ():
+                given, call = recorder.read(member.call.inputs[0]), member.call
+                recorder.history.reductions.append(Reduction(given, member.arrivals[0], call.group, str(call.option)))
+        self.reset()
+
+    def _check_sizes(self, members: list[Operation]) -> None:
+        first, *others = members
+        for other in others if "reduce" in first.call.kind else ():
+            own, theirs = ([(t.numel(), t.dtype) for t in member.call.inputs] for member in (first, other))
+            if own != theirs:
+                given = (f"{Meta.of(member.call.inputs[0])} on rank {member.rank}" for member in (first, other))
+                raise Fault(f"the {describe(first, self._mesh)} is given {' and '.join(given)}", other.site)
+
+    def _define(self, member: Operation, arrival: Node, value: torch.Tensor) -> None:
+        if (value.numel(), value.dtype) != (arrival.meta.numel, arrival.meta.dtype):
+            problem = f"rank {member.rank} receives {Meta.of(value)} in a buffer of {arrival.meta}"
+            raise Fault(f"in its {describe(member, self._mesh)}, {problem}", member.site)
+        self.definitions[arrival] = self._recorder.read(value)
+
+
+def _dense(tensor: torch.Tensor) -> Meta:
+    return Meta.contiguous(tensor.shape, tensor.dtype)

@@ -1,0 +1,90 @@
+"""A job on tensors without data: the ranks are traced one after another."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+
+from structeq.capture.recorder import Recorder
+from structeq.errors import CaptureError
+from structeq.frontends.distributed.network import Network
+from structeq.frontends.distributed.whole_program import Job, Rank
+from structeq.ir.graph import Meta, Node
+from structeq.ir.mesh import Ranks
+from structeq.programs.program import Instance, Program
+from structeq.programs.ranks import groups_requested, local_part
+from structeq.programs.snapshot import Snapshot
+
+T = TypeVar("T")
+
+
+class TracedJob(Job):
+    def __init__(self, program: Program, instances: Sequence[Instance], recorder: Recorder, network: Network) -> None:
+        self._recorder, self.network = recorder, network
+        self.replicas: dict[Node, dict[Ranks, Node]] = {}  # for the first replica of each result, the others
+        self._groups: dict[int, list[Ranks]] = {}  # that each rank has asked `new_group` for
+        self._untouched: dict[int, Snapshot] = {}  # of the ranks that have yet to run their forward
+        super().__init__(program, instances)
+        self.replicas.clear()
+
+    def finish(self) -> None:
+        """Also defines what the ranks received."""
+        super().finish()
+        if odd := [number for number, groups in self._groups.items() if groups != self._groups[0]]:
+            raise CaptureError(
+                f"ranks 0 and {odd[0]} make other calls of new_group, which can hang",
+                fix="make every group on every rank, in one order",
+            )
+        self.network.settle()
+        self._recorder.history.mesh = self._mesh
+
+    def _on_each_rank(self, work: Callable[[Rank], T]) -> list[T]:
+        results = []
+        for rank in self._ranks:
+            self._check_untouched(rank)
+            with self._as(rank):
+                results.append(work(rank))
+        return results
+
+    def _check_untouched(self, rank: Rank) -> None:
+        before = self._untouched.pop(rank.number, None)
+        if before is not None and (shared := rank.instance.snapshot().changes_since(before, lambda path: True)):
+            raise CaptureError(
+                f"an earlier rank changed {shared[0]}, which rank {rank.number} shares in this process",
+                fix="keep it in production's file, in a sibling that is not imported yet, or in the module",
+            )
+
+    @contextmanager
+    def _as(self, rank: Rank) -> Iterator[None]:
+        provenance = self._recorder.provenance
+        with rank.instance.program.environment(), self.network.connected(), torch.no_grad(), rank.own_generator():
+            provenance.rank = rank.number
+            self._world.enter("convert")
+            try:
+                yield
+            finally:
+                provenance.rank, self._groups[rank.number] = None, groups_requested()
+                self._world.enter("convert")
+
+    def _reset(self) -> None:
+        self.network.reset()
+        self._untouched = {rank.number: rank.instance.snapshot() for rank in self._ranks[1:]}
+
+    def _present_value(self, tensor: torch.Tensor) -> Node:
+        return self._recorder.read(local_part(tensor))
+
+    def _write_back(self, name: str, whole: torch.Tensor, pieces: Sequence[torch.Tensor]) -> None:
+        if any(self._present_value(piece) is not rank.initials[name] for piece, rank in zip(pieces, self._ranks)):
+            self._recorder.write(whole, self._recorder.read(self._whole(name, pieces)))
+
+    def _check_readable(self, part: torch.Tensor) -> None:
+        self._recorder.check_locks(part, writes=False)
+
+    def _first_replica(self, wholes: dict[Ranks, torch.Tensor]) -> torch.Tensor:
+        (_, first), *others = ((held, self._recorder.read(whole)) for held, whole in wholes.items())
+        marker = self._recorder.emit(torch.ops.aten.alias.default, (first,), {}, first.meta)
+        self.replicas[marker] = dict(others)
+        return self._recorder.tensor(marker, Meta.contiguous(first.meta.shape, first.meta.dtype))

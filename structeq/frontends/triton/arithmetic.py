@@ -1,0 +1,261 @@
+"""Triton's elementwise ops: on tensors, and on known integers without giving up their form."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from structeq.errors import CaptureError
+from structeq.frontends.triton import known
+from structeq.frontends.triton.known import Known, Table, Widening
+from structeq.frontends.triton.ttir import Op
+
+Function = Callable[..., Any]
+
+_SHARED: dict[str, Function] = {  # these mean the same on arrays and on tensors
+    **{"add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg, "abs": abs},
+    **{"and": operator.and_, "or": operator.or_, "xor": operator.xor, "shl": operator.lshift, "shr": operator.rshift},
+    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+}
+_ON_TABLES: dict[str, Function] = {
+    **_SHARED,
+    "max": np.maximum,
+    "min": np.minimum,
+    "rem": np.fmod,
+    "select": np.where,
+    "quotient": lambda a, b: (a - np.fmod(a, b)) // b,
+}
+_NAMESAKES = (
+    "exp exp2 exp10 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan tanh sinh cosh asin acos atan atan2 asinh"
+)
+_NAMESAKES += " acosh atanh erf erfc erfinv floor ceil trunc pow copysign lgamma isnan isinf fmod"
+_ON_TENSORS: dict[str, Function] = _SHARED | {
+    **{name: getattr(torch, name) for name in _NAMESAKES.split() if hasattr(torch, name)},
+    **{"max": torch.maximum, "min": torch.minimum, "rem": torch.fmod, "select": torch.where, "div": torch.div},
+    **{"clamp": torch.clamp, "rint": torch.round, "finite": torch.isfinite},
+    "quotient": lambda a, b: torch.div(a, b, rounding_mode="trunc"),
+    "fma": lambda a, b, c: a * b + c,
+    "fast_pow": lambda base, exponent: torch.exp2(exponent * torch.log2(base)),  # so NaN for a negative base
+    "uno": lambda a, b: a.isnan() | b.isnan(),
+}
+_SPELLINGS = {
+    **{
+        f"{name}{kind}": name
+        for name in ("add", "sub", "mul", "neg", "abs", "and", "or", "xor", "shl")
+        for kind in "if"
+    },
+    **{f"{name}{kind}": name for name in ("max", "min") for kind in ("si", "ui", "numf", "imumf")},
+    **{"divsi": "quotient", "divui": "quotient", "remsi": "rem", "remui": "rem", "remf": "rem", "clampf": "clamp"},
+    **{"shrsi": "shr", "shrui": "shr", "divf": "div", "precise_divf": "div", "precise_sqrt": "sqrt"},
+    **{"isnand": "isnan", "isinfd": "isinf", "isfinited": "finite", "powi": "pow"},
+    **{"fabs": "abs", "fmax": "max", "fmin": "min", "divide": "div", "fdivide": "div", "nearbyint": "rint"},
+}
+_FAST_NAMESAKES = frozenset(f"fast_{name}f" for name in ("exp", "log", "log2", "log10", "sin", "cos", "tan", "fdivide"))
+_CASTS = frozenset({"extf", "truncf", "extsi", "extui", "trunci", "sitofp", "uitofp", "fptosi", "fptoui", "fp_to_fp"})
+_ON_ONE_BIT = {"add": "xor", "sub": "xor", "mul": "and"}
+_WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
+_MAX_EDGES = 4  # between stretches of programs that run together
+_COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
+
+
+def function_name(op: Op) -> str | None:
+    """None for an op that is not elementwise, or not known."""
+    name = op.name.partition(".")[2]
+    if name in ("cmpi", "cmpf"):
+        name = op.word if op.word in ("eq", "ne", "uno") else op.word[1:]
+        if op.name == "arith.cmpf" and op.word[0] == "u" and name not in ("ne", "uno"):
+            return None
+    elif name == "extern_elementwise":
+        symbol = (op.attribute("symbol") or "").removeprefix("__nv_")
+        symbol = symbol.removeprefix("fast_") if symbol in _FAST_NAMESAKES else symbol
+        name = next((n for n in (symbol, symbol.removesuffix("f")) if n in _ON_TENSORS or n in _SPELLINGS), symbol)
+    name = _SPELLINGS.get(name, name)
+    if name in _ON_ONE_BIT and op.types[-1].dtype == torch.bool:
+        return _ON_ONE_BIT[name]
+    return "cast" if name in _CASTS else name if name in _ON_TENSORS else None
+
+
+def _is_unsigned(op: Op) -> bool:
+    return op.name.endswith("ui") or op.name == "arith.uitofp" or (op.name == "arith.cmpi" and op.word[0] == "u")
+
+
+def _is_signed(op: Op) -> bool:
+    is_comparison = op.name == "arith.cmpi" and op.word[0] == "s"
+    return op.name.endswith("si") or op.name in ("arith.sitofp", "math.absi") or is_comparison
+
+
+def as_read_by(op: Op, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The IR's integers have no sign: each op says how it reads their bits."""
+    integers = {t.dtype for t in operands if not t.is_floating_point()} - {torch.bool}
+    is_cast = function_name(op) == "cast"
+    if integers and op.types[0 if is_cast else -1].dtype == torch.int8:
+        is_unsigned = _is_unsigned(op) or (torch.uint8 in integers and not _is_signed(op))
+        return [t.to(torch.uint8 if is_unsigned else torch.int8) if t.dtype in integers else t for t in operands]
+    if any(dtype.is_signed for dtype in integers) and _is_unsigned(op):
+        raise CaptureError(f"{op.name} takes loaded integers as unsigned")
+    if integers.intersection(_WIDE_UNSIGNED) and not (is_cast and _is_unsigned(op)):
+        raise CaptureError(f"{op.name} computes with unsigned integers of more than 8 bits")
+    return list(operands)
+
+
+def on_tensors(op: Op, name: str, operands: Sequence[torch.Tensor]) -> torch.Tensor:
+    dtype = op.types[-1].dtype
+    if dtype is None:
+        raise CaptureError(f"{op.name} makes a type that torch does not have")
+    if op.attribute("rounding") == "rtz" and dtype.itemsize == 1:
+        raise CaptureError("a cast to float8 rounds towards zero")
+    operands = as_read_by(op, operands)
+    if op.name == "arith.fptoui":
+        return operands[0].to(torch.uint8) if dtype == torch.int8 else operands[0].long().to(dtype)
+    if name == "cast":
+        return operands[0].to(dtype)
+    result: torch.Tensor = _ON_TENSORS[name](*operands)
+    return result if result.dtype in (torch.bool, torch.uint8) else result.to(dtype)
+
+
+def on_known(op: Op, name: str, operands: Sequence[Known], later: Callable[[Function], Function]) -> Known | None:
+    """None where the result is no known integer. `later` makes a function run at this op's line, and only once."""
+    dtype = op.types[-1].dtype
+    if dtype is None or dtype.is_floating_point or (name != "cast" and name not in _ON_TABLES):
+        return None
+    if _is_unsigned(op) and any(operand.bounds[0] < 0 for operand in operands):
+        return None
+    if any(operand.has_wrapped for operand in operands) and name not in ("add", "sub", "mul", "cast"):
+        raise CaptureError("an integer overflows its 32 bits")
+
+    def as_tensor() -> torch.Tensor:
+        tensors = [operand.as_tensor() for operand in operands]
+        if any(operand.data is not None for operand in operands):
+            return on_tensors(op, name, tensors)
+        if name in ("quotient", "rem") and all(operand.bounds[0] >= 0 for operand in operands):
+            return tensors[0] // tensors[1] if name == "quotient" else tensors[0] % tensors[1]
+        return tensors[0].long() if name == "cast" else _ON_TENSORS[name](*tensors)
+
+    result = _linear(op, name, operands) or _by_table(name, operands)
+    if result is None:
+        return None
+    limit = 2 ** (8 * dtype.itemsize - 1)
+    overflows = not result.is_mask and not -limit <= result.bounds[0] <= result.bounds[1] < limit
+    if overflows and (dtype != torch.int32 or name == "cast"):
+        return None
+    if (number := result.number) is not None and not overflows:
+        as_tensor = known.constant(
+            bool(number) if result.is_mask else number, result.terms[0].ndim - known.GRID_RANK
+        ).as_tensor
+    has_wrapped = overflows or any(operand.has_wrapped for operand in operands)
+    return dataclasses.replace(result, as_tensor=later(as_tensor), has_wrapped=has_wrapped)
+
+
+def _linear(op: Op, name: str, operands: Sequence[Known]) -> Known | None:
+    first, last = operands[0], operands[-1]
+    if name == "cast":
+        if first.is_mask or op.name == "arith.trunci":
+            return None
+        if first.data is not None and first.data.dtype == torch.int8 and _is_unsigned(op):
+            return None
+        return widened(first, op.types[0].dtype, _is_unsigned(op))
+    if name == "and" and first.is_mask:
+        data = [operand.data for operand in operands if operand.data is not None]
+        both = data[0] & data[1] if len(data) == 2 else next(iter(data), None)
+        return dataclasses.replace(first, terms=known.separated(first.terms + last.terms), data=both)
+    if name == "sub":
+        return total(first, _scaled(last, -1))
+    if name == "add":
+        return total(first, last)
+    if name == "mul" and (first.number, last.number) != (None, None):
+        return _scaled(last, first.number) if first.number is not None else _scaled(first, last.number or 0)
+    if name in ("quotient", "rem") and first.data is None and not first.is_mask and (last.number or 0) > 0:
+        return _digits(first, last.number or 1, name)
+    if name in _COMPARISONS and (gap := total(first, _scaled(last, -1))).data is None and not first.is_mask:
+        ends = {bool(_SHARED[name](end, 0)) for end in gap.bounds}
+        if len(ends) == 1 and (name not in ("eq", "ne") or not gap.bounds[0] < 0 < gap.bounds[1]):
+            return known.constant(ends.pop(), first.terms[0].ndim - known.GRID_RANK)
+    return None
+
+
+def _digits(value: Known, divisor: int, name: str) -> Known | None:
+    """Each term is divided alone where their remainders never carry, as when the block size divides the divisor."""
+    quotients, remainders = zip(*(np.divmod(term, divisor) for term in value.terms))
+    if value.bounds[0] < 0 or sum(int(remainder.max()) for remainder in remainders) >= divisor:
+        return None
+    terms = map(known.compact, quotients if name == "quotient" else remainders)
+    return dataclasses.replace(value, terms=known.separated(terms))
+
+
+def outcomes_by_program(name: str, operands: Sequence[Known]) -> Table | None:
+    """For an inequality with too many lanes to enumerate: for each program, in how many of its extremes it holds."""
+    if name not in ("lt", "le", "gt", "ge") or any(operand.data is not None or operand.is_mask for operand in operands):
+        return None
+    terms = total(operands[0], _scaled(operands[1], -1)).terms
+    if known.count_of(term.shape for term in terms) <= known.MAX_ENUMERATED:
+        return None
+    lanes = tuple(range(known.GRID_RANK, terms[0].ndim))
+    ends = (known.joined([end(term, lanes) for term in terms]) for end in (np.min, np.max))
+    outcomes: Table = np.sum([_SHARED[name](end, 0) for end in ends], axis=0)
+    return outcomes if np.count_nonzero(np.diff(outcomes.reshape(-1))) <= _MAX_EDGES else None
+
+
+def widened(value: Known, dtype: torch.dtype | None, is_unsigned: bool = False) -> Known:
+    """Sums and products are right modulo the size of their type, so a wrap shows only here."""
+    if value.data is None or value.is_mask or dtype is None or dtype.itemsize == 8:
+        return value
+    bits, own = 8 * dtype.itemsize, torch.iinfo(value.data.dtype)
+    low, high = (0, 2**bits - 1) if is_unsigned else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+    ends = [term + value.scale * end for term in value.bounds for end in (own.min, own.max)]
+    if low <= min(ends) and max(ends) <= high:
+        return value
+    widening = Widening(value.terms, value.scale, bits, (low, high))
+    return dataclasses.replace(value, widenings=(*value.widenings, widening))
+
+
+def total(first: Known, second: Known) -> Known:
+    data, scale = (first.data, first.scale) if second.data is None else (second.data, second.scale)
+    widenings = first.widenings + second.widenings
+    if first.data is not None and second.data is not None:
+        data, scale = first.data.long() * first.scale + second.data.long() * second.scale, 1
+        widenings = tuple(
+            own._replace(data=part.data) if own.data is None else own
+            for part in (first, second)
+            for own in part.widenings
+        )
+    terms, has_wrapped = known.separated(first.terms + second.terms), first.has_wrapped or second.has_wrapped
+    return Known(terms, lambda: first.as_tensor() + second.as_tensor(), data, scale, has_wrapped, widenings)
+
+
+def _scaled(value: Known, factor: int) -> Known:
+    terms = tuple(known.compact(term * factor) for term in value.terms)
+    return dataclasses.replace(value, terms=terms, scale=value.scale * factor)
+
+
+def _by_table(name: str, operands: Sequence[Known]) -> Known | None:
+    if any(operand.data is not None for operand in operands):
+        return None
+    divisor = operands[1].number if name in ("quotient", "rem") else None
+    known.check_size((term.shape for operand in operands for term in operand.terms), divisor)
+    tables: list[Table] = [operand.table for operand in operands]
+    if name in ("quotient", "rem") and not tables[1].all():
+        raise CaptureError("an integer is divided by zero")
+    table = tables[0].astype(np.int64) if name == "cast" else _ON_TABLES[name](*tables)
+    return dataclasses.replace(operands[0], terms=(known.compact(table),))
+
+
+def constant_in(op: Op) -> bool | int | float:
+    text = op.text.strip().removeprefix("dense<").removesuffix(">")
+    if text in ("true", "false"):
+        return text == "true"
+    dtype = op.types[-1].dtype
+    if dtype is None or text.startswith(("[", '"')):
+        raise CaptureError("a constant is of a kind that cannot be read")
+    if not dtype.is_floating_point:
+        return int(text)
+    if text.startswith("0x"):
+        bits = int(text, 16) << 16 * (dtype == torch.bfloat16)
+        code, size = {torch.float64: ("d", 8), torch.float16: ("e", 2)}.get(dtype, ("f", 4))
+        text = repr(struct.unpack(f"<{code}", bits.to_bytes(size, "little"))[0])
+    return float(str(np.float32(text))) if dtype == torch.float32 else float(text)  # its shortest spelling

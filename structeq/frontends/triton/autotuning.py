@@ -1,0 +1,146 @@
+"""Triton's autotuner, with the choice made for it, and with or without the timing runs of a first call."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from triton.compiler.errors import CompileTimeAssertionFailure
+from triton.runtime.errors import OutOfResources
+
+from structeq.capture.kernel_use import Kernels, Tuning
+from structeq.capture.tunings import MAX_COMBINATIONS
+from structeq.frontends.triton.compiling import Build
+from structeq.frontends.triton.launcher import Compiled
+from structeq.gpu.jitted import kernel_in
+from structeq.ir.assumptions import Assumption, Topic
+from structeq.programs.traced_number import Scalar
+from structeq.runtime import private
+from structeq.runtime.patching import patched
+
+_SKIPPED = (OutOfResources, CompileTimeAssertionFailure)  # by Triton's autotuner; any other error ends the call
+
+
+class _Candidate(NamedTuple):
+    configuration: Any
+    compiled: Compiled
+
+
+Group = list[_Candidate]
+"""Configurations that give one body the same arguments. They differ only in how it is laid out on the device."""
+
+
+class Autotuning:
+    def __init__(self, tuning: Tuning, seen: Kernels, registered: Container[int]) -> None:
+        self._tuning, self._seen, self._registered = tuning, seen, registered
+        self._tuners: dict[str, Any] = {}
+        self._winners: dict[tuple[str, str], int] = {}  # by the tuner's name and its key
+        self._others: Group = []
+        self.elements_written = 0  # by the latest launch
+
+    @property
+    def other_builds(self) -> list[Build]:
+        """Those that the running launch stands for, one for each number of warps."""
+        builds = {own.compiled.build.options["num_warps"]: own.compiled.build for own in self._others}
+        return list(builds.values())
+
+    def run(self, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with patched(tuner, nargs=dict(zip(tuner.arg_names, args))):
+            configurations = tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs
+            if len(configurations) == 1:
+                return self._launch(tuner, configurations[0], args, kwargs)
+            self._seen.is_timed, name = True, self._name_of(tuner)
+            candidates = [
+                _Candidate(own, tuner.fn.run(*args, **kwargs | {"warmup": True}, **own.all_kwargs()))
+                for own in configurations
+            ]
+            is_registered = id(kernel_in(tuner)) in self._registered
+            groups = [candidates[:1]] if is_registered else _usable(_grouped(candidates)) or [candidates[:1]]
+            if not is_registered:
+                known = self._seen.configurations.get(name, [])
+                self._seen.configurations[name] = max(_described(groups), known, key=len)
+            choice = self._tuning.choices.get(name, 0) % len(groups)
+            if self._tuning.times_first:
+                if (key := (name, _key_of(tuner, kwargs))) not in self._winners:
+                    self._winners[key] = self._time(tuner, groups[:MAX_COMBINATIONS], args, kwargs)
+                choice = self._winners[key] % len(groups)
+            with patched(self, _others=groups[choice][1:]):
+                return self._launch(tuner, groups[choice][0].configuration, args, kwargs)
+
+    def _time(self, tuner: Any, groups: Sequence[Group], args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+        """Returns the winner: the one that writes least, and so leaves most of what the others wrote."""
+        written = []
+        for group in groups:
+            self.elements_written = 0
+            self._launch(tuner, group[0].configuration, args, kwargs, is_timing=True)
+            written.append(self.elements_written)
+        winner = written.index(min(written))
+        tuner.pre_hook(tuner.nargs | kwargs | groups[winner][0].configuration.all_kwargs(), reset_only=True)
+        if len(set(written) - {written[winner]}) > 1:
+            text = f"what timing {self._name_of(tuner)} leaves in memory matters most to the choice that writes least"
+            self._seen.assumptions.append(Assumption(Topic.SURROUNDINGS, text))
+        return winner
+
+    def _launch(self, tuner: Any, chosen: Any, args: Any, kwargs: dict[str, Any], is_timing: bool = False) -> Any:
+        arguments, tuner.best_config = tuner.nargs | kwargs | chosen.all_kwargs(), chosen
+        if chosen.pre_hook is not None:
+            chosen.pre_hook(arguments)
+        if is_timing:
+            tuner.pre_hook(arguments)
+        compiled = tuner.fn.run(*args, **kwargs, **chosen.all_kwargs())
+        if is_timing:
+            tuner.post_hook(arguments, exception=None)
+        return compiled
+
+    def _name_of(self, tuner: Any) -> str:
+        name: str = kernel_in(tuner).__name__
+        while self._tuners.setdefault(name, tuner) is not tuner:
+            name += "'"
+        return name
+
+
+def _grouped(candidates: Sequence[_Candidate]) -> list[Group]:
+    groups: dict[tuple[str, Any], Group] = {}
+    for candidate in candidates:
+        configuration = candidate.configuration
+        hook = configuration.pre_hook and (configuration.pre_hook, repr(configuration.all_kwargs()))
+        groups.setdefault((_spelled(candidate.compiled.arguments), hook), []).append(candidate)
+    return list(groups.values())
+
+
+def _usable(groups: Sequence[Group]) -> list[Group]:
+    """Without what cannot be loaded, and split where the kernel reads an option. Unchecked ones are not compiled."""
+    usable: list[Group] = []
+    for group in groups:
+        if len(usable) >= MAX_COMBINATIONS:
+            usable.append(group)
+            continue
+        by_body: dict[Any, Group] = {}
+        for candidate in group:
+            try:
+                front = candidate.compiled.build.front if by_body else None
+                if front not in by_body:
+                    candidate.compiled.check_that_it_loads()
+            except _SKIPPED:
+                continue
+            by_body.setdefault(candidate.compiled.build.front, []).append(candidate)
+        usable += by_body.values()
+    return usable
+
+
+def _described(groups: Sequence[Group]) -> list[dict[str, Any]]:
+    own = [group[0].configuration for group in groups]
+    are_told_apart = len({repr(configuration.kwargs) for configuration in own}) == len(own)
+    return [configuration.kwargs if are_told_apart else configuration.all_kwargs() for configuration in own]
+
+
+def _key_of(tuner: Any, kwargs: dict[str, Any]) -> str:
+    arguments = tuner.nargs | kwargs
+    dtypes = [value.dtype for value in arguments.values() if isinstance(value, torch.Tensor)]
+    return _spelled([arguments.get(name) for name in tuner.keys]) + repr(dtypes)
+
+
+def _spelled(values: Any) -> str:
+    leaves = private.tree_leaves(values)
+    return repr([id(leaf) if isinstance(leaf, torch.Tensor | Scalar) or callable(leaf) else leaf for leaf in leaves])

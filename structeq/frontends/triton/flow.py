@@ -1,0 +1,76 @@
+"""Where the result of a load goes, in a kernel's body."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import re
+from collections.abc import Iterator
+
+from structeq.frontends.triton.arithmetic import function_name
+from structeq.frontends.triton.ttir import Op, Region, ops_in
+
+_WRITES = ("tt.store", "tt.atomic_rmw")
+_SPREADING = ("tt.splat", "tt.broadcast", "tt.expand_dims")
+
+
+class Flow:
+    def __init__(self, body: Region) -> None:
+        self._body = body
+        self._sinks: dict[int, list[Op]] = {}
+        self._spellings: dict[str, str] = {}
+
+    def uses_masked_lanes(self, load: Op) -> bool:
+        """False where the value only goes, lane by lane, into stores that have the same mask."""
+        mask = self._spelling(load.operands[1])
+        masks = (sink.operands[2:] if sink.name in _WRITES else [] for sink in self._sinks_of(load))
+        return not all(own and self._spelling(own[0]) == mask for own in masks)
+
+    def is_broadcast(self, load: Op) -> bool:
+        return any(sink.name in _SPREADING for sink in self._sinks_of(load))
+
+    def stores_fed_by(self, load: Op) -> list[Op]:
+        """Lane by lane, or after a broadcast."""
+        return [sink for sink in self._past_elementwise_ops(load, (*_SPREADING, "tt.addptr")) if sink.name in _WRITES]
+
+    @functools.cached_property
+    def _users(self) -> dict[str, list[Op]]:
+        users = collections.defaultdict(list)
+        for op in ops_in(self._body):
+            for name in op.operands:
+                users[name].append(op)
+        return users
+
+    @functools.cached_property
+    def _definitions(self) -> dict[str, Op]:
+        """Regions side by side may use one name. Such a name is left out."""
+        results = [(name, op) for op in ops_in(self._body) for name in op.results]
+        counts = collections.Counter(name for name, _ in results)
+        return {name: op for name, op in results if counts[name] == 1}
+
+    def _sinks_of(self, load: Op) -> list[Op]:
+        if id(load) not in self._sinks:
+            self._sinks[id(load)] = list(self._past_elementwise_ops(load))
+        return self._sinks[id(load)]
+
+    def _past_elementwise_ops(self, load: Op, others: tuple[str, ...] = ()) -> Iterator[Op]:
+        pending, seen = [load], set()
+        while pending:
+            for user in self._users[pending.pop().results[0]]:
+                if id(user) in seen:
+                    continue
+                seen.add(id(user))
+                if function_name(user) or user.name in others:
+                    pending.append(user)
+                else:
+                    yield user
+
+    def _spelling(self, name: str) -> str:
+        """The same for two values that are computed alike. It is the name of the first of them."""
+        op = self._definitions.get(name)
+        if op is None or not (function_name(op) or op.name in _SPREADING):
+            return name
+        if name not in self._spellings:
+            text = re.sub(r"%[\w$.\-#]+", lambda found: self._spelling(found[0]), op.text)
+            self._spellings[name] = self._spellings.setdefault(f"{op.name}{text}{op.types}", name)
+        return self._spellings[name]

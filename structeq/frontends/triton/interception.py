@@ -1,0 +1,179 @@
+"""Catching the launches of Triton kernels while a program is traced."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from structeq.capture.fused import References
+from structeq.capture.kernel_use import Kernels, Tuning
+from structeq.capture.memory import Window
+from structeq.capture.recorder import Recorder
+from structeq.capture.symbolic import Symbolic
+from structeq.errors import CaptureError, Fault
+from structeq.frontends.triton import known, retiling, warps
+from structeq.frontends.triton.autotuning import Autotuning
+from structeq.frontends.triton.block_ops import Value
+from structeq.frontends.triton.buffers import Buffers, OutOfBounds, Pointer
+from structeq.frontends.triton.coverage import Coverage
+from structeq.frontends.triton.interpreter import Interpreter
+from structeq.frontends.triton.known import GRID_RANK, NotAffine
+from structeq.frontends.triton.launcher import Compiled, Device, launch
+from structeq.frontends.triton.rounding import imprecisions_in
+from structeq.frontends.triton.ttir import Region
+from structeq.gpu import host_tensors
+from structeq.gpu.cuda import is_pretended
+from structeq.gpu.jitted import DRIVER_ASSUMPTION, arguments_for, kernel_in, launches_replaced
+from structeq.ir.assumptions import Assumption, Topic
+from structeq.programs.references import registrations
+from structeq.programs.traced_number import Scalar
+from structeq.runtime import private
+from structeq.runtime.source import Site, is_installed
+
+_FLOATS = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
+
+
+class Launches:
+    def __init__(self, recorder: Recorder, references: References, tuning: Tuning) -> None:
+        self._recorder, self._references = recorder, references
+        self._registered = {id(kernel): entry for entry in registrations() if (kernel := kernel_in(entry.target))}
+        self.seen = Kernels()
+        self._autotuning = Autotuning(tuning, self.seen, self._registered)
+        self._device = Device(self._execute, self._assume)
+
+    @contextmanager
+    def caught(self) -> Iterator[None]:
+        with (
+            launches_replaced(self._launch, self._autotuning.run),
+            private.triton_ops_opened(self._recorder.replacements),
+        ):
+            yield
+
+    def _launch(self, kernel: Any, /, *args: Any, warmup: bool = False, **kwargs: Any) -> Compiled:
+        if is_installed(kernel.fn.__code__.co_filename) and not is_pretended():
+            raise RuntimeError("No CUDA GPUs: a library's kernel is launched as it would be on one")
+        is_registered = id(kernel) in self._registered
+        self.seen.were_launched = True
+        if not warmup:
+            self.seen.launched[kernel] = None
+        try:
+            compiled = launch(self._device, kernel, args, kwargs | {"warmup": warmup or is_registered})
+        except CaptureError as error:
+            raise self._recorder.refuse(error) from None
+        except Exception:
+            self.seen.has_failed = True
+            raise
+        if is_registered and not warmup:
+            self._execute(compiled, compiled.arguments, [])
+        return compiled
+
+    def _execute(self, compiled: Compiled, arguments: dict[str, Any], sizes: list[int]) -> None:
+        self.seen.were_launched, self.seen.launched[compiled.kernel] = True, None
+        on_the_host = host_tensors.current()
+        for name, value in arguments.items():
+            if on_the_host is not None and (origin := on_the_host.origin_of(value)):
+                self.seen.has_failed = True
+                raise ValueError(f"Triton cannot access {name}, which {origin} makes on the CPU: give it a device")
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), private.without_cuda_autocast():
+            if entry := self._registered.get(id(compiled.kernel)):
+                values = {name: self._unversioned(value) for name, value in arguments.items()}
+                self._references.run(entry, *arguments_for(entry.reference, values))
+            else:
+                self._lift(compiled, arguments, sizes)
+
+    def _unversioned(self, value: Any) -> Any:
+        """A real launch does not tell autograd what it overwrites."""
+        if not isinstance(value, torch.Tensor):
+            return value
+        window = self._recorder.window(value)
+        return Symbolic.over(Window(window.memory, window.meta, None, window.replay))
+
+    def _lift(self, compiled: Compiled, arguments: dict[str, Any], sizes: list[int]) -> None:
+        recorder, kernel, front = self._recorder, compiled.kernel, compiled.build.front
+        site, buffers = recorder.provenance.site()._replace(in_kernel=True), Buffers(sizes, recorder.read)
+        interpreter = Interpreter(recorder, buffers, site)
+        values: dict[str, Value] = {}
+        try:
+            for name, kind, value in compiled.passed(arguments):
+                values[name] = self._argument(name, kind, value, buffers)
+            if not _run(interpreter, buffers, front.body, list(values.values())):
+                for build in [compiled.build, *self._autotuning.other_builds]:
+                    warps.check(buffers, build)
+        except OutOfBounds as fault:
+            cause = _coverage(buffers, arguments, values, site).cause_of_stray(fault.pointer, fault.access)
+            where = "" if cause.frame == fault.site.frame else f" ({fault.site.frame})"
+            raise recorder.refuse(Fault(fault.cause + where, cause)) from None
+        except Fault as fault:
+            raise recorder.refuse(fault) from None
+        except (CaptureError, RecursionError) as failure:
+            error = failure if isinstance(failure, CaptureError) else CaptureError("its loops unroll too far")
+            frame = interpreter.site.frame
+            reason, line = f"{kernel.__name__} cannot be lifted: {error.cause}", frame.excerpt() if frame else None
+            raise recorder.refuse(
+                CaptureError(reason, where=line, fix=error.fix or _registration_for(kernel))
+            ) from None
+        recorder.history.suspicions += _coverage(buffers, arguments, values, site).suspicions()
+        self.seen.read[kernel.__name__] = None
+        self.seen.assumptions += buffers.assumptions
+        self.seen.imprecisions += imprecisions_in(interpreter.executed.values(), buffers)
+        self._autotuning.elements_written = buffers.elements_written()
+        if front.asks_the_driver:
+            self._assume(Assumption(Topic.SURROUNDINGS, DRIVER_ASSUMPTION))
+
+    def _assume(self, assumption: Assumption) -> None:
+        self.seen.assumptions.append(assumption)
+
+    def _argument(self, name: str, kind: str, value: Any, buffers: Buffers) -> Value:
+        """`kind` is the type that Triton compiled for."""
+        if isinstance(value, torch.Tensor):
+            return buffers.pointer_to(self._recorder.window(value), name)
+        if isinstance(value, Scalar):
+            if kind not in _FLOATS and kind != "u1":
+                text = f"a kernel's {name}, which depends on data, fits {kind}, and works as a constexpr if it is 1"
+                buffers.assume(Topic.SURROUNDINGS, text)
+            return value.tensor.reshape([1] * GRID_RANK).to(_FLOATS.get(kind, value.tensor.dtype))
+        if kind in _FLOATS:
+            is_widened = kind == "fp32" and any(buffer.flat.dtype == torch.float64 for buffer in buffers.all)
+            return torch.full([1] * GRID_RANK, float(np.float32(value)) if is_widened else value, dtype=_FLOATS[kind])
+        return known.constant(bool(value) if kind == "u1" else int(value), 0)
+
+
+def _run(interpreter: Interpreter, buffers: Buffers, body: Region, arguments: list[Value]) -> bool:
+    """Returns whether it took another block size, in which case its lanes never meet."""
+    try:
+        interpreter.run(body, arguments)
+        buffers.check_races()
+    except NotAffine as refusal:
+        has_written = any(access.kind != "reads" for buffer in buffers.all for access in buffer.accesses)
+        width, site = refusal.divisor or 0, interpreter.site
+        parts = retiling.retiled(body, buffers.sizes, width) if width > 0 and not has_written else None
+        if parts is None:
+            raise
+        buffers.restart((parts[-1].grid[0].stop, 1, 1))
+        try:
+            for part in parts:
+                buffers.grid = part.grid
+                interpreter.run(part.body, arguments)
+            buffers.check_races()
+            retiling.check_lanes_are_apart(buffers, parts)
+        except CaptureError:  # it would name programs that the real launch does not have
+            interpreter.site = site
+            raise refusal from None
+        return True
+    return False
+
+
+def _coverage(buffers: Buffers, arguments: dict[str, Any], values: dict[str, Value], launch: Site) -> Coverage:
+    pointers = {name: value for name, value in values.items() if isinstance(value, Pointer) and name in arguments}
+    return Coverage(buffers, arguments | pointers, launch)
+
+
+def _registration_for(kernel: Any) -> str:
+    return (
+        f"say what one launch does, in plain PyTorch:\n\n    @structeq.reference_for({kernel.__name__})\n"
+        f"    def _({', '.join(kernel.arg_names)}):\n        ..."
+    )

@@ -1,0 +1,376 @@
+"""Running a kernel's body. Where programs disagree on a loop's length or a branch, the grid is cut and run in parts."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from structeq.capture.recorder import Recorder
+from structeq.errors import CaptureError
+from structeq.frontends.triton import arithmetic, block_ops, combiners, known
+from structeq.frontends.triton.block_ops import Value
+from structeq.frontends.triton.buffers import Buffers, Pointer
+from structeq.frontends.triton.flow import Flow
+from structeq.frontends.triton.known import GRID_RANK, Known
+from structeq.frontends.triton.races import Grid, Kind
+from structeq.frontends.triton.ttir import BARRIERS, Block, Op, Region, names_in, ops_in
+from structeq.ir.assumptions import Topic
+from structeq.ir.evaluate import UNINITIALISED, constant_value
+from structeq.ir.graph import ancestors
+from structeq.runtime import private
+from structeq.runtime.source import Frame, Site, Span, is_users
+from structeq.runtime.statements import statement_at
+
+MAX_STEPS = 200_000  # ops of the IR, in one launch
+_IGNORED = frozenset({"tt.print", "tt.assert", "llvm.intr.assume", "tt.return"})
+_HINT = re.compile(r"tt\.(divisibility|contiguity|constancy)")
+_CONSTRUCTS = {
+    "tt.mulhiui": "tl.rand or tl.umulhi",
+    "tt.atomic_cas": "a lock",
+    "tt.elementwise_inline_asm": "inline assembly",
+    "tt.call": "a call that is not inlined",
+    "tt.bitcast": "a bitcast",
+}
+_ATOMICS: dict[str, Kind] = {"fadd": "adds to", "add": "adds to"}
+_ATOMICS |= {"max": "takes a maximum in", "min": "takes a minimum in"}
+_ENTRY = Op("scf.entry", [], "")  # into a trip of a loop, or a side of a branch
+
+Scope = dict[str, Value]
+
+
+class _Disagreement(Exception):
+    def __init__(self, parts: list[Grid]) -> None:
+        self.parts = parts
+
+
+class Interpreter:
+    def __init__(self, recorder: Recorder, buffers: Buffers, launch: Site) -> None:
+        self._recorder, self._buffers, self._launch = recorder, buffers, launch
+        self._sizes, self._steps = [len(axis) for axis in buffers.grid], 0
+        self._guard: torch.Tensor | None = None  # the programs that take this branch on data
+        self._constants: dict[str, Op] = {}
+        self._sites: dict[int, Site] = {}
+        self.site = launch  # of the op that is running
+        self.executed: dict[int, tuple[Op, Site]] = {}
+        self._flow: Flow
+
+    def run(self, body: Region, arguments: Sequence[Value]) -> None:
+        pending, buffers, entry = [self._buffers.grid], self._buffers, next(iter(body.values()))
+        leading = itertools.takewhile(lambda op: op.name == "arith.constant", entry.ops)
+        self._flow = Flow(body)
+        self._constants = {op.results[0]: op for op in leading}
+        while pending:
+            buffers.grid, self._guard = pending.pop(0), None
+            saved = [(buffer, buffer.memory.saved(), len(buffer.accesses)) for buffer in buffers.all]
+            requirements = len(self._recorder.requirements)
+            try:
+                self._jump(body, entry, dict(zip(entry.parameters, arguments, strict=True)))
+            except _Disagreement as disagreement:
+                for buffer, contents, count in saved:
+                    buffer.memory.restore(contents)
+                    del buffer.accesses[count:]
+                del self._recorder.requirements[requirements:]
+                pending[:0] = disagreement.parts
+
+    # Control flow.
+
+    def _jump(self, body: Region, block: Block, scope: Scope) -> None:
+        """An early `return` makes several blocks. No jump leads backwards."""
+        self._run_ops(block.ops[:-1], scope)
+        last = block.ops[-1]
+        self.site, targets = self._site_of(last), re.findall(r"(\^\w+)(\([^)]*\))?", last.text)
+        self._buffers.timeline.append(last)
+
+        def follow(position: int) -> list[Value]:
+            target, passed = body[targets[position][0]], names_in(targets[position][1])
+            self._jump(body, target, scope | {name: scope[value] for name, value in zip(target.parameters, passed)})
+            return []
+
+        if last.name == "cf.cond_br":
+            self._branch(scope[last.operands[0]], follow)
+        elif targets:
+            follow(0)
+
+    def _run_region(self, region: Region, scope: Scope) -> list[Value]:
+        (block,) = region.values()
+        self._buffers.timeline.append(_ENTRY)
+        yields = bool(block.ops) and block.ops[-1].name == "scf.yield"
+        self._run_ops(block.ops[: len(block.ops) - yields], scope)
+        return [scope[name] for name in block.ops[-1].operands] if yields else []
+
+    def _run_ops(self, ops: Sequence[Op], scope: Scope) -> None:
+        for op in ops:
+            if (steps := self._steps + 1) > MAX_STEPS:
+                raise CaptureError(f"its loops unroll to more than {MAX_STEPS:,} ops")
+            self._steps, self.site = steps, self._site_of(op)
+            self.executed[id(op)] = op, self.site
+            if op.name == "llvm.intr.assume" or _HINT.search(op.text):
+                self._assume(f"the hint to Triton's compiler at {self.site.frame} is true")
+            with self._recorder.pinned(self.site):
+                scope.update(zip(op.results, self._apply(op, scope)))
+            if op.regions or op.name in BARRIERS:
+                self._buffers.timeline.append(op)
+
+    def _assume(self, text: str) -> None:
+        self._buffers.assume(Topic.HARDWARE, text)
+
+    def _loop(self, op: Op, scope: Scope) -> list[Value]:
+        counter, *bounds = op.operands[:4]
+        carried, values = op.operands[4::2], [scope[name] for name in op.operands[5::2]]
+        start, stop, step = (self._as_known(scope[name]) for name in bounds)
+        if any(bound.data is not None for bound in (start, stop, step)):
+            raise CaptureError("the bounds of a loop are loaded from memory")
+        if not step.number or step.number < 0:
+            raise CaptureError("the step of a loop is not one positive number")
+        for trip in range(self._agreed(np.maximum(-((start.table - stop.table) // step.number), 0))):
+            position = arithmetic.total(start, known.constant(trip * step.number, 0))
+            values = self._run_region(op.regions[0], scope | {counter: position} | dict(zip(carried, values)))
+        return values
+
+    def _while(self, op: Op, scope: Scope) -> list[Value]:
+        if any(inner.name == "tt.atomic_cas" for region in op.regions for inner in ops_in(region)):
+            raise CaptureError("it uses a lock")
+        (test,), (body,) = (region.values() for region in op.regions)
+        values = [scope[name] for name in op.operands[1::2]]
+        while True:
+            inner = scope | dict(zip(op.operands[::2], values))
+            self._run_ops(test.ops[:-1], inner)
+            condition, *values = (inner[name] for name in test.ops[-1].operands)
+            if (truth := self._as_known(condition)).data is not None:
+                raise CaptureError("the condition of a loop is loaded from memory")
+            if not self._agreed(truth.table):
+                return values
+            self._steps += 1
+            values = self._run_region(op.regions[1], scope | dict(zip(body.parameters, values)))
+
+    def _branch(self, condition: Value, side: Callable[[int], list[Value]]) -> list[Value]:
+        truth = self._as_known(condition)
+        if not self._agreed(truth.table):
+            return side(1)
+        if truth.data is None:
+            return side(0)
+        outer, sides = self._guard, []
+        for position, holds in enumerate((truth.data, ~truth.data)):
+            self._guard = holds if outer is None else outer & holds
+            sides.append(side(position))
+        self._guard = outer
+        pairs = ((self._as_tensor(chosen), self._as_tensor(other)) for chosen, other in zip(*sides))
+        return [torch.where(_for_lanes(truth.data, chosen.dim()), chosen, other) for chosen, other in pairs]
+
+    def _agreed(self, table: known.Table) -> int:
+        """The value that all running programs have."""
+        table, grid = known.compact(table), self._buffers.grid
+        if table.size == 1:
+            return int(table.item())
+        axis = min(known.axes_of(table))
+        rows = np.moveaxis(table, axis, 0).reshape(table.shape[axis], -1)
+        edges = [0, *(np.flatnonzero((rows[1:] != rows[:-1]).any(axis=1)) + 1).tolist(), len(rows)]
+        raise _Disagreement([(*grid[:axis], grid[axis][a:b], *grid[axis + 1 :]) for a, b in itertools.pairwise(edges)])
+
+    # Single ops.
+
+    def _apply(self, op: Op, scope: Scope) -> Sequence[Value]:
+        if op.name == "scf.for":
+            return self._loop(op, scope)
+        if op.name == "scf.while":
+            return self._while(op, scope)
+        operands, tensor = [self._operand(name, scope) for name in op.operands], self._as_tensor
+        if op.name in block_ops.RESHAPING:
+            return [self._at_this_line(block_ops.reshaped(op, operands[0]))]
+        if name := arithmetic.function_name(op):
+            return [self._elementwise(op, name, operands)]
+        match op.name, operands:
+            case "scf.if", [condition]:
+                regions = [*op.regions, {"entry": Block()}]
+                return self._branch(condition, lambda side: self._run_region(regions[side], dict(scope)))
+            case "arith.constant" | "ub.poison", _:
+                return [self._constant(op)]
+            case "tt.get_program_id", _:
+                axis = "xyz".index(op.word)
+                return [
+                    self._at_this_line(
+                        known.progression(self._buffers.grid[axis].start, self._buffers.grid[axis].stop, axis, 0)
+                    )
+                ]
+            case "tt.get_num_programs", _:
+                return [known.constant(self._sizes["xyz".index(op.word)], 0)]
+            case "tt.make_range", _:
+                start, end = (int(op.attribute(name) or 0) for name in ("start", "end"))
+                return [self._at_this_line(known.progression(start, end, GRID_RANK, 1))]
+            case "tt.addptr", [Pointer() as pointer, offset]:
+                step = arithmetic.widened(self._as_known(offset), op.types[-1].dtype)
+                return [dataclasses.replace(pointer, offsets=arithmetic.total(pointer.offsets, step))]
+            case "tt.bitcast" | "arith.bitcast", [value] if _changes_no_bits(op):
+                return [value]
+            case "tt.load", [Pointer() as pointer, *rest]:
+                mask, other = self._mask(rest[:1], op), tensor(rest[1]) if len(rest) > 1 else None
+                if other is None and not mask.number and self._flow.uses_masked_lanes(op):
+                    self._assume(f"the load at {self.site.frame} has no `other`, and its masked lanes read as zero")
+                return [self._buffers.load(pointer, mask, self._guarded(mask, op), other, op, self.site)]
+            case "tt.store", [Pointer() as pointer, value, *rest]:
+                self._store("writes", op, pointer, value, rest)
+                return []
+            case "tt.atomic_rmw", [Pointer() as pointer, value, *rest] if op.word in _ATOMICS:
+                self._store(_ATOMICS[op.word], op, pointer, value, rest)
+                return [_UNUSABLE]
+            case "tt.reduce" | "tt.scan", _:
+                tensors = list(map(tensor, operands))
+                return block_ops.reduced(op, tensors) or self._folded(op, tensors, scope)
+            case "tt.gather", [source, positions]:
+                return [block_ops.gathered(op, tensor(source), tensor(positions))]
+            case "tt.dot", [left, right, accumulator]:
+                return [block_ops.product(op, tensor(left), tensor(right), tensor(accumulator))]
+            case "tt.join", _:
+                return [torch.stack(torch.broadcast_tensors(*map(tensor, operands)), -1)]
+            case "tt.split", [value]:
+                return block_ops.in_full(tensor(value), op.types[0].shape).unbind(-1)
+        if op.name not in _IGNORED | BARRIERS:
+            raise CaptureError(f"it uses {_construct(op)}")
+        return []
+
+    def _folded(self, op: Op, operands: list[torch.Tensor], scope: Scope) -> list[torch.Tensor]:
+        (body,), site = op.regions[0].values(), self.site
+
+        def combine(left: Sequence[torch.Tensor], right: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+            values = scope | dict(zip(body.parameters, (*left, *right), strict=True))
+            for inner in body.ops[:-1]:
+                arguments = [self._as_tensor(self._operand(name, values)) for name in inner.operands]
+                with self._recorder.pinned(self._site_of(inner)):
+                    if inner.name == "arith.constant":
+                        values[inner.results[0]] = self._constant(inner)
+                    elif name := arithmetic.function_name(inner):
+                        values[inner.results[0]] = arithmetic.on_tensors(inner, name, arguments)
+                    else:
+                        raise CaptureError(f"a combining function uses {_construct(inner)}")
+            return [self._as_tensor(self._operand(name, values)) for name in body.ops[-1].operands]
+
+        laws = combiners.laws_of(op, combine, operands, [self._is_a_count(operand) for operand in operands])
+        self._assume(f"the combining function at {site.frame} is {laws}, as Triton requires")
+        return combiners.folded(op, combine, operands)
+
+    def _is_a_count(self, tensor: torch.Tensor) -> bool:
+        """Whether it is fixed and never negative, as the weights of Welford's algorithm and positions are."""
+        node = self._recorder.read(tensor)
+        if node.varies or any(source.op in UNINITIALISED for source in ancestors([node])):
+            return False
+        with private.outside_modes():
+            return bool((constant_value(node) >= 0).all())
+
+    def _operand(self, name: str, scope: Scope) -> Value:
+        """Triton shares equal constants among lines. Each use gets its own, so that a wrong one has the right line."""
+        return self._constant(self._constants[name]) if name in self._constants else scope[name]
+
+    def _elementwise(self, op: Op, name: str, operands: list[Value]) -> Value:
+        if name == "select" and isinstance(operands[0], Known) and operands[0].number is not None:
+            return operands[1 if operands[0].number else 2]
+        are_integers = all(not isinstance(o, torch.Tensor) or not o.is_floating_point() for o in operands)
+        if are_integers and any(isinstance(operand, Known) for operand in operands):
+            integers = [self._as_known(operand) for operand in operands]
+            if (outcomes := arithmetic.outcomes_by_program(name, integers)) is not None:
+                self._agreed(outcomes)  # so that the one program whose mask is ragged runs alone
+            if (result := arithmetic.on_known(op, name, integers, self._later)) is not None:
+                if result.is_mask and not result.has_wrapped:
+                    result.as_tensor()  # so that blame can try it where a mask is missing
+                return result
+        return arithmetic.on_tensors(op, name, [self._as_tensor(operand) for operand in operands])
+
+    def _constant(self, op: Op) -> Value:
+        rank, dtype = (len(op.types[-1].shape), op.types[-1].dtype) if op.types else (0, torch.bool)
+        shape = [1] * (GRID_RANK + rank)
+        if op.name == "ub.poison":
+            return torch.empty(shape, dtype=dtype)
+        number = arithmetic.constant_in(op)
+        return torch.full(shape, number, dtype=dtype) if isinstance(number, float) else known.constant(number, rank)
+
+    def _store(self, kind: Kind, op: Op, pointer: Pointer, value: Value, mask: Sequence[Value]) -> None:
+        active = self._guarded(self._mask(mask, op), op)
+        self._buffers.store(kind, pointer, active, self._as_tensor(value), op, self.site)
+
+    def _mask(self, given: Sequence[Value], op: Op) -> Known:
+        return self._as_known(given[0]) if given else known.constant(True, len(op.types[0].shape))
+
+    def _guarded(self, mask: Known, op: Op) -> Known:
+        if self._guard is None:
+            return mask
+        guard = _for_lanes(self._guard, GRID_RANK + len(op.types[0].shape))
+        data = guard if mask.data is None else guard & mask.data
+        return Known(mask.terms, lambda: mask.as_tensor() & guard, data)
+
+    # Between the kinds of value.
+
+    def _as_tensor(self, value: Value) -> torch.Tensor:
+        if value is _UNUSABLE or isinstance(value, Pointer):
+            raise CaptureError(
+                "it computes with a pointer" if value is not _UNUSABLE else "it uses the result of an atomic"
+            )
+        if isinstance(value, Known) and value.has_wrapped:
+            raise CaptureError("an integer overflows its 32 bits")
+        return value.as_tensor() if isinstance(value, Known) else value
+
+    def _as_known(self, value: Value) -> Known:
+        if isinstance(value, Known) and value is not _UNUSABLE:
+            return value
+        tensor = self._as_tensor(value)
+        node = self._recorder.read(tensor)
+        if (
+            node.varies
+            or tensor.numel() > known.MAX_ENUMERATED
+            or any(n.op in UNINITIALISED for n in ancestors([node]))
+        ):
+            return known.from_data(tensor)
+        with private.outside_modes():
+            table = constant_value(node).numpy()
+        return Known((table if tensor.dtype == torch.bool else table.astype(np.int64),), lambda: tensor)
+
+    def _later(self, compute: Callable[[], Any]) -> Callable[[], Any]:
+        site = self.site
+
+        @functools.cache
+        def at_its_line() -> Any:
+            with self._recorder.pinned(site):
+                return compute()
+
+        return at_its_line
+
+    def _at_this_line(self, value: Value) -> Value:
+        return dataclasses.replace(value, as_tensor=self._later(value.as_tensor)) if isinstance(value, Known) else value
+
+    def _site_of(self, op: Op) -> Site:
+        if id(op) not in self._sites:
+            places = [place for place in op.places if is_users(place.file)]
+            frames = [Frame(place.file, place.line, "") for place in places]
+            frames = [
+                frame._replace(function=s.frame.function if (s := statement_at(frame)) else "") for frame in frames
+            ]
+            span = Span(places[0].line, places[0].line, places[0].column, places[0].column) if places else None
+            self._sites[id(op)] = self._launch._replace(stack=(*frames, *self._launch.stack), expression=span)
+        return self._sites[id(op)]
+
+
+def _construct(op: Op) -> str:
+    if op.name == "tt.extern_elementwise":
+        return f"libdevice's {op.attribute('symbol')}"
+    return f"an atomic {op.word}" if op.name == "tt.atomic_rmw" else _CONSTRUCTS.get(op.name, op.name)
+
+
+def _refuse() -> torch.Tensor:
+    raise CaptureError("it uses the result of an atomic")
+
+
+_UNUSABLE = Known((np.zeros(()),), _refuse)
+
+
+def _for_lanes(per_program: torch.Tensor, rank: int) -> torch.Tensor:
+    return per_program.reshape(*per_program.shape, *[1] * (rank - GRID_RANK))
+
+
+def _changes_no_bits(op: Op) -> bool:
+    """Booleans are loaded and stored as bytes."""
+    return {kind.dtype for kind in op.types} in ({torch.bool, torch.int8}, {op.types[0].dtype})

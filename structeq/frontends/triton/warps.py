@@ -1,0 +1,191 @@
+"""Races within one program: two accesses to one address, by different warps, with no barrier between them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from structeq.errors import Fault
+from structeq.frontends.triton.buffers import Buffer, Buffers
+from structeq.frontends.triton.compiling import Build
+from structeq.frontends.triton.flow import Flow
+from structeq.frontends.triton.known import GRID_RANK, Table, joined
+from structeq.frontends.triton.layouts import Lowered
+from structeq.frontends.triton.pieces import overlap
+from structeq.frontends.triton.races import Access
+from structeq.frontends.triton.ttir import BARRIERS, Op
+from structeq.ir.assumptions import Topic
+
+_MAX_LANES = 1 << 18  # that are enumerated for one access
+
+
+class _Lanes(NamedTuple):
+    """The active ones, in the first few programs."""
+
+    programs: Table
+    addresses: Table
+    positions: Table  # in the block
+
+
+def check(buffers: Buffers, build: Build) -> None:
+    """Raises a `Fault` for a race that the compiled code has, and lists one that it may have as an assumption."""
+    flow = Flow(build.front.body)
+    for buffer in buffers.all:
+        for first, second in _neighbours(buffer, buffers.timeline):
+            is_shared = first.kind == "reads" and flow.is_broadcast(first.op)
+            if _are_lane_for_lane(first, second) and not is_shared:
+                continue
+            if not overlap(first.pieces, second.pieces) or _are_apart(first, second, buffer):
+                continue
+            is_ordered = _is_ordered(first, second, buffers.timeline[first.moment : second.moment], build.lowered)
+            if is_ordered is False and first.is_certain and second.is_certain and build.options["num_ctas"] == 1:
+                _refuse_a_race(first, second, buffer, buffers, build, flow)
+            if not is_ordered:
+                buffers.assume(
+                    Topic.HARDWARE,
+                    f"the access to {buffer.name} at {first.site.frame} comes before other lanes' at "
+                    f"{second.site.frame}, although no tl.debug_barrier() orders them",
+                )
+
+
+def _neighbours(buffer: Buffer, timeline: Sequence[Op]) -> Iterator[tuple[Access, Access]]:
+    """Pairs that the same programs make between two barriers, whose spans of addresses meet, and which conflict."""
+    barriers = np.cumsum([0, *(op.name in BARRIERS for op in timeline)])
+    for _, group in itertools.groupby(buffer.accesses, lambda access: (access.grid, barriers[access.moment])):
+        accesses = [access for access in group if access.pieces]
+        kinds = {access.kind for access in accesses}
+        if len(accesses) < 2 or (len(kinds) == 1 and "writes" not in kinds):
+            continue
+        origin = _span(accesses[0])[0]
+        lows, highs = np.array([((low - origin).min(), (high - origin).max()) for low, high in map(_span, accesses)]).T
+        is_latest, latest = np.zeros(len(accesses), dtype=bool), dict[object, int]()  # of the repeats of an access
+        for position, second in enumerate(accesses):
+            for earlier in np.flatnonzero(is_latest & (lows <= highs[position]) & (lows[position] <= highs)):
+                if accesses[earlier].kind != second.kind or second.kind == "writes":
+                    yield accesses[earlier], second
+            key = id(second.op), tuple(second.pieces)
+            is_latest[latest.get(key, position)] = False
+            is_latest[position], latest[key] = True, position
+
+
+def _span(access: Access) -> tuple[Table, Table]:
+    """The least and the greatest address of each program, masked or not."""
+    lanes = tuple(range(GRID_RANK, len(access.lanes)))
+    low, high = (joined([end(term, lanes) for term in access.addresses]) for end in (np.min, np.max))
+    return low, high
+
+
+def _are_lane_for_lane(first: Access, second: Access) -> bool:
+    """Triton lays equal blocks of pointers out alike, so that each address stays with one thread."""
+    block = first.op.types[0].shape
+    if block != second.op.types[0].shape:
+        return False
+    for access in (first, second):
+        tables = np.broadcast_shapes(*(table.shape for table in access.addresses))[GRID_RANK:]
+        if len(tables) > len(block) and tables[:-1] != block:  # each lane has loaded an index of its own
+            return False
+    if (first.lanes, first.pieces) == (second.lanes, second.pieces):
+        return True
+    pairs = itertools.zip_longest(first.addresses, second.addresses)
+    return all(np.array_equal(one, other) for one, other in pairs)
+
+
+def _count_enumerated(first: Access, second: Access) -> int:
+    block = max(math.prod(access.op.types[0].shape) for access in (first, second))
+    return min(math.prod(map(len, first.grid)), max(_MAX_LANES // block, 1))
+
+
+def _lanes(access: Access, count: int) -> _Lanes:
+    sizes, block = tuple(map(len, access.grid)), access.op.types[0].shape
+    programs = np.unravel_index(np.arange(count), sizes)
+
+    def by_program(tables: Sequence[Table]) -> Table:
+        parts = [np.broadcast_to(table, sizes + table.shape[GRID_RANK:])[programs] for table in tables]
+        return np.broadcast_to(joined(parts), (count, *block)).reshape(count, -1)
+
+    active = by_program(access.masks).nonzero()
+    return _Lanes(active[0], by_program(access.addresses)[active], active[1])
+
+
+def _meetings(first: Access, second: Access, buffer: Buffer) -> tuple[_Lanes, _Lanes]:
+    """Lanes of each that have the same program and address, side by side."""
+    one, other = (_lanes(access, _count_enumerated(first, second)) for access in (first, second))
+    keys = [lanes.programs * buffer.memory.size + lanes.addresses for lanes in (one, other)]
+    _, left, right = np.intersect1d(*keys, return_indices=True)
+    return _Lanes(*(column[left] for column in one)), _Lanes(*(column[right] for column in other))
+
+
+def _are_apart(first: Access, second: Access, buffer: Buffer) -> bool:
+    is_whole = _count_enumerated(first, second) == math.prod(map(len, first.grid))
+    return is_whole and first.is_certain and second.is_certain and not len(_meetings(first, second, buffer)[0].programs)
+
+
+def _is_ordered(first: Access, second: Access, between: Sequence[Op], lowered: Lowered) -> bool | None:
+    """Whether the compiler has put a barrier of its own between them. None where that is not clear."""
+    reductions = {id(op): op for op in between if op.name in ("tt.reduce", "tt.scan")}
+    if any(map(lowered.always_waits_in, reductions.values())):
+        return True
+    starts, ends = lowered.positions_of(first.op), lowered.positions_of(second.op)
+    if not starts or not ends:
+        return None
+    if not all(id(op) in reductions for op in between):  # control has jumped
+        return None if any(line.may_wait for line in lowered.lines) else False
+    if any(line.waits for line in lowered.lines[max(starts) + 1 : min(ends)]):
+        return True
+    return None if any(line.may_wait for line in lowered.lines[min(starts + ends) : max(starts + ends)]) else False
+
+
+def _refuse_a_race(first: Access, second: Access, buffer: Buffer, buffers: Buffers, build: Build, flow: Flow) -> None:
+    meetings, warps = _meetings(first, second, buffer), build.options["num_warps"]
+    owners = [_owners(access, build) for access in (first, second)]
+    if owners[0] is None or owners[1] is None:
+        return
+    one, other = owners[0][meetings[0].positions], owners[1][meetings[1].positions]
+    load, loaders = (first, owners[0]) if first.kind == "reads" else (second, owners[1])
+    if load.kind == "reads" and len(np.unique(loaders)) < warps:  # several warps load each lane, perhaps in vain
+        users = _warps_that_use(load, buffers, build, flow)
+        if len(users) < 2:
+            return
+        if not load.op.types[0].shape:  # all do, so name one that does not store it
+            rivals = np.where((other if load is first else one) == users[0], users[1], users[0])
+            one, other = (rivals, other) if load is first else (one, rivals)
+    clashes = one != other
+    if first.kind == second.kind == "writes":
+        clashes &= _values(first, meetings[0], buffers) != _values(second, meetings[1], buffers)
+    for clash in np.flatnonzero(clashes)[:1]:
+        position = np.unravel_index(meetings[0].programs[clash], tuple(map(len, first.grid)))
+        program = buffers.name_program([axis[int(k)] for axis, k in zip(first.grid, position)])
+        raise Fault(
+            f"a race between the {warps} warps of {program}: warp {other[clash]} {second.kind} {buffer.name} at offset "
+            f"{meetings[0].addresses[clash]:,}, which warp {one[clash]} {first.kind} at {first.site.frame}, "
+            "with no tl.debug_barrier() between them",
+            second.site,
+        )
+
+
+def _owners(access: Access, build: Build) -> Table | None:
+    """The warp of each position in the block."""
+    layout, block = build.lowered.layout_of(access.op), access.op.types[0].shape
+    return None if layout is None else np.broadcast_to(layout.owners(block), block).reshape(-1)
+
+
+def _warps_that_use(load: Access, buffers: Buffers, build: Build, flow: Flow) -> list[int]:
+    """Those that surely store something which they compute from a broadcast of it."""
+    fed = {id(op) for op in flow.stores_fed_by(load.op)} if flow.is_broadcast(load.op) else set()
+    stores = {id(own.op): own for buffer in buffers.all for own in buffer.accesses if own.grid == load.grid}
+    users: set[int] = set()
+    for store in (store for key, store in stores.items() if key in fed and store.is_certain):
+        if (owners := _owners(store, build)) is not None:
+            users.update(owners[_lanes(store, 1).positions].tolist())
+    return sorted(users)
+
+
+def _values(store: Access, lanes: _Lanes, buffers: Buffers) -> Table:
+    sizes, block = tuple(map(len, store.grid)), store.op.types[0].shape
+    index = (*np.unravel_index(lanes.programs, sizes), *(np.unravel_index(lanes.positions, block) if block else ()))
+    values: Table = np.broadcast_to(buffers.stored(store), sizes + block)[index]
+    return values

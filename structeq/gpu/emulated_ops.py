@@ -1,0 +1,134 @@
+"""What Triton's interpreter lacks: bfloat16, libdevice, and a check of each address before it is used."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.language.extra.cuda import libdevice as cuda_libdevice
+from triton.runtime import interpreter
+from triton.runtime.interpreter import TensorHandle
+from triton.runtime.interpreter import interpreter_builder as builder
+
+from structeq.errors import NotReplayable
+from structeq.runtime.patching import patched
+
+Function = Callable[..., Any]
+
+_ARITHMETIC = ("binary_op", "unary_op", "create_clampf", "create_fma", "create_rsqrt", "create_erf")
+_NAMESAKES = "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan tanh sinh cosh asin acos atan atan2 asinh"
+_NAMESAKES += " acosh atanh erf erfc erfinv floor ceil trunc pow copysign lgamma fmod abs"
+
+
+@contextmanager
+def ops_mended(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+    """For one launch, which may touch the storages of these tensors."""
+    storages = [tensor.untyped_storage() for tensor in tensors if tensor.is_cpu]
+    extents = [(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages]
+    load, store, dot = builder.create_masked_load, builder.create_masked_store, builder.create_dot
+    update, swap = builder.create_atomic_rmw, builder.create_atomic_cas
+
+    def checked(pointers: Any, mask: Any = None) -> Any:
+        addresses = pointers.data if mask is None else pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
+        if addresses.size:
+            width = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
+            low, high = int(addresses.min()), int(addresses.max()) + width
+            if not any(start <= low and high <= stop for start, stop in extents):
+                raise NotReplayable("it reaches outside the memory of its arguments")
+        return pointers
+
+    def atomic(kind: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
+        if _is_encoded(value):
+            raise NotReplayable(f"it has an atomic on {value.dtype}")
+        return update(kind, checked(pointers, mask), value, mask, *rest)
+
+    with (
+        patched(
+            builder,
+            **{name: _in_float32(getattr(builder, name)) for name in _ARITHMETIC},
+            options=dataclasses.replace(builder.options, sanitize_overflow=False),
+            cast_impl=_cast,
+            create_fp_to_fp=_cast,
+            get_bf16=lambda value: _cast(builder.get_fp32(value), tl.bfloat16),
+            create_dot=lambda left, right, *rest: dot(_widened(left), _widened(right), *rest),
+            create_print=lambda *args: None,
+            create_masked_load=lambda at, mask, *rest, **named: load(checked(at, mask), mask, *rest, **named),
+            create_masked_store=lambda at, value, mask, *rest: store(checked(at, mask), value, mask, *rest),
+            create_atomic_rmw=atomic,
+            create_atomic_cas=lambda at, *rest: swap(checked(at), *rest),
+        ),
+        patched(interpreter.ReduceScanOpInterface, apply=_combining(interpreter.ReduceScanOpInterface.apply)),
+        patched(libdevice, **LIBDEVICE),
+        patched(cuda_libdevice, **LIBDEVICE),
+    ):
+        yield
+
+
+def _is_encoded(value: Any) -> bool:
+    """Floats that NumPy lacks are held as their bits."""
+    return isinstance(value, TensorHandle) and value.dtype.scalar.is_floating() and value.data.dtype.kind == "u"
+
+
+def _widened(value: Any) -> Any:
+    if not _is_encoded(value):
+        return value
+    if not value.dtype.scalar.is_bf16():
+        raise NotReplayable(f"it computes with {value.dtype}")
+    return TensorHandle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _cast(value: Any, target: Any, rounding: Any = None) -> Any:
+    data, dtype = _widened(value).data, target.scalar
+    if dtype.is_fp8() or rounding == interpreter._ir.ROUNDING_MODE.RTZ:
+        raise NotReplayable("it casts to float8, or rounds towards zero")
+    if dtype.is_bf16():
+        return TensorHandle(torch.tensor(data.astype(np.float32)).bfloat16().view(torch.uint16).numpy(), dtype)
+    return TensorHandle(data.astype(interpreter._get_np_dtype(dtype)), dtype)
+
+
+def _in_float32(op: Function) -> Function:
+    def rounded(*operands: Any) -> Any:
+        if not _is_encoded(operands[0]):
+            return op(*operands)
+        result = op(*map(_widened, operands))
+        return result if result.data.dtype == np.bool_ else _cast(result, tl.bfloat16)
+
+    return rounded
+
+
+def _combining(apply: Function) -> Function:
+    def combined(op: Any, blocks: Any) -> Any:
+        if not isinstance(blocks, tuple):
+            return combined(op, (blocks,))[0]
+        results = apply(op, tuple(block.to(tl.float32) if _is_encoded(block.handle) else block for block in blocks))
+        return tuple(out.to(block.dtype) if _is_encoded(block.handle) else out for block, out in zip(blocks, results))
+
+    return combined
+
+
+def _elementwise(function: Function) -> Function:
+    def call(*operands: Any) -> Any:
+        blocks = [interpreter.interpreter_semantic.to_tensor(operand) for operand in operands]
+        data = function(*(torch.tensor(block.handle.data.copy()) for block in blocks)).numpy()
+        dtype, shaped = blocks[0].dtype, max(blocks, key=lambda block: (block.handle.data.size, len(block.shape)))
+        if dtype not in (tl.float32, tl.float64):
+            raise NotReplayable(f"it calls libdevice on {dtype}")
+        kind = tl.block_type(dtype, shaped.type.shape) if shaped.type.is_block() else dtype
+        return tl.tensor(TensorHandle(data.astype(blocks[0].handle.data.dtype), dtype), kind)
+
+    return call
+
+
+_FUNCTIONS: dict[str, Function] = {
+    **{name: getattr(torch, name) for name in _NAMESAKES.split()},
+    **{f"fast_{name}f": getattr(torch, name) for name in ("exp", "log", "log2", "log10", "sin", "cos", "tan")},
+    **{"rint": torch.round, "nearbyint": torch.round, "fast_dividef": torch.div, "div_rn": torch.div},
+    "fast_powf": lambda base, exponent: torch.exp2(exponent * torch.log2(base)),
+}
+LIBDEVICE = {name: _elementwise(function) for name, function in _FUNCTIONS.items()}

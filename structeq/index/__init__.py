@@ -1,0 +1,1 @@
+"""Sets of addresses and indices, shared by kernels and the prover."""

@@ -1,0 +1,122 @@
+"""What the stages find, as the report receives it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+
+from structeq.errors import ProgramError
+from structeq.ir.graph import Graph, History, Node, Variable
+from structeq.ir.ways import ORDINARY, Layout, Way
+from structeq.runtime.source import Site
+
+
+@dataclass(frozen=True)
+class Case:
+    """Two graphs that must agree, and the circumstances in which they are the programs' graphs."""
+
+    reference: Graph
+    production: Graph
+    description: str = ""  # empty for an ordinary first call
+    way: Way = ORDINARY
+    history: History = field(default_factory=History)  # production's
+
+    @property
+    def layout(self) -> Layout:
+        return self.way.layout
+
+    @property
+    def calls(self) -> int:
+        return self.way.calls
+
+
+@dataclass(frozen=True)
+class Gap:
+    """An element at which the programs differ by far more than rounding."""
+
+    result: str
+    index: tuple[int, ...]
+    reference: float
+    production: float
+    count: int  # of such elements in this result
+    size: int
+
+
+@dataclass
+class Counterexample:
+    description: str
+    calls: list[dict[Variable, torch.Tensor]]  # the inputs of each call; the last one shows the gaps
+    seed: int
+    way: Way
+    gaps: list[Gap]
+    error: ProgramError | None = None  # what production raises, where that is the difference
+    replayed: bool = False  # on the programs' own code
+    at_kink: bool = False
+    is_native: bool = False  # seen in the programs' own dtypes, since they do not run in float64
+    is_faint: bool = False  # in their own dtypes the bits differ, but by no more than rounding
+    limitation: str = ""  # why their own code did not run, or what stood in for a part of it
+
+    @property
+    def layout(self) -> Layout:
+        return self.way.layout
+
+
+@dataclass
+class Divergence:
+    """One root cause."""
+
+    outputs: list[str]
+    reference: Site | None = None
+    production: Site | None = None
+    problem: str = ""
+    formulas: tuple[str, str] | None = None  # the reference's, then production's
+    repeats: int = 1
+    nodes: tuple[Node | None, Node | None] = (None, None)
+
+
+@dataclass(frozen=True)
+class Imprecision:
+    """A place where production's rounding or range is worse than the reference's."""
+
+    kind: Literal["rounding", "overflow", "cancellation"]
+    production: Site
+    problem: str
+    reference: Site | None = None
+    instead: str = ""  # what the reference does there
+    severity: float = 0.0
+    is_waived: bool = False  # by a comment on its line
+
+
+@dataclass
+class Obstacle:
+    """Why a verdict is `unknown`."""
+
+    reason: str
+    next_step: str | None = None
+    where: str | None = None
+    equation: tuple[str, str] | None = None
+    outputs: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Replay:
+    """How far the real programs were run, in their own dtypes."""
+
+    ways: tuple[str, ...] = ()  # of calling them. Empty if they did not run
+    sizes: Mapping[str, int] = field(default_factory=dict)  # the constants that were made smaller for it
+    limitation: str = ""  # why they did not run, or what stood in for a part of them
+
+
+Status = Literal["matched", "proved", "open"]
+
+
+@dataclass
+class Picture:
+    """The two graphs, with what became of each node that computes something."""
+
+    reference: Graph
+    production: Graph
+    status: Callable[[], dict[Node, Status]]

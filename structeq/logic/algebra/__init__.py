@@ -1,0 +1,9 @@
+"""The normal form of formulas: polynomials with exact coefficients, over atoms in index notation.
+
+Each layer adds rules to the one before: `ring`, `functions`, `comparisons`, `sums`, `equality`.
+"""
+
+from structeq.logic.algebra.equality import Algebra
+from structeq.logic.algebra.terms import OutOfBudget, Poly, Var, variable
+
+__all__ = ["Algebra", "OutOfBudget", "Poly", "Var", "variable"]

@@ -1,0 +1,158 @@
+"""Comparisons, as polynomials in the atoms `[subject > c]` and `[subject == c]`. They are exact at kinks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+from structeq.logic import intervals
+from structeq.logic.algebra.dependence import Dependences
+from structeq.logic.algebra.functions import Functions, Unit
+from structeq.logic.algebra.ring import ONE, add, as_number, atom, scaled, subtract
+from structeq.logic.algebra.terms import Args, Head, Poly, Rational, simplest
+
+Domain = Sequence[tuple[float, float]]
+"""The values that an integer can take, as inclusive ranges in rising order."""
+
+
+def _is_a_plain_factor(head: Head, exponent: Rational) -> bool:
+    return exponent == 1
+
+
+class Comparisons(Functions):
+    def __init__(self, ignore_kinks: bool = False) -> None:
+        super().__init__()
+        self.ignore_kinks = ignore_kinks
+        self.ignored_a_kink = False
+        self.dependences = Dependences(self)
+        self.domains: dict[int, Domain] = {}  # by leaf
+
+    def is_positive(self, poly: Poly) -> Poly:
+        return self.by_cases(lambda p: self._compare(p, "gt"), poly)
+
+    def is_zero(self, poly: Poly) -> Poly:
+        return self.by_cases(lambda p: self._compare(p, "eq"), poly)
+
+    def maximum(self, left: Poly, right: Poly) -> Poly:
+        """A tie goes to `left`, which keeps a clamped index the index that it was."""
+        return self.choose(self.is_positive(subtract(right, left)), right, left)
+
+    def _compare(self, poly: Poly, relation: str) -> Poly:
+        if pulled := self.content(poly, lambda head, _: head.range.is_positive) if poly else ():
+            rest = self.divided(poly, pulled)
+            return self.is_positive(rest) if relation == "gt" else self.is_zero(rest)
+        bounds = self.range_of(poly)
+        if bounds.is_positive or bounds.is_negative or not poly:
+            return ONE if (bounds.is_positive if relation == "gt" else not poly) else {}
+        if relation == "gt" and bounds.high <= 0:
+            return {}
+        if len(poly) > 1 and not self.has_integer_atoms(poly) and (common := self.content(poly, _is_a_plain_factor)):
+            return self._compare_product(self.product_of(common[:1]), self.divided(poly, common[:1]), relation)
+        varying = {monomial: coefficient for monomial, coefficient in poly.items() if monomial}
+        if self.has_integer_atoms(varying):
+            units = self._integer_units(varying)
+        else:
+            leaders = {m: c for m, c in varying.items() if not all(self.heads[f[0]].is_constant for f in m)}
+            units = self.units("subject", varying, keep_sign=False, leaders=leaders)
+            if rational := [unit for unit in units if () in unit.scale]:
+                units = rational
+            else:  # the irrational factor is positive
+                return self._compare(self.divided(poly, next(iter(units[0].scale))), relation)
+        unit, scale = units[0], as_number(units[0].scale)
+        assert scale is not None
+        twin = next((other for other in units[1:] if other.head is unit.head and other.scale == {(): -scale}), None)
+        if twin and len(set(unit.args)) == len(unit.args):
+            unit.head.mirror = tuple(unit.args.index(var) for var in twin.args)
+        threshold = -Fraction(poly.get((), 0)) / scale
+        if relation == "eq":
+            return self.equals(unit.head, unit.args, threshold)
+        return (
+            self.exceeds(unit.head, unit.args, threshold)
+            if scale > 0
+            else self._is_below(unit.head, unit.args, threshold)
+        )
+
+    def _compare_product(self, first: Poly, second: Poly, relation: str) -> Poly:
+        """So `a * r > a * c` asks about `r > c`, as a clamp of `r` does."""
+        if relation == "eq":
+            return self.choose(self.is_zero(first), ONE, self.is_zero(second))
+        products = (
+            self.multiply(self.is_positive(scaled(first, sign)), self.is_positive(scaled(second, sign)))
+            for sign in (1, -1)
+        )
+        return add(*products)
+
+    def _integer_units(self, poly: Poly) -> list[Unit]:
+        """The subject of an integer comparison has coprime integer coefficients."""
+        fractions = [Fraction(coefficient) for coefficient in poly.values()]
+        scale = Fraction(math.gcd(*(f.numerator for f in fractions)), math.lcm(*(f.denominator for f in fractions)))
+        signs = sorted({1 if coefficient > 0 else -1 for _, coefficient in self.leading(poly)})
+        units = [Unit({(): s * scale}, *self.close("subject", None, [scaled(poly, s / scale)])) for s in signs]
+        return sorted(units, key=lambda unit: (unit.head.id, unit.args))
+
+    def _is_below(self, subject: Head, args: Args, threshold: Rational) -> Poly:
+        if subject.is_integer:
+            return subtract(ONE, self.exceeds(subject, args, math.ceil(threshold) - 1))
+        return subtract(ONE, add(self.exceeds(subject, args, threshold), self.equals(subject, args, threshold)))
+
+    def exceeds(self, subject: Head, args: Args, threshold: Rational) -> Poly:
+        if subject.is_integer:
+            threshold = math.floor(threshold)
+            domain = self._domain(subject)
+            if threshold < domain[0][0] or threshold >= domain[-1][1]:
+                return ONE if threshold < domain[0][0] else {}
+            threshold = int(max(min(high, threshold) for low, high in domain if low <= threshold))
+        elif threshold == subject.range.low:
+            return subtract(ONE, self.equals(subject, args, threshold))
+        if subject.mirror and threshold < 0:  # of `i - j > -1` and `j - i > 0`, the second is canonical
+            return self._is_below(subject, self._mirrored(subject, args), -threshold)
+        return self._condition("gt", subject, args, threshold)
+
+    def equals(self, subject: Head, args: Args, threshold: Rational) -> Poly:
+        if subject.is_integer:
+            if threshold.denominator != 1:
+                return {}
+            if not self.has_index(subject):  # steps alone are a basis for the functions of one integer
+                return subtract(self.exceeds(subject, args, threshold - 1), self.exceeds(subject, args, threshold))
+        elif self.ignore_kinks and self.dependences.of(subject.bodies[0]).drivers:
+            self.ignored_a_kink = True
+            return {}
+        if subject.mirror and threshold < 0:
+            args, threshold = self._mirrored(subject, args), -threshold
+        return self._condition("eq", subject, args, threshold)
+
+    def has_index(self, subject: Head) -> bool:
+        return any(self.heads[index].kind == "iota" for monomial in subject.bodies[0] for index, _, _ in monomial)
+
+    def _mirrored(self, subject: Head, args: Args) -> Args:
+        assert subject.mirror is not None
+        return self.canonical_args(subject.id, tuple(args[position] for position in subject.mirror))
+
+    def _domain(self, subject: Head) -> Domain:
+        (monomial, coefficient), *rest = subject.bodies[0].items()
+        if not rest and len(monomial) == 1 and monomial[0][2] == 1 and coefficient == 1:
+            head = self.heads[monomial[0][0]]
+            if domain := self.domains.get(head.payload if head.kind == "at" else head.id):
+                return domain
+        return [subject.range.ends]
+
+    def _condition(self, kind: str, subject: Head, args: Args, threshold: Rational) -> Poly:
+        symmetries = set(subject.symmetries)
+        if kind == "eq" and subject.mirror and threshold == 0:
+            symmetries = symmetries or {tuple(range(len(args)))}
+            symmetries |= {tuple(subject.mirror[position] for position in order) for order in symmetries}
+        head = self.head(
+            kind,
+            (subject, simplest(threshold)),
+            range=intervals.UNIT,
+            is_integer=True,
+            symmetries=tuple(sorted(symmetries)),
+            contains=subject.contains,
+        )
+        return atom(head, self.canonical_args(head.id, args))
+
+    def difference(self, condition: Head, args: Args) -> Poly:
+        """The polynomial that a comparison tests against zero."""
+        subject, threshold = condition.payload
+        return subtract(self.body(subject, args), {(): threshold} if threshold else {})

@@ -1,0 +1,385 @@
+"""The block form: scalar formulas in index notation, shared by both programs.
+
+A block stands for one box of a tensor. Its indices are numbered: first those of `sizes`, then those of `inner`,
+which it reduces over. An operand is a block together with the indices that it is given.
+
+| op | meaning |
+| --- | --- |
+| `leaf` | a box of a variable or table; `attr` is (source, box, part) |
+| `const`, `affine` | an exact number; `offset + sum(stride * index)` |
+| `lowest` | a number below all others, which stands for a masked entry inside a maximum |
+| `add`, `mul`, `pow`, `fn`, `where`, `gt`, `eq`, `not`, `and`, `or` | as named |
+| `maximum`, `peak` | the same function: the first is split into cases, the second is kept whole |
+| `sum`, `max`, `any` | reductions; `sum` multiplies its operands |
+| `call`, `result`, `row` | uninterpreted: a call on whole tensors, a box of its result, a function of a row |
+| `require` | its first operand, which is undefined unless the second meets the condition in `attr` |
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Collection, Iterable, Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from structeq.ir.graph import Position
+from structeq.logic import intervals
+from structeq.logic.intervals import ANY, UNIT, Interval
+from structeq.logic.literals import Exact, exact
+
+REAL, INTEGER, BOOLEAN = range(3)
+UNINTERPRETED = frozenset({"leaf", "result", "call", "row"})
+
+_COMMUTATIVE = frozenset({"add", "mul", "sum", "and", "or", "eq", "peak"})
+_LOGICAL = frozenset({"gt", "eq", "not", "and", "or", "any"})
+_SMOOTH = frozenset({"exp", "log", "log1p", "expm1", "sigmoid", "tanh", "erf", "sin", "cos", "sinh", "cosh", "abs"})
+
+
+class Traits(NamedTuple):
+    """What is known of an uninterpreted value."""
+
+    kind: int = REAL
+    range: Interval = ANY
+
+
+class Block:
+    __slots__ = (
+        "attr",
+        "continuous",
+        "doubtful",
+        "extreme",
+        "flat",
+        "inner",
+        "kind",
+        "op",
+        "operands",
+        "range",
+        "serial",
+        "sizes",
+        "varies",
+        "wild",
+    )
+
+    kind: int
+    range: Interval
+    varies: bool
+    continuous: bool  # it depends on a real input
+    extreme: bool  # it may hold a constant so large that everything beside it vanishes
+    wild: bool  # it comes from an op with no rule, which may give an infinity or NaN
+    doubtful: bool  # some `require` lies beneath it
+    flat: bool  # a guess that it is constant on whole regions of inputs, where samples agree by chance
+
+    def __init__(
+        self, op: str, attr: Any, sizes: tuple[int, ...], inner: tuple[int, ...], operands: tuple[Ref, ...], serial: int
+    ) -> None:
+        self.op, self.attr, self.sizes, self.inner, self.operands, self.serial = (
+            op,
+            attr,
+            sizes,
+            inner,
+            operands,
+            serial,
+        )
+
+    def __repr__(self) -> str:
+        return f"<{self.op}#{self.serial}{list(self.sizes)}>"
+
+
+Ref = tuple[Block, tuple[int, ...]]
+
+
+def whole(block: Block) -> Ref:
+    return block, tuple(range(len(block.sizes)))
+
+
+def renamed(ref: Ref, names: Sequence[int]) -> Ref:
+    return ref[0], tuple([names[var] for var in ref[1]])
+
+
+def blocks_under(roots: Iterable[Block], known: Any = ()) -> list[Block]:
+    """The roots and their operands, oldest first, short of those that are in `known`."""
+    seen = {root for root in roots if root not in known}
+    pending = list(seen)
+    while pending:
+        for operand, _ in pending.pop().operands:
+            if operand not in seen and operand not in known:
+                seen.add(operand)
+                pending.append(operand)
+    return sorted(seen, key=operator.attrgetter("serial"))
+
+
+def _serial_of(ref: Ref) -> tuple[int, tuple[int, ...]]:
+    return ref[0].serial, ref[1]
+
+
+class Blocks:
+    """Makes blocks, one for each formula. `decide` gives the truth of a condition on integers alone, if it has one."""
+
+    def __init__(self, decide: Callable[[Block], bool | None]) -> None:
+        self._decide = decide
+        self._known: dict[Any, Block] = {}
+        self._decided: dict[Block, bool | None] = {}
+        self._nonzero: dict[Block, Ref] = {}
+        self._serials = itertools.count()
+        self.zero, self.one, self.minus_one = (self.constant(exact(value)) for value in (0, 1, -1))
+        self.lowest = self.leaf("lowest", None, ())
+
+    def leaf(self, op: str, attr: Any, sizes: tuple[int, ...], operands: tuple[Ref, ...] = ()) -> Ref:
+        return whole(self._intern(op, attr, sizes, (), operands))
+
+    def constant(self, value: Exact) -> Ref:
+        return self.leaf("const", value, ())
+
+    def number(self, value: int | Fraction) -> Ref:
+        return self.constant(exact(value))
+
+    def make(self, op: str, attr: Any, operands: Sequence[Ref], bound: Collection[int] = ()) -> Ref:
+        if op in _COMMUTATIVE:
+            operands = sorted(operands, key=_serial_of)
+        sizes: dict[int, int] = {}
+        for block, args in operands:
+            sizes.update(zip(args, block.sizes))
+        free = tuple([var for var in sizes if var not in bound]) if bound else tuple(sizes)
+        inner = [var for var in sizes if var in bound] if bound else []
+        places = {var: place for place, var in enumerate((*free, *inner))}
+        edges = tuple([(block, tuple([places[var] for var in args])) for block, args in operands])
+        block = self._intern(op, attr, tuple([sizes[var] for var in free]), tuple([sizes[var] for var in inner]), edges)
+        is_decidable = not block.varies or (op == "any" and not block.continuous)  # as in: some key is not padding
+        if op in _LOGICAL and is_decidable and not block.doubtful:
+            if block not in self._decided:
+                self._decided[block] = self._decide(block)
+            if (truth := self._decided[block]) is not None:
+                return self.one if truth else self.zero
+        return block, free
+
+    def _intern(
+        self, op: str, attr: Any, sizes: tuple[int, ...], inner: tuple[int, ...], edges: tuple[Ref, ...]
+    ) -> Block:
+        key = (op, attr, sizes, inner, edges)
+        block = self._known.get(key)
+        if block is None:
+            block = self._known[key] = Block(op, attr, sizes, inner, edges, next(self._serials))
+            _describe(block)
+        return block
+
+    def rebuild(self, model: Block, operands: Sequence[Ref]) -> Ref:
+        """The model's op on other operands, which have the model's indices."""
+        op, count = model.op, len(model.sizes)
+        if op == "result":
+            return self.leaf(op, model.attr, model.sizes, tuple(operands))
+        if not model.inner:
+            return self.apply(op, model.attr, operands) if operands else whole(model)
+        return self.reduce(op, model.attr, operands, dict(enumerate(model.inner, count)))
+
+    def apply(self, op: str, attr: Any, operands: Sequence[Ref]) -> Ref:
+        simplify = _SIMPLIFIERS.get(op)
+        return simplify(self, *operands) if simplify else self.make(op, attr, operands)
+
+    def reduce(self, op: str, attr: Any, operands: Sequence[Ref], bound: dict[int, int]) -> Ref:
+        """`bound` gives the size of each index that is reduced over."""
+        if op in ("row", "call"):
+            return self.make(op, attr, operands, bound)
+        if op == "sum" and len(operands) == 2 and (self.one in operands or self.zero in operands):
+            operands = [self.mul(*operands)]
+        used = [var for var in bound if any(var in args for _, args in operands)]
+        result = self.make(op, attr, operands, used) if used else functools.reduce(self.mul, operands)
+        repeats = math.prod(size for var, size in bound.items() if var not in used)
+        return self.mul(result, self.number(repeats)) if op == "sum" and repeats > 1 else result
+
+    # Arithmetic and logic, with the identities that need no algebra.
+
+    def add(self, *terms: Ref) -> Ref:
+        kept = [term for term in terms if term != self.zero]
+        return self.make("add", None, kept) if len(kept) > 1 else kept[0] if kept else self.zero
+
+    def mul(self, left: Ref, right: Ref) -> Ref:
+        for first, second in ((left, right), (right, left)):
+            if first == self.one:
+                return second
+            if first == self.zero and not second[0].doubtful:
+                return first
+        if left[0].op == right[0].op == "const":
+            return self.constant(left[0].attr.times(right[0].attr))
+        return self.make("mul", None, (left, right))
+
+    def negative(self, value: Ref) -> Ref:
+        return self.mul(self.minus_one, value)
+
+    def power(self, base: Ref, exponent: int | Fraction) -> Ref:
+        if base[0].op == "const" and exponent == -1 and base != self.zero:
+            return self.constant(exact(1).times(base[0].attr, -1))
+        return base if exponent == 1 else self.make("pow", exponent, [base])
+
+    def where(self, condition: Ref, chosen: Ref, other: Ref) -> Ref:
+        if condition in (self.one, self.zero):
+            return chosen if condition == self.one else other
+        if chosen == other and not condition[0].doubtful:
+            return chosen
+        if condition[0].op == "not":
+            return self.where(self.not_(condition), other, chosen)
+        if self._is_a_shortcut(condition, chosen, other):
+            return other
+        return self.make("where", None, (condition, chosen, other))
+
+    def _is_a_shortcut(self, condition: Ref, chosen: Ref, other: Ref) -> bool:
+        """Whether this is `a if g == 1 else a * g`, which saves a backward its last multiplication."""
+        if condition[0].op != "eq" or condition[0].sizes or condition[0].doubtful or other[0].op != "mul":
+            return False
+        sides, factors = condition[0].operands, [renamed(operand, other[1]) for operand in other[0].operands]
+        return self.one in sides and any(factors in ([chosen, g], [g, chosen]) for g in sides)
+
+    def not_(self, condition: Ref) -> Ref:
+        if condition in (self.one, self.zero):
+            return self.zero if condition == self.one else self.one
+        if condition[0].op == "not":
+            return renamed(condition[0].operands[0], condition[1])
+        return self.make("not", None, [condition])
+
+    def and_(self, *conditions: Ref) -> Ref:
+        return self._junction("and", conditions, self.one, self.zero)
+
+    def or_(self, *conditions: Ref) -> Ref:
+        return self._junction("or", conditions, self.zero, self.one)
+
+    def _junction(self, op: str, conditions: Sequence[Ref], neutral: Ref, decisive: Ref) -> Ref:
+        if decisive in conditions and not any(block.doubtful for block, _ in conditions):
+            return decisive
+        kept = [condition for condition in dict.fromkeys(conditions) if condition != neutral]
+        return self.make(op, None, kept) if len(kept) > 1 else kept[0] if kept else neutral
+
+    def greater(self, left: Ref, right: Ref) -> Ref:
+        gap = intervals.plus(left[0].range, right[0].range.negated())
+        if (gap.is_positive or gap.high <= 0) and not (left[0].doubtful or right[0].doubtful):
+            return self.one if gap.is_positive else self.zero
+        return self.make("gt", None, (left, right))
+
+    def equal(self, left: Ref, right: Ref) -> Ref:
+        gap = intervals.plus(left[0].range, right[0].range.negated())
+        if (gap.is_positive or gap.is_negative) and not (left[0].doubtful or right[0].doubtful):
+            return self.zero
+        return self.make("eq", None, (left, right))
+
+    # Definedness.
+
+    def require(self, condition: str, value: Ref, subject: Ref) -> Ref:
+        if self.holds(condition, subject) == self.one:
+            return value
+        return self.make("require", condition, (value, subject))
+
+    def holds(self, condition: str, subject: Ref) -> Ref:
+        """When the subject, if it is defined, is `nonzero`, `nonnegative`, `true`, or `finite` where it is true."""
+        if condition in ("true", "finite"):
+            return subject
+        if condition == "nonnegative":
+            return self.one if subject[0].range.low >= 0 else self.not_(self.greater(self.zero, subject))
+        return self._is_nonzero(subject)
+
+    def _is_nonzero(self, ref: Ref, depth: int = 0) -> Ref:
+        block = ref[0]
+        if block.range.is_positive or block.range.is_negative:
+            return self.one
+        if block not in self._nonzero:
+            self._nonzero[block] = self._support(block, depth)
+            if self._nonzero[block] == self.one and block.range.low == 0:
+                block.range = block.range._replace(open_low=True)
+        return renamed(self._nonzero[block], ref[1])
+
+    def _support(self, block: Block, depth: int) -> Ref:
+        """A sum of terms that are not negative is nonzero where one of them is: a softmax's, where a key is visible."""
+        op, operands = block.op, block.operands
+        if block.kind == BOOLEAN:
+            return whole(block)
+        has_one_sign = op in ("add", "sum") and all(operand.range.low >= 0 for operand, _ in operands)
+        if depth > 100 or not (has_one_sign or op in ("mul", "pow", "where", "require")):
+            return self.not_(self.equal(whole(block), self.zero))
+        if op == "where":
+            return self.where(operands[0], *(self._is_nonzero(operand, depth + 1) for operand in operands[1:]))
+        parts = [self._is_nonzero(operand, depth + 1) for operand in (operands[:1] if op == "require" else operands)]
+        if op == "pow" and block.attr < 0:
+            return self.one
+        joined = self.or_(*parts) if op == "add" else self.and_(*parts)
+        return self.reduce("any", None, [joined], dict(enumerate(block.inner, len(block.sizes))))
+
+
+_SIMPLIFIERS: dict[str, Callable[..., Ref]] = {
+    "add": Blocks.add,
+    "mul": Blocks.mul,
+    "where": Blocks.where,
+    "not": Blocks.not_,
+    "and": Blocks.and_,
+    "or": Blocks.or_,
+    "gt": Blocks.greater,
+    "eq": Blocks.equal,
+}
+
+
+def _describe(block: Block) -> None:
+    op, operands = block.op, [operand for operand, _ in block.operands]
+    block.varies = op in UNINTERPRETED or any(operand.varies for operand in operands)
+    block.doubtful = op == "require" or any(operand.doubtful for operand in operands)
+    values = operands[1:] if op == "where" else operands[:1] if op == "require" else operands
+    block.kind, block.range = _kind_and_range(block, values)
+    block.continuous = block.kind == REAL if op == "leaf" else any(operand.continuous for operand in operands)
+    if op == "result":
+        block.wild = block.kind == REAL and not isinstance(operands[0].attr[0].function, Position)
+    else:
+        block.wild = block.kind == REAL and any(operand.wild for operand in values)
+    if op == "const":
+        block.extreme = abs(float(block.attr)) >= 1e30
+    else:
+        block.extreme = block.kind != BOOLEAN and block.attr != "exp" and any(operand.extreme for operand in values)
+    if op == "leaf":
+        block.flat = block.kind != REAL
+    elif op in ("add", "mul", "sum", "pow", "require") or (op == "fn" and block.attr in _SMOOTH):
+        flats = [operand.flat for operand in values if operand.varies]
+        is_a_magnitude = op == "pow" and block.attr.denominator != 1 and not operands[0].range.is_positive
+        block.flat = all(flats) if op == "add" else any(flats) or is_a_magnitude  # sqrt(x * x) is x on a half-line
+    else:
+        block.flat = True
+
+
+def _kind_and_range(block: Block, values: list[Block]) -> Traits:
+    op, attr = block.op, block.attr
+    if op in _LOGICAL:
+        return Traits(BOOLEAN, UNIT)
+    if op in ("leaf", "result", "row") or (op == "fn" and isinstance(attr, tuple)):
+        traits: Traits = attr[-1]
+        return traits
+    if op == "const":
+        is_integer = not attr.symbols and attr.rational.denominator == 1
+        value = attr.rational.numerator if is_integer else attr.rational
+        bounds = intervals.near(float(attr)) if attr.symbols else intervals.point(value)
+        return Traits(REAL if not is_integer else BOOLEAN if value in (0, 1) else INTEGER, bounds)
+    if op == "affine":
+        reaches = [(size - 1) * stride for size, stride in zip(block.sizes, attr[1])]
+        return Traits(
+            INTEGER, Interval(attr[0] + sum(min(r, 0) for r in reaches), attr[0] + sum(max(r, 0) for r in reaches))
+        )
+    if op in ("lowest", "call"):
+        return Traits()
+    ranges, kind = [value.range for value in values], min([value.kind for value in values])
+    if op == "pow":
+        return Traits(
+            min(kind, INTEGER) if attr > 0 and attr.denominator == 1 else REAL, intervals.power(ranges[0], attr)
+        )
+    if op == "fn":
+        if attr == "floordiv":
+            quotient = intervals.times(ranges[0], intervals.power(ranges[1], -1))
+            return Traits(
+                INTEGER,
+                intervals.of_function("floor", quotient),
+            )
+        is_integer = attr in ("floor", "sign", "round") or (attr == "abs" and kind != REAL)
+        return Traits(INTEGER if is_integer else REAL, intervals.of_function(attr, ranges[0]))
+    if op in ("mul", "sum"):
+        is_square = len(values) == 2 and block.operands[0] == block.operands[1]
+        product = intervals.power(ranges[0], 2) if is_square else functools.reduce(intervals.times, ranges)
+        if op == "mul":
+            return Traits(kind, product)
+        return Traits(min(kind, INTEGER), intervals.times(product, intervals.point(math.prod(block.inner))))
+    if op == "add":
+        return Traits(min(kind, INTEGER), functools.reduce(intervals.plus, ranges))
+    return Traits(kind, functools.reduce(intervals.either if op == "where" else intervals.larger, ranges))

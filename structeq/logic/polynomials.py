@@ -1,0 +1,208 @@
+"""From blocks to polynomials. A block that is cut is an unknown, of which only its sign and kind are kept."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+from structeq.ir.graph import Variable
+from structeq.logic.algebra import Algebra, OutOfBudget, Poly, variable
+from structeq.logic.algebra.comparisons import Domain
+from structeq.logic.algebra.ring import ONE, add, as_number, atom, number, scaled, subtract
+from structeq.logic.blocks import BOOLEAN, REAL, UNINTERPRETED, Block, Ref, blocks_under, renamed
+from structeq.logic.domains import Domains, intersection
+from structeq.logic.intervals import Interval
+from structeq.logic.kinks import Kinks
+from structeq.logic.literals import exact
+
+_DECISION_BUDGET = 20_000
+
+
+class Unknown(NamedTuple):
+    """All that a lemma may use about a block that it does not open."""
+
+    sizes: tuple[int, ...]
+    kind: int
+    range: Interval
+    domain: tuple[tuple[float, float], ...]
+
+
+def _cosh(algebra: Algebra, x: Poly, sign: int) -> Poly:
+    return scaled(add(algebra.exp(x), scaled(algebra.exp(scaled(x, -1)), sign)), Fraction(1, 2))
+
+
+def _sign(algebra: Algebra, x: Poly) -> Poly:
+    return subtract(algebra.is_positive(x), algebra.is_positive(scaled(x, -1)))
+
+
+_FUNCTIONS: dict[object, Callable[..., Poly]] = {
+    "exp": Algebra.exp,
+    "log": Algebra.log,
+    "floor": Algebra.floor,
+    "sigmoid": Algebra.sigmoid,
+    "sign": _sign,
+    "abs": lambda algebra, x: algebra.maximum(x, scaled(x, -1)),  # at 0 it is x, as max(x, 0) is
+    "expm1": lambda algebra, x: subtract(algebra.exp(x), ONE),
+    "log1p": lambda algebra, x: algebra.log(add(ONE, x)),
+    "tanh": lambda algebra, x: subtract(scaled(algebra.sigmoid(scaled(x, 2)), 2), ONE),
+    "cosh": lambda algebra, x: _cosh(algebra, x, 1),
+    "sinh": lambda algebra, x: _cosh(algebra, x, -1),
+    "floordiv": lambda algebra, x, y: algebra.floor(algebra.multiply(x, algebra.power(y, -1))),
+}
+
+
+class Translation:
+    def __init__(self, domains: Domains, ignore_kinks: bool = False) -> None:
+        self.algebra, self._domains = Algebra(ignore_kinks), domains
+        self._fixed: dict[Block, Poly] = {}
+        self._kinks = Kinks()
+
+    def decide(self, condition: Block) -> bool | None:
+        """The truth of a condition on integers alone, if it is the same for all of them."""
+        outer, self.algebra.budget = self.algebra.budget, _DECISION_BUDGET
+        try:
+            self.translate([condition], (), self._fixed)
+            truth = as_number(self._fixed[condition])
+            return None if truth is None else bool(truth)
+        except OutOfBudget:
+            return None
+        finally:
+            self.algebra.budget = outer
+
+    def unknown(self, block: Block) -> Unknown:
+        bounds, domain = block.range, tuple[tuple[float, float], ...]()
+        if (
+            block.op == "leaf"
+            and block.kind != REAL
+            and isinstance(block.attr[0], Variable)
+            and block.attr[2] == "value"
+        ):
+            allowed: Domain = intersection(self._domains.of(*block.attr[:2]), [bounds.ends])
+            domain = tuple((math.ceil(low), math.floor(high)) for low, high in allowed) if len(allowed) > 1 else ()
+        elif block.op not in UNINTERPRETED and not bounds.lies_in(Interval(-1, 1)):  # so that layers look alike
+            low, high = (0 if bounds.low >= 0 else -math.inf), (0 if bounds.high <= 0 else math.inf)
+            bounds = Interval(low, high, low == 0 and bounds.is_positive, high == 0 and bounds.is_negative)
+        return Unknown(block.sizes, block.kind, bounds, domain)
+
+    def relations(self, cuts: Sequence[Block]) -> Hashable:
+        """What a lemma may use about its unknowns together."""
+        return self._kinks.relations(cuts) if self.algebra.ignore_kinks else None
+
+    def translate(
+        self, roots: Iterable[Block], cuts: Container[Block], terms: dict[Block, Poly], splits_maxima: bool = True
+    ) -> None:
+        """Add to `terms` the polynomial of each root, over the indices `variable(size, position)`.
+
+        A maximum that is split into cases can meet a `where`. One that is kept whole can be reordered and regrouped.
+        """
+        stops = _Stops(cuts, terms)
+        roots = list(roots)
+        for block in blocks_under(roots, stops):
+            if (exponent := _softplus_of(block, cuts)) is not None:
+                terms[block] = self.algebra.softplus(self.term(exponent, block.sizes, terms))
+                continue
+            operands = [self.term(operand, block.sizes + block.inner, terms) for operand in block.operands]
+            if splits_maxima or not is_a_maximum(block):
+                terms[block] = self._open(block, operands)
+            else:
+                terms[block] = self.algebra.peak(
+                    operands if len(operands) > 1 else [*operands, scaled(operands[0], -1)]
+                )
+        for root in roots:
+            self.term((root, tuple(range(len(root.sizes)))), root.sizes, terms)
+
+    def term(self, ref: Ref, sizes: tuple[int, ...], terms: dict[Block, Poly]) -> Poly:
+        block, args = ref
+        if block not in terms:
+            terms[block] = self._atom(block)
+        if all(position == var for position, var in enumerate(args)):
+            return terms[block]
+        names = {
+            variable(size, position): variable(size, var) for position, (size, var) in enumerate(zip(block.sizes, args))
+        }
+        return self.algebra.rename(terms[block], names)
+
+    def _atom(self, block: Block) -> Poly:
+        algebra, known = self.algebra, self.unknown(block)
+        head = algebra.head("leaf", (block, known), block.sizes, range=known.range, is_integer=known.kind != REAL)
+        if algebra.ignore_kinks:
+            algebra.dependences.known[head.id] = self._kinks.dependence(block)
+        if known.domain:
+            algebra.domains[head.id] = known.domain
+        value = atom(head, head.params)
+        return algebra.is_positive(value) if known.kind == BOOLEAN else value
+
+    def _open(self, block: Block, operands: list[Poly]) -> Poly:
+        algebra, op, attr = self.algebra, block.op, block.attr
+        bound = [variable(size, position) for position, size in enumerate(block.inner, len(block.sizes))]
+        match op:
+            case "const":
+                return algebra.constant(attr)
+            case "affine":
+                steps = (
+                    scaled(algebra.iota(variable(size, k)), stride)
+                    for k, (size, stride) in enumerate(zip(block.sizes, attr[1]))
+                )
+                return add(number(attr[0]), *steps)
+            case "lowest":
+                return atom(algebra.head("leaf", "lowest"))
+            case "add":
+                return add(*operands)
+            case "mul" | "and":
+                return algebra.multiply_all(operands)
+            case "pow":
+                return algebra.power(operands[0], attr)
+            case "fn" if attr in _FUNCTIONS:
+                return _FUNCTIONS[attr](algebra, *operands)
+            case "fn":
+                value = algebra.function(attr, operands)
+                return algebra.is_positive(value) if block.kind == BOOLEAN else value
+            case "where":
+                return algebra.choose(*operands)
+            case "gt" | "eq":
+                return (algebra.is_positive if op == "gt" else algebra.is_zero)(subtract(*operands))
+            case "not":
+                return subtract(ONE, operands[0])
+            case "or":
+                return subtract(ONE, algebra.multiply_all(subtract(ONE, operand) for operand in operands))
+            case "maximum":
+                return functools.reduce(algebra.maximum, operands)
+            case "peak":
+                return algebra.peak(operands)
+            case "sum":
+                return algebra.sum(algebra.multiply_all(operands), bound)
+            case "max":
+                return algebra.sup(operands[0], bound)
+            case "any":
+                return algebra.exists(operands[0], bound)
+        raise AssertionError(f"a {op} block cannot be opened")
+
+
+def is_a_maximum(block: Block) -> bool:
+    return block.kind == REAL and (block.op == "maximum" or (block.op == "fn" and block.attr == "abs"))
+
+
+def _softplus_of(block: Block, cuts: Container[Block]) -> Ref | None:
+    """The p of a block that is log(1 + exp(p)), where the window opens all of that."""
+    if block.op != "fn" or block.attr not in ("log", "log1p"):
+        return None
+    (inner,) = block.operands
+    if block.attr == "log":
+        terms = [renamed(term, inner[1]) for term in inner[0].operands if inner[0].op == "add" and inner[0] not in cuts]
+        others = [term for term in terms if term[0].op != "const" or term[0].attr != exact(1)]
+        if len(terms) != 2 or len(others) != 1:
+            return None
+        (inner,) = others
+    is_exp = inner[0].op == "fn" and inner[0].attr == "exp" and inner[0] not in cuts
+    return renamed(inner[0].operands[0], inner[1]) if is_exp else None
+
+
+class _Stops:
+    def __init__(self, cuts: Container[Block], terms: Container[Block]) -> None:
+        self._cuts, self._terms = cuts, terms
+
+    def __contains__(self, block: Block) -> bool:
+        return block.op in UNINTERPRETED or block in self._cuts or block in self._terms

@@ -1,0 +1,225 @@
+"""What each elementwise op of the normal form means over the reals, and where it is defined."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+import torch
+
+from structeq.logic.blocks import BOOLEAN, INTEGER, REAL, Blocks, Ref, Traits, renamed
+from structeq.logic.infinities import Extended, Infinities
+from structeq.logic.intervals import UNIT, Interval
+from structeq.logic.literals import logarithm
+from structeq.logic.masks import Masks
+from structeq.normalise.nest import Nest
+
+_TOTAL = frozenset({"expm1", "sigmoid", "tanh", "erf", "sin", "cos", "sinh", "cosh", "atan", "asinh"})
+_TOTAL |= {"abs", "sign", "floor", "round"}
+_MAX_EXPONENT_HEIGHT = 10**4
+_LOWEST_FLOAT32 = -3.402823e38
+
+
+def traits_of(dtype: torch.dtype) -> Traits:
+    if dtype == torch.bool:
+        return Traits(BOOLEAN, UNIT)
+    if dtype.is_floating_point or dtype.is_complex:
+        return Traits()
+    return Traits(INTEGER, Interval(torch.iinfo(dtype).min, torch.iinfo(dtype).max))
+
+
+def _computes_in_float64(node: Nest) -> bool:
+    tensors = (operand.node for operand in node.operands if operand.node.op != "const")
+    return any(part.dtype == torch.float64 for part in (node, *tensors))
+
+
+class Scalars:
+    def __init__(self, blocks: Blocks, smooths_softplus: bool) -> None:
+        self.blocks, self.infinities = blocks, Infinities(blocks)
+        self.masks = Masks(blocks)
+        self.assumes_no_overflow = False
+        self._smooths_softplus, self.smoothed_a_softplus = smooths_softplus, False
+
+    def apply(self, node: Nest, operands: Sequence[Extended]) -> Extended:
+        op, blocks, infinities = node.op, self.blocks, self.infinities
+        if op == "copy":
+            return operands[0]
+        if op == "shift":  # its users do not depend on it, unless it may be as low as a mask
+            is_moderate = self.masks.sunk(infinities.canonical(operands[0]).finite) == blocks.zero
+            is_moderate = is_moderate and (infinities.is_finite(operands[0]) or not operands[0].finite[0].extreme)
+            return infinities.real(blocks.zero if is_moderate else infinities.canonical(operands[0]).finite)
+        if op == "cast":
+            return self._cast(node, operands[0])
+        if op == "fn":
+            return self._opaque(node.attr, operands, node.dtype)
+        if op in ("not", "and", "or"):
+            return infinities.real(blocks.apply(op, None, [operand.finite for operand in operands]))
+        if op == "xor":
+            return infinities.real(
+                blocks.where(operands[0].finite, blocks.not_(operands[1].finite), operands[1].finite)
+            )
+        if op in ("ge", "maximum") and not _computes_in_float64(node):
+            for value, floor in (operands, operands[::-1]) if op == "maximum" else (operands,):
+                if self._is_never_below(value, floor):
+                    return value if op == "maximum" else infinities.real(blocks.one)
+        if op in ("gt", "eq"):
+            return infinities.real(infinities.compare(op, *operands))
+        if op == "ge" and any(operand.finite[0].doubtful for operand in operands):  # a NaN is not below, nor above
+            return infinities.real(blocks.or_(*(infinities.compare(part, *operands) for part in ("gt", "eq"))))
+        if op == "ge":
+            return infinities.real(blocks.not_(infinities.compare("gt", operands[1], operands[0])))
+        if op == "where":
+            return self._where(operands[0].finite, operands[1], operands[2])
+        return self.wrapped(self._arithmetic(op, operands, node.dtype), node.dtype)
+
+    def _is_never_below(self, value: Extended, floor: Extended) -> bool:
+        """`logits.clamp(min=finfo.min)` changes nothing, unless the logits hold a mask or are computed to be as low."""
+        own, lowest = value.finite[0], floor.finite[0]
+        if lowest.op != "const" or lowest.range.high > _LOWEST_FLOAT32 or own.wild or own.doubtful or own.extreme:
+            return False
+        if not (self.infinities.is_finite(value) and self.infinities.is_finite(floor)):
+            return False
+        self.masks.were_used |= own.op != "leaf" and own.range.low < _LOWEST_FLOAT32
+        return True
+
+    def wrapped(self, value: Extended, dtype: torch.dtype) -> Extended:
+        """Integers wrap. For int64 that is assumed not to happen, and the proof says so."""
+        traits = traits_of(dtype)
+        if traits.kind != INTEGER or value.finite[0].range.lies_in(traits.range):
+            return value
+        if dtype == torch.int64:
+            self.assumes_no_overflow = True
+            return value
+        return self.infinities.real(self.blocks.make("fn", ("wrap", dtype, traits), [value.finite]))
+
+    def _cast(self, node: Nest, value: Extended) -> Extended:
+        """A cast to a float of 16 bits or more only rounds. Any other is an operation."""
+        source, target = node.operands[0].node.dtype, node.dtype
+        if target.is_floating_point and target.itemsize > 1:
+            return value
+        if not target.is_floating_point and not source.is_floating_point:
+            return self.wrapped(value, target)
+        if target.is_floating_point or not self.infinities.is_finite(value):
+            return self._opaque(("cast", target), [value], target, is_total=True)
+        return self.wrapped(self.infinities.real(self._unary("trunc", value.finite)), target)
+
+    def _opaque(
+        self, name: object, operands: Sequence[Extended], dtype: torch.dtype, is_total: bool = False
+    ) -> Extended:
+        traits = traits_of(dtype)
+        if not all(map(self.infinities.is_finite, operands)):
+            return self.infinities.uninterpreted(name, operands, traits)
+        parts = [operand.finite for operand in operands]
+        value = self.blocks.make("fn", (name, traits), parts)
+        if traits.kind == REAL and not is_total:
+            value = self.blocks.require(
+                "finite", value, self.blocks.make("fn", (name, "is defined", Traits(BOOLEAN, UNIT)), parts)
+            )
+        return self.infinities.real(value)
+
+    def _where(self, condition: Ref, chosen: Extended, other: Extended) -> Extended:
+        blocks, infinities = self.blocks, self.infinities
+        is_plain = all(infinities.is_finite(value) and not value.finite[0].doubtful for value in (chosen, other))
+        if condition[0].kind == BOOLEAN or not is_plain or condition in (blocks.zero, blocks.one):
+            return infinities.where(condition, chosen, other)
+        rest = blocks.add(blocks.one, blocks.negative(condition))  # a count of hits that is known to be 0 or 1
+        return infinities.real(blocks.add(blocks.mul(condition, chosen.finite), blocks.mul(rest, other.finite)))
+
+    def _arithmetic(self, op: str, operands: Sequence[Extended], dtype: torch.dtype) -> Extended:
+        infinities, first = self.infinities, operands[0]
+        if op == "add":
+            return infinities.add(operands)
+        if op == "neg":
+            return infinities.negative(first)
+        if op == "mul":
+            return infinities.mul(first, operands[1])
+        if op == "maximum":
+            return infinities.maximum(operands)
+        if op == "minimum":
+            return infinities.negative(infinities.maximum([infinities.negative(operand) for operand in operands]))
+        if op == "div" and infinities.is_finite(operands[1]):
+            return infinities.mul(first, infinities.real(self._power(operands[1].finite, Fraction(-1))))
+        if op in ("asin", "acos", "atanh", "erfinv"):
+            return self._opaque(op, operands, dtype)
+        if len(operands) == 1:
+            return infinities.function(op, first, functools.partial(self._unary, op))
+        are_finite = all(map(infinities.is_finite, operands))
+        if are_finite and (result := self._binary(op, first.finite, operands[1].finite, dtype)) is not None:
+            return infinities.real(result)
+        return self._opaque(op, operands, dtype)
+
+    def _power(self, base: Ref, exponent: Fraction) -> Ref:
+        is_root = exponent.denominator != 1
+        value = self.blocks.power(base, exponent if is_root else int(exponent))
+        if is_root:
+            value = self.blocks.require("nonnegative", value, base)
+        return self.blocks.require("nonzero", value, base) if exponent < 0 else value
+
+    def _unary(self, op: str, x: Ref) -> Ref:
+        blocks = self.blocks
+        if op in ("sqrt", "rsqrt"):
+            return self._power(x, Fraction(1 if op == "sqrt" else -1, 2))
+        if op == "exp":
+            return self.masks.exp(x)
+        if op == "tanh" and self._smooths_softplus:
+            x = self._without_threshold(x)
+        if op in _TOTAL:
+            return blocks.make("fn", op, [x])
+        if op in ("log", "log1p"):
+            subject = x if op == "log" else blocks.add(x, blocks.one)
+            return blocks.require(
+                "nonzero", blocks.require("nonnegative", blocks.make("fn", op, [x]), subject), subject
+            )
+        if op in ("log2", "log10"):
+            return blocks.mul(self._unary("log", x), blocks.power(blocks.constant(logarithm(int(op[3:]))), -1))
+        if op == "exp2":
+            return self._unary("exp", blocks.mul(x, blocks.constant(logarithm(2))))
+        if op == "erfc":
+            return blocks.add(blocks.one, blocks.negative(self._unary("erf", x)))
+        if op == "tan":  # no float is an odd multiple of pi / 2
+            return blocks.mul(self._unary("sin", x), blocks.power(self._unary("cos", x), -1))
+        if op == "ceil":
+            return blocks.negative(self._unary("floor", blocks.negative(x)))
+        assert op == "trunc", op
+        return blocks.where(blocks.greater(blocks.zero, x), self._unary("ceil", x), self._unary("floor", x))
+
+    def _without_threshold(self, value: Ref) -> Ref:
+        """`F.softplus` is linear above 20, and the softplus inside `F.mish` is not. Their tanh agree to 25 digits."""
+        if value[0].op != "where":
+            return value
+        condition, linear, curved = (renamed(operand, value[1]) for operand in value[0].operands)
+        blocks, power = self.blocks, self._unary("exp", linear)
+        spellings = self._unary("log1p", power), self._unary("log", blocks.add(blocks.one, power))
+        if curved not in spellings or condition != blocks.greater(linear, blocks.number(20)):
+            return value
+        self.smoothed_a_softplus = True
+        return curved
+
+    def _binary(self, op: str, x: Ref, y: Ref, dtype: torch.dtype) -> Ref | None:
+        blocks = self.blocks
+        if op == "pow":
+            if y[0].op == "const" and not y[0].attr.symbols and (dtype.is_floating_point or y[0].attr.rational >= 0):
+                exponent = y[0].attr.rational
+                if abs(exponent.numerator) * exponent.denominator <= _MAX_EXPONENT_HEIGHT:
+                    return self._power(x, exponent) if exponent else blocks.one
+            is_positive = x[0].range.is_positive and dtype.is_floating_point
+            return self._unary("exp", blocks.mul(y, self._unary("log", x))) if is_positive else None
+        if op in ("floordiv", "remainder"):
+            quotient = blocks.make("fn", "floordiv", [x, y])
+        elif op in ("truncdiv", "fmod") and not dtype.is_floating_point:
+            quotient = self._unary("trunc", blocks.mul(x, blocks.power(y, -1)))
+        elif op in ("truncdiv", "fmod"):
+            quotient = self._unary("trunc", blocks.mul(x, self._power(y, Fraction(-1))))
+        else:
+            return None
+        if dtype.is_floating_point:  # integers raise instead, which is a condition on the whole program
+            quotient = blocks.require("nonzero", quotient, y)
+        return quotient if op.endswith("div") else blocks.add(x, blocks.negative(blocks.mul(quotient, y)))
+
+    def literal(self, value: float, finite: Ref) -> Extended:
+        blocks = self.blocks
+        if math.isnan(value):
+            return self.infinities.real(blocks.require("true", blocks.zero, blocks.zero))
+        return Extended(finite, *(blocks.one if value == end else blocks.zero for end in (-math.inf, math.inf)))

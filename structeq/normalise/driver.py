@@ -1,0 +1,290 @@
+"""The pass that takes a raw graph to the normal form, one node at a time."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import operator
+from typing import Any
+
+import torch
+
+from structeq.capture import trace_function
+from structeq.capture.draws import draws_as_needed, takes_template
+from structeq.capture.schemas import with_defaults
+from structeq.errors import InternalError
+from structeq.ir.evaluate import UNINITIALISED
+from structeq.ir.graph import (
+    Draw,
+    Graph,
+    Meta,
+    Node,
+    Opaque,
+    Position,
+    Table,
+    Variable,
+    ancestors,
+    completes,
+    map_nodes,
+)
+from structeq.normalise import complexes, folding
+from structeq.normalise.builder import Builder, Spelling
+from structeq.normalise.complexes import Complex
+from structeq.normalise.constants import Constants
+from structeq.normalise.nest import Call, Literal, NormalGraph, Region, Slot
+from structeq.normalise.rules import RULES, Context, NoRule, decomposition_for
+from structeq.normalise.value import Value
+from structeq.normalise.zeros import unsigned_divisors
+from structeq.runtime import private
+from structeq.runtime.progress import tracked
+
+aten = torch.ops.aten
+
+_MAX_SPELLED_OUT = 8  # elements of a table that is taken as separate numbers
+
+
+def normalise(graph: Graph, constants: Constants, spelling: Spelling = "compact") -> NormalGraph:
+    """`constants` must be the same object for graphs that are to be compared."""
+    builder = Builder(constants, spelling)
+    translator, flattened = _Translator(builder), _flattened_accumulations(graph)
+    values: dict[Node, Any] = {}
+    for node in tracked("normalising", graph.nodes, len(graph.nodes)):
+        builder.origin = node
+        if node in flattened:
+            values[node] = _accumulate(node, values, flattened[node])
+        else:
+            values[node] = translator.translate(node, values)
+    results = {name: _region_of(builder, values[node]) for name, node in graph.results.items()}
+    paths = collections.defaultdict(set)
+    for use in builder.index_uses:
+        paths[use[:4]].add(use.origin.site.path)
+    partial = {key: (frozenset(own), graph.path_count) for key, own in paths.items() if len(own) < graph.path_count}
+    uses = [use._replace(paths=partial.get(use[:4])) for use in builder.index_uses]
+    requirements = [values[node].region for node in graph.requirements if not values[node].number]
+    return NormalGraph(results, requirements, uses, unsigned_divisors(graph, builder.added_zero))
+
+
+def _region_of(builder: Builder, value: Value | Complex) -> Region:
+    return (complexes.side_by_side(builder, value) if isinstance(value, Complex) else value).region
+
+
+class _Translator:
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+        self._decompositions: dict[Any, tuple[list[Node], list[Node], Any] | None] = {}
+
+    def translate(self, node: Node, values: dict[Node, Any]) -> Any:
+        op, builder = node.op, self._builder
+        if op is operator.getitem:
+            return values[node.args[0]][node.args[1]]
+        if op is completes and node.inputs[0].op in RULES:  # which has said when it raises
+            return builder.constant(True, torch.bool)
+        if op is completes:
+            call = Call(Position("completes", None), (), ())
+            return builder.call(call, _values_in(values[node.inputs[0]]), [], torch.bool)
+        if isinstance(op, Variable):
+            return complexes.split(builder, builder.variable(op))
+        if isinstance(op, Table):
+            return self._table(op)
+        if isinstance(op, Position):
+            greedy = [values[draw] for draw in node.inputs if draws_as_needed(draw)]
+            return builder.call(Call(op, (), ()), _values_in(greedy), [], torch.uint8)
+        args, kwargs = map_nodes((node.args, node.kwargs), values.__getitem__)
+        if op in UNINITIALISED and not node.meta.dtype.is_complex:
+            return builder.blank(node.meta.shape, node.meta.dtype)
+        if _has_complex_values(node):
+            return self._on_complex_values(node, args, kwargs)
+        if isinstance(op, Draw):
+            return self._draw(node, args, kwargs)
+        if not isinstance(op, Opaque) and _has_ordinary_dtypes(node):
+            if rule := RULES.get(op):
+                with contextlib.suppress(NoRule):
+                    results = _conformed(rule(Context(builder, node.meta), *args, **kwargs), node.meta, node)
+                    if not isinstance(results, list) or NoRule not in results:
+                        return results
+                    calls = self._uninterpreted(node, args, kwargs)
+                    return [call if result is NoRule else result for result, call in zip(results, calls)]
+            elif decomposed := self._decomposition(node):
+                return _conformed(self._inline(decomposed, _values_in((args, kwargs))), node.meta, node)
+        return self._uninterpreted(node, args, kwargs)
+
+    def _on_complex_values(self, node: Node, args: Any, kwargs: Any) -> Any:
+        builder = self._builder
+        if node.op in UNINITIALISED:
+            return Complex(*(builder.blank(node.meta.shape, node.meta.dtype.to_real()) for _ in range(2)))
+        with contextlib.suppress(NoRule):
+            if isinstance(node.op, private.Op):
+                return complexes.translate(builder, node.op, node.meta, args, kwargs)
+        translate = self._draw if isinstance(node.op, Draw) else self._uninterpreted
+        return complexes.split(builder, translate(node, *complexes.merged(builder, (args, kwargs))))
+
+    def _table(self, table: Table) -> Any:
+        builder, value = self._builder, table.value
+        if value.is_complex():
+            with private.outside_modes():
+                parts = [Table(part.contiguous()) for part in (value.resolve_conj().real, value.resolve_conj().imag)]
+            return Complex(*map(self._table, parts))
+        if value.is_meta or not value.numel() or (value.dtype.itemsize == 1 and value.is_floating_point()):
+            return builder.table(table)
+        with private.outside_modes():
+            flat = value.reshape(-1)
+            if bool((flat == flat[0]).all()):
+                return builder.constant(flat[0].item(), value.dtype, value.shape)
+            if value.numel() > _MAX_SPELLED_OUT:
+                return builder.table(table)
+            numbers = flat.tolist()
+        writes = [(builder.constant(number, value.dtype), (), index) for index, number in enumerate(numbers)]
+        return builder.overwrite(builder.blank(value.shape, value.dtype), writes)
+
+    def _draw(self, node: Node, args: Any, kwargs: Any) -> Any:
+        """A draw is identified by the generator's positions, which already cover its shape and parameters."""
+        operands = _values_in((args[takes_template(node.op.op) :], kwargs))
+        position = Position(node.op.after, None)
+        if node.op.op is aten.bernoulli.p:  # the same mask in any dtype
+            return self._builder.call(Call(position, ("draw",), ()), [], node.meta.shape, torch.bool).to(
+                node.meta.dtype
+            )
+        return self._results(Call(position, ("draw",), ()), operands, node.meta)
+
+    def _decomposition(self, node: Node) -> tuple[list[Node], list[Node], Any] | None:
+        function = decomposition_for(node.op)
+        if function is None:
+            return None
+        args, kwargs = map_nodes((node.args, node.kwargs), lambda n: Meta.contiguous(n.meta.shape, n.meta.dtype))
+        key = (node.op, repr(args), repr(kwargs))
+        if key not in self._decompositions:
+            try:
+                leaves, results = trace_function(function, args, kwargs)
+            except Exception:  # torch's decompositions decline some arguments by raising
+                self._decompositions[key] = None
+            else:
+                nodes = ancestors(leaf for leaf in private.tree_leaves(results) if isinstance(leaf, Node))
+                is_usable = results is not NotImplemented and all(inner.op is not node.op for inner in nodes)
+                self._decompositions[key] = (leaves, nodes, results) if is_usable else None
+        return self._decompositions[key]
+
+    def _inline(self, decomposed: tuple[list[Node], list[Node], Any], operands: list[Value]) -> Any:
+        leaves, nodes, results = decomposed
+        values: dict[Node, Any] = dict(zip(leaves, operands, strict=True))
+        for node in nodes:
+            if node not in values:
+                values[node] = self.translate(node, values)
+        return map_nodes(results, values.__getitem__)
+
+    def _uninterpreted(self, node: Node, args: Any, kwargs: Any) -> Any:
+        """Equal arguments give equal results, and nothing more is known. A library's kernel may read strides too."""
+        is_opaque = isinstance(node.op, Opaque)
+        op = node.op.op if is_opaque else node.op
+        is_elementwise = not is_opaque and torch.Tag.pointwise in op.tags and isinstance(node.meta, Meta)
+        operands = _values_in((args, kwargs))
+        if is_opaque and node.op.written:  # it is taken to fill the buffers that it is given, and not to read them
+            unwritten = Call(Position("unwritten", None), ("buffer",), ())
+            operands = [
+                self._builder.call(unwritten, [], v.shape, v.dtype) if v.node.op == "blank" else v for v in operands
+            ]
+        positions = iter(range(len(operands)))
+
+        def template(value: Any) -> Any:
+            if isinstance(value, Node):
+                meta = value.meta._replace(offset=0)
+                if not is_opaque:
+                    meta = Meta.contiguous([1] * bool(meta.shape) if is_elementwise else meta.shape, meta.dtype)
+                return Slot(next(positions), meta)
+            if isinstance(value, list | tuple):
+                return tuple(map(template, value))
+            if isinstance(value, float) and operands:
+                value = self._builder.constants.number(value, operands[0].dtype)
+            return Literal(repr(value), value) if isinstance(value, int | float) else value
+
+        slots = (template(node.args), {name: template(value) for name, value in node.kwargs.items()})
+        positional, keywords = with_defaults(op, *slots)
+        call = Call(
+            node.op, _with_literals(positional), tuple(sorted((k, _with_literals(v)) for k, v in keywords.items()))
+        )
+        if is_elementwise and operands and node.meta.numel:
+            return self._builder.pointwise("fn", operands, node.meta.dtype, call).expand(node.meta.shape)
+        return self._results(call, operands, node.meta)
+
+    def _results(self, call: Call, operands: list[Value], meta: Any) -> Any:
+        if isinstance(meta, Meta):
+            return self._builder.call(call, operands, meta.shape, meta.dtype)
+        if not isinstance(meta, list | tuple):
+            return meta
+        return [self._results(call._replace(result=(*call.result, i)), operands, item) for i, item in enumerate(meta)]
+
+
+def _with_literals(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return tuple(map(_with_literals, value))
+    return Literal(repr(value), value) if isinstance(value, int | float) else value
+
+
+def _values_in(tree: Any) -> list[Value]:
+    if isinstance(tree, Value):
+        return [tree]
+    items = tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list | tuple) else ()
+    return [value for item in items for value in _values_in(item)]
+
+
+@functools.cache
+def _is_ordinary(dtype: torch.dtype) -> bool:
+    return dtype not in (torch.uint16, torch.uint32, torch.uint64)
+
+
+def _has_ordinary_dtypes(node: Node) -> bool:
+    metas = (n.meta for n in (node, *node.inputs) if isinstance(n.meta, Meta))
+    return all(_is_ordinary(meta.dtype) for meta in metas)
+
+
+def _has_complex_values(node: Node) -> bool:
+    metas = [n.meta for n in (node, *node.inputs)] + (list(node.meta) if type(node.meta) in (list, tuple) else [])
+    return any(isinstance(meta, Meta) and meta.dtype.is_complex for meta in metas)
+
+
+def _conformed(result: Any, meta: Any, node: Node) -> Any:
+    """Round a rule's results to the op's dtypes, and check their shapes."""
+    if isinstance(meta, Meta) and isinstance(result, Value):
+        if result.shape != meta.shape:
+            if result.numel and result.numel != meta.numel:
+                raise InternalError(
+                    f"the rule for {node.op} gives shape {result.shape}, where torch gives {meta.shape}"
+                )
+            result = result.reshape(meta.shape) if result.numel else result.factory.constant(0, meta.dtype, meta.shape)
+        return result.to(meta.dtype)
+    if isinstance(meta, list | tuple) and result is not NoRule:
+        return [_conformed(item, part, node) if part is not None else None for item, part in zip(result, meta)]
+    return result
+
+
+def _flattened_accumulations(graph: Graph) -> dict[Node, list[bool]]:
+    """Additions of gradients that continue other such additions: for each operand, whether it is one."""
+    uses = collections.Counter(parent for node in graph.nodes for parent in node.inputs)
+    uses.update(graph.results.values())
+    gradients, sums, flattened = set(), set(), {}
+    for node in graph.nodes:
+        is_seed = node.op.kind == "cotangent" if isinstance(node.op, Variable) else node.site.derived
+        if is_seed or any(parent in gradients for parent in node.inputs):
+            gradients.add(node)
+        if node.op is aten.add.Tensor and node.kwargs.get("alpha", 1) == 1 and len(node.inputs) == 2:
+            alike = all((p.meta.shape, p.meta.dtype) == (node.meta.shape, node.meta.dtype) for p in node.inputs)
+            if alike and node.meta.dtype.is_floating_point and all(parent in gradients for parent in node.inputs):
+                sums.add(node)
+                if any(continues := [parent in sums and uses[parent] == 1 for parent in node.inputs]):
+                    flattened[node] = continues
+        elif getattr(node.op, "is_view", False) and node.inputs[0] in sums and uses[node.inputs[0]] == 1:
+            sums.add(node)
+    return flattened
+
+
+def _accumulate(node: Node, values: dict[Node, Any], continues: list[bool]) -> Value:
+    """The order in which gradients accumulate does not count, so a chain of additions is one sum."""
+    terms: list[Value] = []
+    for parent, is_sum in zip(node.inputs, continues):
+        value = values[parent]
+        can_open = (
+            is_sum and value.node.op == "add" and value.node.dtype == value.dtype and len(value.node.operands) < 16
+        )
+        terms += (can_open and folding.operands_of(value)) or [value]
+    terms = [term for term in terms if term.number != 0] or terms[:1]
+    return terms[0] if len(terms) == 1 else terms[0].factory.pointwise("add", terms, node.meta.dtype)

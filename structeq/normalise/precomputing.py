@@ -1,0 +1,31 @@
+"""Replacing how constants are computed by what they come to, for tables whose recipes do not match."""
+
+from __future__ import annotations
+
+from structeq.ir.evaluate import UNINITIALISED, constant_value, elements_in
+from structeq.ir.graph import Draw, Graph, Meta, Node, Opaque, Table, ancestors
+
+_MAX_ELEMENTS = 1 << 27  # in one recipe
+
+
+def with_tables_by_value(graph: Graph) -> Graph:
+    """The graph itself, if it has no such table."""
+    used = [parent for node in graph.nodes if node.varies for parent in node.inputs] + list(graph.results.values())
+    replacements = {}
+    for node in dict.fromkeys(_beneath_views(node) for node in used if not node.varies):
+        if isinstance(node.meta, Meta) and node.meta.numel > 1 and node.inputs:
+            recipe = ancestors([node])
+            has_value = not any(isinstance(n.op, Draw | Opaque) or n.op in UNINITIALISED or _is_meta(n) for n in recipe)
+            if has_value and elements_in(recipe) <= _MAX_ELEMENTS:
+                replacements[node] = Node(Table(constant_value(node)), (), {}, node.meta, node.site)
+    return graph.replacing(replacements) if replacements else graph
+
+
+def _is_meta(node: Node) -> bool:
+    return isinstance(node.op, Table) and node.op.value.is_meta
+
+
+def _beneath_views(node: Node) -> Node:
+    while getattr(node.op, "is_view", False):
+        node = node.inputs[0]
+    return node

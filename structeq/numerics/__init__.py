@@ -1,5 +1,0 @@
-"""What a proof over the reals hides: the places where production rounds or overflows worse than the reference."""
-
-from structeq.numerics.entries import audit, audit_traces
-
-__all__ = ["audit", "audit_traces"]

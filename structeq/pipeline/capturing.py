@@ -1,0 +1,200 @@
+"""Loading and tracing, in the order that keeps one file from changing the meaning of the other."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from structeq.capture import Trace
+from structeq.capture.code import Code
+from structeq.errors import CaptureError, ProgramError
+from structeq.frontends.tracer import Tracer
+from structeq.frontends.variation import Side, Variation
+from structeq.gpu.cuda import Gpu, asks_for_a_gpu, require_pretence
+from structeq.ir.graph import Graph, Opaque
+from structeq.normalise import Constants, NormalGraph, normalise
+from structeq.options import Options
+from structeq.pipeline.surroundings import libraries_that_ask_for_the_device
+from structeq.programs.loading import FilePair, ObjectPair
+from structeq.programs.program import Instance, Program, Role
+from structeq.programs.references import registrations
+from structeq.programs.signature import Signature
+from structeq.runtime import limits, private
+from structeq.runtime.moving import moved
+from structeq.runtime.progress import has_deadline, report
+from structeq.runtime.settings import preserved_settings
+from structeq.runtime.source import Site
+
+Pair = FilePair | ObjectPair
+T = TypeVar("T")
+Failure = CaptureError | ProgramError
+
+
+@dataclass
+class Capture:
+    tracer: Tracer
+    signature: Signature
+    instances: tuple[Instance, Instance]
+    traces: tuple[Trace, Trace] | None
+    failure: Failure | None  # why there are no traces
+    failed_role: Role | None = None
+
+    @property
+    def programs(self) -> tuple[Program, Program]:
+        return self.instances[0].program, self.instances[1].program
+
+    @property
+    def runs_here(self) -> bool:
+        return self.programs[1].mesh is None and not self.tracer.saw_kernels
+
+    @property
+    def failure_site(self) -> Site | None:
+        """Production's line that could not be captured, for want of a better place to blame."""
+        return self.tracer.refusal_site if self.failed_role == "production" else None
+
+    @property
+    def runnable_programs(self) -> tuple[Program, Program]:
+        reference, production = self.programs
+        if production.mesh is None:
+            return reference, production
+        from structeq.frontends.distributed.running_ranks import (
+            RunnableProgram,  # only now: torch.distributed is slow to import
+        )
+
+        return reference, RunnableProgram.of(production)
+
+    @property
+    def obstacle_to_running(self) -> str:
+        """Why a real run here would not go as it does on a GPU, if it would not."""
+        return "a launch fails on a GPU, and would not in Triton's interpreter" if self.tracer.saw_a_launch_fail else ""
+
+    def stand_ins(self, on_a_gpu: bool) -> str:
+        """For parts of the programs, when they really run here."""
+        parts = {
+            "with the CPU's kernels": on_a_gpu,
+            "with Triton's interpreter": self.tracer.saw_kernels,
+            "with a thread for each rank": self.programs[1].mesh is not None,
+            "without torch.compile": any(trace.backends for trace in self.traces or ()),
+        }
+        return " and ".join(words for words, applies in parts.items() if applies)
+
+    @property
+    def code(self) -> Code:
+        """Production's."""
+        return self.tracer.code_of(self.instances[1])
+
+
+def _attempt(job: Callable[[], Trace]) -> Trace | Failure:
+    try:
+        return job()
+    except (CaptureError, ProgramError) as error:
+        if asks_for_a_gpu(error):
+            raise
+        return error
+
+
+def on_the_cpu(pair: Pair, job: Callable[[Gpu | None], T], is_patient: bool = False) -> T:
+    with preserved_settings(), limits.enforced(not is_patient and not has_deadline()), pair.opened():
+        return job(None)
+
+
+def on_a_suitable_device(pair: Pair, job: Callable[[Gpu | None], T], is_patient: bool = False) -> T:
+    """Run the job as if on a GPU, where the source asks for one or the code turns out to."""
+    watches_idling = not is_patient and not has_deadline()
+    on_the_gpu = pair.tensors_on_a_gpu()
+    if not pair.is_for_gpu and not on_the_gpu:
+        try:
+            return on_the_cpu(pair, job, is_patient)
+        except (CaptureError, ProgramError) as error:
+            if not asks_for_a_gpu(error):
+                raise
+    gpu = Gpu()
+    with preserved_settings(), moved(on_the_gpu), limits.enforced(watches_idling), pair.opened(), gpu.pretended():
+        return job(gpu)
+
+
+def capture_pair(pair: Pair, options: Options, max_elements: int | None = None) -> Capture:
+    """`max_elements` bounds the inputs and weights of a pair that is worth tracing."""
+    tracer = Tracer(options)
+    program, inputs = pair.reference()
+    reference = tracer.build(program)
+    signature = tracer.signature(reference, inputs)
+    if max_elements is not None and sum(variable.meta.numel for variable in signature.variables) > max_elements:
+        raise CaptureError("they are still too large")
+    signature.loss_only = pair.expects_loss_form or reference.form == "loss"
+    report("tracing the reference")
+    expected = _attempt(lambda: tracer.trace(reference, signature))
+
+    report("tracing production")
+    known = len(registrations())
+    production = tracer.build(pair.production())
+    loss_only = "loss" in (reference.form, production.form)
+    if loss_only != signature.loss_only or _is_outdated(expected, known):
+        signature.loss_only, signature.cotangents = loss_only, {}
+        expected = _attempt(lambda: tracer.trace(reference, signature))
+    signature = tracer.paired(production, signature)
+
+    def trace_production(theirs: Trace) -> Trace:
+        own, code = tracer.trace(production, signature), tracer.code_of(production)
+        files = (production.program.ranks or [production.program])[0].namespaces
+        code.add_modules(file for file in files if not any(file is known for known in program.namespaces))
+        if any("triton" in function.namespace for function in libraries_that_ask_for_the_device(code)):
+            require_pretence()
+        sides = Side(reference, theirs, tracer.code_of(reference)), Side(production, own, code)
+        Variation(tracer, signature, *sides).trace_all()
+        return own
+
+    actual = _attempt(functools.partial(trace_production, expected)) if isinstance(expected, Trace) else expected
+    if not isinstance(actual, Trace):
+        return Capture(
+            tracer,
+            signature,
+            (reference, production),
+            None,
+            actual,
+            "reference" if actual is expected else "production",
+        )
+    assert isinstance(expected, Trace)
+    tracer.align((expected, actual), production, signature)
+    return Capture(tracer, signature, (reference, production), (expected, actual), None)
+
+
+def _is_outdated(trace: Trace | Failure, known: int) -> bool:
+    """Whether production's file registered a reference that the reference's trace could have used."""
+    added = registrations()[known:]
+    if not isinstance(trace, Trace):
+        return bool(added)
+    for entry in added:
+        code = getattr(getattr(entry.target, "forward", entry.target), "__code__", None)
+        if not private.overloads_of(entry.target) and (code is None or code.co_filename != entry.frame.file):
+            return True
+    called = {node.op for node in trace.graph.nodes if isinstance(node.op, Opaque)}
+    targets = {op for entry in added for op in private.overloads_of(entry.target)}
+    return any(call.op in targets and call.implementation is private.implementation_of(call.op) for call in called)
+
+
+def capture_one(pair: Pair, options: Options) -> tuple[Graph, Signature]:
+    """The graph of the pair's reference."""
+
+    def job(gpu: Gpu | None) -> tuple[Graph, Signature]:
+        (program, inputs), tracer = pair.reference(), Tracer(options)
+        instance = tracer.build(program)
+        signature = tracer.signature(instance, inputs)
+        signature.loss_only = instance.form == "loss"
+        return tracer.trace(instance, signature).graph, signature
+
+    return on_a_suitable_device(pair, job)
+
+
+def normal_form_of(pair: Pair, options: Options, is_production: bool) -> tuple[NormalGraph, Graph]:
+    def production(gpu: Gpu | None) -> Graph:
+        capture = capture_pair(pair, options)
+        if capture.traces is None:
+            assert capture.failure is not None
+            raise capture.failure
+        return capture.traces[1].graph
+
+    graph = on_a_suitable_device(pair, production) if is_production else capture_one(pair, options)[0]
+    return normalise(graph, Constants()), graph

@@ -1,0 +1,130 @@
+"""What a verdict takes on trust."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+
+import torch
+
+from structeq.capture import Trace
+from structeq.ir.assumptions import Assumption, Topic
+from structeq.ir.globs import matches_any
+from structeq.ir.graph import Node, Opaque, op_names
+from structeq.normalise.zeros import about_zeros
+from structeq.pipeline.capturing import Capture
+from structeq.pipeline.proving import Attempt
+from structeq.pipeline.surroundings import never_ran, unfollowed
+from structeq.programs.signature import Signature
+from structeq.runtime import private
+from structeq.runtime.source import is_installed
+from structeq.runtime.statements import is_guarded
+
+_MOVES = op_names("""
+    cat stack clone copy flip roll repeat zeros new_zeros zeros_like constant_pad_nd slice_backward select_backward
+    as_strided_scatter empty_strided empty index index_select _unsafe_view
+""")
+_INDEX_TYPES = (torch.int32, torch.int64)
+
+
+def assumptions_of(capture: Capture) -> list[Assumption]:
+    assert capture.traces is not None
+    found = [
+        *(Assumption(Topic.REFERENCE, text) for text in _about_references(*capture.traces)),
+        *(Assumption(Topic.OPAQUE, text) for text in _about_opaque_ops(*capture.traces)),
+        *(Assumption(Topic.DOMAIN, text) for text in _about_ranges(capture.signature)),
+        *(Assumption(Topic.CALLER, text) for text in _about_the_caller(capture)),
+        *(Assumption(Topic.SURROUNDINGS, text) for text in _about_exceptions(*capture.traces)),
+        *unfollowed(capture.code, capture.traces[1], capture.programs[1].mesh is not None),
+        *never_ran(capture.code, capture.traces[1]),
+    ]
+    for trace in capture.traces:
+        found += trace.assumptions
+    return list(dict.fromkeys(found))
+
+
+def assumptions_in(attempt: Attempt) -> list[Assumption]:
+    found = [Assumption(Topic.CONSTANT, text) for text in _about_constants(attempt)]
+    found += about_zeros(attempt.reference, attempt.production)
+    return found + (attempt.proof.assumptions if attempt.proof else [])
+
+
+def _about_references(reference: Trace, production: Trace) -> Iterator[str]:
+    for entry in (*reference.references, *production.references):
+        yield f"{entry.name} computes what its reference at {entry.frame} does"
+    for node in computing_conversions(production.graph.nodes):
+        yield f"the conversion at {node.site.frame} is right: it does more than move elements"
+
+
+def _about_opaque_ops(reference: Trace, production: Trace) -> Iterator[str]:
+    for node in (*reference.graph.nodes, *production.graph.nodes):
+        if isinstance(node.op, Opaque):
+            yield f"{node.name} is pure: equal arguments give equal results"
+            if node.op.written:
+                yield f"{node.name} fills any empty buffer that it is given"
+        if node.name in ("copysign", "atan2", "signbit"):
+            yield f"{node.name} is not given a zero whose sign matters"
+
+
+def _about_ranges(signature: Signature) -> Iterator[str]:
+    for variable in signature.variables:
+        if variable.bounds != (None, None):
+            low, high = variable.bounds
+            yield f"{variable.name} lies in [{'-inf' if low is None else low}, {'inf' if high is None else high}]"
+
+
+def _about_the_caller(capture: Capture) -> Iterator[str]:
+    assert capture.traces is not None
+    reference, production = capture.traces
+    donated = [name for name in sorted(production.changed) if matches_any(name, capture.programs[1].hooks.donated)]
+    for name in donated:
+        yield f"production may overwrite {name}"
+    for first, second in sorted(production.aliases - reference.aliases):
+        if first not in reference.outcome.given or first not in donated:
+            yield f"nobody minds that {first} and {second} share memory in production"
+    for name in production.outcome.unexpected_gradients:
+        yield f"nobody minds that {name} requires grad in production only"
+    for need, site in production.needs.items():
+        if need not in reference.needs:
+            yield f"{need} at {site.frame}"
+    by_example: dict[Node | None, str] = {}
+    for variable in capture.signature.variables:
+        if (first := by_example.setdefault(variable.example, variable.name)) != variable.name:
+            yield f"{first} and {variable.name} are two tensors, although their examples are one"
+
+
+def _about_exceptions(reference: Trace, production: Trace) -> Iterator[str]:
+    for node in (*reference.graph.requirements, *production.graph.requirements):
+        if any(is_guarded(frame) for frame in node.site.stack if not is_installed(frame.file)):
+            yield f"the op at {node.site.frame} never raises: the `except` around it was not followed"
+    needed = set(production.graph.nodes)
+    for node in production.history.nodes if production.history.mesh is None else []:
+        if node not in needed and node.varies and node.site.stack and not node.site.derived and _may_raise(node):
+            yield f"{node.name} at {node.site.frame}, whose result nothing uses, never raises"
+
+
+def _may_raise(node: Node) -> bool:
+    """Whether it is an op that could find fault with its data: a library's, or one that takes indices or counts."""
+    if not isinstance(node.op, private.Op):
+        return isinstance(node.op, Opaque)
+    has_integers = any(operand.varies and operand.meta.dtype in _INDEX_TYPES for operand in node.inputs[1:])
+    return has_integers and torch.Tag.pointwise not in node.op.tags and not only_moves(node)
+
+
+def _about_constants(attempt: Attempt) -> Iterator[str]:
+    for first, second in attempt.constants.identified:
+        yield f"{first!r} and {second!r} are the same constant"
+    for table in attempt.constants.identified_tables:
+        yield f"two tables of {table.value.numel()} numbers that differ only in their last bits are the same"
+
+
+def only_moves(node: Node) -> bool:
+    """Whether the node just puts its operands' elements in other places, which do not depend on data."""
+    op = node.inputs[0].op if node.op is operator.getitem else node.op
+    is_lookup = node.name in ("index", "index_select") and any(index.varies for index in node.inputs[1:])
+    return bool(getattr(op, "is_view", False)) or (node.name in _MOVES and not is_lookup)
+
+
+def computing_conversions(nodes: list[Node]) -> list[Node]:
+    converting = (node for node in nodes if node.site.phase == "convert" and node.site.stack and not node.site.derived)
+    return [node for node in converting if node.varies and not only_moves(node)]

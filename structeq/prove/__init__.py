@@ -1,5 +1,0 @@
-"""Algebraic proofs: both graphs become blocks, which polynomials in index notation equate between cut points."""
-
-from structeq.prove.prover import Open, Proof, prove
-
-__all__ = ["Open", "Proof", "prove"]

@@ -1,9 +1,0 @@
-"""The normal form of formulas: polynomials with exact coefficients, over atoms in index notation.
-
-Each layer adds rules to the one before: `ring`, `functions`, `comparisons`, `sums`, `equality`.
-"""
-
-from structeq.prove.algebra.equality import Algebra
-from structeq.prove.algebra.terms import OutOfBudget, Poly, Var, variable
-
-__all__ = ["Algebra", "OutOfBudget", "Poly", "Var", "variable"]

@@ -1,5 +1,0 @@
-"""Looking for a concrete input on which the programs differ."""
-
-from structeq.refute.search import Search, SearchResult, simplified
-
-__all__ = ["Search", "SearchResult", "simplified"]

@@ -1,0 +1,446 @@
+"""torch's private API, behind names of ours. It is imported by name, so that a release that lacks some says so at once.
+
+That of `torch.distributed` is in `ranks.py`.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from types import FunctionType
+from typing import Any, Self, TypeAlias
+
+import torch
+import torch._dynamo  # at import it takes stock of torch, so it must not be imported later, while things are patched
+from torch._C import (
+    DisableTorchFunction,
+    DispatchKey,
+    DispatchKeySet,
+    FunctionSchema,
+    TensorBase,
+    _autograd,
+    _construct_storage_from_data_pointer,
+    _current_autograd_node,
+    _DisableAutocast,
+    _disabled_torch_function_impl,
+    _dispatch_get_all_op_names,
+    _dispatch_has_kernel,
+    _dispatch_has_kernel_for_dispatch_key,
+    _ExcludeDispatchKeyGuard,
+    _get_cudnn_allow_tf32,
+    _get_cudnn_benchmark,
+    _get_cudnn_deterministic,
+    _get_flash_sdp_enabled,
+    _get_fp32_precision_getter,
+    _get_math_sdp_enabled,
+    _get_mkldnn_enabled,
+    _IncludeDispatchKeyGuard,
+    _set_cudnn_allow_tf32,
+    _set_cudnn_benchmark,
+    _set_cudnn_deterministic,
+    _set_fp32_precision_setter,
+    _set_mkldnn_enabled,
+    _set_sdp_use_flash,
+    _set_sdp_use_math,
+    _set_throw_on_mutable_data_ptr,
+)
+from torch._dynamo import eval_frame
+from torch._library import triton as library_triton
+from torch._library.custom_ops import OPDEFS, CustomOpDef
+from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses import fake_tensor
+from torch.autograd.grad_mode import _unsafe_preserve_version_counter
+from torch.cuda import _lazy_call
+from torch.utils import _device, _mode_utils, _python_dispatch, _pytree
+
+from structeq.runtime.patching import patched
+
+Op: TypeAlias = OpOverload
+Schema: TypeAlias = FunctionSchema
+dynamo = torch._dynamo
+tree_leaves = _pytree.tree_leaves
+tree_map = _pytree.tree_map
+no_torch_function: Any = _disabled_torch_function_impl
+NEEDS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+NO_SHAPE_RULE = fake_tensor.UnsupportedOperatorException
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """A dispatch mode without Dynamo's wrapper: programs run under `force_eager`, which makes it pure overhead."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    def __enter__(self) -> Self:
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+@contextmanager
+def outside_modes() -> Iterator[None]:
+    """Run real kernels on real tensors, whatever modes are active."""
+    with (
+        _python_dispatch._disable_current_modes(),
+        DisableTorchFunction(),
+        _DisableAutocast(),
+    ):
+        yield
+
+
+def set_layout(tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int, span: int) -> None:
+    """Change a wrapper tensor's own sizes and strides."""
+    storage = _construct_storage_from_data_pointer(0, _CPU, span * tensor.element_size())
+    with _mode_utils.no_dispatch(), torch.no_grad():
+        tensor.set_(storage, offset, shape, strides)
+    _set_throw_on_mutable_data_ptr(tensor)
+
+
+@contextmanager
+def eager_compiler() -> Iterator[None]:
+    """Make `torch.compile`-wrapped code run as it is written, and `torch.cond` an ordinary branch."""
+
+    def cond(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
+        return (true_fn if pred else false_fn)(*operands)
+
+    with (
+        torch.compiler.set_stance("force_eager"),
+        patched(torch, cond=cond),
+        patched(type(torch.ops.higher_order.cond), __call__=staticmethod(cond)),
+    ):
+        yield
+
+
+@contextmanager
+def compiled_calls_noted(note: Callable[[str, bool], None]) -> Iterator[None]:
+    """Give `note` the backend's name, and whether all of it is torch's own, at each call under `torch.compile`."""
+    for_stance = eval_frame._callback_from_stance
+
+    def noting(callback: Any) -> Any:
+        if callback:
+            note(*_backend_of(callback))
+        return for_stance(callback)
+
+    with patched(eval_frame, _callback_from_stance=noting):
+        yield
+
+
+def _backend_of(callback: Any) -> tuple[str, bool]:
+    backend = callback
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    function = getattr(backend, "compiler_fn", backend)
+    name = str(getattr(backend, "compiler_name", getattr(function, "__name__", type(function).__name__)))
+    if type(backend) is torch._TorchCompileInductorWrapper:
+        settings = (
+            vars(sys.modules["torch._inductor.config"])["_config"] if "torch._inductor.config" in sys.modules else {}
+        )
+        passes = [getattr(torch._inductor.config, key) for key in settings if re.fullmatch(r"\w*custom\w*_pass", key)]
+        has_own_passes = any(passes) or any(map(callable, backend.config.values()))
+        return name + " with passes of its own" * has_own_passes, not has_own_passes
+    is_torchs = getattr(function, "__module__", "").startswith("torch.") and name in torch.compiler.list_backends(())
+    return name, is_torchs and function is torch._dynamo.lookup_backend(name)
+
+
+@contextmanager
+def cuda_autocast_kernels(make: Callable[[Op], Callable[..., Any]]) -> Iterator[None]:
+    """Let `autocast("cuda")` reach CPU tensors, and replace the kernel of each op that has a policy under it."""
+    key, has_kernel = DispatchKey.AutocastCUDA, _dispatch_has_kernel_for_dispatch_key
+    names = [name for name in _dispatch_get_all_op_names() if name.startswith("aten::") and has_kernel(name, key)]
+    with torch.library._scoped_library("aten", "IMPL") as library, _IncludeDispatchKeyGuard(key):
+        with warnings.catch_warnings(action="ignore"):
+            for name in names:
+                packet, _, overload = name.removeprefix("aten::").partition(".")
+                op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+                library.impl(op, make(op), "AutocastCUDA", allow_override=True)
+        yield
+
+
+def lazy_cuda_calls_through(wrap: Callable[[Any], Any]) -> AbstractContextManager[None]:
+    """Such calls wait until CUDA starts, which it never does here. Megatron sets the generator's state in one."""
+    return patched(torch.cuda, _lazy_call=wrap(_lazy_call))
+
+
+def without_cuda_autocast() -> AbstractContextManager[None]:
+    return _ExcludeDispatchKeyGuard(DispatchKeySet(DispatchKey.AutocastCUDA))
+
+
+def redispatch(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """Call a Python function of torch's with the function modes still on inside it."""
+    if hasattr(torch.overrides, "redispatch_function"):  # from torch 2.13
+        return torch.overrides.redispatch_function(function, types, args, kwargs)
+    checks = dict.fromkeys(("has_torch_function", "has_torch_function_unary"), lambda tensors: False)
+    unchecked = FunctionType(function.__code__, function.__globals__ | checks, None, function.__defaults__)
+    unchecked.__kwdefaults__ = function.__kwdefaults__
+    return unchecked(*args, **kwargs)
+
+
+def active_modes() -> list[Any]:
+    return list(_python_dispatch._get_current_dispatch_mode_stack())
+
+
+def schema(op: Op) -> Schema:
+    return op._schema
+
+
+def is_composite(op: Op) -> bool:
+    """Whether the op is defined by other ops and has no CPU kernel of its own."""
+    name = op.name()
+    if not _dispatch_has_kernel(name):
+        return False
+    has_kernel = _dispatch_has_kernel_for_dispatch_key
+    return has_kernel(name, DispatchKey.CompositeImplicitAutograd) and not has_kernel(name, DispatchKey.CPU)
+
+
+def run_composite(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def overloads_of(target: object) -> list[Op]:
+    """The overloads that a packet, an overload or a `custom_op` stands for. Empty for anything else."""
+    if isinstance(target, CustomOpDef):
+        return [target._opoverload]
+    if isinstance(target, OpOverloadPacket):
+        return [getattr(target, name) for name in target.overloads()]
+    return [target] if isinstance(target, OpOverload) else []
+
+
+def implementation_of(op: Op) -> object:
+    """An object that changes when a library op is defined again under the same name."""
+    return OPDEFS.get(op.name(), op)
+
+
+@contextmanager
+def triton_ops_opened(replacements: dict[Op, Callable[..., Any]]) -> Iterator[None]:
+    """Replace each library op that launches Triton kernels by its body, unless something else replaces it."""
+    for name, definition in list(OPDEFS.items()):
+        body = definition._init_fn
+        is_torchs = (
+            getattr(body, "__module__", "").startswith("torch.") and name not in library_triton.triton_ops_to_kernels
+        )
+        if body and not is_torchs and (name in library_triton.triton_ops_to_kernels or _launches_kernels(body)):
+            replacements.setdefault(definition._opoverload, body)
+    with library_triton.set_wrap_triton_enabled(False):
+        yield
+
+
+@functools.lru_cache(maxsize=256)
+def _launches_kernels(function: Callable[..., Any]) -> bool:
+    return bool(library_triton.get_inner_triton_kernels(function))
+
+
+def torch_decomposition(op: Op) -> Callable[..., Any] | None:
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(op)
+
+
+def wrapper_tensor(
+    cls: type[torch.Tensor], shape: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype
+) -> Any:
+    """A CPU tensor with sizes and strides but no memory. Asking for its address raises."""
+    tensor = torch.Tensor._make_wrapper_subclass(
+        cls, shape, strides=strides, storage_offset=offset, dtype=dtype, device=_CPU
+    )
+    _set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+_CPU = torch.device("cpu")
+
+
+def set_data(tensor: torch.Tensor, source: torch.Tensor) -> None:
+    """`tensor.data = source`, past any override."""
+    TensorBase.data.__set__(tensor, source)  # type: ignore[attr-defined]
+
+
+def hooks_of(tensor: torch.Tensor) -> dict[int, Callable[..., Any]]:
+    """Those of `register_hook` and `register_post_accumulate_grad_hook`, by the ids of their handles."""
+    return {key: hook for table in _hook_tables(tensor) for key, hook in table.items()}
+
+
+def keep_only_hooks(tensor: torch.Tensor, kept: set[int]) -> None:
+    for table in _hook_tables(tensor):
+        for key in table.keys() - kept:
+            del table[key]
+
+
+def _hook_tables(tensor: torch.Tensor) -> list[dict[int, Any]]:
+    with DisableTorchFunction():
+        return [table for table in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if table]
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def versions_preserved(tensors: Iterable[torch.Tensor]) -> AbstractContextManager[None]:
+    return _unsafe_preserve_version_counter(tuple(tensors))
+
+
+@functools.cache
+def fake_mode() -> AbstractContextManager[Any]:
+    fake_tensor.log.disabled = True  # it prints a traceback before it raises
+    mode = fake_tensor.FakeTensorMode(allow_fallback_kernels=True)
+    mode.cache_enabled = False
+    return mode
+
+
+def is_in_a_function() -> bool:
+    """Whether an `autograd.Function`'s forward is running. Unlike `no_grad`, it turns forward-mode AD off too."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def next_sequence_number() -> int:
+    """The number that autograd will give to the next node it creates."""
+    return int(_autograd._get_sequence_nr())
+
+
+def running_sequence_number() -> int | None:
+    """The number of the autograd node whose backward is running."""
+    node = _current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+BACKWARD_ENTRY = torch.autograd.graph._engine_run_backward.__code__
+
+
+def unwrap_compiled(module: Any) -> Any:
+    """The module inside `torch.compile(module)`, whose parameters have their own names."""
+    return getattr(module, "_orig_mod", module) if isinstance(module, torch.nn.Module) else module
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def has_plain_memory(tensor: torch.Tensor) -> bool:
+    with DisableTorchFunction():
+        return TensorBase.is_cpu.__get__(tensor) and torch._C._has_storage(tensor)  # type: ignore[attr-defined]
+
+
+def entered_modes() -> list[Any]:
+    """Function modes and dispatch modes, but for that of `torch.set_default_device`, which is a setting."""
+    functions = torch.overrides._get_current_function_mode_stack()
+    default = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    return [mode for mode in (*functions, *active_modes()) if mode is not default]
+
+
+def saving_hooks() -> Any:
+    """The innermost pair of `saved_tensors_hooks`, or None."""
+    return _autograd._top_saved_tensors_default_hooks(True)
+
+
+def pop_saving_hooks() -> None:
+    _autograd._pop_saved_tensors_default_hooks()
+
+
+def kernels_of(op: CustomOpDef) -> dict[Any, Any]:
+    return op._backend_fns
+
+
+def scoped_library(namespace: str) -> AbstractContextManager[torch.library.Library]:
+    return torch.library._scoped_library(namespace, "IMPL")
+
+
+def has_kernel(op: str, key: str) -> bool:
+    """Whether the op exists, and has a kernel for this dispatch key or one that serves all devices."""
+    keys = [key, "CompositeExplicitAutograd", "CompositeImplicitAutograd"] if key in ("CPU", "CUDA") else [key]
+    return _dispatch_has_kernel(op) and any(_dispatch_has_kernel_for_dispatch_key(op, each) for each in keys)
+
+
+def custom_ops() -> dict[str, CustomOpDef]:
+    return dict(OPDEFS)
+
+
+def home_of(op: Op) -> str | None:
+    """The name of the module that defines a `custom_op`."""
+    return OPDEFS[op.name()]._init_fn.__module__ if op.name() in OPDEFS else None
+
+
+def is_in_a_bad_fork() -> bool:
+    """Whether the parent had touched an accelerator, after which a fork can use neither that nor autograd."""
+    return bool(torch.cuda._is_in_bad_fork() or torch.xpu._is_in_bad_fork())
+
+
+CustomOp = CustomOpDef
+OP_TYPES = (OpOverload, OpOverloadPacket, CustomOpDef)
+CUSTOM_OP_REGISTRY: dict[str, Any] = vars(OPDEFS)["data"]  # of weak references
+CUSTOM_OP_MEANING = ("_init_fn", "_backend_fns", "_abstract_fn", "_backward_fn", "_setup_context_fn")
+GLOBAL_HOOKS_HOME = "torch.nn.modules.module"
+OP_NAMESPACES = (torch._C, torch._C._nn, torch._VF, torch.ops.aten)
+
+
+def factories() -> set[Any]:
+    """The functions that make a tensor on the default device."""
+    return set(_device._device_constructors())
+
+
+def default_device() -> torch.device | None:
+    """What `torch.set_default_device` was last given."""
+    context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    return None if context is None else torch.device(context.device)
+
+
+def _precision_setting(backend: str, op: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    return (
+        functools.partial(_get_fp32_precision_getter, backend, op),
+        functools.partial(_set_fp32_precision_setter, backend, op),
+    )
+
+
+def _matmul_precision() -> str | None:
+    try:
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:  # the per-backend settings contradict each other
+        return None
+
+
+def _cudnn_allows_tf32() -> bool | None:
+    try:
+        return _get_cudnn_allow_tf32()
+    except RuntimeError:  # likewise
+        return None
+
+
+def _cublas_setting(name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    matmul = torch.backends.cuda.matmul
+    return functools.partial(getattr, matmul, name), functools.partial(setattr, matmul, name)
+
+
+BACKEND_SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
+    (_matmul_precision, lambda value: torch.set_float32_matmul_precision(value) if value else None),
+    (_cudnn_allows_tf32, lambda value: None if value is None else _set_cudnn_allow_tf32(value)),
+    _precision_setting("generic", "all"),
+    _precision_setting("cuda", "all"),
+    _precision_setting("cuda", "conv"),
+    _precision_setting("cuda", "rnn"),
+    _precision_setting("mkldnn", "all"),
+    _precision_setting("mkldnn", "conv"),
+    _precision_setting("cuda", "matmul"),
+    _precision_setting("mkldnn", "matmul"),
+    _cublas_setting("allow_fp16_accumulation"),
+    _cublas_setting("allow_fp16_reduced_precision_reduction"),
+    _cublas_setting("allow_bf16_reduced_precision_reduction"),
+    (_get_cudnn_benchmark, _set_cudnn_benchmark),
+    (_get_cudnn_deterministic, _set_cudnn_deterministic),
+    (_get_flash_sdp_enabled, _set_sdp_use_flash),
+    (_get_math_sdp_enabled, _set_sdp_use_math),
+    (_get_mkldnn_enabled, _set_mkldnn_enabled),
+]
+"""Readers and writers of the backend switches that training scripts set."""
+
+
+def dtype_from_number(number: int) -> torch.dtype:
+    """The dtype that a schema's default value stands for."""
+    return {3: torch.int32, 4: torch.int64, 6: torch.float32, 7: torch.float64}[number]

@@ -1,0 +1,97 @@
+"""Finding, by fingerprint, the earlier blocks that a new one may equal, or be a multiple of."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Hashable, Iterator
+
+import numpy as np
+
+from structeq.logic.blocks import REAL, Block, Ref
+from structeq.search.fingerprints import SAMPLES, Array, Fingerprints, aligned
+from structeq.search.lemmas import agree
+
+_BUCKETS = 1e8  # per unit of a key's logarithm
+_MAX_CANDIDATES = 3
+_MAX_INSPECTED = 12
+
+
+class _Index:
+    """Blocks by a positive number that is known to about twelve digits."""
+
+    def __init__(self) -> None:
+        self._buckets: dict[tuple[Hashable, int], list[Block]] = {}
+
+    def add(self, group: Hashable, key: float, block: Block) -> None:
+        self._buckets.setdefault((group, round(math.log(key) * _BUCKETS)), []).append(block)
+
+    def near(self, group: Hashable, key: float) -> list[Block]:
+        position = math.log(key) * _BUCKETS
+        buckets = {round(position - 0.01), round(position + 0.01)}
+        return [
+            block
+            for bucket in sorted(buckets)
+            for block in self._buckets.get((group, bucket), ())[: -_MAX_INSPECTED - 1 : -1]
+        ]
+
+
+class Candidates:
+    def __init__(self, fingerprints: Fingerprints) -> None:
+        self._fingerprints = fingerprints
+        self._equal, self._proportional, self._scalars = _Index(), _Index(), _Index()
+        self._last: tuple[Block, tuple[float, float] | None] | None = None
+
+    def _keys(self, block: Block) -> tuple[float, float] | None:
+        """Two summaries that ignore the order of indices. The second ignores each sample's scale too."""
+        if self._last is None or self._last[0] is not block:
+            values = self._fingerprints[block].reshape(SAMPLES, -1)
+            (a, b), (c, d) = np.einsum("ij,ij->i", values, values).tolist(), values.sum(1).tolist()
+            keys = None
+            if 1e-280 < a + b < 1e280:
+                keys = (
+                    math.sqrt(a + 1.3 * b) * values.shape[1] + 0.3 * c + 0.2 * d,
+                    1 + c * c / (a or 1) + 1.3 * d * d / (b or 1),
+                )
+            self._last = block, keys
+        return self._last[1]
+
+    def add(self, block: Block, as_multiple: bool) -> None:
+        if keys := self._keys(block):
+            group = tuple(sorted(block.sizes))
+            self._equal.add(group, keys[0], block)
+            if as_multiple and block.sizes and block.kind == REAL and block.varies:
+                self._proportional.add(group, keys[1], block)
+            first, second = self._fingerprints[block] if not block.sizes and block.varies else (0, 0)
+            if first and second:
+                self._scalars.add((), abs(first / second), block)
+
+    def equal_to(self, block: Block) -> Iterator[Ref]:
+        if keys := self._keys(block):
+            array = self._fingerprints[block]
+            found = (ref for ref, other in self._orders(block, self._equal, keys[0]) if agree(array, other))
+            yield from itertools.islice(found, _MAX_CANDIDATES)
+
+    def multiples(self, block: Block) -> Iterator[tuple[Ref, float, Block | None, int]]:
+        """(other, k, scalar, e) where the block seems to be `k * scalar ** e * other`."""
+        if not (keys := self._keys(block)) or not block.sizes or block.kind != REAL:
+            return
+        array = self._fingerprints[block]
+        for ref, other in self._orders(block, self._proportional, keys[1]):
+            own, theirs = array.reshape(SAMPLES, -1), other.reshape(SAMPLES, -1)
+            ratios = (own * theirs).sum(1) / (theirs * theirs).sum(1)
+            if not np.all(np.isfinite(ratios) & (ratios != 0)) or not agree(own, theirs * ratios[:, None]):
+                continue
+            if math.isclose(*ratios, rel_tol=1e-9):
+                yield ref, float(ratios[0]), None, 0
+            for exponent in (1, -1) if not math.isclose(*ratios, rel_tol=1e-9) else ():
+                for scalar in self._scalars.near((), abs(ratios[0] / ratios[1]) ** exponent)[-1:]:
+                    yield ref, float(ratios[0] / self._fingerprints[scalar][0] ** exponent), scalar, exponent
+
+    def _orders(self, block: Block, index: _Index, key: float) -> Iterator[tuple[Ref, Array]]:
+        """The blocks with this key, under each pairing of indices that keeps their sizes."""
+        for other in index.near(tuple(sorted(block.sizes)), key):
+            choices = [[var for var, own in enumerate(block.sizes) if own == size] for size in other.sizes]
+            for args in itertools.islice(itertools.product(*choices), 4096):
+                if len(set(args)) == len(args):
+                    yield (other, args), aligned(self._fingerprints[other], args, len(args))

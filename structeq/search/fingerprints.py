@@ -1,0 +1,329 @@
+"""Cheap numeric stand-ins for blocks, whatever their size. They propose pairs, and are no part of any proof.
+
+Each index takes a few representative values. The last stands for all the others, so a sum weighs it by their number,
+and a sum of a constant comes out right. An array has one axis of samples, then one for each index.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from structeq.ir.graph import Table, Variable
+from structeq.logic.blocks import REAL, Block, blocks_under
+from structeq.logic.domains import Domains
+from structeq.normalise.nest import Nest
+
+Array = npt.NDArray[np.float64]
+
+SAMPLES = 2
+_REPRESENTATIVES = 3
+_INDEXED_REPRESENTATIVES = 8  # for a size that data indexes into, so that tokens seldom coincide
+_MAX_REPRESENTATIVES = 64
+_CANCELLED = 1e-12
+_MASKING = -1e4  # a constant this low would drown out whatever stands beside it
+_LOWEST = -37.3
+
+_FUNCTIONS: dict[object, Callable[..., Any]] = {
+    **{
+        name: getattr(np, name)
+        for name in ("exp", "expm1", "tanh", "sin", "cos", "sinh", "cosh", "abs", "sign", "floor", "round")
+    },
+    "atan": np.arctan,
+    "asinh": np.arcsinh,
+    "log": lambda x: np.log(np.abs(x) + 1e-300),
+    "log1p": lambda x: np.where(x > -1, np.log1p(np.maximum(x, -1 + 1e-16)), np.log(np.abs(1 + x) + 1e-300)),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "erf": np.vectorize(math.erf, otypes=[float]),
+    "floordiv": lambda x, y: np.floor(x / y),
+}
+
+
+def _input_scales(nodes: Sequence[Nest]) -> dict[Variable, float]:
+    """An input that a long sum multiplies is made small, or every softmax and tanh after it would saturate."""
+
+    def sources(node: Nest, depth: int = 0) -> list[Variable]:
+        if node.op == "variable":
+            return [node.attr]
+        passes = node.op in ("mosaic", "copy", "cast") or (
+            node.op == "mul" and not all(o.node.varies for o in node.operands)
+        )
+        if depth > 3 or not (passes or (node.op == "add" and depth == 0)):
+            return []
+        return [source for operand in node.operands for source in sources(operand.node, depth + 1)]
+
+    scales: dict[Variable, float] = {}
+    for node in nodes:
+        if node.op == "contract" and node.operands[0] != node.operands[1]:
+            groups = [
+                group
+                for operand in node.operands
+                if (group := [v for v in sources(operand.node) if v.kind != "cotangent"])
+            ]
+            for variable in (variable for group in groups for variable in group):
+                scales.setdefault(variable, (0.4 / math.prod(node.inner)) ** (1 / len(groups)))
+    return scales
+
+
+def _index_targets(blocks: Sequence[Block]) -> tuple[set[int], list[int]]:
+    """The sizes that data indexes into, and the first few positions of each piece of them."""
+    sizes, targets = set[int](), set[int]()
+    for operand in (o for block in blocks if block.op == "eq" and block.varies for o, _ in block.operands):
+        if operand.op == "affine":
+            sizes.add(operand.sizes[-1])
+            count = operand.sizes[-1] if operand.sizes[-1] <= _INDEXED_REPRESENTATIVES else _INDEXED_REPRESENTATIVES - 1
+            targets.update(operand.attr[0] + step * operand.attr[1][-1] for step in range(count))
+        elif operand.op == "const" and operand.kind != REAL and operand.range.low >= 0:
+            targets.add(int(operand.range.low))
+    return sizes, sorted(targets)
+
+
+def _routed_counts(blocks: Sequence[Block]) -> dict[int, int]:
+    """Enough tokens that a router sends some to every expert. One that got none would look like no term at all."""
+    counts = {}
+    for block in blocks:
+        if block.op == "row" and block.attr[0][0] in ("topk", "argmax") and block.sizes:
+            experts, chosen = len(block.attr[1]), block.attr[0][1] if block.attr[0][0] == "topk" else 1
+            if experts > 2:
+                counts[max(block.sizes)] = min(
+                    max(6 * experts // chosen, _INDEXED_REPRESENTATIVES), _MAX_REPRESENTATIVES
+                )
+    return counts
+
+
+def _seed(*parts: object) -> int:
+    return zlib.crc32(repr(parts).encode())
+
+
+def _uniform(seed: int, positions: npt.NDArray[np.int64]) -> Array:
+    """Numbers in [0, 1) that depend on the seed, the sample and the position alone."""
+    samples = np.arange(SAMPLES, dtype=np.uint64).reshape(-1, *[1] * positions.ndim)
+    mixed = (positions.astype(np.uint64) + np.uint64(seed << 32) * (2 * samples + 1) + samples) * np.uint64(
+        0x9E3779B97F4A7C15
+    )
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
+    return (mixed >> np.uint64(11)).astype(np.float64) / 2**53
+
+
+def _signed(uniform: Array) -> Array:
+    return np.where(uniform < 0.5, 2 * uniform - 1.4, 2 * uniform - 0.6)
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _alignment(args: tuple[int, ...], rank: int) -> tuple[tuple[int, ...], tuple[Any, ...]] | None:
+    if args == tuple(range(rank)):
+        return None
+    order = sorted(range(len(args)), key=args.__getitem__)
+    return (0, *(axis + 1 for axis in order)), (
+        slice(None),
+        *(slice(None) if var in args else None for var in range(rank)),
+    )
+
+
+def aligned(array: Array, args: tuple[int, ...], rank: int) -> Array:
+    """An operand's array, with an axis for each of its user's indices."""
+    how = _alignment(args, rank)
+    return array if how is None else array.transpose(how[0])[how[1]]
+
+
+class Fingerprints:
+    def __init__(self, nodes: Sequence[Nest], blocks: Sequence[Block], domains: Domains) -> None:
+        self._scales, self._domains = _input_scales(nodes), domains
+        indexed, self._targets = _index_targets(blocks)
+        routed = _routed_counts(blocks)
+        self._counts = dict.fromkeys(indexed, _INDEXED_REPRESENTATIVES) | routed
+        self._routed = routed.keys() - indexed
+        self._arrays: dict[Block, Array] = {}
+        self._weights: dict[tuple[int, ...], Array] = {}
+        self.cancelled: set[Block] = set()  # sums whose terms cancel
+
+    def __getitem__(self, block: Block) -> Array:
+        arrays = self._arrays
+        if block not in arrays:
+            is_ready = all(operand in arrays for operand, _ in block.operands)
+            for missing in [block] if is_ready else blocks_under([block], arrays):
+                arrays[missing] = self.compute(
+                    missing, [arrays[operand] for operand, _ in missing.operands], is_real=True
+                )
+        return arrays[block]
+
+    def forget(self, block: Block) -> None:
+        self._arrays.pop(block, None)
+
+    def arbitrary(self, block: Block) -> Array:
+        """Other values of the same sign and magnitude."""
+        array, (low, high) = self[block], block.range.ends
+        uniform = _uniform(block.serial, np.arange(array[0].size).reshape(array.shape[1:]))
+        size = float(np.abs(array).mean()) or 1.0
+        values = size * (_signed(uniform) if low < 0 < high else (0.4 + uniform) * (1 if low >= 0 else -1))
+        if low >= -1 and high <= 1:
+            return np.clip(
+                values,
+                low + (high - low) * 0.1 * uniform * size,
+                high - (high - low) * 0.1 * uniform * size,
+            )
+        return values
+
+    def _positions(self, size: int) -> npt.NDArray[np.int64]:
+        count = min(size, self._counts.get(size, _REPRESENTATIVES))
+        return np.array([*range(count - 1), size - 1])
+
+    def _addresses(self, offset: int, sizes: Sequence[int], strides: Sequence[int]) -> npt.NDArray[np.int64]:
+        total = np.array(offset)
+        for size, stride in zip(sizes, strides):
+            total = total[..., None] + stride * self._positions(size)
+        return total
+
+    def _weights_of(self, sizes: tuple[int, ...]) -> Array:
+        if sizes not in self._weights:
+            total = np.ones(())
+            for size in sizes:
+                count = len(self._positions(size))
+                weights = np.array([1.0] * (count - 1) + [size - count + 1])
+                if size in self._routed and size > count:  # or the numbers of tokens that experts get would coincide
+                    weights = 1 + _uniform(size, np.arange(count))[0]
+                total = total[..., None] * (weights * (size / weights.sum()))
+            self._weights[sizes] = total
+        return self._weights[sizes]
+
+    def compute(self, block: Block, arrays: list[Array], is_real: bool = False) -> Array:
+        op, rank = block.op, len(block.sizes) + len(block.inner)
+        if op in ("leaf", "result", "const", "affine", "lowest"):
+            return self._leaf(block, arrays)
+        if op in ("call", "row"):
+            return self._call(block, arrays) if op == "call" else self._row(block, arrays)
+        values = [aligned(array, args, rank) for array, (_, args) in zip(arrays, block.operands)]
+        if op in ("add", "gt", "eq") and all(operand.kind != REAL for operand, _ in block.operands):
+            # Among integers, a very low constant is an offset, such as that of a shard of the vocabulary, and no mask.
+            constants = (operand.attr if operand.op == "const" else None for operand, _ in block.operands)
+            values = [v if c is None else np.full_like(v, float(c)) for v, c in zip(values, constants)]
+        if op in ("add", "sum"):
+            return self._total(block, values, is_real)
+        inner = tuple(range(-len(block.inner), 0))
+        result: Array
+        match op:
+            case "mul" | "and":
+                result = functools.reduce(np.multiply, values)
+            case "pow":
+                result = (values[0] if block.attr.denominator == 1 else np.abs(values[0])) ** float(block.attr)
+            case "fn":
+                result = _FUNCTIONS[block.attr](*values) if block.attr in _FUNCTIONS else self._opaque(block, values)
+            case "where":
+                result = np.where(*values)
+            case "gt" | "eq":
+                gap = values[0] - values[1]
+                margin = _CANCELLED * np.abs(values[0]) if block.operands[0][0].kind == REAL else 0
+                result = (gap > margin if op == "gt" else np.abs(gap) <= margin).astype(np.float64)
+            case "not":
+                result = 1 - values[0]
+            case "max" | "any":
+                result = values[0].max(inner)
+            case _:
+                result = functools.reduce(np.maximum, values)
+        return result
+
+    def _total(self, block: Block, values: list[Array], is_real: bool) -> Array:
+        total: Array
+        if block.op == "add":
+            total, largest = functools.reduce(np.add, values), values[0]
+        else:
+            weights = self._weights_of(block.inner)
+            terms = functools.reduce(np.multiply, values) * weights
+            total, largest = terms.reshape(*terms.shape[: terms.ndim - weights.ndim], -1).sum(-1), terms
+        if abs(total.flat[-1]) <= _CANCELLED * abs(largest.flat[-1]) and block.kind == REAL:
+            scale = np.abs(largest).max()
+            if scale > 0 and np.abs(total).max() <= _CANCELLED * scale:
+                self.cancelled.update([block] * is_real)
+                return np.zeros_like(total)
+        return total
+
+    def _leaf(self, block: Block, arrays: list[Array]) -> Array:
+        op, attr = block.op, block.attr
+        if op in ("const", "lowest"):
+            return np.full(SAMPLES, float(attr) if op == "const" and float(attr) > _MASKING else _LOWEST)
+        if op == "affine":
+            return np.stack([self._addresses(attr[0], block.sizes, attr[1])] * SAMPLES).astype(np.float64)
+        source, box = attr[:2]
+        name = (
+            source.name
+            if isinstance(source, Variable)
+            else source.digest
+            if isinstance(source, Table)
+            else getattr(source, "serial", op)
+        )
+        uniform = _uniform(_seed(name, attr[2] if op == "leaf" else source), self._addresses(*box))
+        if op == "result":
+            uniform = np.sin(7 * uniform + arrays[0].reshape(-1, *[1] * len(block.sizes))) ** 2
+        if op == "leaf" and attr[2] != "value":
+            return (uniform < 0.15).astype(np.float64)
+        if block.kind != REAL:
+            domain = self._domains.of(source, box) if isinstance(source, Variable) else [block.range.ends]
+            return self._integers(block, uniform, domain)
+        low, high = block.range.ends
+        scale = self._scales.get(source, 1.0) if op == "leaf" else 1.0
+        if low == -math.inf and high == math.inf:
+            return scale * _signed(uniform)
+        low = low if low > -math.inf else high - 2 * scale
+        return (
+            low
+            + (min(high, max(low, 0) + 2 * scale) - max(low, -2 * scale)) * (0.1 + 0.8 * uniform)
+            + max(low, -2 * scale)
+            - low
+        )
+
+    def _integers(self, block: Block, uniform: Array, domain: Sequence[tuple[float, float]]) -> Array:
+        """An index names a representative that stands for itself alone. One label in each block is ignored."""
+        low, high = max(domain[-1][0], block.range.ends[0]), min(domain[-1][1], block.range.ends[1])
+        choices: list[float] = [t for t in self._targets if low <= t <= high] if high - low > 1 else []
+        if len(choices) < 2:
+            start = max(low, min(0, high))
+            choices = [min(start + step, high) for step in range(3)]
+        values: Array = np.array(choices, dtype=np.float64)[(uniform * 0.999 * len(choices)).astype(int)]
+        if len(domain) > 1:
+            values.flat[int(uniform.item(0) * 1e6) % values.size] = domain[0][0]
+        return values
+
+    def _opaque(self, block: Block, values: list[Array]) -> Array:
+        seed = _seed(block.attr if isinstance(block.attr, str) else str(block.attr[0])[:200], block.kind) % 1000
+        mixed: Array = np.sin(sum((np.arcsinh(value) * (1 + k / 7) for k, value in enumerate(values)), np.array(seed)))
+        return mixed if block.kind == REAL else (mixed > -0.7).astype(np.float64)
+
+    def _call(self, block: Block, arrays: list[Array]) -> Array:
+        """Unchanged by the order of an operand's indices, as the order of its elements is another operand."""
+        marks = [np.arcsinh(array).reshape(SAMPLES, -1).mean(1) * (1 + k / 7) for k, array in enumerate(arrays)]
+        return sum(
+            marks,
+            np.full(SAMPLES, _seed(getattr(block.attr[0].function, "label", ""), block.attr[0].result) % 1009 / 100),
+        )
+
+    def _row(self, block: Block, arrays: list[Array]) -> Array:
+        """Rank the representatives that stand for themselves alone.
+
+        The scores are scrambled first: one representative dominates a long sum, so all rows would rank alike.
+        """
+        rank = len(block.sizes)
+        position, *parts = zip(arrays, block.operands)
+        places, scores, start = [], [], 0
+        for is_finite in block.attr[1]:
+            (where, (where_block, inner)), (array, (_, args)) = parts[start : start + 2]
+            start += 2 if is_finite else 4
+            names = {var: rank + k for k, var in enumerate(inner)}
+            value = aligned(array, tuple(names.get(var, var) for var in args), rank + len(inner))
+            shape = (SAMPLES, *(len(self._positions(size)) for size in block.sizes))
+            is_single = self._weights_of(where_block.sizes).reshape(-1) == 1
+            scores.append(np.broadcast_to(value, shape + where.shape[1:]).reshape(*shape, -1)[..., is_single])
+            places.append(where[0].reshape(-1)[is_single])
+        scrambled = np.sin(1e7 * np.arcsinh(np.concatenate(scores, -1)))
+        order = np.argsort(scrambled.round(4), -1, kind="stable")
+        wanted = (
+            np.broadcast_to(aligned(position[0], position[1][1], rank), order.shape[:-1]).astype(int) % order.shape[-1]
+        )
+        chosen: Array = np.concatenate(places)[np.take_along_axis(order, wanted[..., None], -1)[..., 0]]
+        return chosen

@@ -1,5 +1,0 @@
-"""`structeq translate`: asking an agent for a production file until one is proved."""
-
-from structeq.translating.loop import Limits, Translation, translate_file
-
-__all__ = ["Limits", "Translation", "translate_file"]

@@ -1,0 +1,271 @@
+"""Spellings that are proved equal, each with a near miss that the prover alone must not accept."""
+
+import functools
+import inspect
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.distributions import Categorical, Normal
+
+import structeq
+from tests.oracles import unchecked
+
+LOWEST = torch.finfo(torch.float32).min
+EXAMPLES = {
+    "x": lambda: torch.randn(3, 5),
+    "y": lambda: torch.randn(3, 5),
+    "gx": lambda: torch.randn(3, 5, requires_grad=True),
+    "image": lambda: torch.randn(2, 3, 4, 6),
+    "gimage": lambda: torch.randn(2, 3, 4, 6, requires_grad=True),
+    "labels": lambda: torch.tensor([4, 0, 2]),
+}
+
+
+def stable_softplus(x):
+    return x.clamp(min=0) + (-x.abs()).exp().log1p()
+
+
+def loss_from_the_others(x, labels, softplus=stable_softplus):
+    is_label = F.one_hot(labels, 5).bool()
+    return softplus(x.exp().masked_fill(is_label, 0).sum(1).log() - x.gather(1, labels[:, None])[:, 0])
+
+
+def checking_labels(lowest):
+    def program(x, labels):
+        assert (labels * (labels != -100)).min() >= lowest
+        return F.cross_entropy(x, labels, reduction="none")
+
+    return program
+
+
+def doubling_unless(shortcut):
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.square().sum()
+
+        @staticmethod
+        def backward(ctx, dy):
+            dx = 2 * ctx.saved_tensors[0]
+            return dx if dy == shortcut else dx * dy
+
+    return Double.apply
+
+
+def corners(image):
+    return [image[..., row::2, column::2] for row in (0, 1) for column in (0, 1)]
+
+
+def at(x, index):
+    return x.gather(1, index[:, None])[:, 0]
+
+
+def entropy(logits):
+    return logits.logsumexp(1) - (logits.softmax(1) * logits).sum(1)
+
+
+# The reference, another spelling of it, and a near miss.
+TRIPLES = {
+    "softplus_of_a_logarithm": (
+        lambda x, labels: -at(x.log_softmax(1), labels),
+        loss_from_the_others,
+        lambda x, labels: loss_from_the_others(x, labels, lambda r: stable_softplus(-r)),
+    ),
+    "assertion_on_the_least_label": (
+        lambda x, labels: F.cross_entropy(x, labels, reduction="none"),
+        checking_labels(0),
+        checking_labels(1),
+    ),
+    "backward_that_skips_a_multiplication": (lambda gx: gx.square().sum(), doubling_unless(1), doubling_unless(2)),
+    "norm_that_was_divided_by": (
+        lambda gx: gx / gx.norm(dim=1, keepdim=True),
+        lambda gx: gx * gx.square().sum(1, keepdim=True).rsqrt(),
+        lambda gx: gx * gx.square().sum(1, keepdim=True).rsqrt().detach(),
+    ),
+    "zero_that_was_not_divided_by": (
+        lambda x, y: torch.where(y == 0, 1.0, y) / x,
+        lambda x, y: (y + (y == 0)) / x,
+        lambda x, y: y / x,
+    ),
+    "factor_in_a_comparison": (
+        lambda x, y: torch.minimum(x * y, 2 * y),
+        lambda x, y: y * torch.where(y > 0, x.clamp(max=2), x.clamp(min=2)),
+        lambda x, y: y * x.clamp(max=2),
+    ),
+    "double_angle": (lambda x: x.sin() ** 2, lambda x: (1 - (2 * x).cos()) / 2, lambda x: (1 + (2 * x).cos()) / 2),
+    "mish": (
+        lambda gx: F.mish(gx),
+        lambda gx: gx * gx.exp().log1p().tanh(),
+        lambda gx: gx * F.softplus(gx, 1, 2).tanh(),
+    ),
+    "clamp_at_the_lowest_float": (lambda x: x.clamp(min=LOWEST), lambda x: x + 0, lambda x: x.clamp(min=-1e30)),
+    "maxima_in_another_order": (
+        lambda image: F.max_pool2d(image, 2),
+        lambda image: functools.reduce(torch.maximum, corners(image)[::-1]),
+        lambda image: functools.reduce(torch.maximum, corners(image)[1:]),
+    ),
+    "running_minimum_over_tiles": (
+        lambda image: image.amin(-1),
+        lambda image: functools.reduce(torch.minimum, image.split(2, -1)).amin(-1),
+        lambda image: functools.reduce(torch.maximum, image.split(2, -1)).amin(-1),
+    ),
+    "relu_before_a_maximum": (lambda x: x.relu().amax(1), lambda x: x.amax(1).relu(), lambda x: x.amax(1)),
+    "greatest_magnitude": (
+        lambda x: x.abs().amax(1),
+        lambda x: torch.maximum(x.amax(1), -x.amin(1)),
+        lambda x: x.amax(1).abs(),
+    ),
+    "magnitudes_padded_with_zeros": (
+        lambda x: x.abs().amax(1),
+        lambda x: F.pad(x, (0, 3)).abs().amax(1),
+        lambda x: F.pad(x, (0, 3), value=1e-9).abs().amax(1),
+    ),
+    "comparison_with_the_lowest_float": (lambda x: x >= LOWEST, lambda x: x == x, lambda x: x > LOWEST),
+    "rank_of_probabilities": (
+        lambda x, y: x.softmax(1).topk(2).indices,
+        lambda x, y: (x / 2 + y[:, :1]).sigmoid().topk(2).indices,
+        lambda x, y: (x * y[:, :1]).topk(2).indices,
+    ),
+    "rank_along_another_axis": (
+        lambda x: x.argmax(1),
+        lambda x: x.log_softmax(1).argmax(1),
+        lambda x: x.softmax(0).argmax(1),
+    ),
+    "rank_of_pieces": (
+        lambda x, y: torch.cat([x, y], 1).argmax(1),
+        lambda x, y: torch.cat([x + 1, y + 1], 1).argmax(1),
+        lambda x, y: torch.cat([x + 1, y + 2], 1).argmax(1),
+    ),
+    "rank_of_sums": (
+        lambda image: image.sum(3).argmax(1),
+        lambda image: image.mean(3).argmax(1),
+        lambda image: image.exp().sum(3).argmax(1),
+    ),
+    "padded_argmax": (
+        lambda x: x.argmax(1),
+        lambda x: F.pad(x, (0, 3), value=-torch.inf).argmax(1),
+        lambda x: F.pad(x, (0, 3), value=-1e9).argmax(1),
+    ),
+    "maximum_at_its_index": (
+        lambda gx: gx.max(1).values,
+        lambda gx: at(gx, gx.argmax(1)),
+        lambda gx: at(gx, gx.argmin(1)),
+    ),
+    "maximum_of_maxima": (
+        lambda x, y: torch.cat([x, y], 1).amax(),
+        lambda x, y: torch.maximum(x.amax(1), y.amax(1)).amax(),
+        lambda x, y: torch.maximum(x.amax(1), y.amax(1)).amin(),
+    ),
+    "max_pooling": (
+        lambda image: F.max_pool2d(image, 2),
+        lambda image: torch.stack(corners(image)).amax(0),
+        lambda image: torch.stack(corners(image)[1:]).amax(0),
+    ),
+    "upsampling": (
+        lambda gimage: F.interpolate(gimage, scale_factor=(2, 3)),
+        lambda gimage: gimage.repeat_interleave(2, 2).repeat_interleave(3, 3),
+        lambda gimage: gimage.repeat(1, 1, 2, 3),
+    ),
+    "adaptive_pooling": (
+        lambda gimage: F.adaptive_avg_pool2d(gimage, (2, 3)),
+        lambda gimage: sum(corners(gimage)) / 4,
+        lambda gimage: sum(corners(gimage)[1:]) / 3,
+    ),
+    "reflection": (
+        lambda gx: F.pad(gx, (2, 0), mode="reflect"),
+        lambda gx: torch.cat([gx[:, 1:3].flip(1), gx], 1),
+        lambda gx: F.pad(gx, (2, 0), mode="replicate"),
+    ),
+    "distributions_validate_their_arguments": (
+        lambda gx, y: Normal(gx, y.exp()).entropy().sum(1) + Categorical(logits=y).entropy() * gx.sum(1),
+        lambda gx, y: Normal(0.0, y.exp()).entropy().sum(1) + entropy(y) * gx.sum(1),
+        lambda gx, y: Normal(0.0, y.exp()).entropy().sum(1) + (y.logsumexp(1) - y.mean(1)) * gx.sum(1),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TRIPLES)
+def test_a_spelling_is_proved_and_its_near_miss_is_not(name):
+    reference, right, wrong = TRIPLES[name]
+    torch.manual_seed(0)
+    inputs = [EXAMPLES[argument]() for argument in inspect.signature(reference).parameters]
+    report = unchecked(reference, right, inputs)
+    assert report.verdict == "equivalent", report
+    assert unchecked(reference, wrong, inputs).verdict != "equivalent"
+
+
+def masked(x, y):
+    return x + torch.where(y > 0, LOWEST, 0.0)
+
+
+def distances(x):
+    return (x[:, None] - x).norm(dim=-1)
+
+
+LOOKALIKES = {
+    "clamp_of_two_masks": (
+        lambda x, y: masked(masked(x, y), y).clamp(min=LOWEST),
+        lambda x, y: masked(masked(x, y), y),
+    ),
+    "floor_that_may_be_infinite": (lambda x, y: x.maximum(torch.where(y > 9, torch.inf, LOWEST)), lambda x, y: x + 0),
+    "mask_that_arrives_as_an_input": (lambda x, y: torch.where(x + y > LOWEST, x, 0), lambda x, y: x + 0),
+    "table_in_float64": (lambda x: x * (torch.arange(5).double() * -1e38 >= LOWEST), lambda x: x * 1),
+    "rank_of_a_masked_row": (lambda x, y: masked(x, y[:, :1]).argmax(1), lambda x, y: x.argmax(1)),
+    "signed_values_padded_with_zeros": (lambda x: x.amax(1), lambda x: F.pad(x, (0, 3)).amax(1)),
+    "guard_at_a_pole": (lambda x, y: x / y.sum(), lambda x, y: torch.where(y.sum() == 0, 0, x / y.sum())),
+    "guard_that_a_gradient_has_too": (
+        lambda gx: 1 / distances(gx),
+        lambda gx: (1 / distances(gx)).masked_fill(distances(gx) == 0, 0),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LOOKALIKES)
+def test_a_lookalike_is_not_proved(name):
+    reference, production = LOOKALIKES[name]
+    inputs = [EXAMPLES[argument]() for argument in inspect.signature(reference).parameters]
+    assert unchecked(reference, production, inputs).verdict != "equivalent"
+
+
+def test_a_clamp_of_computed_values_at_the_lowest_float_is_an_assumption():
+    report = structeq.compare(lambda x: (2 * x).clamp(min=LOWEST), lambda x: 2 * x, [EXAMPLES["x"]()])
+    assert report.verdict == "equivalent" and "far below 1e30" in str(report)
+
+
+def test_the_gradient_of_a_clamp_at_the_lowest_float_is_proved_if_it_passes_at_the_bound():
+    """It does up to torch 2.13."""
+    at_bound = torch.tensor(LOWEST, requires_grad=True)
+    (passes,) = torch.autograd.grad(at_bound.clamp(min=LOWEST), at_bound)
+
+    def reference(x):
+        return Categorical(logits=x).entropy()
+
+    def holding_the_probabilities_fixed(x):
+        return x.logsumexp(1) - (x.softmax(1).detach() * x).sum(1)
+
+    inputs = [EXAMPLES["gx"]()]
+    report = unchecked(reference, entropy, inputs)
+    assert report.verdict == ("equivalent" if passes else "unknown"), report
+    assert unchecked(reference, holding_the_probabilities_fixed, inputs).verdict != "equivalent"
+
+
+def test_a_kernel_that_trusts_its_strides_gives_no_false_counterexample():
+    """The graph's expanded gradient must not reach `native_group_norm_backward` as it is."""
+
+    class GroupNorm(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return F.group_norm(x, 1)
+
+        @staticmethod
+        def backward(ctx, dy):
+            with torch.enable_grad():
+                x = ctx.saved_tensors[0].detach().requires_grad_()
+                return torch.autograd.grad(F.layer_norm(x, x.shape[1:]), x, dy.contiguous() * 3 / 3)
+
+    inputs = [EXAMPLES["gimage"]()]
+    report = structeq.compare(lambda x: F.group_norm(x, 1), GroupNorm.apply, inputs)
+    assert report.verdict == "equivalent" and "bug in structeq" not in str(report)
