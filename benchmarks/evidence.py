@@ -21,7 +21,7 @@ from torch.fx.passes.utils.common import compare_graphs
 from benchmarks.pairs import Pair, pairs_in
 from benchmarks.verdicts import compare, marks
 from structeq.capture import to_graph_module
-from structeq.commands.run.examples import Examples
+from structeq.commands.run.examples import RealExamples
 from structeq.ir.graph import GENERATOR, Variable
 from structeq.options import Options
 from structeq.pipeline.capturing import Capture, capture_pair, on_a_suitable_device
@@ -30,7 +30,7 @@ from structeq.programs.loading import FilePair
 
 
 def close(capture: Capture, in_float64: bool) -> bool:
-    examples = Examples()
+    examples = RealExamples()
     reference, production = (Runner(program, capture.signature, in_float64) for program in capture.programs)
     expected, actual = (runner.run([examples.__getitem__], 0) for runner in (reference, production))
     production.add_finals(expected, actual)
@@ -43,7 +43,7 @@ def close(capture: Capture, in_float64: bool) -> bool:
 
 def gradcheck(capture: Capture) -> bool:
     """Production's backward against differences of its own forward, in float64 and in fast mode."""
-    signature, examples = capture.signature, Examples()
+    signature, examples = capture.signature, RealExamples()
     runner = Runner(capture.programs[1], signature, in_float64=True)
 
     def run(values: dict[Variable, torch.Tensor]) -> Run:

@@ -13,7 +13,7 @@ from structeq.ir.evaluate import poison_
 from structeq.ir.graph import Position, Variable
 from structeq.ir.precision import Float64, widened
 from structeq.normalise.elementwise import ELEMENTWISE
-from structeq.normalise.nest import REDUCTIONS, Call, Literal, Nest, Region, Slot, nests_under
+from structeq.normalise.nest import REDUCTIONS, Literal, Nest, Placeholder, Region, Uninterpreted, nests_under
 
 
 class NotEvaluable(Exception):
@@ -66,7 +66,7 @@ def _compute(node: Nest, buffers: dict[Nest, torch.Tensor], values: Mapping[Vari
         return poison_(torch.empty(node.sizes, dtype=dtype))
     if op in ("copy", "cast"):
         return operands[0]
-    if op == "mosaic":
+    if op == "overlay":
         buffer = torch.empty(node.numel, dtype=dtype)
         for box, operand in zip(node.attr, operands):
             buffer.as_strided(box.sizes, box.strides, box.offset).copy_(operand)
@@ -96,12 +96,12 @@ def _row(function: tuple[Any, ...], rows: torch.Tensor, positions: torch.Tensor)
     return indices.gather(-1, positions[..., :1])
 
 
-def _call(call: Call, operands: list[torch.Tensor], is_elementwise: bool) -> torch.Tensor:
+def _call(call: Uninterpreted, operands: list[torch.Tensor], is_elementwise: bool) -> torch.Tensor:
     if isinstance(call.function, Position):
         raise NotEvaluable
 
     def argument(template: Any) -> Any:
-        if isinstance(template, Slot):
+        if isinstance(template, Placeholder):
             meta, operand = template.meta, operands[template.position]
             if not is_elementwise:
                 operand = operand.reshape(meta.shape) if meta.numel else operand.new_empty(meta.shape)

@@ -12,8 +12,8 @@ from structeq.logic.algebra.terms import size_of
 from structeq.logic.blocks import Blocks, blocks_under
 from structeq.logic.domains import Domains
 from structeq.logic.lowering import Lowering
-from structeq.logic.polynomials import Translation
-from structeq.logic.real_ops import Scalars
+from structeq.logic.polynomials import Polynomials
+from structeq.logic.real_ops import RealOps
 from structeq.options import Options
 from structeq.pipeline import capture_one, compare_pair
 from structeq.programs.loading import ObjectPair
@@ -62,9 +62,9 @@ def run_blocks(normal, names, values):
     """Lower the results to blocks and compute every element of those."""
     regions = [normal.results[name] for name in names]
     axes = Axes(normal.nodes, lambda node: node, [(region, region) for region in regions])
-    blocks = Blocks(Translation(Domains()).decide)
+    blocks = Blocks(Polynomials(Domains()).decide)
     lowering = Lowering(
-        Scalars(blocks, smooths_softplus=True),
+        RealOps(blocks, smooths_softplus=True),
         axes,
         lambda node: node,
         read_numbers(normal.nodes),
@@ -147,7 +147,7 @@ def run_polynomial(algebra, poly, indices, leaves):
                 return float(gap > 1e-11 if head.kind == "gt" else abs(gap) <= 1e-11)
             case "sum" | "sup":
                 return (sum if head.kind == "sum" else max)(bodies(bound)[0] for bound in every)
-            case "peak":
+            case "greatest":
                 return max(run_polynomial(algebra, {item: 1}, own, leaves) for item in head.bodies[0])
             case "exp" | "log" | "floor" | "fn":
                 return float(FUNCTIONS[head.payload or head.kind](*bodies()))

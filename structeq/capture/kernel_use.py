@@ -11,7 +11,7 @@ from structeq.ir.findings import Imprecision
 
 
 @dataclass
-class Kernels:
+class KernelUse:
     """What was seen of Triton kernels."""
 
     were_launched: bool = False
@@ -23,7 +23,7 @@ class Kernels:
     imprecisions: list[Imprecision] = field(default_factory=list)
     assumptions: list[Assumption] = field(default_factory=list)
 
-    def add(self, other: Kernels) -> None:
+    def add(self, other: KernelUse) -> None:
         self.configurations |= other.configurations
         self.launched |= other.launched
         self.read |= other.read

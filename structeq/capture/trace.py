@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from structeq.capture.kernel_use import Kernels
+from structeq.capture.kernel_use import KernelUse
 from structeq.errors import StructeqError
 from structeq.ir.assumptions import Assumption
 from structeq.ir.graph import Graph, History
@@ -32,7 +32,7 @@ class Trace:
     aliases: set[tuple[str, str]]
     references: list[Registration]
     history: History
-    kernels: Kernels
+    kernels: KernelUse
     way: Way = ORDINARY
     variants: list[Variant] = field(default_factory=list)
     needs: dict[str, Site] = field(default_factory=dict)  # of its caller, in words

@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 
-from structeq.capture.kernel_use import Kernels, Tuning
+from structeq.capture.kernel_use import KernelUse, Tuning
 from structeq.ir.assumptions import Assumption, Topic
 
 MAX_COMBINATIONS = 12
 
 
-def other_tunings(kernels: Kernels) -> tuple[dict[str, Tuning], list[Assumption]]:
+def other_tunings(kernels: KernelUse) -> tuple[dict[str, Tuning], list[Assumption]]:
     """Each with its description, and what is assumed about those that are left out."""
     tuned = kernels.configurations
     counts = [len(own) for own in tuned.values()]

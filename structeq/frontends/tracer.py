@@ -17,7 +17,7 @@ from structeq.capture.code import Code
 from structeq.capture.disguise import Disguise
 from structeq.capture.fused import References
 from structeq.capture.hidden import HiddenState, objects_unchanged
-from structeq.capture.kernel_use import Kernels, Tuning
+from structeq.capture.kernel_use import KernelUse, Tuning
 from structeq.capture.memory import Memory
 from structeq.capture.paths import Explored, Path, explore, join
 from structeq.capture.recorder import RAW_MEMORY_FIX, Recorder
@@ -315,10 +315,10 @@ class Tracer:
         return trace
 
     @contextmanager
-    def _kernels_caught(self, references: References) -> Iterator[Kernels]:
+    def _kernels_caught(self, references: References) -> Iterator[KernelUse]:
         """Triton is optional, and a program that has not imported it has no kernel."""
         if "triton.runtime.jit" not in sys.modules:
-            yield Kernels()
+            yield KernelUse()
             return
         from structeq.frontends.triton.interception import Launches
 

@@ -35,7 +35,7 @@ _RARER_LAYOUTS: dict[Layout, int] = {  # with the least number of axes at which 
 _MAX_ONE_BY_ONE = 6  # tensors to freeze, or outputs to leave without a gradient
 
 
-class Side(NamedTuple):
+class Subject(NamedTuple):
     instance: Instance
     trace: Trace  # of the ordinary call
     code: Code
@@ -44,7 +44,7 @@ class Side(NamedTuple):
 class Variation:
     """Adds variants to both traces. The reference gets one only where its own code could tell the difference."""
 
-    def __init__(self, tracer: Tracer, signature: Signature, reference: Side, production: Side) -> None:
+    def __init__(self, tracer: Tracer, signature: Signature, reference: Subject, production: Subject) -> None:
         self._tracer, self._signature, self._reference, self._production = tracer, signature, reference, production
         self._is_sharded = production.instance.program.mesh is not None
         self._numbering = Numbering()
@@ -236,7 +236,7 @@ class Variation:
                 raise CaptureError(f"production defines {node.name} again, so the reference cannot be called any more")
         return self._tracer.trace(self._reference.instance, self._signature, way)
 
-    def _add(self, side: Side, other: Trace) -> None:
+    def _add(self, side: Subject, other: Trace) -> None:
         side.trace.variants += [other.as_variant(), *other.variants]
         side.trace.learn_from(other)
         side.trace.drifting_state += [] if other.way.alternates else other.drifting_state

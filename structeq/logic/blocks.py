@@ -9,7 +9,7 @@ which it reduces over. An operand is a block together with the indices that it i
 | `const`, `affine` | an exact number; `offset + sum(stride * index)` |
 | `lowest` | a number below all others, which stands for a masked entry inside a maximum |
 | `add`, `mul`, `pow`, `fn`, `where`, `gt`, `eq`, `not`, `and`, `or` | as named |
-| `maximum`, `peak` | the same function: the first is split into cases, the second is kept whole |
+| `maximum`, `greatest` | the same function: the first is split into cases, the second is kept whole |
 | `sum`, `max`, `any` | reductions; `sum` multiplies its operands |
 | `call`, `result`, `row` | uninterpreted: a call on whole tensors, a box of its result, a function of a row |
 | `require` | its first operand, which is undefined unless the second meets the condition in `attr` |
@@ -33,7 +33,7 @@ from structeq.logic.literals import Exact, exact
 REAL, INTEGER, BOOLEAN = range(3)
 UNINTERPRETED = frozenset({"leaf", "result", "call", "row"})
 
-_COMMUTATIVE = frozenset({"add", "mul", "sum", "and", "or", "eq", "peak"})
+_COMMUTATIVE = frozenset({"add", "mul", "sum", "and", "or", "eq", "greatest"})
 _LOGICAL = frozenset({"gt", "eq", "not", "and", "or", "any"})
 _SMOOTH = frozenset({"exp", "log", "log1p", "expm1", "sigmoid", "tanh", "erf", "sin", "cos", "sinh", "cosh", "abs"})
 
@@ -49,28 +49,28 @@ class Block:
     __slots__ = (
         "attr",
         "continuous",
-        "doubtful",
-        "extreme",
-        "flat",
         "inner",
         "kind",
+        "may_be_constant",
+        "may_be_huge",
+        "may_be_nan",
+        "may_be_undefined",
         "op",
         "operands",
         "range",
         "serial",
         "sizes",
         "varies",
-        "wild",
     )
 
     kind: int
     range: Interval
     varies: bool
     continuous: bool  # it depends on a real input
-    extreme: bool  # it may hold a constant so large that everything beside it vanishes
-    wild: bool  # it comes from an op with no rule, which may give an infinity or NaN
-    doubtful: bool  # some `require` lies beneath it
-    flat: bool  # a guess that it is constant on whole regions of inputs, where samples agree by chance
+    may_be_huge: bool  # it may hold a constant so large that everything beside it vanishes
+    may_be_nan: bool  # it comes from an op with no rule, which may give an infinity or NaN
+    may_be_undefined: bool  # some `require` lies beneath it
+    may_be_constant: bool  # a guess that it is constant on whole regions of inputs, where samples agree by chance
 
     def __init__(
         self, op: str, attr: Any, sizes: tuple[int, ...], inner: tuple[int, ...], operands: tuple[Ref, ...], serial: int
@@ -148,7 +148,7 @@ class Blocks:
         edges = tuple([(block, tuple([places[var] for var in args])) for block, args in operands])
         block = self._intern(op, attr, tuple([sizes[var] for var in free]), tuple([sizes[var] for var in inner]), edges)
         is_decidable = not block.varies or (op == "any" and not block.continuous)  # as in: some key is not padding
-        if op in _LOGICAL and is_decidable and not block.doubtful:
+        if op in _LOGICAL and is_decidable and not block.may_be_undefined:
             if block not in self._decided:
                 self._decided[block] = self._decide(block)
             if (truth := self._decided[block]) is not None:
@@ -199,7 +199,7 @@ class Blocks:
         for first, second in ((left, right), (right, left)):
             if first == self.one:
                 return second
-            if first == self.zero and not second[0].doubtful:
+            if first == self.zero and not second[0].may_be_undefined:
                 return first
         if left[0].op == right[0].op == "const":
             return self.constant(left[0].attr.times(right[0].attr))
@@ -216,7 +216,7 @@ class Blocks:
     def where(self, condition: Ref, chosen: Ref, other: Ref) -> Ref:
         if condition in (self.one, self.zero):
             return chosen if condition == self.one else other
-        if chosen == other and not condition[0].doubtful:
+        if chosen == other and not condition[0].may_be_undefined:
             return chosen
         if condition[0].op == "not":
             return self.where(self.not_(condition), other, chosen)
@@ -226,7 +226,7 @@ class Blocks:
 
     def _is_a_shortcut(self, condition: Ref, chosen: Ref, other: Ref) -> bool:
         """Whether this is `a if g == 1 else a * g`, which saves a backward its last multiplication."""
-        if condition[0].op != "eq" or condition[0].sizes or condition[0].doubtful or other[0].op != "mul":
+        if condition[0].op != "eq" or condition[0].sizes or condition[0].may_be_undefined or other[0].op != "mul":
             return False
         sides, factors = condition[0].operands, [renamed(operand, other[1]) for operand in other[0].operands]
         return self.one in sides and any(factors in ([chosen, g], [g, chosen]) for g in sides)
@@ -245,20 +245,20 @@ class Blocks:
         return self._junction("or", conditions, self.zero, self.one)
 
     def _junction(self, op: str, conditions: Sequence[Ref], neutral: Ref, decisive: Ref) -> Ref:
-        if decisive in conditions and not any(block.doubtful for block, _ in conditions):
+        if decisive in conditions and not any(block.may_be_undefined for block, _ in conditions):
             return decisive
         kept = [condition for condition in dict.fromkeys(conditions) if condition != neutral]
         return self.make(op, None, kept) if len(kept) > 1 else kept[0] if kept else neutral
 
     def greater(self, left: Ref, right: Ref) -> Ref:
         gap = intervals.plus(left[0].range, right[0].range.negated())
-        if (gap.is_positive or gap.high <= 0) and not (left[0].doubtful or right[0].doubtful):
+        if (gap.is_positive or gap.high <= 0) and not (left[0].may_be_undefined or right[0].may_be_undefined):
             return self.one if gap.is_positive else self.zero
         return self.make("gt", None, (left, right))
 
     def equal(self, left: Ref, right: Ref) -> Ref:
         gap = intervals.plus(left[0].range, right[0].range.negated())
-        if (gap.is_positive or gap.is_negative) and not (left[0].doubtful or right[0].doubtful):
+        if (gap.is_positive or gap.is_negative) and not (left[0].may_be_undefined or right[0].may_be_undefined):
             return self.zero
         return self.make("eq", None, (left, right))
 
@@ -319,26 +319,30 @@ _SIMPLIFIERS: dict[str, Callable[..., Ref]] = {
 def _describe(block: Block) -> None:
     op, operands = block.op, [operand for operand, _ in block.operands]
     block.varies = op in UNINTERPRETED or any(operand.varies for operand in operands)
-    block.doubtful = op == "require" or any(operand.doubtful for operand in operands)
+    block.may_be_undefined = op == "require" or any(operand.may_be_undefined for operand in operands)
     values = operands[1:] if op == "where" else operands[:1] if op == "require" else operands
     block.kind, block.range = _kind_and_range(block, values)
     block.continuous = block.kind == REAL if op == "leaf" else any(operand.continuous for operand in operands)
     if op == "result":
-        block.wild = block.kind == REAL and not isinstance(operands[0].attr[0].function, Position)
+        block.may_be_nan = block.kind == REAL and not isinstance(operands[0].attr[0].function, Position)
     else:
-        block.wild = block.kind == REAL and any(operand.wild for operand in values)
+        block.may_be_nan = block.kind == REAL and any(operand.may_be_nan for operand in values)
     if op == "const":
-        block.extreme = abs(float(block.attr)) >= 1e30
+        block.may_be_huge = abs(float(block.attr)) >= 1e30
     else:
-        block.extreme = block.kind != BOOLEAN and block.attr != "exp" and any(operand.extreme for operand in values)
+        block.may_be_huge = (
+            block.kind != BOOLEAN and block.attr != "exp" and any(operand.may_be_huge for operand in values)
+        )
     if op == "leaf":
-        block.flat = block.kind != REAL
+        block.may_be_constant = block.kind != REAL
     elif op in ("add", "mul", "sum", "pow", "require") or (op == "fn" and block.attr in _SMOOTH):
-        flats = [operand.flat for operand in values if operand.varies]
+        constant = [operand.may_be_constant for operand in values if operand.varies]
         is_a_magnitude = op == "pow" and block.attr.denominator != 1 and not operands[0].range.is_positive
-        block.flat = all(flats) if op == "add" else any(flats) or is_a_magnitude  # sqrt(x * x) is x on a half-line
+        block.may_be_constant = (
+            all(constant) if op == "add" else any(constant) or is_a_magnitude
+        )  # sqrt(x * x) is x on a half-line
     else:
-        block.flat = True
+        block.may_be_constant = True
 
 
 def _kind_and_range(block: Block, values: list[Block]) -> Traits:

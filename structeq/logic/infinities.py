@@ -57,7 +57,7 @@ class Infinities:
     def _unless(self, condition: Ref, special: Ref, usual: Ref) -> Ref:
         """`special` where the value is infinite. A NaN plus an infinity is still a NaN."""
         blocks = self.blocks
-        if usual[0].doubtful and condition != self._zero:
+        if usual[0].may_be_undefined and condition != self._zero:
             special = blocks.add(special, blocks.mul(self._zero, usual))
         return blocks.where(condition, special, usual)
 
@@ -113,7 +113,7 @@ class Infinities:
         )
         for infinite, usual in ((chosen, other), (other, chosen)):
             if self._is_infinite(infinite) == blocks.one and not (
-                infinite.finite[0].doubtful or usual.finite[0].doubtful
+                infinite.finite[0].may_be_undefined or usual.finite[0].may_be_undefined
             ):
                 return Extended(usual.finite, minus, plus)
         return Extended(blocks.where(condition, chosen.finite, other.finite), minus, plus)
@@ -142,21 +142,25 @@ class Infinities:
 
     def maximum(self, candidates: Sequence[Extended]) -> Extended:
         blocks = self.blocks
-        kept = [c for c in candidates if c.minus != blocks.one or c.finite[0].doubtful] or list(candidates[:1])
+        kept = [c for c in candidates if c.minus != blocks.one or c.finite[0].may_be_undefined] or list(candidates[:1])
         kept = [c for c in kept if not any(self._outweighs(other, c) for other in kept)]
         if len(kept) == 1:
             return kept[0]
-        if any(candidate.finite[0].op in ("max", "peak") for candidate in kept):
-            finite = blocks.make("peak", None, [self._floored(candidate) for candidate in kept])
+        if any(candidate.finite[0].op in ("max", "greatest") for candidate in kept):
+            finite = blocks.make("greatest", None, [self._floored(candidate) for candidate in kept])
             return Extended(finite, blocks.and_(*(c.minus for c in kept)), blocks.or_(*(c.plus for c in kept)))
         return functools.reduce(self._larger, kept)
 
     def _outweighs(self, reduced: Extended, constant: Extended) -> bool:
         """As the greatest magnitude in a row does the zeros that pad it."""
         high, low = reduced.finite[0], constant.finite[0]
-        if high.op not in ("max", "peak") or not high.varies or low.varies or high.range.low < low.range.high:
+        if high.op not in ("max", "greatest") or not high.varies or low.varies or high.range.low < low.range.high:
             return False
-        return self.is_finite(reduced) and self.is_finite(constant) and not (high.doubtful or high.wild or low.doubtful)
+        return (
+            self.is_finite(reduced)
+            and self.is_finite(constant)
+            and not (high.may_be_undefined or high.may_be_nan or low.may_be_undefined)
+        )
 
     def _larger(self, left: Extended, right: Extended) -> Extended:
         blocks = self.blocks
@@ -175,7 +179,7 @@ class Infinities:
     def compare(self, relation: str, left: Extended, right: Extended) -> Ref:
         blocks = self.blocks
         asks_if_finite = left.finite == right.finite or not (self.is_finite(left) and self.is_finite(right))
-        if asks_if_finite and (left.finite[0].wild or right.finite[0].wild):
+        if asks_if_finite and (left.finite[0].may_be_nan or right.finite[0].may_be_nan):
             return self._unknown_comparison(relation, left, right)
         usual = blocks.apply(relation, None, [left.finite, right.finite])
         if self.is_finite(left) and self.is_finite(right):
@@ -190,7 +194,7 @@ class Infinities:
         at_poles = [
             blocks.and_(self._is_undefined(value.finite), self._unknown_comparison(relation, left, right))
             for value in (left, right)
-            if value.finite[0].doubtful
+            if value.finite[0].may_be_undefined
         ]
         return blocks.or_(special, blocks.and_(are_finite, usual), *at_poles)
 

@@ -51,7 +51,7 @@ class Kinks:
             return parts[0]
         if op == "where":
             return dependence.of_choice(parts[1:], parts[:1])
-        if op in ("max", "maximum", "peak"):
+        if op in ("max", "maximum", "greatest"):
             return dependence.of_choice(parts)
         if op == "fn" and block.attr in NOWHERE_CONSTANT:
             return dependence.of_nowhere_constant(parts[0])

@@ -67,7 +67,7 @@ class _Effort(NamedTuple):
     ratio_height: int
 
 
-class Numbers:
+class Literals:
     def __init__(self, literals: Iterable[float], bases: Iterable[int], is_double: bool) -> None:
         """`bases` are integers whose logarithms may have been folded into literals."""
         self._limit = DOUBLE_TOLERANCE if is_double else SINGLE_TOLERANCE
@@ -77,7 +77,7 @@ class Numbers:
         tight = _Effort(min(_FOLDING_ERROR, self._limit), 9, 10**9, 10**7, 7, 10**6)
         loose = _Effort(self._limit, 4, 10**4, 2 * 10**4, 0, 50)
         pending = [value for value in dict.fromkeys(map(abs, literals)) if math.isfinite(value)]
-        self.has_extremes = any(value >= 1e30 for value in pending)
+        self.has_huge_constants = any(value >= 1e30 for value in pending)
         truncated = [value for value in pending if not is_double and 6 <= _digits(value) <= 12 and value % 2**-12]
         for value in pending:
             if value not in truncated:

@@ -14,8 +14,8 @@ from structeq.logic.blocks import BOOLEAN, INTEGER, Block, Ref, Traits, renamed
 from structeq.logic.domains import Domains
 from structeq.logic.infinities import Extended
 from structeq.logic.intervals import ANY, UNIT, Interval
-from structeq.logic.literals import Numbers
-from structeq.logic.real_ops import Scalars, traits_of
+from structeq.logic.literals import Literals
+from structeq.logic.real_ops import RealOps, traits_of
 from structeq.normalise.loops import split_into_rows
 from structeq.normalise.nest import Access, Nest, Region
 from structeq.runtime import private
@@ -87,15 +87,15 @@ def _address(
 class Lowering:
     def __init__(
         self,
-        scalars: Scalars,
+        real_ops: RealOps,
         axes: Cutting,
         same: Callable[[Nest], Nest],
-        numbers: Numbers,
+        numbers: Literals,
         domains: Domains,
         size: int,
     ) -> None:
-        self.blocks, self.scalars = scalars.blocks, scalars
-        self._infinities = self.scalars.infinities
+        self.blocks, self.real_ops = real_ops.blocks, real_ops
+        self._infinities = self.real_ops.infinities
         self._axes, self._same, self._numbers, self._domains = axes, same, numbers, domains
         self.done: dict[tuple[Nest, Box], Lowered] = {}
         self._calls: dict[Nest, tuple[Ref, tuple[object, ...]]] = {}
@@ -158,10 +158,10 @@ class Lowering:
         op = node.op
         if not node.operands and op != "call":
             return self._leaf(node, box)
-        if op == "shift" and not self._numbers.has_extremes:
+        if op == "shift" and not self._numbers.has_huge_constants:
             return self._infinities.real(self.blocks.zero)
-        if op == "mosaic":
-            return (yield from self._mosaic(node, box))
+        if op == "overlay":
+            return (yield from self._overlay(node, box))
         if op == "call":
             return (yield from self._call(node, box))
         coordinates = locate(box, node.box)
@@ -179,16 +179,16 @@ class Lowering:
             if isinstance(value, Split):
                 return value
             operands.append(value)
-        return self.scalars.apply(node, operands)
+        return self.real_ops.apply(node, operands)
 
-    def _mosaic(self, node: Nest, box: Box) -> Task:
+    def _overlay(self, node: Nest, box: Box) -> Task:
         for piece, operand in zip(reversed(node.attr), reversed(node.operands)):
             coordinates = locate(box, piece)
             if isinstance(coordinates, Split):
                 return coordinates
             if coordinates is not None:
                 return (yield from self._read(operand, coordinates, box.sizes))
-        raise AssertionError("a mosaic's pieces cover it")
+        raise AssertionError("an overlay's pieces cover it")
 
     def _reduction(self, node: Nest, coordinates: tuple[Affine, ...], sizes: tuple[int, ...]) -> Task:
         pending = list(
@@ -228,7 +228,7 @@ class Lowering:
             else infinities.sum(functools.reduce(infinities.mul, operands), bound)
             for operands, bound in pieces
         ]
-        return self.scalars.wrapped(infinities.add(sums), node.dtype)
+        return self.real_ops.wrapped(infinities.add(sums), node.dtype)
 
     def _row(
         self, node: Nest, pieces: list[tuple[tuple[Box, ...], list[Extended], dict[int, int]]], rank: int
@@ -262,10 +262,12 @@ class Lowering:
         return pieces, tuple(dropped)
 
     def _is_an_ordinary_number(self, value: Extended) -> bool:
-        return self._infinities.is_finite(value) and not (value.finite[0].wild or value.finite[0].doubtful)
+        return self._infinities.is_finite(value) and not (
+            value.finite[0].may_be_nan or value.finite[0].may_be_undefined
+        )
 
     def _is_padding(self, value: Extended) -> bool:
-        return value.minus == self.blocks.one and not value.finite[0].doubtful
+        return value.minus == self.blocks.one and not value.finite[0].may_be_undefined
 
     def _whole_operands(
         self, pieces: Sequence[tuple[Box, Extended]], rank: int
@@ -344,7 +346,7 @@ class Lowering:
                 return self._number(low)
             traits, infinities = Traits(traits.kind, ANY if has_nan else Interval(+low, +high)), (low, high)
         finite = blocks.leaf("leaf", (source, box, "value", traits), box.sizes)
-        finite[0].wild = has_nan
+        finite[0].may_be_nan = has_nan
         minus, plus = (
             blocks.leaf("leaf", (source, box, end, Traits(BOOLEAN, UNIT)), box.sizes)
             if end in infinities
@@ -356,7 +358,7 @@ class Lowering:
     def _number(self, value: float) -> Extended:
         if not isinstance(value, float):
             return self._infinities.real(self.blocks.number(int(value)))
-        return self.scalars.literal(
+        return self.real_ops.literal(
             value, self.blocks.constant(self._numbers[value]) if math.isfinite(value) else self.blocks.zero
         )
 
@@ -372,7 +374,9 @@ def _under_rising_function(value: Ref, rank: int) -> tuple[object, Ref] | None:
         or (block.op == "mul" and all(factor.range.is_positive for factor, _ in fixed))
         or (block.op == "fn" and block.attr in ("exp", "log", "sigmoid", "tanh"))
     )
-    return ((block.op, block.attr, fixed), moving[0]) if is_rising and len(moving) == 1 and not block.extreme else None
+    return (
+        ((block.op, block.attr, fixed), moving[0]) if is_rising and len(moving) == 1 and not block.may_be_huge else None
+    )
 
 
 @functools.lru_cache(maxsize=1 << 14)

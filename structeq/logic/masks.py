@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from structeq.logic.blocks import REAL, Block, Blocks, Ref, renamed
 
-SUNK = -1e30
+MASK_LEVEL = -1e30
 """A constant at or below this is such a mask."""
 
 _MAX_DEPTH = 24
@@ -22,16 +22,16 @@ class Masks:
 
     def exp(self, exponent: Ref) -> Ref:
         blocks = self._blocks
-        value, condition = blocks.make("fn", "exp", [exponent]), self.sunk(exponent)
-        if condition is None or condition == blocks.zero or (exponent[0].doubtful and condition == blocks.one):
+        value, condition = blocks.make("fn", "exp", [exponent]), self.is_masked(exponent)
+        if condition is None or condition == blocks.zero or (exponent[0].may_be_undefined and condition == blocks.one):
             return value
         self.were_used = True
         return blocks.where(condition, blocks.mul(blocks.zero, value), value)
 
-    def sunk(self, ref: Ref, depth: int = 0) -> Ref | None:
+    def is_masked(self, ref: Ref, depth: int = 0) -> Ref | None:
         """When the value has such a mask in it, all else being moderate. None where that is not known."""
         block = ref[0]
-        if not block.extreme:
+        if not block.may_be_huge:
             return self._blocks.zero
         if block not in self._known:
             self._known[block] = self._analyse(block, depth) if depth < _MAX_DEPTH else None
@@ -41,8 +41,8 @@ class Masks:
     def _analyse(self, block: Block, depth: int) -> Ref | None:
         blocks, op = self._blocks, block.op
         if op == "const":
-            return blocks.one if block.range.high <= SUNK else None
-        parts = [self.sunk(operand, depth + 1) for operand in block.operands]
+            return blocks.one if block.range.high <= MASK_LEVEL else None
+        parts = [self.is_masked(operand, depth + 1) for operand in block.operands]
         known = [part for part in parts if part is not None]
         if len(known) < len(parts):
             return None
@@ -53,7 +53,7 @@ class Masks:
             return blocks.or_(blocks.and_(condition, known[1]), blocks.and_(blocks.not_(condition), known[2]))
         if op == "require":
             return known[0]
-        if op in ("add", "maximum", "peak"):
+        if op in ("add", "maximum", "greatest"):
             return blocks.or_(*known) if op == "add" else blocks.and_(*known)
         if op == "max":
             bound = dict(enumerate(block.inner, len(block.sizes)))

@@ -54,7 +54,7 @@ _FUNCTIONS: dict[object, Callable[..., Poly]] = {
 }
 
 
-class Translation:
+class Polynomials:
     def __init__(self, domains: Domains, ignore_kinks: bool = False) -> None:
         self.algebra, self._domains = Algebra(ignore_kinks), domains
         self._fixed: dict[Block, Poly] = {}
@@ -108,7 +108,7 @@ class Translation:
             if splits_maxima or not is_a_maximum(block):
                 terms[block] = self._open(block, operands)
             else:
-                terms[block] = self.algebra.peak(
+                terms[block] = self.algebra.greatest(
                     operands if len(operands) > 1 else [*operands, scaled(operands[0], -1)]
                 )
         for root in roots:
@@ -170,8 +170,8 @@ class Translation:
                 return subtract(ONE, algebra.multiply_all(subtract(ONE, operand) for operand in operands))
             case "maximum":
                 return functools.reduce(algebra.maximum, operands)
-            case "peak":
-                return algebra.peak(operands)
+            case "greatest":
+                return algebra.greatest(operands)
             case "sum":
                 return algebra.sum(algebra.multiply_all(operands), bound)
             case "max":

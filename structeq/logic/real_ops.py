@@ -35,7 +35,7 @@ def _computes_in_float64(node: Nest) -> bool:
     return any(part.dtype == torch.float64 for part in (node, *tensors))
 
 
-class Scalars:
+class RealOps:
     def __init__(self, blocks: Blocks, smooths_softplus: bool) -> None:
         self.blocks, self.infinities = blocks, Infinities(blocks)
         self.masks = Masks(blocks)
@@ -47,8 +47,8 @@ class Scalars:
         if op == "copy":
             return operands[0]
         if op == "shift":  # its users do not depend on it, unless it may be as low as a mask
-            is_moderate = self.masks.sunk(infinities.canonical(operands[0]).finite) == blocks.zero
-            is_moderate = is_moderate and (infinities.is_finite(operands[0]) or not operands[0].finite[0].extreme)
+            is_moderate = self.masks.is_masked(infinities.canonical(operands[0]).finite) == blocks.zero
+            is_moderate = is_moderate and (infinities.is_finite(operands[0]) or not operands[0].finite[0].may_be_huge)
             return infinities.real(blocks.zero if is_moderate else infinities.canonical(operands[0]).finite)
         if op == "cast":
             return self._cast(node, operands[0])
@@ -66,7 +66,9 @@ class Scalars:
                     return value if op == "maximum" else infinities.real(blocks.one)
         if op in ("gt", "eq"):
             return infinities.real(infinities.compare(op, *operands))
-        if op == "ge" and any(operand.finite[0].doubtful for operand in operands):  # a NaN is not below, nor above
+        if op == "ge" and any(
+            operand.finite[0].may_be_undefined for operand in operands
+        ):  # a NaN is not below, nor above
             return infinities.real(blocks.or_(*(infinities.compare(part, *operands) for part in ("gt", "eq"))))
         if op == "ge":
             return infinities.real(blocks.not_(infinities.compare("gt", operands[1], operands[0])))
@@ -77,7 +79,13 @@ class Scalars:
     def _is_never_below(self, value: Extended, floor: Extended) -> bool:
         """`logits.clamp(min=finfo.min)` changes nothing, unless the logits hold a mask or are computed to be as low."""
         own, lowest = value.finite[0], floor.finite[0]
-        if lowest.op != "const" or lowest.range.high > _LOWEST_FLOAT32 or own.wild or own.doubtful or own.extreme:
+        if (
+            lowest.op != "const"
+            or lowest.range.high > _LOWEST_FLOAT32
+            or own.may_be_nan
+            or own.may_be_undefined
+            or own.may_be_huge
+        ):
             return False
         if not (self.infinities.is_finite(value) and self.infinities.is_finite(floor)):
             return False
@@ -121,7 +129,9 @@ class Scalars:
 
     def _where(self, condition: Ref, chosen: Extended, other: Extended) -> Extended:
         blocks, infinities = self.blocks, self.infinities
-        is_plain = all(infinities.is_finite(value) and not value.finite[0].doubtful for value in (chosen, other))
+        is_plain = all(
+            infinities.is_finite(value) and not value.finite[0].may_be_undefined for value in (chosen, other)
+        )
         if condition[0].kind == BOOLEAN or not is_plain or condition in (blocks.zero, blocks.one):
             return infinities.where(condition, chosen, other)
         rest = blocks.add(blocks.one, blocks.negative(condition))  # a count of hits that is known to be 0 or 1

@@ -15,13 +15,13 @@ from structeq.index.strided import Box, are_disjoint, locate
 from structeq.ir.graph import Node, Table, Variable, contiguous_strides
 from structeq.normalise import folding, loops
 from structeq.normalise.constants import Constants
-from structeq.normalise.nest import COMMUTATIVE, Access, Call, IndexUse, Nest
+from structeq.normalise.nest import COMMUTATIVE, Access, IndexUse, Nest, Uninterpreted
 from structeq.normalise.value import Number, Value
 
 Spelling = Literal["compact", "by hand"]
 """Which of two equal forms some rules give: the one that scales, or the one that people write in place of the op."""
 
-_MAX_PIECES = 512  # of one mosaic; more writes start another on top of it
+_MAX_PIECES = 512  # of one overlay; more writes start another on top of it
 
 
 def broadcast(values: Sequence[Value]) -> list[Value]:
@@ -46,7 +46,7 @@ def _attr_label(attr: Any) -> Any:
         return attr.name
     if isinstance(attr, Table):
         return id(attr) if attr.value.is_meta else attr.digest
-    if isinstance(attr, Call):
+    if isinstance(attr, Uninterpreted):
         return str(getattr(attr.function, "op", attr.function)), getattr(attr.function, "after", ""), repr(attr[1:])
     return attr
 
@@ -187,7 +187,7 @@ class Builder:
         node = self.node(op, attr, dtype, plan.sizes, plan.inner, ordered)
         return Value(self, node, plan.result_offset, plan.result_dims, dtype)
 
-    def call(self, call: Call, operands: Sequence[Value], shape: Sequence[int], dtype: torch.dtype) -> Value:
+    def call(self, call: Uninterpreted, operands: Sequence[Value], shape: Sequence[int], dtype: torch.dtype) -> Value:
         accesses = tuple(Access(self.copy(operand).node, 0, ()) for operand in operands)
         return self._filled("call", call, dtype, shape, accesses)
 
@@ -206,7 +206,7 @@ class Builder:
         """`base` after `as_strided_scatter` of each (value, strides, offset), were it contiguous."""
         if not base.numel:
             return base
-        if base.node.op == "mosaic" and base.is_whole and len(base.node.operands) < _MAX_PIECES:
+        if base.node.op == "overlay" and base.is_whole and len(base.node.operands) < _MAX_PIECES:
             pieces = list(zip(base.node.attr, base.node.operands))
         else:
             pieces = [_piece(base, contiguous_strides(base.shape), 0)]
@@ -217,7 +217,7 @@ class Builder:
         if sum(box.numel for box in upper) == base.numel and _are_all_disjoint(upper):
             del pieces[0]
         boxes, operands = zip(*pieces)
-        return self._filled("mosaic", boxes, base.dtype, base.shape, operands).forwarded()
+        return self._filled("overlay", boxes, base.dtype, base.shape, operands).forwarded()
 
     def use_as_index(self, indices: Value, low: int, high: int, ignored: int | None = None) -> None:
         is_known = indices.number is not None and low <= indices.number < high

@@ -9,7 +9,7 @@ import torch
 
 from structeq.ir.graph import Meta, op_names
 from structeq.normalise.builder import Builder
-from structeq.normalise.nest import Call, Slot
+from structeq.normalise.nest import Placeholder, Uninterpreted
 from structeq.normalise.rules import RULES, Context, NoRule
 from structeq.normalise.value import Value
 from structeq.runtime import private
@@ -47,7 +47,7 @@ def split(builder: Builder, value: Any) -> Any:
         return [split(builder, item) for item in value]
     if not isinstance(value, Value) or not value.dtype.is_complex:
         return value
-    call = Call(_as_real, (Slot(0, Meta.contiguous(value.shape, value.dtype)),), ())
+    call = Uninterpreted(_as_real, (Placeholder(0, Meta.contiguous(value.shape, value.dtype)),), ())
     return _parts_of(builder.call(call, [value], [*value.shape, 2], value.dtype.to_real()))
 
 
@@ -55,7 +55,7 @@ def merged(builder: Builder, value: Any) -> Any:
     """The reverse, for the arguments of an uninterpreted op."""
     if isinstance(value, Complex):
         meta = Meta.contiguous(value.real.shape, value.real.dtype)
-        call = Call(aten.complex.default, (Slot(0, meta), Slot(1, meta)), ())
+        call = Uninterpreted(aten.complex.default, (Placeholder(0, meta), Placeholder(1, meta)), ())
         return builder.call(call, value, meta.shape, meta.dtype.to_complex())
     if type(value) is dict:
         return {name: merged(builder, item) for name, item in value.items()}

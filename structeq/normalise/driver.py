@@ -32,7 +32,7 @@ from structeq.normalise import complexes, folding
 from structeq.normalise.builder import Builder, Spelling
 from structeq.normalise.complexes import Complex
 from structeq.normalise.constants import Constants
-from structeq.normalise.nest import Call, Literal, NormalGraph, Region, Slot
+from structeq.normalise.nest import Literal, NormalGraph, Placeholder, Region, Uninterpreted
 from structeq.normalise.rules import RULES, Context, NoRule, decomposition_for
 from structeq.normalise.value import Value
 from structeq.normalise.zeros import unsigned_divisors
@@ -81,7 +81,7 @@ class _Translator:
         if op is completes and node.inputs[0].op in RULES:  # which has said when it raises
             return builder.constant(True, torch.bool)
         if op is completes:
-            call = Call(Position("completes", None), (), ())
+            call = Uninterpreted(Position("completes", None), (), ())
             return builder.call(call, _values_in(values[node.inputs[0]]), [], torch.bool)
         if isinstance(op, Variable):
             return complexes.split(builder, builder.variable(op))
@@ -89,7 +89,7 @@ class _Translator:
             return self._table(op)
         if isinstance(op, Position):
             greedy = [values[draw] for draw in node.inputs if draws_as_needed(draw)]
-            return builder.call(Call(op, (), ()), _values_in(greedy), [], torch.uint8)
+            return builder.call(Uninterpreted(op, (), ()), _values_in(greedy), [], torch.uint8)
         args, kwargs = map_nodes((node.args, node.kwargs), values.__getitem__)
         if op in UNINITIALISED and not node.meta.dtype.is_complex:
             return builder.blank(node.meta.shape, node.meta.dtype)
@@ -142,10 +142,10 @@ class _Translator:
         operands = _values_in((args[takes_template(node.op.op) :], kwargs))
         position = Position(node.op.after, None)
         if node.op.op is aten.bernoulli.p:  # the same mask in any dtype
-            return self._builder.call(Call(position, ("draw",), ()), [], node.meta.shape, torch.bool).to(
+            return self._builder.call(Uninterpreted(position, ("draw",), ()), [], node.meta.shape, torch.bool).to(
                 node.meta.dtype
             )
-        return self._results(Call(position, ("draw",), ()), operands, node.meta)
+        return self._results(Uninterpreted(position, ("draw",), ()), operands, node.meta)
 
     def _decomposition(self, node: Node) -> tuple[list[Node], list[Node], Any] | None:
         function = decomposition_for(node.op)
@@ -179,7 +179,7 @@ class _Translator:
         is_elementwise = not is_opaque and torch.Tag.pointwise in op.tags and isinstance(node.meta, Meta)
         operands = _values_in((args, kwargs))
         if is_opaque and node.op.written:  # it is taken to fill the buffers that it is given, and not to read them
-            unwritten = Call(Position("unwritten", None), ("buffer",), ())
+            unwritten = Uninterpreted(Position("unwritten", None), ("buffer",), ())
             operands = [
                 self._builder.call(unwritten, [], v.shape, v.dtype) if v.node.op == "blank" else v for v in operands
             ]
@@ -190,7 +190,7 @@ class _Translator:
                 meta = value.meta._replace(offset=0)
                 if not is_opaque:
                     meta = Meta.contiguous([1] * bool(meta.shape) if is_elementwise else meta.shape, meta.dtype)
-                return Slot(next(positions), meta)
+                return Placeholder(next(positions), meta)
             if isinstance(value, list | tuple):
                 return tuple(map(template, value))
             if isinstance(value, float) and operands:
@@ -199,14 +199,14 @@ class _Translator:
 
         slots = (template(node.args), {name: template(value) for name, value in node.kwargs.items()})
         positional, keywords = with_defaults(op, *slots)
-        call = Call(
+        call = Uninterpreted(
             node.op, _with_literals(positional), tuple(sorted((k, _with_literals(v)) for k, v in keywords.items()))
         )
         if is_elementwise and operands and node.meta.numel:
             return self._builder.pointwise("fn", operands, node.meta.dtype, call).expand(node.meta.shape)
         return self._results(call, operands, node.meta)
 
-    def _results(self, call: Call, operands: list[Value], meta: Any) -> Any:
+    def _results(self, call: Uninterpreted, operands: list[Value], meta: Any) -> Any:
         if isinstance(meta, Meta):
             return self._builder.call(call, operands, meta.shape, meta.dtype)
         if not isinstance(meta, list | tuple):

@@ -96,7 +96,7 @@ def _stride_at(dim: Dim, place: int) -> int:
     raise AssertionError("the place lies outside the dimension")
 
 
-class Plan(NamedTuple):
+class LoopOrder(NamedTuple):
     sizes: tuple[int, ...]
     inner: tuple[int, ...]
     operands: tuple[Affine, ...]  # each offset is relative to the operand's own
@@ -105,7 +105,7 @@ class Plan(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def plan(operands: tuple[Dims, ...], reduced: tuple[int, ...], directing: int) -> Plan | int:
+def plan(operands: tuple[Dims, ...], reduced: tuple[int, ...], directing: int) -> LoopOrder | int:
     """The loops of an op, in an order that depends on the operands' buffers and not on how they were viewed.
 
     Earlier operands have more say, and the first `directing` of them are read forwards. Loops along which nothing
@@ -138,7 +138,7 @@ def plan(operands: tuple[Dims, ...], reduced: tuple[int, ...], directing: int) -
 
     kept = merged_loops([loops[position] for position in outer])
     inner = merged_loops([loops[position] for position in order if loops[position].dim in reduced])
-    return Plan(
+    return LoopOrder(
         tuple(loop.size for loop in kept),
         tuple(loop.size for loop in inner),
         tuple(Affine(offset, tuple(loop.strides[k] for loop in kept + inner)) for k, offset in enumerate(offsets)),

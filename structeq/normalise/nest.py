@@ -13,7 +13,7 @@ addresses. Views, broadcasting and layout are therefore labels on edges, not nod
 | `fn` | an elementwise ATen op with no rule |
 | `sum`, `contract`, `max`, `any` | reductions over the `inner` loops; `contract` sums a product |
 | `row` | a function of a whole row, such as its sorting order, at the position that the second operand gives |
-| `mosaic` | operands written into boxes of the buffer, later ones on top |
+| `overlay` | operands written into boxes of the buffer, later ones on top |
 | `call` | one result of an op with no rule, on whole tensors |
 """
 
@@ -37,7 +37,7 @@ COMMUTATIVE = frozenset({"add", "mul", "contract", "maximum", "minimum", "eq", "
 
 
 class Access(NamedTuple):
-    """An edge. It has one stride for each loop of the reader: `sizes`, then `inner`, or a mosaic's box."""
+    """An edge. It has one stride for each loop of the reader: `sizes`, then `inner`, or an overlay's box."""
 
     node: Nest
     offset: int
@@ -79,14 +79,14 @@ class Nest:
         operand = self.operands[position]
         if self.op == "call":
             return operand.node.box
-        loops = self.attr[position].sizes if self.op == "mosaic" else self.sizes + self.inner
+        loops = self.attr[position].sizes if self.op == "overlay" else self.sizes + self.inner
         return Box(operand.offset, loops, operand.strides)
 
     def __repr__(self) -> str:
         return f"<{self.op} {list(self.sizes)}>"
 
 
-class Slot(NamedTuple):
+class Placeholder(NamedTuple):
     """Where an operand goes in the arguments of a `call` or an `fn`."""
 
     position: int
@@ -100,7 +100,7 @@ class Literal(NamedTuple):
     value: Any
 
 
-class Call(NamedTuple):
+class Uninterpreted(NamedTuple):
     function: Any
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...]

@@ -138,9 +138,9 @@ class Value:
     def forwarded(self) -> Value:
         """Read from the source, where all these elements were copied from one."""
         value = self
-        while value.node.op in ("mosaic", "copy"):
+        while value.node.op in ("overlay", "copy"):
             node = value.node
-            boxes = node.attr if node.op == "mosaic" else (node.box,)
+            boxes = node.attr if node.op == "overlay" else (node.box,)
             for box, source in zip(reversed(boxes), reversed(node.operands)):
                 if found := loops.readdress(value.offset, value.dims, box, Affine(source.offset, source.strides)):
                     break

@@ -11,7 +11,7 @@ from structeq.capture import Trace
 from structeq.capture.code import Code
 from structeq.errors import CaptureError, ProgramError
 from structeq.frontends.tracer import Tracer
-from structeq.frontends.variation import Side, Variation
+from structeq.frontends.variation import Subject, Variation
 from structeq.gpu.cuda import Gpu, asks_for_a_gpu, require_pretence
 from structeq.ir.graph import Graph, Opaque
 from structeq.normalise import Constants, NormalGraph, normalise
@@ -142,7 +142,7 @@ def capture_pair(pair: Pair, options: Options, max_elements: int | None = None) 
         code.add_modules(file for file in files if not any(file is known for known in program.namespaces))
         if any("triton" in function.namespace for function in libraries_that_ask_for_the_device(code)):
             require_pretence()
-        sides = Side(reference, theirs, tracer.code_of(reference)), Side(production, own, code)
+        sides = Subject(reference, theirs, tracer.code_of(reference)), Subject(production, own, code)
         Variation(tracer, signature, *sides).trace_all()
         return own
 

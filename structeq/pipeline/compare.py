@@ -27,7 +27,7 @@ from structeq.pipeline.untrusted import check_capture, check_source
 from structeq.pipeline.verdict import Difference, Doubt, Finding, Proved, concluded
 from structeq.programs.loading import FilePair
 from structeq.report.result import Result, Sources
-from structeq.runtime.progress import Listener, TimeIsUp, Watch, report, watched
+from structeq.runtime.progress import Listener, Progress, TimeIsUp, report, watched
 
 _BUG = "structeq proved these graphs equal and then saw them disagree. That is a bug in structeq: please report it"
 
@@ -39,7 +39,7 @@ def compare_pair(
 
     `on_verdict` receives a result whose verdict is final, before the slower search for the line to blame begins.
     """
-    comparison, watch = _Comparison(pair, options, on_verdict or _ignore), Watch(listener)
+    comparison, watch = _Comparison(pair, options, on_verdict or _ignore), Progress(listener)
     try:
         with watched(watch, options.timeout):
             result = comparison.run()

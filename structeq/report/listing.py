@@ -6,7 +6,7 @@ import os
 
 from structeq.index.strided import Box
 from structeq.ir.graph import GENERATOR, Graph, Position, contiguous_strides, describe_tensor
-from structeq.normalise.nest import Call, Nest, NormalGraph
+from structeq.normalise.nest import Nest, NormalGraph, Uninterpreted
 from structeq.report import svg
 from structeq.report.diagram import Diagram, Shape, fold
 from structeq.report.page import printable
@@ -69,11 +69,11 @@ def _names(graph: NormalGraph) -> dict[Nest, str]:
 
 
 def _is_the_generator(node: Nest) -> bool:
-    return isinstance(node.attr, Call) and isinstance(node.attr.function, Position) and not node.attr.args
+    return isinstance(node.attr, Uninterpreted) and isinstance(node.attr.function, Position) and not node.attr.args
 
 
 def _op(node: Nest) -> str:
-    if isinstance(node.attr, Call):
+    if isinstance(node.attr, Uninterpreted):
         return node.origins[0].name if node.origins else node.op
     return str(node.attr[0]) if node.op == "row" else node.op
 

@@ -1,4 +1,4 @@
-"""Checks for the kernels that trust their indices. The search tries wild integers, on which they corrupt memory."""
+"""Checks for the kernels that trust their indices, and corrupt memory when the search tries one out of range."""
 
 from __future__ import annotations
 

@@ -24,17 +24,17 @@ class TimeIsUp(BaseException):
 
 
 @dataclass
-class Watch:
+class Progress:
     listener: Listener | None = None
     deadline: float | None = None
     stage: str = "loading"
 
 
-_watch: ContextVar[Watch | None] = ContextVar("watch", default=None)
+_watch: ContextVar[Progress | None] = ContextVar("watch", default=None)
 
 
 @contextmanager
-def watched(watch: Watch, timeout: float | None) -> Iterator[None]:
+def watched(watch: Progress, timeout: float | None) -> Iterator[None]:
     """On the main thread, an alarm also ends code that reports no progress, such as an endless loop."""
 
     def ring(*details: Any) -> None:
@@ -58,7 +58,7 @@ def watched(watch: Watch, timeout: float | None) -> Iterator[None]:
 @contextmanager
 def limited(timeout: float | None, listener: Listener | None = None) -> Iterator[None]:
     """For work that has nothing to show if its time runs out."""
-    watch = Watch(listener)
+    watch = Progress(listener)
     try:
         with watched(watch, timeout):
             yield

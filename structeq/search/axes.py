@@ -15,9 +15,9 @@ from collections.abc import Callable, Iterable, Sequence
 from structeq.index.strided import Box
 from structeq.normalise.nest import Nest, Region
 
-_SLIVER = 16  # a piece this small, cut off a leaf
-_MAX_SLIVERS = 40  # for one relation: a tensor added to its own shift would be cut into single elements
-_MAX_INDEX_SLIVERS = 6  # labels that are shifted tokens need no relation to them at all
+_THIN = 16  # a piece this small, cut off a leaf
+_MAX_THIN_PIECES = 40  # for one relation: a tensor added to its own shift would be cut into single elements
+_MAX_THIN_INDEX_PIECES = 6  # labels that are shifted tokens need no relation to them at all
 
 
 class _GiveUp(Exception):
@@ -134,30 +134,32 @@ class Axes:
             self._buffers[node] = _product(loops[: len(node.sizes)])
             if node.op == "call":
                 self._attempt(
-                    _MAX_SLIVERS, self._relate_calls, node, calls.setdefault(node.attr._replace(result=()), node)
+                    _MAX_THIN_PIECES, self._relate_calls, node, calls.setdefault(node.attr._replace(result=()), node)
                 )
                 self._attempt(
-                    _MAX_SLIVERS,
+                    _MAX_THIN_PIECES,
                     self._unify,
                     self._buffers[node],
                     self._buffers[calls.setdefault((node.attr, node.numel), node)],
                 )
                 continue
-            self._attempt(_MAX_SLIVERS, self._cut_at_threshold, node)
+            self._attempt(_MAX_THIN_PIECES, self._cut_at_threshold, node)
             for position, operand in enumerate(node.operands):
                 if operand.node.op == "variable" and not operand.node.dtype.is_floating_point:
                     indices.append((node, position))
-                elif operand.node.sizes or node.op == "mosaic":
-                    self._shredded |= not self._attempt(_MAX_SLIVERS, self._relate_operand, node, position)
+                elif operand.node.sizes or node.op == "overlay":
+                    self._shredded |= not self._attempt(_MAX_THIN_PIECES, self._relate_operand, node, position)
         for pair in pairs:
             self._results[pair[0]] = self._results[pair[1]] = (
                 self._results.get(pair[0]) or self._results.get(pair[1]) or Axis(pair[0].box.numel)
             )
             for region in pair:
-                self._attempt(_MAX_SLIVERS, self._relate_result, region)
+                self._attempt(_MAX_THIN_PIECES, self._relate_result, region)
         for node, position in indices:
             is_whole = node.reads(position).canonical().numel == node.operands[position].node.numel
-            self._attempt(_MAX_SLIVERS if is_whole else _MAX_INDEX_SLIVERS, self._relate_operand, node, position)
+            self._attempt(
+                _MAX_THIN_PIECES if is_whole else _MAX_THIN_INDEX_PIECES, self._relate_operand, node, position
+            )
 
     def _attempt(self, allowance: int, relate: Callable[..., None], *args: object) -> bool:
         self._trail.clear()
@@ -171,7 +173,7 @@ class Axes:
         return True
 
     def _relate_operand(self, node: Nest, position: int) -> None:
-        loops = self._carve(self._buffers[node], node.attr[position]) if node.op == "mosaic" else self._loops[node]
+        loops = self._carve(self._buffers[node], node.attr[position]) if node.op == "overlay" else self._loops[node]
         source = self._same(node.operands[position].node)
         if source.sizes:
             for own, theirs in zip(loops, self._carve(self._buffers[source], node.reads(position), source.varies)):
@@ -214,7 +216,7 @@ class Axes:
             if box.strides[loop] > 0:
                 found[loop] = axis
             elif (
-                follows_flips and axis.size <= _SLIVER
+                follows_flips and axis.size <= _THIN
             ):  # a short flipped axis, such as a kernel's, is taken element by element
                 found[loop] = singles = _joined([Axis(1) for _ in range(axis.size)])
                 self._unify(axis, singles)
@@ -261,8 +263,8 @@ class Axes:
     def _cut(self, axis: Axis, at: int) -> tuple[Axis, Axis]:
         axis = _find(axis)
         if not axis.parts:
-            if min(at, axis.size - at) <= _SLIVER:
-                if self._ignores_margins and axis.size > 2 * _SLIVER:
+            if min(at, axis.size - at) <= _THIN:
+                if self._ignores_margins and axis.size > 2 * _THIN:
                     raise _GiveUp
                 self._allowance -= 1
                 if self._allowance < 0:
@@ -302,7 +304,7 @@ class Axes:
                 upper, lower = self._factor(axis, common)
                 top, middle = self._factor(upper, width // common)
                 return top, _product([middle, lower])
-            if axis.size // width > _MAX_SLIVERS:
+            if axis.size // width > _MAX_THIN_PIECES:
                 raise _GiveUp
             edges = list(range(0, axis.size + 1, width))  # 6 x 4 seen as 4 x 6: take each row alone
         else:

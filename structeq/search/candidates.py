@@ -39,7 +39,7 @@ class _Index:
 class Candidates:
     def __init__(self, fingerprints: Fingerprints) -> None:
         self._fingerprints = fingerprints
-        self._equal, self._proportional, self._scalars = _Index(), _Index(), _Index()
+        self._equal, self._proportional, self._real_ops = _Index(), _Index(), _Index()
         self._last: tuple[Block, tuple[float, float] | None] | None = None
 
     def _keys(self, block: Block) -> tuple[float, float] | None:
@@ -64,7 +64,7 @@ class Candidates:
                 self._proportional.add(group, keys[1], block)
             first, second = self._fingerprints[block] if not block.sizes and block.varies else (0, 0)
             if first and second:
-                self._scalars.add((), abs(first / second), block)
+                self._real_ops.add((), abs(first / second), block)
 
     def equal_to(self, block: Block) -> Iterator[Ref]:
         if keys := self._keys(block):
@@ -85,7 +85,7 @@ class Candidates:
             if math.isclose(*ratios, rel_tol=1e-9):
                 yield ref, float(ratios[0]), None, 0
             for exponent in (1, -1) if not math.isclose(*ratios, rel_tol=1e-9) else ():
-                for scalar in self._scalars.near((), abs(ratios[0] / ratios[1]) ** exponent)[-1:]:
+                for scalar in self._real_ops.near((), abs(ratios[0] / ratios[1]) ** exponent)[-1:]:
                     yield ref, float(ratios[0] / self._fingerprints[scalar][0] ** exponent), scalar, exponent
 
     def _orders(self, block: Block, index: _Index, key: float) -> Iterator[tuple[Ref, Array]]:

@@ -51,7 +51,7 @@ def _input_scales(nodes: Sequence[Nest]) -> dict[Variable, float]:
     def sources(node: Nest, depth: int = 0) -> list[Variable]:
         if node.op == "variable":
             return [node.attr]
-        passes = node.op in ("mosaic", "copy", "cast") or (
+        passes = node.op in ("overlay", "copy", "cast") or (
             node.op == "mul" and not all(o.node.varies for o in node.operands)
         )
         if depth > 3 or not (passes or (node.op == "add" and depth == 0)):

@@ -17,7 +17,7 @@ import numpy as np
 from structeq.logic.algebra import OutOfBudget, Poly
 from structeq.logic.blocks import BOOLEAN, REAL, UNINTERPRETED, Block, Ref
 from structeq.logic.literals import Exact, exact
-from structeq.logic.polynomials import Translation, Unknown, is_a_maximum
+from structeq.logic.polynomials import Polynomials, Unknown, is_a_maximum
 from structeq.search.fingerprints import Array, Fingerprints, aligned
 
 BUDGET = 120_000
@@ -44,7 +44,7 @@ class _Window:
         links = [
             (outer.op, inner.op)
             for outer in self.opened
-            if outer.op in ("max", "maximum", "peak")
+            if outer.op in ("max", "maximum", "greatest")
             for inner, _ in outer.operands
             if is_a_maximum(inner) and inner not in self.cuts
         ]
@@ -76,8 +76,8 @@ def _may_be_cut(block: Block) -> bool:
 
 
 class Lemmas:
-    def __init__(self, translation: Translation, fingerprints: Fingerprints) -> None:
-        self._translation, self._fingerprints = translation, fingerprints
+    def __init__(self, polynomials: Polynomials, fingerprints: Fingerprints) -> None:
+        self._polynomials, self._fingerprints = polynomials, fingerprints
         self._patterns: dict[Any, list[_Pattern]] = {}
         self.proved = self.reused = self.wasted = 0
         self.ran_out = False  # in the last attempt
@@ -96,7 +96,7 @@ class Lemmas:
         self, left: Ref, right: Ref, scale: float = 1.0, probe: bool = True, budget: int = BUDGET
     ) -> Exact | None:
         """Likewise, by algebra. `scale` estimates k, and if it is 1, k must be. `probe` trusts the fingerprints."""
-        algebra, self.ran_out = self._translation.algebra, False
+        algebra, self.ran_out = self._polynomials.algebra, False
         algebra.budget = budget
         try:
             for window in self._windows(left, right, scale, probe):
@@ -114,19 +114,19 @@ class Lemmas:
         return None
 
     def _attempt(self, left: Ref, right: Ref, scale: float, window: _Window, splits_maxima: bool) -> Exact | None:
-        translation, terms = self._translation, dict[Block, Poly]()
-        translation.translate([left[0], right[0]], window.cuts, terms, splits_maxima)
-        first, second = (translation.term(ref, (), terms) for ref in (left, right))
+        polynomials, terms = self._polynomials, dict[Block, Poly]()
+        polynomials.translate([left[0], right[0]], window.cuts, terms, splits_maxima)
+        first, second = (polynomials.term(ref, (), terms) for ref in (left, right))
         if scale == 1.0:
-            return _ONE if translation.algebra.are_equal(first, second) else None
-        return translation.algebra.ratio(first, second, scale)
+            return _ONE if polynomials.algebra.are_equal(first, second) else None
+        return polynomials.algebra.ratio(first, second, scale)
 
     # Windows.
 
     def _windows(self, left: Ref, right: Ref, scale: float, probe: bool) -> Iterator[_Window]:
         """The smallest window that the samples allow, then ever wider ones."""
         accepts = (
-            _Probe(self._fingerprints, left, right, scale, self._translation.algebra.spend).accepts if probe else None
+            _Probe(self._fingerprints, left, right, scale, self._polynomials.algebra.spend).accepts if probe else None
         )
         window = self._walk(left[0], right[0], set(), accepts)
         # Functions of labels and masks often agree by chance, and their first window already opens the conditions.
@@ -157,7 +157,7 @@ class Lemmas:
                 window.cuts[block] = None
                 continue
             window.opened.append(block)
-            self._translation.algebra.spend(5)
+            self._polynomials.algebra.spend(5)
             if len(window.opened) > _MAX_WINDOW:
                 raise OutOfBudget
             for operand, _ in block.operands:
@@ -174,7 +174,7 @@ class Lemmas:
         places = {block: place for place, block in enumerate(order)}
         for block in order:
             if block in window.cuts:
-                entries.append(self._translation.unknown(block))
+                entries.append(self._polynomials.unknown(block))
                 continue
             for operand, _ in block.operands:
                 if operand not in places:
@@ -183,13 +183,13 @@ class Lemmas:
             edges = tuple((places[operand], args) for operand, args in block.operands)
             entries.append((block.op, block.attr, block.sizes, block.inner, edges))  # type: ignore[arg-type]
         cuts = [block for block in order if block in window.cuts]
-        return _Pattern(tuple(entries), ratio, self._translation.relations(cuts))
+        return _Pattern(tuple(entries), ratio, self._polynomials.relations(cuts))
 
     def _matches(self, pattern: _Pattern, left: Block, right: Block) -> bool:
         bound = [left, right]
         for entry, block in zip(pattern.entries, bound):
             if isinstance(entry, Unknown):
-                known = self._translation.unknown(block)
+                known = self._polynomials.unknown(block)
                 if known != entry and (
                     known._replace(range=entry.range) != entry or not block.range.lies_in(entry.range)
                 ):
@@ -212,7 +212,7 @@ class Lemmas:
         if pattern.relations is None:
             return True
         cuts = [block for entry, block in zip(pattern.entries, bound) if isinstance(entry, Unknown)]
-        return self._translation.relations(cuts) == pattern.relations
+        return self._polynomials.relations(cuts) == pattern.relations
 
 
 def _shape(left: Ref, right: Ref) -> tuple[Any, ...]:

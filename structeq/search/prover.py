@@ -20,10 +20,10 @@ from structeq.logic.algebra.ring import ONE, number
 from structeq.logic.blocks import INTEGER, Block, Blocks, Ref, blocks_under
 from structeq.logic.domains import Domains, intersection
 from structeq.logic.infinities import Extended
-from structeq.logic.literals import Numbers
+from structeq.logic.literals import Literals
 from structeq.logic.lowering import Lowering, TooManyBlocks
-from structeq.logic.polynomials import Translation
-from structeq.logic.real_ops import Scalars
+from structeq.logic.polynomials import Polynomials
+from structeq.logic.real_ops import RealOps
 from structeq.normalise.isomorphism import Matching
 from structeq.normalise.nest import IndexUse, Nest, NormalGraph, Region, nests_under
 from structeq.runtime.progress import tracked
@@ -97,17 +97,17 @@ class _Prover:
         )
         self._numbers = read_numbers(self._nodes)
         self._find_domains()
-        self._translation = Translation(self._domains, ignore_kinks)
-        self._lowering = self._new_lowering(self._translation, self._domains, smooths_softplus)
+        self._polynomials = Polynomials(self._domains, ignore_kinks)
+        self._lowering = self._new_lowering(self._polynomials, self._domains, smooths_softplus)
         self._blocks = self._lowering.blocks
 
     @property
     def smoothed_a_softplus(self) -> bool:
-        return self._lowering.scalars.smoothed_a_softplus
+        return self._lowering.real_ops.smoothed_a_softplus
 
-    def _new_lowering(self, translation: Translation, domains: Domains, smooths_softplus: bool = False) -> Lowering:
-        scalars = Scalars(Blocks(translation.decide), smooths_softplus)
-        return Lowering(scalars, self._axes, self._same, self._numbers, domains, len(self._nodes))
+    def _new_lowering(self, polynomials: Polynomials, domains: Domains, smooths_softplus: bool = False) -> Lowering:
+        real_ops = RealOps(Blocks(polynomials.decide), smooths_softplus)
+        return Lowering(real_ops, self._axes, self._same, self._numbers, domains, len(self._nodes))
 
     def run(self) -> Proof:
         lowering, proof = self._lowering, self._proof
@@ -118,13 +118,13 @@ class _Prover:
             [part[0] for piece in pieces.values() for values in piece for part in values[side]] for side in (0, 1)
         )
         # A matched result needs no proof, but what the reference divides by there is still known not to be zero.
-        if any(block.doubtful for block in (*expected, *actual)):
+        if any(block.may_be_undefined for block in (*expected, *actual)):
             matched = (lowering.regions(self._reference.results[name]) for name in self._matching.matched)
             expected += [values[0].finite[0] for piece in matched for values in piece]
         given, needed = (self._conditions(lowering, graph) for graph in (self._reference, self._production))
 
         fingerprints = Fingerprints(self._nodes, blocks_under([*expected, *actual]), self._domains)
-        lemmas = Lemmas(self._translation, fingerprints)
+        lemmas = Lemmas(self._polynomials, fingerprints)
         forward = (piece for name, piece in pieces.items() if not name.endswith(".grad"))
         values = [part[0] for piece in forward for pair in piece for value in pair for part in value]
         sweep = Sweep(self._blocks, fingerprints, lemmas, values)
@@ -151,14 +151,14 @@ class _Prover:
                 proof.proved.append(name)
         proof.partners = sources.partners()
         proof.assumptions += [Assumption(Topic.CONSTANT, reading) for reading in self._numbers.readings]
-        if lowering.scalars.assumes_no_overflow:
+        if lowering.real_ops.assumes_no_overflow:
             proof.assumptions.append(Assumption(Topic.OVERFLOW, "int64 arithmetic does not overflow"))
         proof.excludes_poles = sweep.excludes_poles
         if sweep.excludes_poles:
             proof.assumptions.append(
                 Assumption(Topic.DOMAIN, "the reference divides by no zero, and takes no logarithm of one")
             )
-        if lowering.scalars.masks.were_used:
+        if lowering.real_ops.masks.were_used:
             proof.assumptions.append(
                 Assumption(Topic.DOMAIN, "scores stay far below 1e30, so a mask that low hides them as -inf does")
             )
@@ -169,7 +169,7 @@ class _Prover:
         proof.assumptions += shortcuts.about_zeros(
             lowering, sweep, set(self._production.nodes) - self._matching.partners.keys()
         )
-        if self._translation.algebra.ignored_a_kink:
+        if self._polynomials.algebra.ignored_a_kink:
             proof.assumptions.append(Assumption(Topic.WAIVER, "no value lies exactly at a kink or a tie"))
         return proof
 
@@ -216,12 +216,12 @@ class _Prover:
     def _find_domains(self) -> None:
         """Where the reference needs a condition on one integer input, that input's other values are no concern."""
         for graph in (self._reference, self._production):
-            translation = Translation(Domains())
-            lowering = self._new_lowering(translation, Domains())
+            polynomials = Polynomials(Domains())
+            lowering = self._new_lowering(polynomials, Domains())
             uses = [use for use in graph.index_uses if _is_discrete(use.indices)]
             simple = NormalGraph({}, [region for region in graph.requirements if _is_discrete(region)], uses)
             for condition, cause, _ in self._conditions(lowering, simple):
-                if not (solved := _solve(translation, condition[0])):
+                if not (solved := _solve(polynomials, condition[0])):
                     continue
                 (variable, box, _, _), allowed = solved[0].attr, solved[1]
                 if graph is self._reference:
@@ -266,18 +266,18 @@ def _is_discrete(region: Region) -> bool:
     return True
 
 
-def _solve(translation: Translation, condition: Block) -> tuple[Block, Domain] | None:
+def _solve(polynomials: Polynomials, condition: Block) -> tuple[Block, Domain] | None:
     """For a condition on single elements of one integer input: that input's block, and the values that meet it."""
     blocks = blocks_under([condition])
     leaves = [block for block in blocks if block.op == "leaf"]
     if len(leaves) != 1 or leaves[0].kind != INTEGER or not isinstance(leaves[0].attr[0], Variable):
         return None
-    if any(block.op == "require" or block.doubtful for block in blocks):
+    if any(block.op == "require" or block.may_be_undefined for block in blocks):
         return None
-    algebra, terms = translation.algebra, dict[Block, Poly]()
+    algebra, terms = polynomials.algebra, dict[Block, Poly]()
     algebra.budget = 20_000
     try:
-        translation.translate([condition], (), terms)
+        polynomials.translate([condition], (), terms)
         conditions = set(algebra.conditions_in([terms[condition]]))
         steps = sorted({int(algebra.heads[index].payload[1]) for index, _ in conditions})
         targets = {
@@ -307,13 +307,13 @@ def _solve(translation: Translation, condition: Block) -> tuple[Block, Domain] |
     return (leaves[0], allowed) if allowed else None
 
 
-def read_numbers(nodes: Sequence[Nest]) -> Numbers:
+def read_numbers(nodes: Sequence[Nest]) -> Literals:
     literals = [node.attr[1] for node in nodes if node.op == "const" and isinstance(node.attr[1], float)]
     bases = [
         node.operands[0].node.attr[1] for node in nodes if node.op == "pow" and node.operands[0].node.op == "const"
     ]
     is_double = any(node.dtype == torch.float64 and node.varies for node in nodes)
-    return Numbers(literals, [int(base) for base in bases if 1 < base < 2**53 and base == int(base)], is_double)
+    return Literals(literals, [int(base) for base in bases if 1 < base < 2**53 and base == int(base)], is_double)
 
 
 class _Sources:

@@ -18,7 +18,7 @@ SMOOTH_SOFTPLUS = Assumption(
     Topic.CONSTANT, "under a tanh, softplus is log1p(exp(x)) above 20 too, where it is linear: they agree to 25 digits"
 )
 
-_MOVING = frozenset({"copy", "cast", "mosaic", "call"})
+_MOVING = frozenset({"copy", "cast", "overlay", "call"})
 
 
 def unknowns_in_algebra(nodes: Sequence[Nest], matched: Container[Nest]) -> set[Nest]:

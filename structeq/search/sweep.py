@@ -205,7 +205,7 @@ class Sweep:
     def _settle(self, block: Block, candidates: list[Ref]) -> tuple[Ref, OpenPair | None] | None:
         own, lemmas = whole(block), self._lemmas
         chosen = next((other for other in candidates if lemmas.recall(own, other)), None)
-        is_discrete = block.kind != REAL or (block.flat and len(candidates) > 1)
+        is_discrete = block.kind != REAL or (block.may_be_constant and len(candidates) > 1)
         if chosen is None and lemmas.wasted < _MAX_WASTE:
             budget = _SMALL if is_discrete else BUDGET
             chosen = next(
@@ -250,7 +250,7 @@ def _passes_on(block: Block) -> int:
         return _NOT_FINITE
     if (
         block.kind != REAL
-        or op not in ("add", "mul", "sum", "pow", "fn", "max", "maximum", "peak")
+        or op not in ("add", "mul", "sum", "pow", "fn", "max", "maximum", "greatest")
         or isinstance(attr, tuple)
     ):
         return _NAN + 1

@@ -1,4 +1,4 @@
-"""The search tries wild integers, and some of PyTorch's kernels do not check theirs."""
+"""The search tries integers out of range, and some of PyTorch's kernels do not check theirs."""
 
 import pytest
 import torch

@@ -61,7 +61,7 @@ def is_plain(name: str) -> bool:
     return name.isidentifier() and not keyword.iskeyword(name) and unicodedata.normalize("NFKC", name) == name
 
 
-class Namespace:
+class Identifiers:
     """Hands out identifiers, each once."""
 
     def __init__(self, taken: Iterable[str]) -> None:

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from structeq.commands.draft.names import Labels, Namespace
+from structeq.commands.draft.names import Identifiers, Labels
 from structeq.commands.draft.spelling import MARKER, template_of
 from structeq.errors import CaptureError
 from structeq.ir.graph import Draw, Meta, Node, Table, Variable, ancestors
@@ -31,15 +31,15 @@ _NOUNS = {
 }
 
 
-class Code(NamedTuple):
+class Expression(NamedTuple):
     text: str
     reads: frozenset[Node] = frozenset()  # those that it refers to by name
 
 
-class Line(NamedTuple):
+class Assignment(NamedTuple):
     node: Node
     targets: list[str]
-    code: Code
+    code: Expression
 
 
 class Schedule:
@@ -54,8 +54,8 @@ class Schedule:
         self.nodes = [node for node in reversed(nodes) if self._is_live(node, is_literal)][::-1]
         self.parts = _parts_of(self.nodes, set(ancestors(forward)))
         self.names: dict[Node, str] = {}
-        self.codes: dict[Node, Code] = {}
-        self.lines: dict[Part, list[Line]] = {"setup": [], "forward": [], "backward": []}
+        self.codes: dict[Node, Expression] = {}
+        self.lines: dict[Part, list[Assignment]] = {"setup": [], "forward": [], "backward": []}
 
     def _is_live(self, node: Node, is_literal: bool) -> bool:
         if node not in self._roots and not self._users[node]:
@@ -87,29 +87,29 @@ class Schedule:
         users = (user for alias in aliases for user in self._users[alias])
         return bool(aliases & self._roots) or any(self.parts[user] == "backward" for user in users)
 
-    def write(self, given: Mapping[Node, str], wishes: Mapping[Node, str], namespace: Namespace, holder: str) -> None:
+    def write(self, given: Mapping[Node, str], wishes: Mapping[Node, str], namespace: Identifiers, holder: str) -> None:
         """Fill `codes` and `lines`. `given` spells the variables, and `holder` is the format of a constant's name."""
         names = self.names = dict(given)
 
         def name_of(node: Node) -> str:
             names[node] = name = namespace.fresh(wishes.get(node) or self._wish_for(node, names))
             is_kept = self.parts[node] == "setup" and self.is_read_by_a_pass(node)
-            self.codes[node] = Code(holder.format(name) if is_kept else name, frozenset([node]))
+            self.codes[node] = Expression(holder.format(name) if is_kept else name, frozenset([node]))
             return name
 
         for node in self.nodes:
             if node in given:
-                self.codes[node] = Code(given[node], frozenset([node]))
+                self.codes[node] = Expression(given[node], frozenset([node]))
             elif node.op is not operator.getitem:
                 code = self._code_for(node)
                 if not isinstance(node.meta, Meta):
                     items = (self._items[node].get(index) for index in range(len(node.meta)))
                     targets = [name_of(item) if item else "_" for item in items]
-                    self.lines[self.parts[node]].append(Line(node, targets, code))
+                    self.lines[self.parts[node]].append(Assignment(node, targets, code))
                 elif self._is_inlined(node, code) and node not in wishes:
                     self.codes[node] = code
                 else:
-                    self.lines[self.parts[node]].append(Line(node, [name_of(node)], code))
+                    self.lines[self.parts[node]].append(Assignment(node, [name_of(node)], code))
 
     def has_a_name(self, node: Node) -> bool:
         return node in self._labels
@@ -117,7 +117,7 @@ class Schedule:
     def is_read_by_a_pass(self, node: Node) -> bool:
         return node in self._roots or any(self.parts[user] != "setup" for user in self._users[node])
 
-    def _code_for(self, node: Node) -> Code:
+    def _code_for(self, node: Node) -> Expression:
         operands = [self._by_serial[int(serial)] for serial in MARKER.findall(self._templates[node])]
 
         def spelled(match: Any) -> str:
@@ -126,9 +126,9 @@ class Schedule:
             return self.names[operand] if is_local else self.codes[operand].text
 
         text = ast.unparse(ast.parse(MARKER.sub(spelled, self._templates[node]), mode="eval"))
-        return Code(text, frozenset().union(*(self.codes[operand].reads for operand in operands)))
+        return Expression(text, frozenset().union(*(self.codes[operand].reads for operand in operands)))
 
-    def _is_inlined(self, node: Node, code: Code) -> bool:
+    def _is_inlined(self, node: Node, code: Expression) -> bool:
         if node in self._labels or node in self._roots or isinstance(node.op, Draw) or len(code.text) > _MAX_INLINED:
             return False
         users = self._users[node]

@@ -12,8 +12,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from structeq.capture import Trace
-from structeq.commands.draft.names import Labels, Namespace, is_plain
-from structeq.commands.draft.schedule import Line, Part, Schedule
+from structeq.commands.draft.names import Identifiers, Labels, is_plain
+from structeq.commands.draft.schedule import Assignment, Part, Schedule
 from structeq.commands.draft.spelling import literal
 from structeq.commands.draft.state import StateLayout
 from structeq.commands.draft.tidying import tidied
@@ -31,7 +31,9 @@ class Writer:
     def __init__(self, trace: Trace, signature: Signature, labels: Labels, is_module: bool, is_literal: bool) -> None:
         self._outcome, self._signature, self._is_module = trace.outcome, signature, is_module
         self._state = StateLayout(signature.state)
-        self._namespace = Namespace([*(name for name in _RESERVED if name not in signature.arguments), "torch", "self"])
+        self._namespace = Identifiers(
+            [*(name for name in _RESERVED if name not in signature.arguments), "torch", "self"]
+        )
         self._arguments = {name: self._namespace.fresh(name) for name in signature.arguments}
         self._cotangents = {v: self._namespace.fresh(f"d_{name}") for name, v in signature.cotangents.items()}
         self._places = dict(self._argument_places())
@@ -204,7 +206,7 @@ def _shown(value: Any) -> str:
     return repr(value) if value is None or isinstance(value, int | float | str) else f"that {type(value).__name__}"
 
 
-def _comment(line: Line, part: Part) -> Any:
+def _comment(line: Assignment, part: Part) -> Any:
     statement = statement_at(line.node.site.frame)
     if statement is None:
         return None

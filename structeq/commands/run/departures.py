@@ -19,7 +19,7 @@ from structeq.runtime import private
 from structeq.runtime.source import Site
 
 
-class Summary(NamedTuple):
+class Digest(NamedTuple):
     """Of a tensor's elements in any order, so that layout does not count."""
 
     size: int
@@ -29,17 +29,17 @@ class Summary(NamedTuple):
     magnitude: float
 
     @staticmethod
-    def of(tensor: torch.Tensor) -> Summary:
+    def of(tensor: torch.Tensor) -> Digest:
         bits, values = bits_of(tensor), (tensor.abs() if tensor.is_complex() else tensor).detach().double()
         mixed = (bits ^ (bits >> 31)) * 0x5851F42D4C957F2D
         digest, values = int(((mixed ^ (mixed >> 29)) * 0x2545F4914F6CDD1D).sum()), values.nan_to_num(0, 0, 0)
-        return Summary(tensor.numel(), tensor.dtype, digest, float(values.sum()), float(values.abs().sum()))
+        return Digest(tensor.numel(), tensor.dtype, digest, float(values.sum()), float(values.abs().sum()))
 
     @property
     def key(self) -> tuple[int, torch.dtype, int]:
         return self.size, self.dtype, self.digest
 
-    def is_near(self, other: Summary) -> bool:
+    def is_near(self, other: Digest) -> bool:
         if self[:2] != other[:2] or not self.dtype.is_floating_point:
             return False
         slack = 4 * torch.finfo(self.dtype).eps * self.magnitude
@@ -47,21 +47,21 @@ class Summary(NamedTuple):
 
 
 @dataclass(eq=False)
-class Event:
+class Observed:
     """One op or launch."""
 
     number: int
     site: Site
     reads: list[Read]
-    blank: Summary | None = None  # what it left in memory, if it only allocated
+    blank: Digest | None = None  # what it left in memory, if it only allocated
 
 
 class Read(NamedTuple):
-    value: Summary
-    writer: Event | None
+    value: Digest
+    writer: Observed | None
 
 
-class Departure(NamedTuple):
+class FirstDifference(NamedTuple):
     production: Site
     reference: Site | None  # where the reference computes nearly the same value
 
@@ -72,7 +72,7 @@ class Log(private.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.values: dict[Any, Read] = {}  # all that were seen, by their summary's key
-        self._writers: dict[StorageWeakRef, Event] = {}
+        self._writers: dict[StorageWeakRef, Observed] = {}
         self._provenance, self._count = Provenance(), 0
         self._provenance.phase = "forward"
 
@@ -93,19 +93,19 @@ class Log(private.DispatchMode):
 
     def _note(self, call: Callable[[], Any], arguments: Any, is_blank: bool) -> Any:
         given, self._count = [] if is_blank else _tensors_in(arguments), self._count + 1
-        event = Event(self._count, self._provenance.site(), [self.read(tensor) for tensor in given])
+        event = Observed(self._count, self._provenance.site(), [self.read(tensor) for tensor in given])
         result = poison_(call()) if is_blank else call()  # or a kernel might seem to change nothing
-        changed = [tensor for tensor, read in zip(given, event.reads) if Summary.of(tensor).key != read.value.key]
+        changed = [tensor for tensor, read in zip(given, event.reads) if Digest.of(tensor).key != read.value.key]
         for tensor in (*changed, *_tensors_in(result)):
             self._writers[StorageWeakRef(tensor.untyped_storage())] = event
             if is_blank:
-                event.blank = Summary.of(tensor)
+                event.blank = Digest.of(tensor)
             else:
                 self.read(tensor)
         return result
 
     def read(self, tensor: torch.Tensor) -> Read:
-        value, writer = Summary.of(tensor), self._writers.get(StorageWeakRef(tensor.untyped_storage()))
+        value, writer = Digest.of(tensor), self._writers.get(StorageWeakRef(tensor.untyped_storage()))
         first = self.values.setdefault(value.key, Read(value, writer))
         return first if writer is None or not writer.site.stack else Read(value, writer)
 
@@ -115,7 +115,7 @@ def _tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in leaves if leaf.layout == torch.strided and leaf.numel() and not leaf.is_meta]
 
 
-def departure_of(result: torch.Tensor, production: Log, reference: Log) -> Departure | None:
+def departure_of(result: torch.Tensor, production: Log, reference: Log) -> FirstDifference | None:
     """Of the values behind `result` that the reference never has, the first that is nearly one of the reference's.
 
     Otherwise the first of all. An equal value hides what came before it, since that did no harm.
@@ -133,5 +133,5 @@ def departure_of(result: torch.Tensor, production: Log, reference: Log) -> Depar
     for writer, value in strangers:
         for known in reference.values.values():
             if known.writer is not None and value.is_near(known.value):
-                return Departure(writer.site, known.writer.site)
-    return Departure(strangers[0][0].site, None) if strangers else None
+                return FirstDifference(writer.site, known.writer.site)
+    return FirstDifference(strangers[0][0].site, None) if strangers else None

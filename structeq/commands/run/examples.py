@@ -55,7 +55,7 @@ def paired(production: Program, signature: Signature) -> Signature:
         return pair_state(Recorder(), production.build(signature.evaluation_mode), signature)
 
 
-class Examples(dict[Variable, torch.Tensor]):
+class RealExamples(dict[Variable, torch.Tensor]):
     """The user's own values, and normally distributed output gradients."""
 
     def __missing__(self, variable: Variable) -> torch.Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from rich.text import Text
 
-from structeq.commands.run.departures import Departure
+from structeq.commands.run.departures import FirstDifference
 from structeq.commands.run.reference_checks import ReferenceTest
 from structeq.report.model import json_number, json_place
 from structeq.report.page import Page, listed
@@ -27,7 +27,7 @@ class Measurement:
     unequal: int  # elements
     ulps: float = 0
     errors: tuple[float, float] | None = None  # against float64: the reference's, then production's
-    departure: Departure | None = None
+    departure: FirstDifference | None = None
 
     def passes(self, within: float | None) -> bool:
         if not self.unequal or within is None or self.errors is None:

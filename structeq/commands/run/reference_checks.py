@@ -30,7 +30,7 @@ _MAX_CALLS = 8  # of one target with alike arguments
 
 
 @dataclass
-class Call:
+class FusedCall:
     registration: Registration
     arguments: tuple[Any, dict[str, Any]]
     kernel: Callable[..., Any]
@@ -56,7 +56,7 @@ class CallLog(private.DispatchMode):
         super().__init__()
         self.replacements: dict[private.Op, Callable[..., Any]] = {}
         self.provenance = Provenance()
-        self.calls: dict[Any, list[Call]] = {}
+        self.calls: dict[Any, list[FusedCall]] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op not in self.replacements:
@@ -72,7 +72,7 @@ class CallLog(private.DispatchMode):
     def _note_call(self, entry: Registration, args: Any, kwargs: dict[str, Any]) -> None:
         cls = entry.function_class  # whose `apply` is looked up later, when it is no longer replaced
         target = (lambda *args, **kwargs: cls.apply(*args, **kwargs)) if cls else entry.target
-        self._keep(Call(entry, (args, kwargs), target, entry.reference))
+        self._keep(FusedCall(entry, (args, kwargs), target, entry.reference))
 
     def _launch(self, kernel: Any, arguments: dict[str, Any], launch: Callable[[dict[str, Any]], Any]) -> Any:
         def really_launch(**given: Any) -> None:
@@ -83,11 +83,11 @@ class CallLog(private.DispatchMode):
             entry.reference(*args, **kwargs)
 
         for entry in [entry for entry in registrations() if kernel_in(entry.target) is kernel][-1:]:
-            self._keep(Call(entry, ((), arguments), really_launch, functools.partial(stand_in, entry)))
+            self._keep(FusedCall(entry, ((), arguments), really_launch, functools.partial(stand_in, entry)))
         with private.outside_modes():
             return launch(arguments)
 
-    def _keep(self, call: Call) -> None:
+    def _keep(self, call: FusedCall) -> None:
         leaves = private.tree_leaves(call.arguments)
         outline = repr([Meta.of(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves])
         alike = self.calls.setdefault((call.registration, outline), [])
@@ -114,7 +114,7 @@ def _copied(arguments: Any, keeps_grad: bool, in_float64: bool = False) -> Any:
 
 
 def tests_of(log: CallLog, factor: float) -> list[ReferenceTest]:
-    by_target: dict[Registration, list[Call]] = {}
+    by_target: dict[Registration, list[FusedCall]] = {}
     for calls in log.calls.values():
         by_target.setdefault(calls[0].registration, []).extend(calls)
     return [
@@ -123,7 +123,7 @@ def tests_of(log: CallLog, factor: float) -> list[ReferenceTest]:
     ]
 
 
-def _problem_of(call: Call, factor: float) -> str | None:
+def _problem_of(call: FusedCall, factor: float) -> str | None:
     actual, claimed = _effects(call, call.kernel), _effects(call, call.reference)
     try:
         with Float64():
@@ -149,7 +149,7 @@ def _outline(value: Any) -> str:
     return str(Meta.of(value)) if isinstance(value, torch.Tensor) else "nothing" if value is None else repr(value)
 
 
-def _effects(call: Call, function: Callable[..., Any], in_float64: bool = False) -> dict[str, Any]:
+def _effects(call: FusedCall, function: Callable[..., Any], in_float64: bool = False) -> dict[str, Any]:
     """The results, the arguments afterwards, and the gradients that the reference stands for."""
     args, kwargs = _copied(call.arguments, call.is_differentiated, in_float64)
     named = dict(zip(_argument_names(call.registration, len(args)), args)) | kwargs

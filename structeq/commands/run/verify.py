@@ -10,7 +10,7 @@ import torch
 
 from structeq.commands.run.departures import Log, departure_of
 from structeq.commands.run.distances import largest_error, ulps_between, unequal_elements
-from structeq.commands.run.examples import Examples, paired, signature_of
+from structeq.commands.run.examples import RealExamples, paired, signature_of
 from structeq.commands.run.measurements import Measurement, RunReport, RunResult
 from structeq.commands.run.random_numbers import SharedDraws
 from structeq.commands.run.reference_checks import USUAL_FACTOR, CallLog, tests_of
@@ -70,7 +70,7 @@ def run_pair(pair: Pair, options: RunOptions) -> RunReport:
 
 class _Verification:
     def __init__(self, pair: Pair, options: RunOptions, gpu: Gpu | None) -> None:
-        self._options, self._examples = options, Examples()
+        self._options, self._examples = options, RealExamples()
         self._reference, inputs = pair.reference()
         shared = Options(forward_only=options.forward_only, evaluation_mode=options.evaluation_mode)
         signature = signature_of(self._reference, inputs, shared)

@@ -21,7 +21,7 @@ from structeq.ir.findings import Imprecision
 from structeq.normalise.nest import Nest, NormalGraph
 from structeq.runtime.source import Frame
 
-_EXACT = frozenset({"copy", "mosaic", "where", "neg", "abs", "sign", "max", "maximum", "minimum", "shift"})
+_EXACT = frozenset({"copy", "overlay", "where", "neg", "abs", "sign", "max", "maximum", "minimum", "shift"})
 _MANY_PRODUCTS = 4  # that autograd adds up, as it does for a weight that a loop over chunks uses
 _MAX_REPEATS = 8  # of one op of one line: deeper layers say nothing new
 

@@ -10,7 +10,7 @@ from structeq.diagnose.numerics.stretches import operands_of
 from structeq.normalise.nest import Nest, NormalGraph
 from structeq.runtime import private
 
-_KEEPING = frozenset({"copy", "mosaic", "neg", "abs", "max", "maximum", "minimum", "remainder", "fmod"})
+_KEEPING = frozenset({"copy", "overlay", "neg", "abs", "max", "maximum", "minimum", "remainder", "fmod"})
 _TO_WHOLE_NUMBERS = frozenset({"floor", "ceil", "trunc", "round", "sign"})
 _MAX_DEPTH = 12
 

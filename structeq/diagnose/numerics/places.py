@@ -37,7 +37,7 @@ def accepted_kinds(site: Site) -> set[str]:
 
 class Places:
     def __init__(self, nodes: Iterable[Nest]) -> None:
-        computing = (node for node in nodes if node.op not in ("copy", "mosaic"))
+        computing = (node for node in nodes if node.op not in ("copy", "overlay"))
         self._computing = {frame for node in computing for origin in node.origins for frame in origin.site.stack}
 
     def idle_definitions(self, site: Site) -> list[Statement]:

@@ -9,7 +9,7 @@ from structeq.normalise.nest import Nest, NormalGraph
 
 _MAX_STRETCH = 200
 
-PASSING = frozenset({"cast", "copy", "mosaic"})
+PASSING = frozenset({"cast", "copy", "overlay"})
 """Ops whose result is, over the reals, their operand."""
 
 

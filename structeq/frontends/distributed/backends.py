@@ -12,7 +12,7 @@ from typing import Literal
 import torch
 
 from structeq.errors import CaptureError, Fault
-from structeq.frontends.distributed.collectives import TRANSFERS, Call
+from structeq.frontends.distributed.collectives import TRANSFERS, Contribution
 from structeq.frontends.distributed.pairing import Event, Operation, describe
 from structeq.ir.assumptions import Assumption, Topic
 from structeq.ir.mesh import Mesh
@@ -23,7 +23,7 @@ _UNKNOWN_TO_BOTH = (torch.int16, torch.uint16, torch.uint32, torch.uint64)
 _TYPED_IN_GLOO = ("all_reduce", "reduce", "reduce_scatter", "broadcast", "all_gather")  # the others move bytes
 
 
-def rejections(call: Call) -> dict[Backend, str]:
+def rejections(call: Contribution) -> dict[Backend, str]:
     """For each backend that raises on the call, what it does not take."""
     tensors = [*call.inputs, *call.outputs]
     if not tensors:
@@ -46,7 +46,7 @@ def rejections(call: Call) -> dict[Backend, str]:
     return found
 
 
-def needs_of(operation: Operation, call: Call, mesh: Mesh) -> Iterator[Assumption]:
+def needs_of(operation: Operation, call: Contribution, mesh: Mesh) -> Iterator[Assumption]:
     """`call` has the tensors as the rank gave them."""
     rejected, name = rejections(call), describe(operation, mesh)
     if len(rejected) > 1:

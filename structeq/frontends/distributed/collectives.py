@@ -19,7 +19,7 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 @dataclass
-class Call:
+class Contribution:
     """One rank's part in a collective. A list holds a tensor for each member, where the collective has one."""
 
     kind: str
@@ -34,7 +34,7 @@ class Call:
     has_unlike_shapes: bool = False  # gloo asks for equal shapes in it, and NCCL only for counts that fit
 
 
-def received(calls: Sequence[Call]) -> list[Tensors]:
+def received(calls: Sequence[Contribution]) -> list[Tensors]:
     """For each member, in the group's order, the values of its outputs. Their shapes are left to the receiver."""
     first, members = calls[0], range(len(calls))
     reduction, root = str(first.option), first.root or 0
@@ -60,7 +60,7 @@ def received(calls: Sequence[Call]) -> list[Tensors]:
     return [[] for _ in calls]
 
 
-def decode(name: str, arguments: dict[str, Any], rank: int) -> tuple[list[Call], Any]:
+def decode(name: str, arguments: dict[str, Any], rank: int) -> tuple[list[Contribution], Any]:
     """The calls that one of torch's ops stands for, and the tensors that it returns."""
     handle = arguments["process_group" if "process_group" in arguments else "group_name"]
     group, twin = ranks.ranks_of(handle), ranks.number_among_twins(handle)
@@ -74,7 +74,7 @@ def decode(name: str, arguments: dict[str, Any], rank: int) -> tuple[list[Call],
     return calls, returned
 
 
-def _in_place(name: str, arguments: dict[str, Any], group: Ranks, rank: int) -> tuple[list[Call], Any]:
+def _in_place(name: str, arguments: dict[str, Any], group: Ranks, rank: int) -> tuple[list[Contribution], Any]:
     first, second, *_ = arguments.values()
     root, is_root = arguments.get("root_rank"), arguments.get("root_rank") == group.index(rank)
     match name:
@@ -82,7 +82,7 @@ def _in_place(name: str, arguments: dict[str, Any], group: Ranks, rank: int) -> 
             kind = "all_reduce" if name == "allreduce_" else name.removesuffix("_")
             calls = [_on_one_buffer(kind, group, tensor, root, is_root) for tensor in first]
         case "allreduce_coalesced_":
-            calls = [Call("all_reduce", group, [_in_memory_order(t)], [_in_memory_order(t)]) for t in first]
+            calls = [Contribution("all_reduce", group, [_in_memory_order(t)], [_in_memory_order(t)]) for t in first]
         case "_allgather_base_":
             calls = [_all_gather(group, second, _parts(first, len(group)))]
         case "allgather_into_tensor_coalesced_":
@@ -91,7 +91,7 @@ def _in_place(name: str, arguments: dict[str, Any], group: Ranks, rank: int) -> 
             calls = [_all_gather(group, second[0], first[0])]
         case "gather_":
             gathered = _one_for_each(group, first[0], second[0]) if is_root else []
-            calls = [Call("gather", group, [_contiguous(second[0])], gathered, root=root)]
+            calls = [Contribution("gather", group, [_contiguous(second[0])], gathered, root=root)]
         case "_reduce_scatter_base_":
             calls = [_reduce_scatter(group, _parts(second, len(group)), first)]
         case "reduce_scatter_tensor_coalesced_":
@@ -100,23 +100,23 @@ def _in_place(name: str, arguments: dict[str, Any], group: Ranks, rank: int) -> 
             calls = [_reduce_scatter(group, second[0], first[0])]
         case "scatter_":
             given = _one_for_each(group, second[0], first[0]) if is_root else []
-            calls = [Call("scatter", group, given, [_contiguous(first[0])], root=root)]
+            calls = [Contribution("scatter", group, given, [_contiguous(first[0])], root=root)]
         case "alltoall_":
             inputs, outputs = (list(map(_contiguous, _counted(group, tensors))) for tensors in (second, first))
-            calls = [Call("all_to_all", group, inputs, outputs)]
+            calls = [Contribution("all_to_all", group, inputs, outputs)]
         case "alltoall_base_":
             calls = [_all_to_all(first, second, arguments, group)]
         case "send" | "recv_":
             peer = arguments["dst" if name == "send" else "src"]
             calls = [_transfer(name == "send", group, rank, peer, arguments["tag"], tensor) for tensor in first]
         case "barrier" | "monitored_barrier_":
-            calls = [Call("barrier", group)]
+            calls = [Contribution("barrier", group)]
         case _:
             raise CaptureError(f"the collective {name} cannot be captured")
     return calls, first
 
 
-def _functional(name: str, arguments: dict[str, Any], group: Ranks, rank: int) -> tuple[list[Call], Any]:
+def _functional(name: str, arguments: dict[str, Any], group: Ranks, rank: int) -> tuple[list[Contribution], Any]:
     first, size = next(iter(arguments.values())), len(group)
     if name == "batch_p2p_ops":
         parts = zip(*(arguments[key] for key in ("op_list", "peer_list", "tag_list", "tensors")))
@@ -133,16 +133,16 @@ def _functional(name: str, arguments: dict[str, Any], group: Ranks, rank: int) -
     match name.removesuffix("_out"):
         case "all_reduce" | "broadcast":
             out = first.new_empty(first.shape)
-            return [Call(name, group, [first], [out], root=arguments.get("src"))], out
+            return [Contribution(name, group, [first], [out], root=arguments.get("src"))], out
         case "all_reduce_" | "broadcast_":
             root = arguments.get("src")
             return [_on_one_buffer(name.removesuffix("_"), group, first, root, root == group.index(rank))], first
         case "all_gather_into_tensor":
             out = buffer(size * (len(first) if first.dim() else 1))
-            return [Call("all_gather", group, [first], _parts(out, size))], out
+            return [Contribution("all_gather", group, [first], _parts(out, size))], out
         case "reduce_scatter_tensor":
             out = buffer(len(first) // size)
-            return [Call("reduce_scatter", group, _parts(first.contiguous(), size), [_contiguous(out)])], out
+            return [Contribution("reduce_scatter", group, _parts(first.contiguous(), size), [_contiguous(out)])], out
         case "all_to_all_single":
             out = buffer(sum(arguments["output_split_sizes"]) if arguments["output_split_sizes"] else len(first))
             return [_all_to_all(out, first.contiguous(), arguments, group)], out
@@ -152,35 +152,37 @@ def _functional(name: str, arguments: dict[str, Any], group: Ranks, rank: int) -
     raise CaptureError(f"the collective {name} cannot be captured")
 
 
-def _transfer(sends: bool, group: Ranks, rank: int, peer: int, tag: int, tensor: torch.Tensor) -> Call:
+def _transfer(sends: bool, group: Ranks, rank: int, peer: int, tag: int, tensor: torch.Tensor) -> Contribution:
     if sends:
-        return Call("send", (rank, group[peer]), [_contiguous(tensor)], [], tag, within=group)
-    return Call("recv", (group[peer], rank), [], [_contiguous(tensor)], tag, within=group)
+        return Contribution("send", (rank, group[peer]), [_contiguous(tensor)], [], tag, within=group)
+    return Contribution("recv", (group[peer], rank), [], [_contiguous(tensor)], tag, within=group)
 
 
-def _on_one_buffer(kind: str, group: Ranks, tensor: torch.Tensor, root: int | None, is_root: bool) -> Call:
+def _on_one_buffer(kind: str, group: Ranks, tensor: torch.Tensor, root: int | None, is_root: bool) -> Contribution:
     memory = _in_memory_order(tensor)
     reads, writes = (is_root, not is_root) if kind == "broadcast" else (True, True)
-    return Call(kind, group, [memory] * reads, [memory] * writes, root=root, is_strided=_is_strided(tensor))
+    return Contribution(kind, group, [memory] * reads, [memory] * writes, root=root, is_strided=_is_strided(tensor))
 
 
-def _all_gather(group: Ranks, given: torch.Tensor, outputs: Tensors) -> Call:
+def _all_gather(group: Ranks, given: torch.Tensor, outputs: Tensors) -> Contribution:
     are_alike = all(out.shape == given.shape for out in _counted(group, outputs))
     if not are_alike:  # NCCL then receives straight into them
         outputs = list(map(_contiguous, outputs))
     if not _is_strided(given):  # NCCL takes channels last, and may send it as it lies
         _contiguous(given)
-    return Call("all_gather", group, [given], outputs, is_strided=_is_strided(given), has_unlike_shapes=not are_alike)
+    return Contribution(
+        "all_gather", group, [given], outputs, is_strided=_is_strided(given), has_unlike_shapes=not are_alike
+    )
 
 
-def _reduce_scatter(group: Ranks, inputs: Tensors, out: torch.Tensor) -> Call:
+def _reduce_scatter(group: Ranks, inputs: Tensors, out: torch.Tensor) -> Contribution:
     """gloo adds the memory of clones, which close a tensor's gaps and keep the order of its axes."""
     are_alike = all(tensor.shape == out.shape for tensor in _counted(group, inputs))
     for tensor in inputs:
         strides = [stride for size, stride in zip(tensor.shape, tensor.stride()) if size > 1 and stride]
         if not are_alike or strides != sorted(strides, reverse=True):
             _contiguous(tensor)
-    return Call("reduce_scatter", group, inputs, [_contiguous(out)], has_unlike_shapes=not are_alike)
+    return Contribution("reduce_scatter", group, inputs, [_contiguous(out)], has_unlike_shapes=not are_alike)
 
 
 def _counted(group: Ranks, tensors: Tensors) -> Tensors:
@@ -198,7 +200,7 @@ def _one_for_each(group: Ranks, tensors: Tensors, own: torch.Tensor) -> Tensors:
     return list(map(_contiguous, tensors))
 
 
-def _all_to_all(out: torch.Tensor, given: torch.Tensor, arguments: dict[str, Any], group: Ranks) -> Call:
+def _all_to_all(out: torch.Tensor, given: torch.Tensor, arguments: dict[str, Any], group: Ranks) -> Contribution:
     for tensor, sizes in ((given, arguments["input_split_sizes"]), (out, arguments["output_split_sizes"])):
         if not sizes and len(tensor) % len(group):
             raise ValueError(f"a tensor of {len(tensor)} rows does not divide among {len(group)} ranks")
@@ -206,7 +208,7 @@ def _all_to_all(out: torch.Tensor, given: torch.Tensor, arguments: dict[str, Any
         list(_contiguous(tensor).split(list(sizes))) if sizes else _parts(tensor, len(group))
         for tensor, sizes in ((given, arguments["input_split_sizes"]), (out, arguments["output_split_sizes"]))
     )
-    return Call("all_to_all", group, _counted(group, inputs), _counted(group, outputs))
+    return Contribution("all_to_all", group, _counted(group, inputs), _counted(group, outputs))
 
 
 def _is_strided(tensor: torch.Tensor) -> bool:

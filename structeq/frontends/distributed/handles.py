@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from structeq.capture.schemas import with_defaults
-from structeq.frontends.distributed.collectives import TRANSFERS, Call, decode
+from structeq.frontends.distributed.collectives import TRANSFERS, Contribution, decode
 from structeq.programs import ranks
 from structeq.runtime import private
 from structeq.runtime.patching import patched
@@ -41,7 +41,7 @@ class Calls(abc.ABC, Generic[Started]):
         self._polls: collections.Counter[Hashable] = collections.Counter()
 
     @abc.abstractmethod
-    def _start(self, call: Call, is_batched: bool) -> Started: ...
+    def _start(self, call: Contribution, is_batched: bool) -> Started: ...
 
     @abc.abstractmethod
     def _wait(self, operations: list[Started], blocks: bool) -> None:

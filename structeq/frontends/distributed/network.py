@@ -15,7 +15,7 @@ from structeq.capture.memory import Lock
 from structeq.capture.recorder import Recorder
 from structeq.errors import CaptureError, Fault
 from structeq.frontends.distributed import backends
-from structeq.frontends.distributed.collectives import Call, received
+from structeq.frontends.distributed.collectives import Contribution, received
 from structeq.frontends.distributed.handles import Calls
 from structeq.frontends.distributed.pairing import Event, Operation, channel_of, describe, paired
 from structeq.ir.assumptions import Assumption
@@ -39,7 +39,7 @@ class Network(Calls[Operation]):
         self._events: dict[int, list[Event]] = collections.defaultdict(list)
         self._counts: collections.Counter[Hashable] = collections.Counter()
         self._shared: dict[Hashable, Arrival] = collections.defaultdict(Arrival)
-        self._in_flight: dict[Operation, tuple[Call, list[Lock]]] = {}
+        self._in_flight: dict[Operation, tuple[Contribution, list[Lock]]] = {}
         self._recorder.locks.clear()
 
     @contextmanager
@@ -54,7 +54,7 @@ class Network(Calls[Operation]):
         locks = self._recorder.locks.get(self._recorder.window(tensor).memory, ())
         return [operation for operation, (_, own) in self._in_flight.items() if set(own) & set(locks)]
 
-    def _start(self, call: Call, is_batched: bool) -> Operation:
+    def _start(self, call: Contribution, is_batched: bool) -> Operation:
         recorder, rank, site = self._recorder, dist.get_rank(), self._recorder.provenance.site()
         number = self._counts[rank, channel_of(call)]
         self._counts[rank, channel_of(call)] += 1
@@ -74,7 +74,7 @@ class Network(Calls[Operation]):
         self._in_flight[operation] = call, [recorder.lock(tensor, owner, site, writes) for tensor, writes in buffers]
         return operation
 
-    def _check_overlap(self, call: Call, owner: str, site: Site) -> None:
+    def _check_overlap(self, call: Contribution, owner: str, site: Site) -> None:
         """NCCL gathers and scatters in place only where a rank's single tensor is its own part of the whole."""
         if call.kind not in ("all_to_all", "all_gather", "reduce_scatter"):
             return

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from structeq.errors import Fault
-from structeq.frontends.distributed.collectives import TRANSFERS, Call
+from structeq.frontends.distributed.collectives import TRANSFERS, Contribution
 from structeq.ir.graph import Node
 from structeq.ir.mesh import Mesh, name_ranks
 from structeq.runtime.source import Site
@@ -18,7 +18,7 @@ from structeq.runtime.source import Site
 class Operation:
     """A call that a rank has started."""
 
-    call: Call  # its inputs are as they were then
+    call: Contribution  # its inputs are as they were then
     rank: int
     site: Site
     number: int  # among the rank's calls on this channel
@@ -35,7 +35,7 @@ class Event(NamedTuple):
     is_a_wait: bool  # or else its start
 
 
-def channel_of(call: Call) -> Hashable:
+def channel_of(call: Contribution) -> Hashable:
     """The calls on one channel pair up in order."""
     return call.group, call.twin, (call.within, call.option) if call.kind in TRANSFERS else None
 

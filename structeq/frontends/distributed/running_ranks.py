@@ -14,10 +14,10 @@ import torch.distributed as dist
 
 from structeq.errors import NotReplayable
 from structeq.frontends.distributed import turns
-from structeq.frontends.distributed.collectives import Call, received
+from structeq.frontends.distributed.collectives import Contribution, received
 from structeq.frontends.distributed.handles import Calls
 from structeq.frontends.distributed.pairing import channel_of
-from structeq.frontends.distributed.whole_program import Job, Rank
+from structeq.frontends.distributed.whole_program import Job, RankProgram
 from structeq.ir.mesh import Ranks
 from structeq.programs.program import Instance, Program
 from structeq.programs.ranks import local_part
@@ -59,19 +59,19 @@ def _inconclusive_if_it_raises() -> Iterator[None]:
 
 @dataclasses.dataclass(eq=False)
 class _Started:
-    call: Call
+    call: Contribution
     rank: int
-    members: dict[int, Call]  # the calls of all who have started it, with their inputs as they were then
+    members: dict[int, Contribution]  # the calls of all who have started it, with their inputs as they were then
 
 
 class _RealNetwork(Calls[_Started]):
     def reset(self) -> None:
         super().reset()
         self._counts: collections.Counter[Hashable] = collections.Counter()
-        self._members: dict[Hashable, dict[int, Call]] = collections.defaultdict(dict)
+        self._members: dict[Hashable, dict[int, Contribution]] = collections.defaultdict(dict)
         self._in_flight: list[_Started] = []
 
-    def _start(self, call: Call, is_batched: bool) -> _Started:
+    def _start(self, call: Contribution, is_batched: bool) -> _Started:
         rank, channel = dist.get_rank(), channel_of(call)
         self._counts[rank, channel] += 1
         members = self._members[channel, self._counts[rank, channel]]
@@ -117,8 +117,8 @@ class _RunningJob(Job):
         self._network = network
         super().__init__(program, instances)
 
-    def _on_each_rank(self, work: Callable[[Rank], T]) -> list[T]:
-        def run(rank: Rank) -> T:
+    def _on_each_rank(self, work: Callable[[RankProgram], T]) -> list[T]:
+        def run(rank: RankProgram) -> T:
             with _Communicating(self._network), torch.no_grad():
                 return work(rank)
 
@@ -128,7 +128,7 @@ class _RunningJob(Job):
             return turns.in_turns(works, surroundings)
 
     @contextmanager
-    def _as(self, rank: Rank) -> Iterator[None]:
+    def _as(self, rank: RankProgram) -> Iterator[None]:
         with rank.instance.program.environment(), rank.own_generator():
             yield
 

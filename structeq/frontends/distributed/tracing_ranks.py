@@ -11,7 +11,7 @@ import torch
 from structeq.capture.recorder import Recorder
 from structeq.errors import CaptureError
 from structeq.frontends.distributed.network import Network
-from structeq.frontends.distributed.whole_program import Job, Rank
+from structeq.frontends.distributed.whole_program import Job, RankProgram
 from structeq.ir.graph import Meta, Node
 from structeq.ir.mesh import Ranks
 from structeq.programs.program import Instance, Program
@@ -41,7 +41,7 @@ class TracedJob(Job):
         self.network.settle()
         self._recorder.history.mesh = self._mesh
 
-    def _on_each_rank(self, work: Callable[[Rank], T]) -> list[T]:
+    def _on_each_rank(self, work: Callable[[RankProgram], T]) -> list[T]:
         results = []
         for rank in self._ranks:
             self._check_untouched(rank)
@@ -49,7 +49,7 @@ class TracedJob(Job):
                 results.append(work(rank))
         return results
 
-    def _check_untouched(self, rank: Rank) -> None:
+    def _check_untouched(self, rank: RankProgram) -> None:
         before = self._untouched.pop(rank.number, None)
         if before is not None and (shared := rank.instance.snapshot().changes_since(before, lambda path: True)):
             raise CaptureError(
@@ -58,7 +58,7 @@ class TracedJob(Job):
             )
 
     @contextmanager
-    def _as(self, rank: Rank) -> Iterator[None]:
+    def _as(self, rank: RankProgram) -> Iterator[None]:
         provenance = self._recorder.provenance
         with rank.instance.program.environment(), self.network.connected(), torch.no_grad(), rank.own_generator():
             provenance.rank = rank.number

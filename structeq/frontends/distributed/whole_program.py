@@ -35,7 +35,7 @@ _WRAPPERS = {
 
 
 @dataclass
-class Rank:
+class RankProgram:
     number: int
     instance: Instance
     generator: torch.Tensor | None = None
@@ -63,7 +63,7 @@ class Job(Instance, abc.ABC):
         assert program.mesh is not None
         _refuse_wrappers(instances[0])
         self._mesh = program.mesh
-        self._ranks = [Rank(number, instance) for number, instance in enumerate(instances)]
+        self._ranks = [RankProgram(number, instance) for number, instance in enumerate(instances)]
         is_loss = instances[0].form == "loss"
         entries = {"forward_backward": self._forward_backward} if is_loss else {"forward": self._forward}
         super().__init__(program, types.SimpleNamespace(**entries))
@@ -81,7 +81,7 @@ class Job(Instance, abc.ABC):
         """A forward is about to start."""
 
     @abc.abstractmethod
-    def _on_each_rank(self, work: Callable[[Rank], T]) -> list[T]:
+    def _on_each_rank(self, work: Callable[[RankProgram], T]) -> list[T]:
         """Do the work as each rank, without gradients."""
 
     @abc.abstractmethod
@@ -133,7 +133,7 @@ class Job(Instance, abc.ABC):
         return self._bound
 
     def call_backward(self, saved: Any, outputs: Tensors, cotangents: Mapping[str, torch.Tensor | None]) -> Any:
-        def backward(rank: Rank) -> Tensors:
+        def backward(rank: RankProgram) -> Tensors:
             own = forms.named_outputs(rank.outputs)
             pieces = {
                 name: None if whole is None else self._piece(whole, self._placements(name, own[name]), rank)
@@ -163,7 +163,7 @@ class Job(Instance, abc.ABC):
         for rank in self._ranks:
             rank.generator = torch.get_rng_state()
 
-        def forward(rank: Rank) -> None:
+        def forward(rank: RankProgram) -> None:
             self._bind(rank, wholes)
             self._world.enter("forward")
             with torch.set_grad_enabled(rank.instance.form == "autograd" and self._way.has_gradients):
@@ -173,7 +173,7 @@ class Job(Instance, abc.ABC):
 
         self._on_each_rank(forward)
 
-    def _bind(self, rank: Rank, wholes: dict[str, Any]) -> None:
+    def _bind(self, rank: RankProgram, wholes: dict[str, Any]) -> None:
         def own(name: str, whole: Any) -> Any:
             if not isinstance(whole, torch.Tensor):
                 return whole
@@ -204,7 +204,7 @@ class Job(Instance, abc.ABC):
         named = [forms.named_gradients(r.instance, r.saved, r.arguments, r.tensors) for r in self._ranks]
         return outputs, self._gathered(named)
 
-    def _backward(self, rank: Rank, outputs: dict[str, Any], pieces: dict[str, torch.Tensor | None]) -> Tensors:
+    def _backward(self, rank: RankProgram, outputs: dict[str, Any], pieces: dict[str, torch.Tensor | None]) -> Tensors:
         instance = rank.instance
         if instance.form == "explicit":
             gradients = instance.call_backward(rank.saved, {name: outputs[name] for name in pieces}, pieces)
@@ -238,13 +238,13 @@ class Job(Instance, abc.ABC):
                     f"PLACEMENTS names {key!r}, which production does not have", fix=f"use its names: {names}"
                 )
 
-    def _piece(self, whole: torch.Tensor, placements: Placements, rank: Rank) -> torch.Tensor:
+    def _piece(self, whole: torch.Tensor, placements: Placements, rank: RankProgram) -> torch.Tensor:
         if any(p.kind == "shard" and not -whole.dim() <= p.dim < whole.dim() for p in placements):
             raise LoadError(f"PLACEMENTS shards a {Meta.of(whole)} along a dimension that it does not have")
         piece = self._mesh.piece(whole.detach(), placements, rank.number)
         return self._world.copy(piece if piece.shape == whole.shape else piece.contiguous())
 
-    def _input(self, name: str, whole: torch.Tensor, placements: Placements, rank: Rank) -> torch.Tensor:
+    def _input(self, name: str, whole: torch.Tensor, placements: Placements, rank: RankProgram) -> torch.Tensor:
         """Where an input is partial, the parts of all ranks but the first are free, and the first has the rest."""
         position, path = self._mesh.coordinates[rank.number], tuple[int, ...]()
         for placement, ways, own in zip(placements, self._mesh.axes.values(), position):

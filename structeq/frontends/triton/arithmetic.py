@@ -13,7 +13,7 @@ import torch
 
 from structeq.errors import CaptureError
 from structeq.frontends.triton import known
-from structeq.frontends.triton.known import Known, Table, Widening
+from structeq.frontends.triton.known import Known, Lanes, Widening
 from structeq.frontends.triton.ttir import Op
 
 Function = Callable[..., Any]
@@ -188,7 +188,7 @@ def _digits(value: Known, divisor: int, name: str) -> Known | None:
     return dataclasses.replace(value, terms=known.separated(terms))
 
 
-def outcomes_by_program(name: str, operands: Sequence[Known]) -> Table | None:
+def outcomes_by_program(name: str, operands: Sequence[Known]) -> Lanes | None:
     """For an inequality with too many lanes to enumerate: for each program, in how many of its extremes it holds."""
     if name not in ("lt", "le", "gt", "ge") or any(operand.data is not None or operand.is_mask for operand in operands):
         return None
@@ -197,7 +197,7 @@ def outcomes_by_program(name: str, operands: Sequence[Known]) -> Table | None:
         return None
     lanes = tuple(range(known.GRID_RANK, terms[0].ndim))
     ends = (known.joined([end(term, lanes) for term in terms]) for end in (np.min, np.max))
-    outcomes: Table = np.sum([_SHARED[name](end, 0) for end in ends], axis=0)
+    outcomes: Lanes = np.sum([_SHARED[name](end, 0) for end in ends], axis=0)
     return outcomes if np.count_nonzero(np.diff(outcomes.reshape(-1))) <= _MAX_EDGES else None
 
 
@@ -238,7 +238,7 @@ def _by_table(name: str, operands: Sequence[Known]) -> Known | None:
         return None
     divisor = operands[1].number if name in ("quotient", "rem") else None
     known.check_size((term.shape for operand in operands for term in operand.terms), divisor)
-    tables: list[Table] = [operand.table for operand in operands]
+    tables: list[Lanes] = [operand.table for operand in operands]
     if name in ("quotient", "rem") and not tables[1].all():
         raise CaptureError("an integer is divided by zero")
     table = tables[0].astype(np.int64) if name == "cast" else _ON_TABLES[name](*tables)

@@ -9,7 +9,7 @@ import torch
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.errors import OutOfResources
 
-from structeq.capture.kernel_use import Kernels, Tuning
+from structeq.capture.kernel_use import KernelUse, Tuning
 from structeq.capture.tunings import MAX_COMBINATIONS
 from structeq.frontends.triton.compiling import Build
 from structeq.frontends.triton.launcher import Compiled
@@ -32,7 +32,7 @@ Group = list[_Candidate]
 
 
 class Autotuning:
-    def __init__(self, tuning: Tuning, seen: Kernels, registered: Container[int]) -> None:
+    def __init__(self, tuning: Tuning, seen: KernelUse, registered: Container[int]) -> None:
         self._tuning, self._seen, self._registered = tuning, seen, registered
         self._tuners: dict[str, Any] = {}
         self._winners: dict[tuple[str, str], int] = {}  # by the tuner's name and its key

@@ -13,10 +13,10 @@ import torch
 from structeq.errors import CaptureError
 from structeq.frontends.triton.arithmetic import as_read_by, function_name
 from structeq.frontends.triton.buffers import Pointer
-from structeq.frontends.triton.known import GRID_RANK, Known, Table, joined
+from structeq.frontends.triton.known import GRID_RANK, Known, Lanes, joined
 from structeq.frontends.triton.ttir import Op
 
-Value = Known | Pointer | torch.Tensor
+KernelValue = Known | Pointer | torch.Tensor
 
 RESHAPING = frozenset({"tt.splat", "tt.broadcast", "tt.expand_dims", "tt.trans", "tt.reshape", "tt.unsplat"})
 _REDUCTIONS: dict[str | None, Callable[..., torch.Tensor]] = {
@@ -24,7 +24,7 @@ _REDUCTIONS: dict[str | None, Callable[..., torch.Tensor]] = {
 }
 
 
-def reshaped(op: Op, value: Value) -> Value:
+def reshaped(op: Op, value: KernelValue) -> KernelValue:
     if op.name == "tt.broadcast":  # axes of size 1 broadcast anyway
         return value
     if isinstance(value, Pointer):
@@ -33,7 +33,7 @@ def reshaped(op: Op, value: Value) -> Value:
         result: torch.Tensor = _moved(op, value)
         return result
 
-    def moved(terms: tuple[Table, ...]) -> tuple[Table, ...]:
+    def moved(terms: tuple[Lanes, ...]) -> tuple[Lanes, ...]:
         whole = (joined(terms),) if op.name == "tt.reshape" and not _keeps_axes(op) else terms
         return tuple(_moved(op, term) for term in whole)
 

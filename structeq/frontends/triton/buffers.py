@@ -14,10 +14,10 @@ from structeq.capture.memory import Window
 from structeq.capture.symbolic import Symbolic
 from structeq.errors import CaptureError, Fault
 from structeq.frontends.triton import known, wrapping
-from structeq.frontends.triton.element_hashes import Fingerprints
-from structeq.frontends.triton.known import GRID_RANK, Known, Table
+from structeq.frontends.triton.element_hashes import ElementHashes
+from structeq.frontends.triton.known import GRID_RANK, Known, Lanes
 from structeq.frontends.triton.pieces import Piece, are_distinct, pieces_of
-from structeq.frontends.triton.races import Access, Grid, Kind, Race, find_race
+from structeq.frontends.triton.races import Grid, Kind, Race, Touch, find_race
 from structeq.frontends.triton.ttir import Op
 from structeq.index.strided import Box
 from structeq.ir.assumptions import Assumption, Topic
@@ -33,7 +33,7 @@ class Buffer:
             raise CaptureError(f"{name} is a view of another dtype")
         self.memory, self.name, self.before = window.memory, name, window.memory.node
         self.flat = Symbolic.over(Window(self.memory, Meta.contiguous([self.memory.size], window.meta.dtype), None))
-        self.accesses: list[Access] = []
+        self.accesses: list[Touch] = []
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Pointer:
 
 
 class OutOfBounds(Fault):
-    def __init__(self, problem: str, pointer: Pointer, access: Access) -> None:
+    def __init__(self, problem: str, pointer: Pointer, access: Touch) -> None:
         super().__init__(problem, access.site)
         self.pointer, self.access = pointer, access
 
@@ -75,7 +75,7 @@ class Buffers:
         self.all: list[Buffer] = []
         self.timeline: list[Op] = []  # the barriers, reductions, trips of loops and branches that have run
         self.assumptions: dict[Assumption, None] = {}
-        self._fingerprints = Fingerprints()
+        self._fingerprints = ElementHashes()
 
     def assume(self, topic: Topic, text: str) -> None:
         self.assumptions[Assumption(topic, text)] = None
@@ -85,7 +85,7 @@ class Buffers:
         boxes = {(buffer, piece.memory.canonical()) for buffer, access in writes for piece in access.pieces}
         return sum(box.numel for _, box in boxes)
 
-    def stored(self, access: Access) -> Table:
+    def stored(self, access: Touch) -> Lanes:
         """Lanes with the same number store the same value."""
         assert access.value is not None
         return self._fingerprints.of(access.value)
@@ -164,7 +164,7 @@ class Buffers:
         is_kept.flat[access.at_active_lanes(np.arange(is_kept.size).reshape(access.shape))[firsts]] = True
         return pieces_of(access.lanes, access.addresses, [known.compact(is_kept)])
 
-    def _assume_harmless(self, store: Access) -> None:
+    def _assume_harmless(self, store: Touch) -> None:
         self.assume(Topic.HARDWARE, f"the stores at {store.site.frame} race, and do no harm, as their values are equal")
 
     def _plan(
@@ -191,7 +191,7 @@ class Buffers:
             shape, index = (*shape, extent), index.long()
         is_certain = mask.data is None and index is None
         plan = _Plan(shape, pieces_of(shape, addresses, masks), mask.data, index)
-        access = Access(kind, self.grid, addresses, masks, site, is_certain, shape, plan.pieces, op, len(self.timeline))
+        access = Touch(kind, self.grid, addresses, masks, site, is_certain, shape, plan.pieces, op, len(self.timeline))
         pointer.buffer.accesses.append(access)
         self._check_bounds(pointer, plan, access)
         return plan
@@ -205,7 +205,7 @@ class Buffers:
         room = pointer.buffer.memory.size - 1 - max((piece.memory.bounds[1] for piece in pieces), default=0)
         return max(min(max(sizes), room // scale + 1), 1)
 
-    def _check_bounds(self, pointer: Pointer, plan: _Plan, access: Access) -> None:
+    def _check_bounds(self, pointer: Pointer, plan: _Plan, access: Touch) -> None:
         size, name = pointer.buffer.memory.size, pointer.buffer.name
         for piece in plan.pieces:
             low, high = piece.memory.bounds
@@ -242,7 +242,7 @@ class Buffers:
                 raise Fault(f"a race: {self._described(buffer, race)}", race.first[0].site)
             self._check_racing_stores(buffer, race.first[0])
 
-    def _check_racing_stores(self, buffer: Buffer, store: Access) -> None:
+    def _check_racing_stores(self, buffer: Buffer, store: Touch) -> None:
         accesses = buffer.accesses
         race = find_race(accesses, self.sizes, self.stored)
         if race is None and all(access.is_certain for access in accesses):
@@ -288,7 +288,7 @@ def _gathered(flat: torch.Tensor, plan: _Plan, fill: torch.Tensor) -> torch.Tens
     return value
 
 
-def addresses_in(box: Box) -> Table:
+def addresses_in(box: Box) -> Lanes:
     known.check_size([(math.prod(box.sizes),)])
     total = np.array(box.offset)
     for size, stride in zip(box.sizes, box.strides):

@@ -20,7 +20,7 @@ from triton.language.semantic import TritonSemantic
 
 from structeq.frontends.triton.arithmetic import constant_in
 from structeq.frontends.triton.layouts import Lowered
-from structeq.frontends.triton.ttir import Region, Type, ops_in, parse
+from structeq.frontends.triton.ttir import Body, Type, ops_in, parse
 from structeq.gpu.jitted import driver_pretended
 from structeq.runtime import private
 from structeq.runtime.patching import patched
@@ -32,7 +32,7 @@ _LOWERINGS = ("add_rewrite_tensor_pointer", "add_rewrite_tensor_descriptor_to_po
 class Front:
     """What the front end makes of one specialisation."""
 
-    body: Region
+    body: Body
     options: dict[str, Any]  # those that it read
     asks_the_driver: bool
     stages: int  # the most that a loop asks for
@@ -178,7 +178,7 @@ def _float_extremes_kept() -> AbstractContextManager[None]:
     return patched(TritonSemantic, atomic_max=whole("max"), atomic_min=whole("min"))
 
 
-def _restore_literals(body: Region, literals: list[float]) -> None:
+def _restore_literals(body: Body, literals: list[float]) -> None:
     """The IR holds a 16-bit constant as rounded. To a proof that is a cast of the number which the source gave."""
     for op in ops_in(body):
         dtype = op.types[-1].dtype if op.name == "arith.constant" and op.types else None
@@ -189,7 +189,7 @@ def _restore_literals(body: Region, literals: list[float]) -> None:
                 op.text = repr(sources.pop())
 
 
-def _fix_order_before_sums(body: Region) -> None:
+def _fix_order_before_sums(body: Body) -> None:
     """`tl.sum` with no axis flattens in any order, which makes no difference to it."""
     ops = list(ops_in(body))
     for op in (op for op in ops if op.name == "tt.reshape" and len(op.types[-1].shape) == 1):

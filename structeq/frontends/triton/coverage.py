@@ -10,8 +10,8 @@ import numpy as np
 from structeq.capture.memory import box_of
 from structeq.frontends.triton import address_lines
 from structeq.frontends.triton.buffers import Buffers, Pointer, addresses_in
-from structeq.frontends.triton.known import Table, axes_of
-from structeq.frontends.triton.races import Access
+from structeq.frontends.triton.known import Lanes, axes_of
+from structeq.frontends.triton.races import Touch
 from structeq.ir.graph import Suspicion
 from structeq.runtime.source import Site
 from structeq.runtime.statements import loop_around
@@ -38,10 +38,10 @@ class Coverage:
                 yield from self._gaps(name, pointer, accesses)
                 yield from self._rereads(name, accesses)
 
-    def _addresses(self, access: Access) -> Table:
+    def _addresses(self, access: Touch) -> Lanes:
         return access.enumerated(self._sizes)[0]
 
-    def _strays(self, name: str, pointer: Pointer, accesses: Sequence[Access]) -> Iterator[Suspicion]:
+    def _strays(self, name: str, pointer: Pointer, accesses: Sequence[Touch]) -> Iterator[Suspicion]:
         own = addresses_in(box_of(pointer.argument))
         for access in accesses:
             addresses, programs = access.enumerated(self._sizes)
@@ -50,7 +50,7 @@ class Coverage:
                 problem = f"{program} {access.kind} offset {addresses[stray[0]]}, which is no element of {name}"
                 yield Suspicion(access.site, self.cause_of_stray(pointer, access), problem)
 
-    def cause_of_stray(self, pointer: Pointer, access: Access) -> Site:
+    def cause_of_stray(self, pointer: Pointer, access: Touch) -> Site:
         """A stride that the host got wrong, one that the kernel mixed up, or else the mask."""
         steps = {int(np.diff(term, axis=axis).flat[0]) for term in access.addresses for axis in axes_of(term)}
         strides = {stride for size, stride in zip(*pointer.argument[:2]) if size > 1}
@@ -61,7 +61,7 @@ class Coverage:
             return address_lines.of_launch_argument(self._launch, name, self._positions[name])
         return access.site if foreign and unused else address_lines.of_mask(access.site)
 
-    def _gaps(self, name: str, pointer: Pointer, accesses: Sequence[Access]) -> Iterator[Suspicion]:
+    def _gaps(self, name: str, pointer: Pointer, accesses: Sequence[Touch]) -> Iterator[Suspicion]:
         first, before = accesses[0], pointer.buffer.before
         own, is_blank = addresses_in(box_of(pointer.argument)), before.name == "empty_strided"
         missed = np.setdiff1d(own, np.concatenate([self._addresses(access) for access in accesses]))
@@ -73,7 +73,7 @@ class Coverage:
             is_grave = is_blank and len(accesses) == len(pointer.buffer.accesses)
             yield Suspicion(first.site, self._cause_of_gap(accesses, missed), problem, is_grave)
 
-    def _cause_of_gap(self, accesses: Sequence[Access], missed: Table) -> Site:
+    def _cause_of_gap(self, accesses: Sequence[Touch], missed: Lanes) -> Site:
         """A mask that hides the elements, a loop or a grid that stops short of them, or else the address."""
         last, trips = accesses[-1], [np.unique(self._addresses(access)) for access in accesses]
         unmasked = last._replace(masks=tuple(np.ones_like(mask) for mask in last.masks))
@@ -89,7 +89,7 @@ class Coverage:
             return address_lines.of_advance(loop, last.site)
         return address_lines.at(loop, last.site)
 
-    def _rereads(self, name: str, accesses: Sequence[Access]) -> Iterator[Suspicion]:
+    def _rereads(self, name: str, accesses: Sequence[Touch]) -> Iterator[Suspicion]:
         written = np.zeros(0, dtype=int)
         for access in accesses:
             if access.kind != "reads":

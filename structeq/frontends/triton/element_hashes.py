@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from structeq.frontends.triton.known import Table
+from structeq.frontends.triton.known import Lanes
 from structeq.ir.evaluate import constant_value
 from structeq.ir.graph import Meta, Node, op_names
 from structeq.runtime import private
@@ -26,7 +26,7 @@ def only_moves(node: Node) -> bool:
     return isinstance(node.op, private.Op) and node.name in _MOVES and node.meta.dtype == node.inputs[0].meta.dtype
 
 
-class Fingerprints:
+class ElementHashes:
     def __init__(self) -> None:
         self._starts: set[Node] = set()
         self._known: dict[Node, torch.Tensor] = {}
@@ -36,7 +36,7 @@ class Fingerprints:
         """How this was computed is of no interest."""
         self._starts.add(node)
 
-    def of(self, value: Node) -> Table:
+    def of(self, value: Node) -> Lanes:
         nodes = self._unhashed(value)
         with private.outside_modes():
             if sum(node.meta.numel for node in nodes) > _MAX_ELEMENTS:

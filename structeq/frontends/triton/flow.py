@@ -8,14 +8,14 @@ import re
 from collections.abc import Iterator
 
 from structeq.frontends.triton.arithmetic import function_name
-from structeq.frontends.triton.ttir import Op, Region, ops_in
+from structeq.frontends.triton.ttir import Body, Op, ops_in
 
 _WRITES = ("tt.store", "tt.atomic_rmw")
 _SPREADING = ("tt.splat", "tt.broadcast", "tt.expand_dims")
 
 
 class Flow:
-    def __init__(self, body: Region) -> None:
+    def __init__(self, body: Body) -> None:
         self._body = body
         self._sinks: dict[int, list[Op]] = {}
         self._spellings: dict[str, str] = {}

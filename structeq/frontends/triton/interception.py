@@ -10,21 +10,21 @@ import numpy as np
 import torch
 
 from structeq.capture.fused import References
-from structeq.capture.kernel_use import Kernels, Tuning
+from structeq.capture.kernel_use import KernelUse, Tuning
 from structeq.capture.memory import Window
 from structeq.capture.recorder import Recorder
 from structeq.capture.symbolic import Symbolic
 from structeq.errors import CaptureError, Fault
 from structeq.frontends.triton import known, retiling, warps
 from structeq.frontends.triton.autotuning import Autotuning
-from structeq.frontends.triton.block_ops import Value
+from structeq.frontends.triton.block_ops import KernelValue
 from structeq.frontends.triton.buffers import Buffers, OutOfBounds, Pointer
 from structeq.frontends.triton.coverage import Coverage
 from structeq.frontends.triton.interpreter import Interpreter
 from structeq.frontends.triton.known import GRID_RANK, NotAffine
 from structeq.frontends.triton.launcher import Compiled, Device, launch
 from structeq.frontends.triton.rounding import imprecisions_in
-from structeq.frontends.triton.ttir import Region
+from structeq.frontends.triton.ttir import Body
 from structeq.gpu import host_tensors
 from structeq.gpu.cuda import is_pretended
 from structeq.gpu.jitted import DRIVER_ASSUMPTION, arguments_for, kernel_in, launches_replaced
@@ -41,7 +41,7 @@ class Launches:
     def __init__(self, recorder: Recorder, references: References, tuning: Tuning) -> None:
         self._recorder, self._references = recorder, references
         self._registered = {id(kernel): entry for entry in registrations() if (kernel := kernel_in(entry.target))}
-        self.seen = Kernels()
+        self.seen = KernelUse()
         self._autotuning = Autotuning(tuning, self.seen, self._registered)
         self._device = Device(self._execute, self._assume)
 
@@ -96,7 +96,7 @@ class Launches:
         recorder, kernel, front = self._recorder, compiled.kernel, compiled.build.front
         site, buffers = recorder.provenance.site()._replace(in_kernel=True), Buffers(sizes, recorder.read)
         interpreter = Interpreter(recorder, buffers, site)
-        values: dict[str, Value] = {}
+        values: dict[str, KernelValue] = {}
         try:
             for name, kind, value in compiled.passed(arguments):
                 values[name] = self._argument(name, kind, value, buffers)
@@ -127,7 +127,7 @@ class Launches:
     def _assume(self, assumption: Assumption) -> None:
         self.seen.assumptions.append(assumption)
 
-    def _argument(self, name: str, kind: str, value: Any, buffers: Buffers) -> Value:
+    def _argument(self, name: str, kind: str, value: Any, buffers: Buffers) -> KernelValue:
         """`kind` is the type that Triton compiled for."""
         if isinstance(value, torch.Tensor):
             return buffers.pointer_to(self._recorder.window(value), name)
@@ -142,7 +142,7 @@ class Launches:
         return known.constant(bool(value) if kind == "u1" else int(value), 0)
 
 
-def _run(interpreter: Interpreter, buffers: Buffers, body: Region, arguments: list[Value]) -> bool:
+def _run(interpreter: Interpreter, buffers: Buffers, body: Body, arguments: list[KernelValue]) -> bool:
     """Returns whether it took another block size, in which case its lanes never meet."""
     try:
         interpreter.run(body, arguments)
@@ -167,7 +167,7 @@ def _run(interpreter: Interpreter, buffers: Buffers, body: Region, arguments: li
     return False
 
 
-def _coverage(buffers: Buffers, arguments: dict[str, Any], values: dict[str, Value], launch: Site) -> Coverage:
+def _coverage(buffers: Buffers, arguments: dict[str, Any], values: dict[str, KernelValue], launch: Site) -> Coverage:
     pointers = {name: value for name, value in values.items() if isinstance(value, Pointer) and name in arguments}
     return Coverage(buffers, arguments | pointers, launch)
 

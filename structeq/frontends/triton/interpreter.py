@@ -15,12 +15,12 @@ import torch
 from structeq.capture.recorder import Recorder
 from structeq.errors import CaptureError
 from structeq.frontends.triton import arithmetic, block_ops, combiners, known
-from structeq.frontends.triton.block_ops import Value
+from structeq.frontends.triton.block_ops import KernelValue
 from structeq.frontends.triton.buffers import Buffers, Pointer
 from structeq.frontends.triton.flow import Flow
 from structeq.frontends.triton.known import GRID_RANK, Known
 from structeq.frontends.triton.races import Grid, Kind
-from structeq.frontends.triton.ttir import BARRIERS, Block, Op, Region, names_in, ops_in
+from structeq.frontends.triton.ttir import BARRIERS, BasicBlock, Body, Op, names_in, ops_in
 from structeq.ir.assumptions import Topic
 from structeq.ir.evaluate import UNINITIALISED, constant_value
 from structeq.ir.graph import ancestors
@@ -42,7 +42,7 @@ _ATOMICS: dict[str, Kind] = {"fadd": "adds to", "add": "adds to"}
 _ATOMICS |= {"max": "takes a maximum in", "min": "takes a minimum in"}
 _ENTRY = Op("scf.entry", [], "")  # into a trip of a loop, or a side of a branch
 
-Scope = dict[str, Value]
+Scope = dict[str, KernelValue]
 
 
 class _Disagreement(Exception):
@@ -61,7 +61,7 @@ class Interpreter:
         self.executed: dict[int, tuple[Op, Site]] = {}
         self._flow: Flow
 
-    def run(self, body: Region, arguments: Sequence[Value]) -> None:
+    def run(self, body: Body, arguments: Sequence[KernelValue]) -> None:
         pending, buffers, entry = [self._buffers.grid], self._buffers, next(iter(body.values()))
         leading = itertools.takewhile(lambda op: op.name == "arith.constant", entry.ops)
         self._flow = Flow(body)
@@ -81,14 +81,14 @@ class Interpreter:
 
     # Control flow.
 
-    def _jump(self, body: Region, block: Block, scope: Scope) -> None:
+    def _jump(self, body: Body, block: BasicBlock, scope: Scope) -> None:
         """An early `return` makes several blocks. No jump leads backwards."""
         self._run_ops(block.ops[:-1], scope)
         last = block.ops[-1]
         self.site, targets = self._site_of(last), re.findall(r"(\^\w+)(\([^)]*\))?", last.text)
         self._buffers.timeline.append(last)
 
-        def follow(position: int) -> list[Value]:
+        def follow(position: int) -> list[KernelValue]:
             target, passed = body[targets[position][0]], names_in(targets[position][1])
             self._jump(body, target, scope | {name: scope[value] for name, value in zip(target.parameters, passed)})
             return []
@@ -98,7 +98,7 @@ class Interpreter:
         elif targets:
             follow(0)
 
-    def _run_region(self, region: Region, scope: Scope) -> list[Value]:
+    def _run_region(self, region: Body, scope: Scope) -> list[KernelValue]:
         (block,) = region.values()
         self._buffers.timeline.append(_ENTRY)
         yields = bool(block.ops) and block.ops[-1].name == "scf.yield"
@@ -121,7 +121,7 @@ class Interpreter:
     def _assume(self, text: str) -> None:
         self._buffers.assume(Topic.HARDWARE, text)
 
-    def _loop(self, op: Op, scope: Scope) -> list[Value]:
+    def _loop(self, op: Op, scope: Scope) -> list[KernelValue]:
         counter, *bounds = op.operands[:4]
         carried, values = op.operands[4::2], [scope[name] for name in op.operands[5::2]]
         start, stop, step = (self._as_known(scope[name]) for name in bounds)
@@ -134,7 +134,7 @@ class Interpreter:
             values = self._run_region(op.regions[0], scope | {counter: position} | dict(zip(carried, values)))
         return values
 
-    def _while(self, op: Op, scope: Scope) -> list[Value]:
+    def _while(self, op: Op, scope: Scope) -> list[KernelValue]:
         if any(inner.name == "tt.atomic_cas" for region in op.regions for inner in ops_in(region)):
             raise CaptureError("it uses a lock")
         (test,), (body,) = (region.values() for region in op.regions)
@@ -150,7 +150,7 @@ class Interpreter:
             self._steps += 1
             values = self._run_region(op.regions[1], scope | dict(zip(body.parameters, values)))
 
-    def _branch(self, condition: Value, side: Callable[[int], list[Value]]) -> list[Value]:
+    def _branch(self, condition: KernelValue, side: Callable[[int], list[KernelValue]]) -> list[KernelValue]:
         truth = self._as_known(condition)
         if not self._agreed(truth.table):
             return side(1)
@@ -164,7 +164,7 @@ class Interpreter:
         pairs = ((self._as_tensor(chosen), self._as_tensor(other)) for chosen, other in zip(*sides))
         return [torch.where(_for_lanes(truth.data, chosen.dim()), chosen, other) for chosen, other in pairs]
 
-    def _agreed(self, table: known.Table) -> int:
+    def _agreed(self, table: known.Lanes) -> int:
         """The value that all running programs have."""
         table, grid = known.compact(table), self._buffers.grid
         if table.size == 1:
@@ -176,7 +176,7 @@ class Interpreter:
 
     # Single ops.
 
-    def _apply(self, op: Op, scope: Scope) -> Sequence[Value]:
+    def _apply(self, op: Op, scope: Scope) -> Sequence[KernelValue]:
         if op.name == "scf.for":
             return self._loop(op, scope)
         if op.name == "scf.while":
@@ -188,7 +188,7 @@ class Interpreter:
             return [self._elementwise(op, name, operands)]
         match op.name, operands:
             case "scf.if", [condition]:
-                regions = [*op.regions, {"entry": Block()}]
+                regions = [*op.regions, {"entry": BasicBlock()}]
                 return self._branch(condition, lambda side: self._run_region(regions[side], dict(scope)))
             case "arith.constant" | "ub.poison", _:
                 return [self._constant(op)]
@@ -263,11 +263,11 @@ class Interpreter:
         with private.outside_modes():
             return bool((constant_value(node) >= 0).all())
 
-    def _operand(self, name: str, scope: Scope) -> Value:
+    def _operand(self, name: str, scope: Scope) -> KernelValue:
         """Triton shares equal constants among lines. Each use gets its own, so that a wrong one has the right line."""
         return self._constant(self._constants[name]) if name in self._constants else scope[name]
 
-    def _elementwise(self, op: Op, name: str, operands: list[Value]) -> Value:
+    def _elementwise(self, op: Op, name: str, operands: list[KernelValue]) -> KernelValue:
         if name == "select" and isinstance(operands[0], Known) and operands[0].number is not None:
             return operands[1 if operands[0].number else 2]
         are_integers = all(not isinstance(o, torch.Tensor) or not o.is_floating_point() for o in operands)
@@ -281,7 +281,7 @@ class Interpreter:
                 return result
         return arithmetic.on_tensors(op, name, [self._as_tensor(operand) for operand in operands])
 
-    def _constant(self, op: Op) -> Value:
+    def _constant(self, op: Op) -> KernelValue:
         rank, dtype = (len(op.types[-1].shape), op.types[-1].dtype) if op.types else (0, torch.bool)
         shape = [1] * (GRID_RANK + rank)
         if op.name == "ub.poison":
@@ -289,11 +289,11 @@ class Interpreter:
         number = arithmetic.constant_in(op)
         return torch.full(shape, number, dtype=dtype) if isinstance(number, float) else known.constant(number, rank)
 
-    def _store(self, kind: Kind, op: Op, pointer: Pointer, value: Value, mask: Sequence[Value]) -> None:
+    def _store(self, kind: Kind, op: Op, pointer: Pointer, value: KernelValue, mask: Sequence[KernelValue]) -> None:
         active = self._guarded(self._mask(mask, op), op)
         self._buffers.store(kind, pointer, active, self._as_tensor(value), op, self.site)
 
-    def _mask(self, given: Sequence[Value], op: Op) -> Known:
+    def _mask(self, given: Sequence[KernelValue], op: Op) -> Known:
         return self._as_known(given[0]) if given else known.constant(True, len(op.types[0].shape))
 
     def _guarded(self, mask: Known, op: Op) -> Known:
@@ -305,7 +305,7 @@ class Interpreter:
 
     # Between the kinds of value.
 
-    def _as_tensor(self, value: Value) -> torch.Tensor:
+    def _as_tensor(self, value: KernelValue) -> torch.Tensor:
         if value is _UNUSABLE or isinstance(value, Pointer):
             raise CaptureError(
                 "it computes with a pointer" if value is not _UNUSABLE else "it uses the result of an atomic"
@@ -314,7 +314,7 @@ class Interpreter:
             raise CaptureError("an integer overflows its 32 bits")
         return value.as_tensor() if isinstance(value, Known) else value
 
-    def _as_known(self, value: Value) -> Known:
+    def _as_known(self, value: KernelValue) -> Known:
         if isinstance(value, Known) and value is not _UNUSABLE:
             return value
         tensor = self._as_tensor(value)
@@ -339,7 +339,7 @@ class Interpreter:
 
         return at_its_line
 
-    def _at_this_line(self, value: Value) -> Value:
+    def _at_this_line(self, value: KernelValue) -> KernelValue:
         return dataclasses.replace(value, as_tensor=self._later(value.as_tensor)) if isinstance(value, Known) else value
 
     def _site_of(self, op: Op) -> Site:

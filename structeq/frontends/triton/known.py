@@ -17,7 +17,7 @@ import torch
 
 from structeq.errors import CaptureError
 
-Table = npt.NDArray[Any]
+Lanes = npt.NDArray[Any]
 
 GRID_RANK = 3
 MAX_ENUMERATED = 1 << 26
@@ -26,7 +26,7 @@ MAX_ENUMERATED = 1 << 26
 class Widening(NamedTuple):
     """A narrow integer that depends on data was widened. It is `terms + scale * data` only if that fits its type."""
 
-    terms: tuple[Table, ...]
+    terms: tuple[Lanes, ...]
     scale: int
     bits: int
     limits: tuple[int, int]
@@ -37,7 +37,7 @@ class Widening(NamedTuple):
 class Known:
     """The sum of the terms, plus `scale * data`. For a mask, the conjunction of the terms and the data."""
 
-    terms: tuple[Table, ...]  # no two vary along the same axis
+    terms: tuple[Lanes, ...]  # no two vary along the same axis
     as_tensor: Callable[[], torch.Tensor]  # the same value, computed in the graph
     data: torch.Tensor | None = None
     scale: int = 1
@@ -61,11 +61,11 @@ class Known:
         return low if low == high and (self.data is None or (self.is_mask and not high)) else None
 
     @property
-    def table(self) -> Table:
+    def table(self) -> Lanes:
         return joined(self.terms)
 
 
-def axes_of(table: Table) -> set[int]:
+def axes_of(table: Lanes) -> set[int]:
     return {axis for axis, size in enumerate(table.shape) if size > 1}
 
 
@@ -85,12 +85,12 @@ def check_size(shapes: Iterable[Sequence[int]], divisor: int | None = None) -> N
         raise NotAffine(count, divisor)
 
 
-def joined(terms: Sequence[Table]) -> Table:
+def joined(terms: Sequence[Lanes]) -> Lanes:
     check_size(term.shape for term in terms)
     return functools.reduce(np.logical_and if terms[0].dtype == np.bool_ else np.add, terms)
 
 
-def compact(table: Table) -> Table:
+def compact(table: Lanes) -> Lanes:
     """Without the axes along which it does not vary."""
     for axis in axes_of(table):
         first = table.take([0], axis)
@@ -98,8 +98,8 @@ def compact(table: Table) -> Table:
     return table
 
 
-def separated(terms: Iterable[Table]) -> tuple[Table, ...]:
-    kept: list[Table] = []
+def separated(terms: Iterable[Lanes]) -> tuple[Lanes, ...]:
+    kept: list[Lanes] = []
     for term in terms:
         meets = [not axes_of(other) or not axes_of(term) or bool(axes_of(other) & axes_of(term)) for other in kept]
         merged = joined(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from structeq.frontends.triton.known import Table
+from structeq.frontends.triton.known import Lanes
 from structeq.frontends.triton.ttir import Op, Place, locations_in, places_of
 
 # An op that passes values between warps does so through shared memory, with a barrier between its two halves.
@@ -22,7 +22,7 @@ class Layout(NamedTuple):
     warps: Sequence[int]
     order: Sequence[int]  # of the axes, the fastest first
 
-    def owners(self, shape: Sequence[int]) -> Table:
+    def owners(self, shape: Sequence[int]) -> Lanes:
         """The first warp that has each lane. It alone stores it."""
         owners, step = np.zeros([1] * len(shape), dtype=int), 1
         for axis in self.order:

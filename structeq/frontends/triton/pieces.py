@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from structeq.errors import CaptureError
-from structeq.frontends.triton.known import Table, axes_of, check_size
+from structeq.frontends.triton.known import Lanes, axes_of, check_size
 from structeq.index.strided import Box, are_disjoint
 from structeq.ir.graph import contiguous_strides
 
@@ -30,7 +30,7 @@ class _Run(NamedTuple):
     steps: tuple[Step, ...]
 
 
-def groups_of(shape: Sequence[int], tables: Sequence[Table]) -> list[set[int]]:
+def groups_of(shape: Sequence[int], tables: Sequence[Lanes]) -> list[set[int]]:
     """The sets of axes that the tables tie together."""
     groups = [{axis} for axis, size in enumerate(shape) if size > 1]
     for axes in filter(None, map(axes_of, tables)):
@@ -38,7 +38,7 @@ def groups_of(shape: Sequence[int], tables: Sequence[Table]) -> list[set[int]]:
     return sorted(groups, key=min)
 
 
-def restricted(tables: Sequence[Table], group: set[int], shape: Sequence[int], neutral: int | bool) -> Table:
+def restricted(tables: Sequence[Lanes], group: set[int], shape: Sequence[int], neutral: int | bool) -> Lanes:
     """The sum or the conjunction of the tables that vary within the group, over all of the group's axes."""
     own = [size if axis in group else 1 for axis, size in enumerate(shape)]
     check_size([own])
@@ -48,7 +48,7 @@ def restricted(tables: Sequence[Table], group: set[int], shape: Sequence[int], n
     return total
 
 
-def pieces_of(shape: Sequence[int], addresses: Sequence[Table], masks: Sequence[Table]) -> list[Piece]:
+def pieces_of(shape: Sequence[int], addresses: Sequence[Lanes], masks: Sequence[Lanes]) -> list[Piece]:
     """The active lanes of an access. Its address is the sum of some tables, and its mask the conjunction of others."""
     if not all(mask.any() for mask in masks):
         return []
@@ -67,7 +67,7 @@ def pieces_of(shape: Sequence[int], addresses: Sequence[Table], masks: Sequence[
     return pieces
 
 
-def _compressed(points: Table) -> list[_Run]:
+def _compressed(points: Lanes) -> list[_Run]:
     """Join evenly spaced points into runs, then evenly spaced runs of one shape, and so on."""
     kinds, shapes = np.zeros(len(points), dtype=int), [tuple[Step, ...]()]
     while len(points) > 1:
@@ -84,7 +84,7 @@ def _compressed(points: Table) -> list[_Run]:
     return [_Run(lane, address, shapes[kind]) for (lane, address), kind in zip(points.tolist(), kinds)]
 
 
-def _even_stretches(points: Table, kinds: Table) -> list[tuple[int, int]]:
+def _even_stretches(points: Lanes, kinds: Lanes) -> list[tuple[int, int]]:
     gaps, continues = np.diff(points, axis=0), kinds[1:] == kinds[:-1]
     repeats = continues[1:] & (gaps[1:] == gaps[:-1]).all(axis=1)
     breaks = np.append(np.flatnonzero(~repeats), len(repeats))

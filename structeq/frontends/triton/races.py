@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from structeq.frontends.triton.known import GRID_RANK, Table, check_size, joined
+from structeq.frontends.triton.known import GRID_RANK, Lanes, check_size, joined
 from structeq.frontends.triton.pieces import Piece, are_distinct, groups_of, overlap, restricted
 from structeq.frontends.triton.ttir import Op
 from structeq.ir.graph import Node
@@ -19,11 +19,11 @@ Kind = Literal["reads", "writes", "adds to", "takes a maximum in", "takes a mini
 _FAR = 1 << 60
 
 
-class Access(NamedTuple):
+class Touch(NamedTuple):
     kind: Kind
     grid: Grid  # the programs that make it
-    addresses: tuple[Table, ...]
-    masks: tuple[Table, ...]
+    addresses: tuple[Lanes, ...]
+    masks: tuple[Lanes, ...]
     site: Site
     is_certain: bool  # no data decides whether or where it happens
     lanes: tuple[int, ...]  # the shape that the pieces are cut from. For a write, it spans the grid
@@ -36,12 +36,12 @@ class Access(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return *map(len, self.grid), *self.lanes[GRID_RANK:]
 
-    def at_active_lanes(self, table: Table) -> Table:
+    def at_active_lanes(self, table: Lanes) -> Lanes:
         """In the order of `enumerated`."""
-        picked: Table = np.broadcast_to(table, self.shape)[np.broadcast_to(joined(self.masks), self.shape)]
+        picked: Lanes = np.broadcast_to(table, self.shape)[np.broadcast_to(joined(self.masks), self.shape)]
         return picked
 
-    def enumerated(self, sizes: Sequence[int]) -> tuple[Table, Table]:
+    def enumerated(self, sizes: Sequence[int]) -> tuple[Lanes, Lanes]:
         """The address and the program's number for each active lane."""
         check_size([self.shape])
         numbers = np.ravel_multi_index(np.ix_(*self.grid), tuple(sizes))
@@ -51,8 +51,8 @@ class Access(NamedTuple):
 
 class Race(NamedTuple):
     address: int
-    first: tuple[Access, int]  # with the program's number
-    second: tuple[Access, int]
+    first: tuple[Touch, int]  # with the program's number
+    second: tuple[Touch, int]
 
     @property
     def is_between_stores(self) -> bool:
@@ -60,7 +60,7 @@ class Race(NamedTuple):
 
 
 def find_race(
-    accesses: Sequence[Access], sizes: Sequence[int], stored: Callable[[Access], Table] | None = None
+    accesses: Sequence[Touch], sizes: Sequence[int], stored: Callable[[Touch], Lanes] | None = None
 ) -> Race | None:
     """Two stores are no race if `stored`, which numbers the values of an access's lanes, says that they agree."""
     kinds = {access.kind for access in accesses}
@@ -94,7 +94,7 @@ def find_race(
     return None
 
 
-def _have_one_owner(accesses: Sequence[Access]) -> bool:
+def _have_one_owner(accesses: Sequence[Touch]) -> bool:
     """Whether each written element belongs to one lane of one program, as in a kernel that works tile by tile."""
     return all(
         are_distinct([piece.memory for piece in write.pieces])
@@ -108,7 +108,7 @@ def _have_one_owner(accesses: Sequence[Access]) -> bool:
     )
 
 
-def _keep_apart(accesses: Sequence[Access], sizes: Sequence[int]) -> bool:
+def _keep_apart(accesses: Sequence[Touch], sizes: Sequence[int]) -> bool:
     """Whether each program stays within a stretch of memory of its own, as in a row-wise kernel."""
     lows, highs = np.full(sizes, _FAR), np.full(sizes, -_FAR)
     for access in accesses:

@@ -16,8 +16,8 @@ from structeq.frontends.triton import arithmetic, known
 from structeq.frontends.triton.buffers import Buffers
 from structeq.frontends.triton.known import GRID_RANK
 from structeq.frontends.triton.pieces import overlap
-from structeq.frontends.triton.races import Access, Grid
-from structeq.frontends.triton.ttir import Op, Region, ops_in
+from structeq.frontends.triton.races import Grid, Touch
+from structeq.frontends.triton.ttir import Body, Op, ops_in
 
 _WRITES = frozenset({"tt.store", "tt.atomic_rmw"})
 _LANEWISE = _WRITES | {"tt.load", "tt.addptr", "tt.splat", "tt.get_program_id", "tt.make_range", "arith.constant"}
@@ -27,7 +27,7 @@ _WIDTH = "%retiled.width"
 
 class Part(NamedTuple):
     grid: Grid
-    body: Region
+    body: Body
     lanes: int
 
 
@@ -40,7 +40,7 @@ class _Offset(NamedTuple):
     block: int
 
 
-def retiled(body: Region, sizes: tuple[int, ...], width: int) -> list[Part] | None:
+def retiled(body: Body, sizes: tuple[int, ...], width: int) -> list[Part] | None:
     """The same offsets in blocks of `width`, and a shorter block for the rest. None unless the kernel is flat."""
     offset = _flat_offset(body)
     if offset is None or sizes[1:] != (1, 1) or sizes[0] * offset.block >= 1 << 31:
@@ -52,7 +52,7 @@ def retiled(body: Region, sizes: tuple[int, ...], width: int) -> list[Part] | No
     return [Part((ids, range(1), range(1)), _resized(body, width, lanes), lanes) for ids, lanes in parts if lanes]
 
 
-def _flat_offset(body: Region) -> _Offset | None:
+def _flat_offset(body: Body) -> _Offset | None:
     ops = list(ops_in(body))
     ids, ranges = ([op for op in ops if op.name == name] for name in ("tt.get_program_id", "tt.make_range"))
     if len(ids) != 1 or len(ranges) != 1 or ids[0].word != "x" or ranges[0].attribute("start") != "0":
@@ -87,7 +87,7 @@ def _only_user(op: Op, name: str, ops: list[Op]) -> Op | None:
     return users[0] if len(users) == 1 and users[0].name == name else None
 
 
-def _resized(original: Region, width: int, lanes: int) -> Region:
+def _resized(original: Body, width: int, lanes: int) -> Body:
     body = copy.deepcopy(original)
     offset = _flat_offset(body)
     assert offset is not None
@@ -110,7 +110,7 @@ def check_lanes_are_apart(buffers: Buffers, parts: list[Part]) -> None:
             raise CaptureError(f"several lanes touch one element of {buffer.name}")
 
 
-def _may_meet(first: Access, second: Access) -> bool:
+def _may_meet(first: Touch, second: Touch) -> bool:
     kinds = {first.kind, second.kind}
     if len(kinds) == 1 and "writes" not in kinds:
         return False

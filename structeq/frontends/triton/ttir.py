@@ -32,12 +32,12 @@ class Type(NamedTuple):
 
 
 @dataclass
-class Block:
+class BasicBlock:
     parameters: list[str] = field(default_factory=list)
     ops: list[Op] = field(default_factory=list)
 
 
-Region = dict[str, Block]
+Body = dict[str, BasicBlock]
 """By label. The first block is the entry."""
 
 
@@ -48,7 +48,7 @@ class Op:
     text: str  # the operands and attributes
     types: list[Type] = field(default_factory=list)  # as printed, so the result's is last
     places: list[Place] = field(default_factory=list)  # innermost first
-    regions: list[Region] = field(default_factory=list)
+    regions: list[Body] = field(default_factory=list)
 
     @property
     def operands(self) -> list[str]:
@@ -68,7 +68,7 @@ def names_in(text: str) -> list[str]:
     return re.findall(_NAME, text)
 
 
-def ops_in(region: Region) -> Iterator[Op]:
+def ops_in(region: Body) -> Iterator[Op]:
     for op in (op for block in region.values() for op in block.ops):
         yield op
         for inner in op.regions:
@@ -79,7 +79,7 @@ def locations_in(module: str) -> dict[str, str]:
     return dict(re.findall(r"^(#loc\d*) = loc\((.*)\)$", module, re.MULTILINE))
 
 
-def parse(module: str, kernel: str) -> Region:
+def parse(module: str, kernel: str) -> Body:
     """The body of a function, in a module whose calls are all inlined."""
     locations = locations_in(module)
     lines = iter(line.strip() for line in module.splitlines())
@@ -87,14 +87,14 @@ def parse(module: str, kernel: str) -> Region:
     return _region(lines, re.findall(rf"({_NAME}):", header), locations)[0]
 
 
-def _region(lines: Iterator[str], parameters: list[str], locations: dict[str, str]) -> tuple[Region, str]:
+def _region(lines: Iterator[str], parameters: list[str], locations: dict[str, str]) -> tuple[Body, str]:
     """Also returns the line that closes it."""
-    region, block = {}, Block(parameters)
+    region, block = {}, BasicBlock(parameters)
     for line in lines:
         if line.startswith("}"):
             break
         if line.startswith("^"):
-            block = region[re.split(r"[(:]", line)[0]] = Block(re.findall(rf"({_NAME}):", line))
+            block = region[re.split(r"[(:]", line)[0]] = BasicBlock(re.findall(rf"({_NAME}):", line))
         else:
             region = region or {"entry": block}
             block.ops.append(_op(line, lines, locations))

@@ -13,10 +13,10 @@ from structeq.errors import Fault
 from structeq.frontends.triton.buffers import Buffer, Buffers
 from structeq.frontends.triton.compiling import Build
 from structeq.frontends.triton.flow import Flow
-from structeq.frontends.triton.known import GRID_RANK, Table, joined
+from structeq.frontends.triton.known import GRID_RANK, Lanes, joined
 from structeq.frontends.triton.layouts import Lowered
 from structeq.frontends.triton.pieces import overlap
-from structeq.frontends.triton.races import Access
+from structeq.frontends.triton.races import Touch
 from structeq.frontends.triton.ttir import BARRIERS, Op
 from structeq.ir.assumptions import Topic
 
@@ -26,9 +26,9 @@ _MAX_LANES = 1 << 18  # that are enumerated for one access
 class _Lanes(NamedTuple):
     """The active ones, in the first few programs."""
 
-    programs: Table
-    addresses: Table
-    positions: Table  # in the block
+    programs: Lanes
+    addresses: Lanes
+    positions: Lanes  # in the block
 
 
 def check(buffers: Buffers, build: Build) -> None:
@@ -52,7 +52,7 @@ def check(buffers: Buffers, build: Build) -> None:
                 )
 
 
-def _neighbours(buffer: Buffer, timeline: Sequence[Op]) -> Iterator[tuple[Access, Access]]:
+def _neighbours(buffer: Buffer, timeline: Sequence[Op]) -> Iterator[tuple[Touch, Touch]]:
     """Pairs that the same programs make between two barriers, whose spans of addresses meet, and which conflict."""
     barriers = np.cumsum([0, *(op.name in BARRIERS for op in timeline)])
     for _, group in itertools.groupby(buffer.accesses, lambda access: (access.grid, barriers[access.moment])):
@@ -72,14 +72,14 @@ def _neighbours(buffer: Buffer, timeline: Sequence[Op]) -> Iterator[tuple[Access
             is_latest[position], latest[key] = True, position
 
 
-def _span(access: Access) -> tuple[Table, Table]:
+def _span(access: Touch) -> tuple[Lanes, Lanes]:
     """The least and the greatest address of each program, masked or not."""
     lanes = tuple(range(GRID_RANK, len(access.lanes)))
     low, high = (joined([end(term, lanes) for term in access.addresses]) for end in (np.min, np.max))
     return low, high
 
 
-def _are_lane_for_lane(first: Access, second: Access) -> bool:
+def _are_lane_for_lane(first: Touch, second: Touch) -> bool:
     """Triton lays equal blocks of pointers out alike, so that each address stays with one thread."""
     block = first.op.types[0].shape
     if block != second.op.types[0].shape:
@@ -94,16 +94,16 @@ def _are_lane_for_lane(first: Access, second: Access) -> bool:
     return all(np.array_equal(one, other) for one, other in pairs)
 
 
-def _count_enumerated(first: Access, second: Access) -> int:
+def _count_enumerated(first: Touch, second: Touch) -> int:
     block = max(math.prod(access.op.types[0].shape) for access in (first, second))
     return min(math.prod(map(len, first.grid)), max(_MAX_LANES // block, 1))
 
 
-def _lanes(access: Access, count: int) -> _Lanes:
+def _lanes(access: Touch, count: int) -> _Lanes:
     sizes, block = tuple(map(len, access.grid)), access.op.types[0].shape
     programs = np.unravel_index(np.arange(count), sizes)
 
-    def by_program(tables: Sequence[Table]) -> Table:
+    def by_program(tables: Sequence[Lanes]) -> Lanes:
         parts = [np.broadcast_to(table, sizes + table.shape[GRID_RANK:])[programs] for table in tables]
         return np.broadcast_to(joined(parts), (count, *block)).reshape(count, -1)
 
@@ -111,7 +111,7 @@ def _lanes(access: Access, count: int) -> _Lanes:
     return _Lanes(active[0], by_program(access.addresses)[active], active[1])
 
 
-def _meetings(first: Access, second: Access, buffer: Buffer) -> tuple[_Lanes, _Lanes]:
+def _meetings(first: Touch, second: Touch, buffer: Buffer) -> tuple[_Lanes, _Lanes]:
     """Lanes of each that have the same program and address, side by side."""
     one, other = (_lanes(access, _count_enumerated(first, second)) for access in (first, second))
     keys = [lanes.programs * buffer.memory.size + lanes.addresses for lanes in (one, other)]
@@ -119,12 +119,12 @@ def _meetings(first: Access, second: Access, buffer: Buffer) -> tuple[_Lanes, _L
     return _Lanes(*(column[left] for column in one)), _Lanes(*(column[right] for column in other))
 
 
-def _are_apart(first: Access, second: Access, buffer: Buffer) -> bool:
+def _are_apart(first: Touch, second: Touch, buffer: Buffer) -> bool:
     is_whole = _count_enumerated(first, second) == math.prod(map(len, first.grid))
     return is_whole and first.is_certain and second.is_certain and not len(_meetings(first, second, buffer)[0].programs)
 
 
-def _is_ordered(first: Access, second: Access, between: Sequence[Op], lowered: Lowered) -> bool | None:
+def _is_ordered(first: Touch, second: Touch, between: Sequence[Op], lowered: Lowered) -> bool | None:
     """Whether the compiler has put a barrier of its own between them. None where that is not clear."""
     reductions = {id(op): op for op in between if op.name in ("tt.reduce", "tt.scan")}
     if any(map(lowered.always_waits_in, reductions.values())):
@@ -139,7 +139,7 @@ def _is_ordered(first: Access, second: Access, between: Sequence[Op], lowered: L
     return None if any(line.may_wait for line in lowered.lines[min(starts + ends) : max(starts + ends)]) else False
 
 
-def _refuse_a_race(first: Access, second: Access, buffer: Buffer, buffers: Buffers, build: Build, flow: Flow) -> None:
+def _refuse_a_race(first: Touch, second: Touch, buffer: Buffer, buffers: Buffers, build: Build, flow: Flow) -> None:
     meetings, warps = _meetings(first, second, buffer), build.options["num_warps"]
     owners = [_owners(access, build) for access in (first, second)]
     if owners[0] is None or owners[1] is None:
@@ -167,13 +167,13 @@ def _refuse_a_race(first: Access, second: Access, buffer: Buffer, buffers: Buffe
         )
 
 
-def _owners(access: Access, build: Build) -> Table | None:
+def _owners(access: Touch, build: Build) -> Lanes | None:
     """The warp of each position in the block."""
     layout, block = build.lowered.layout_of(access.op), access.op.types[0].shape
     return None if layout is None else np.broadcast_to(layout.owners(block), block).reshape(-1)
 
 
-def _warps_that_use(load: Access, buffers: Buffers, build: Build, flow: Flow) -> list[int]:
+def _warps_that_use(load: Touch, buffers: Buffers, build: Build, flow: Flow) -> list[int]:
     """Those that surely store something which they compute from a broadcast of it."""
     fed = {id(op) for op in flow.stores_fed_by(load.op)} if flow.is_broadcast(load.op) else set()
     stores = {id(own.op): own for buffer in buffers.all for own in buffer.accesses if own.grid == load.grid}
@@ -184,8 +184,8 @@ def _warps_that_use(load: Access, buffers: Buffers, build: Build, flow: Flow) ->
     return sorted(users)
 
 
-def _values(store: Access, lanes: _Lanes, buffers: Buffers) -> Table:
+def _values(store: Touch, lanes: _Lanes, buffers: Buffers) -> Lanes:
     sizes, block = tuple(map(len, store.grid)), store.op.types[0].shape
     index = (*np.unravel_index(lanes.programs, sizes), *(np.unravel_index(lanes.positions, block) if block else ()))
-    values: Table = np.broadcast_to(buffers.stored(store), sizes + block)[index]
+    values: Lanes = np.broadcast_to(buffers.stored(store), sizes + block)[index]
     return values

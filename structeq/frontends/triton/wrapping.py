@@ -10,7 +10,7 @@ import torch
 
 from structeq.errors import CaptureError, Fault
 from structeq.frontends.triton.element_hashes import only_moves
-from structeq.frontends.triton.known import Known, Table, Widening
+from structeq.frontends.triton.known import Known, Lanes, Widening
 from structeq.frontends.triton.pieces import pieces_of
 from structeq.ir.assumptions import Topic
 from structeq.ir.graph import Draw, Node, Variable
@@ -30,7 +30,7 @@ class Indexing(NamedTuple):
     name: str
     site: Site
 
-    def range_of(self, terms: tuple[Table, ...]) -> Range:
+    def range_of(self, terms: tuple[Lanes, ...]) -> Range:
         """Over the active lanes."""
         shape = tuple(torch.broadcast_shapes(self.shape, *(term.shape for term in terms)))
         ends = [end for piece in pieces_of(shape, terms, self.mask.terms) for end in piece.memory.bounds] or [0]

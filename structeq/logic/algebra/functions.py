@@ -61,7 +61,7 @@ class Functions(Ring):
         elif head.kind == "sum":
             head.range = intervals.times(ranges[0], intervals.point(math.prod(map(size_of, head.bound))))
             head.is_integer = self.is_integer(head.bodies[0])
-        elif head.kind == "peak":
+        elif head.kind == "greatest":
             items = [self.heads[monomial[0][0]] for monomial in head.bodies[0]]
             head.range = functools.reduce(intervals.larger, [item.range for item in items])
         elif head.kind == "at":

@@ -44,8 +44,8 @@ class Sums(Comparisons):
         if kind in ("gt", "eq"):
             difference = self.substitute(self.difference(head, args), target, value)
             return self.is_positive(difference) if kind == "gt" else self.is_zero(difference)
-        if kind == "peak":
-            return self.peak([self.substitute(item, target, value) for item in self._items(head.id, args)])
+        if kind == "greatest":
+            return self.greatest([self.substitute(item, target, value) for item in self._items(head.id, args)])
         bodies, bound = self.open(head, args)
         bodies = [self.substitute(body, target, value) for body in bodies]
         if kind == "at":
@@ -293,8 +293,8 @@ class Sums(Comparisons):
             body, inner = scaled(self.divided(moving, constants), 1 / size), list[Var]()
             (monomial, weight), *rest = body.items()
             is_an_atom = not rest and weight == 1 and len(monomial) == 1 and monomial[0][2] == 1
-            if is_an_atom and self.heads[monomial[0][0]].kind == "peak":
-                greatest = self.peak([self.sup(item, bound) for item in self._items(*monomial[0][:2])])
+            if is_an_atom and self.heads[monomial[0][0]].kind == "greatest":
+                greatest = self.greatest([self.sup(item, bound) for item in self._items(*monomial[0][:2])])
                 return add(fixed, self.multiply({constants: simplest(size)}, greatest))
             if is_an_atom and self.heads[monomial[0][0]].kind == "sup":
                 (body,), inner = self.open(self.heads[monomial[0][0]], monomial[0][1])
@@ -316,17 +316,17 @@ class Sums(Comparisons):
                 return subtract(ONE, self.exists(subtract(ONE, holds), bound))
         return super().is_positive(poly)
 
-    def _items(self, peak: int, args: Args) -> list[Poly]:
-        return [self.body(self.heads[index], inner) for ((index, inner, _),) in self.body(self.heads[peak], args)]
+    def _items(self, greatest: int, args: Args) -> list[Poly]:
+        return [self.body(self.heads[index], inner) for ((index, inner, _),) in self.body(self.heads[greatest], args)]
 
-    def peak(self, polys: Sequence[Poly]) -> Poly:
+    def greatest(self, polys: Sequence[Poly]) -> Poly:
         """The greatest of several, whatever their order or grouping."""
         items: Poly = {}
         for poly in polys:
             (monomial, coefficient), *rest = poly.items() or [((), 0)]
             head = self.heads[monomial[0][0]] if len(monomial) == 1 and monomial[0][2] == 1 else None
-            if head and head.kind == "peak" and coefficient == 1 and not rest:
+            if head and head.kind == "greatest" and coefficient == 1 and not rest:
                 items |= self.body(head, monomial[0][1])
             else:
                 items |= atom(*self.close("item", None, [poly]))
-        return polys[0] if len(items) == 1 else atom(*self.close("peak", None, [items]))
+        return polys[0] if len(items) == 1 else atom(*self.close("greatest", None, [items]))

@@ -61,7 +61,7 @@ class Head:
     | `exp`, `log`, `floor`, `fn` | a function of the bodies |
     | `subject` | what `gt` and `eq`, whose payload is (subject, threshold), compare |
     | `sum`, `sup` | a sum or maximum over the bound variables |
-    | `item`, `peak` | one candidate for a maximum, and the greatest of several |
+    | `item`, `greatest` | one candidate for a maximum, and the greatest of several |
     """
 
     id: int

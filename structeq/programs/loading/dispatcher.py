@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch.library import Library
 
 from structeq.errors import LoadError
-from structeq.programs.loading.holders import Changes, Namespace, Table
+from structeq.programs.loading.holders import Changes, DictHolder, Namespace
 from structeq.runtime import private
 from structeq.runtime.patching import patched
 from structeq.runtime.source import Frame, is_users, users_frame
@@ -34,7 +34,7 @@ class Override(NamedTuple):
     frame: Frame | None
 
 
-class Kernels:
+class ReplacedKernels:
     """A side's kernels that replace others. They are registered only inside `in_force`."""
 
     def __init__(self) -> None:
@@ -106,7 +106,7 @@ def earlier_definitions(earlier: dict[str, Any]) -> Changes:
     for name, current in private.custom_ops().items():
         if (first := earlier.get(name, current)) is current:
             continue
-        (own, theirs), registry = (Namespace(first), Namespace(current)), Table(private.CUSTOM_OP_REGISTRY)
+        (own, theirs), registry = (Namespace(first), Namespace(current)), DictHolder(private.CUSTOM_OP_REGISTRY)
         if own.part["_schema"] != theirs.part["_schema"]:
             raise LoadError(f"production defines {name} again, with other arguments", fix="give its op another name")
         own.part["_opoverload"] = theirs.part["_opoverload"]

@@ -50,7 +50,7 @@ Place = tuple[Holder, Any]
 Changes = dict[Place, Any]
 
 
-class Table(Holder):
+class DictHolder(Holder):
     """A dict, past whatever a subclass overrides."""
 
     def __init__(self, owner: dict[Any, Any]) -> None:
@@ -68,7 +68,7 @@ class Table(Holder):
                 kind.__delitem__(self.part, key)
 
 
-class Namespace(Table):
+class Namespace(DictHolder):
     """The attributes of a module or an instance."""
 
     def __init__(self, owner: Any) -> None:
@@ -127,7 +127,7 @@ class Fields(Holder):
                 object.__delattr__(self.owner, name)
 
 
-class Functions(Holder):
+class FunctionsHolder(Holder):
     """The code and the defaults of many functions."""
 
     owner: list[FunctionType]
@@ -144,7 +144,7 @@ class Functions(Holder):
             setattr(self.owner[function], _FUNCTION_FIELDS[field], value)
 
 
-class Memory(Holder):
+class TensorHolder(Holder):
     """The elements of a real tensor. Of a large one, only the number of writes is known."""
 
     def __init__(self, owner: torch.Tensor) -> None:

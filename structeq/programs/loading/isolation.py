@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from structeq.errors import LoadError
-from structeq.programs.loading.dispatcher import Kernels, Override
+from structeq.programs.loading.dispatcher import Override, ReplacedKernels
 from structeq.programs.loading.holders import (
     ABSENT,
     WRITES,
@@ -54,7 +54,7 @@ class Isolation:
         """The ranks of a `job` leave to it whatever they change in their calls."""
         self.watch, self._job = watch, job
         self.changes: Changes = {}
-        self.kernels = Kernels()
+        self.kernels = ReplacedKernels()
         self.effects: dict[str, Effects] = {}  # of the user's own modules
         self.shares_modules = True  # whether the other side can reach the user's modules that this one imports
         self._originals: Changes = {}  # of all that has changed since `active` began

@@ -14,7 +14,16 @@ from typing import Any
 
 import torch
 
-from structeq.programs.loading.holders import Class, Fields, Functions, Holder, Items, Memory, Namespace, Table
+from structeq.programs.loading.holders import (
+    Class,
+    DictHolder,
+    Fields,
+    FunctionsHolder,
+    Holder,
+    Items,
+    Namespace,
+    TensorHolder,
+)
 from structeq.runtime import private
 from structeq.runtime.source import is_installed, is_users
 
@@ -88,7 +97,7 @@ class Reach:
     def __init__(self, origin: Origin, home: str, seen: dict[int, Any]) -> None:
         self.origin, self._home, self._seen = origin, home, seen
         self.holders: list[Holder] = []
-        self.functions = Functions([])
+        self.functions = FunctionsHolder([])
         self.modules: set[str] = set()
 
     def add_module(self, module: types.ModuleType, is_deep: bool) -> None:
@@ -131,7 +140,7 @@ class Reach:
         if kind is torch.Tensor:
             self._seen[id(thing)] = thing
             if self._home and self.origin is Origin.OWN and private.has_plain_memory(thing):
-                self.holders.append(Memory(thing))
+                self.holders.append(TensorHolder(thing))
             return ()
         return self._visit_instance(thing)
 
@@ -161,7 +170,7 @@ class Reach:
     def _globals_named_by(self, function: types.FunctionType) -> list[Any]:
         """The other globals of a test or a notebook are no part of the program."""
         if id(function.__globals__) not in self._seen:
-            self._hold(function.__globals__, Table(function.__globals__))
+            self._hold(function.__globals__, DictHolder(function.__globals__))
         return [function.__globals__.get(name) for name in _names_in(function) if not name.startswith("__")]
 
     def _visit_class(self, cls: type) -> Iterable[Any]:
@@ -178,7 +187,7 @@ class Reach:
             return tuple.__iter__(container)
         if self.origin is not Origin.OWN and len(container) > _MAX_LIBRARY_ITEMS:
             return ()
-        holder = Table(container) if isinstance(container, dict) else Items(container)
+        holder = DictHolder(container) if isinstance(container, dict) else Items(container)
         return self._hold(container, holder)
 
     def _visit_instance(self, thing: Any) -> Iterable[Any]:
