@@ -20,13 +20,13 @@ from torch.fx.passes.utils.common import compare_graphs
 
 from benchmarks.pairs import Pair, pairs_in
 from benchmarks.verdicts import compare, marks
-from structeq.capture import to_graph_module
 from structeq.commands.run.examples import RealExamples
 from structeq.ir.graph import GENERATOR, Variable
 from structeq.options import Options
 from structeq.pipeline.capturing import Capture, capture_pair, on_a_suitable_device
 from structeq.programs.eager import Run, Runner
 from structeq.programs.loading import FilePair
+from structeq.tracing import to_graph_module
 
 
 def close(capture: Capture, in_float64: bool) -> bool:

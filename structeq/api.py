@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from structeq.capture import to_graph_module
 from structeq.commands import jobs
 from structeq.commands.run import RunOptions, RunReport, run_pair
 from structeq.commands.translate import Limits, Translation, translate_file
@@ -23,6 +22,7 @@ from structeq.programs.references import reference_for as reference_for
 from structeq.report import Report
 from structeq.report.saving import check_new_file, write_whole
 from structeq.runtime.progress import limited
+from structeq.tracing import to_graph_module
 from structeq.workers import Allowance
 
 PathLike = str | os.PathLike[str]

@@ -11,21 +11,6 @@ from typing import Any, TypeVar
 
 import torch
 
-from structeq.capture import alignment
-from structeq.capture.bypasses import bypasses_closed, libraries_told_of_tracing, stand_ins
-from structeq.capture.code import Code
-from structeq.capture.disguise import Disguise
-from structeq.capture.fused import References
-from structeq.capture.hidden import HiddenState, objects_unchanged
-from structeq.capture.kernel_use import KernelUse, Tuning
-from structeq.capture.memory import Memory
-from structeq.capture.paths import Explored, Path, explore, join
-from structeq.capture.recorder import RAW_MEMORY_FIX, Recorder
-from structeq.capture.trace import Trace
-from structeq.capture.tunings import other_tunings
-from structeq.capture.usage import Usage
-from structeq.capture.variables import declare_signature, pair_state
-from structeq.capture.world import TracedWorld, zeros
 from structeq.errors import CaptureError, Fault, ProgramError
 from structeq.gpu import host_tensors
 from structeq.gpu.cuda import require_pretence
@@ -41,6 +26,21 @@ from structeq.programs.step import Outcome, run_step
 from structeq.runtime import private
 from structeq.runtime.patching import patched
 from structeq.runtime.source import Site, is_installed
+from structeq.tracing import alignment
+from structeq.tracing.bypasses import bypasses_closed, libraries_told_of_tracing, stand_ins
+from structeq.tracing.code import Code
+from structeq.tracing.disguise import Disguise
+from structeq.tracing.fused import References
+from structeq.tracing.hidden import HiddenState, objects_unchanged
+from structeq.tracing.kernel_use import KernelUse, Tuning
+from structeq.tracing.memory import Memory
+from structeq.tracing.paths import Explored, Path, explore, join
+from structeq.tracing.recorder import RAW_MEMORY_FIX, Recorder
+from structeq.tracing.trace import Trace
+from structeq.tracing.tunings import other_tunings
+from structeq.tracing.usage import Usage
+from structeq.tracing.variables import declare_signature, pair_state
+from structeq.tracing.world import TracedWorld, zeros
 
 T = TypeVar("T")
 

@@ -4,10 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from structeq.capture.code import Code
-from structeq.capture.paths import was_raised_by_a_statement
-from structeq.capture.trace import Trace
-from structeq.capture.value_numbering import Numbering
 from structeq.errors import CaptureError, Fault, LoadError, ProgramError, StructeqError
 from structeq.frontends.tracer import Tracer
 from structeq.ir.assumptions import Assumption, Topic
@@ -17,6 +13,10 @@ from structeq.programs.program import Instance
 from structeq.programs.signature import Signature
 from structeq.runtime.private import implementation_of
 from structeq.runtime.questions import QUESTIONS
+from structeq.tracing.code import Code
+from structeq.tracing.paths import was_raised_by_a_statement
+from structeq.tracing.trace import Trace
+from structeq.tracing.value_numbering import Numbering
 
 _ABOUT_REQUIRES_GRAD = frozenset({"requires_grad", "needs_input_grad", "grad_fn", "is_leaf"})
 _ABOUT_GRAD_MODE = _ABOUT_REQUIRES_GRAD | {"is_grad_enabled", "register_hook", "retain_grad", "grad"}

@@ -10,9 +10,6 @@ from typing import Any
 
 import torch
 
-from structeq.capture import trace_function
-from structeq.capture.draws import draws_as_needed, takes_template
-from structeq.capture.schemas import with_defaults
 from structeq.errors import InternalError
 from structeq.ir.evaluate import UNINITIALISED
 from structeq.ir.graph import (
@@ -38,6 +35,9 @@ from structeq.normalise.value import Value
 from structeq.normalise.zeros import unsigned_divisors
 from structeq.runtime import private
 from structeq.runtime.progress import tracked
+from structeq.tracing import trace_function
+from structeq.tracing.draws import draws_as_needed, takes_template
+from structeq.tracing.schemas import with_defaults
 
 aten = torch.ops.aten
 

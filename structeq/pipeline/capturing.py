@@ -7,8 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from structeq.capture import Trace
-from structeq.capture.code import Code
 from structeq.errors import CaptureError, ProgramError
 from structeq.frontends.tracer import Tracer
 from structeq.frontends.variation import Subject, Variation
@@ -26,6 +24,8 @@ from structeq.runtime.moving import moved
 from structeq.runtime.progress import has_deadline, report
 from structeq.runtime.settings import preserved_settings
 from structeq.runtime.source import Site
+from structeq.tracing import Trace
+from structeq.tracing.code import Code
 
 Pair = FilePair | ObjectPair
 T = TypeVar("T")

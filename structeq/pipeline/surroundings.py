@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from structeq.capture import Trace
-from structeq.capture.code import Code, Function, with_inner_functions
 from structeq.gpu.jitted import kernel_in
 from structeq.ir.assumptions import Assumption, Topic
 from structeq.ir.findings import Obstacle
 from structeq.pipeline.verdict import Doubt
 from structeq.runtime.source import Frame, definition_of, is_own
 from structeq.runtime.statements import statement_at, statements_in
+from structeq.tracing import Trace
+from structeq.tracing.code import Code, Function, with_inner_functions
 
 _ABOUT_A_TENSORS_DEVICE = frozenset({"is_cuda", "is_cpu"})
 _ABOUT_THE_DEVICE = _ABOUT_A_TENSORS_DEVICE | {"is_available", "current_accelerator", "get_device"}

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 import torch
 
-from structeq.capture import Trace
 from structeq.ir.assumptions import Assumption, Topic
 from structeq.ir.globs import matches_any
 from structeq.ir.graph import Node, Opaque, op_names
@@ -19,6 +18,7 @@ from structeq.programs.signature import Signature
 from structeq.runtime import private
 from structeq.runtime.source import is_installed
 from structeq.runtime.statements import is_guarded
+from structeq.tracing import Trace
 
 _MOVES = op_names("""
     cat stack clone copy flip roll repeat zeros new_zeros zeros_like constant_pad_nd slice_backward select_backward

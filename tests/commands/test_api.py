@@ -1,6 +1,7 @@
 """The Python interface."""
 
 import json
+import pkgutil
 from xml.etree import ElementTree
 
 import pytest
@@ -162,3 +163,8 @@ def test_the_drawing_never_replaces_a_file_that_was_read(tmp_path, write, name):
 def test_bad_arguments(arguments, message):
     with pytest.raises(structeq.StructeqError, match=message):
         structeq.compare(**{"reference": reference, "production": commuted, "inputs": inputs()} | arguments)
+
+
+def test_no_module_takes_the_name_of_a_public_function():
+    modules = {module.name for module in pkgutil.iter_modules(structeq.__path__)}
+    assert modules.isdisjoint(structeq.__all__)

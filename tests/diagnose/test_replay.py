@@ -9,8 +9,8 @@ import torch
 from torch.nn.functional import one_hot
 
 import structeq
-from structeq.capture.recorder import trace_function
 from structeq.ir.graph import Meta
+from structeq.tracing.recorder import trace_function
 from tests.oracles import unchecked
 
 X = [torch.randn(4, 8)]

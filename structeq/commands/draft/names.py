@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-from structeq.capture.symbolic import Symbolic
 from structeq.ir.graph import Node
 from structeq.runtime.source import is_users
+from structeq.tracing.symbolic import Symbolic
 
 
 @dataclass

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from structeq.capture.draws import takes_template
 from structeq.commands.draft.tidying import is_a_matrix_transpose
 from structeq.errors import CaptureError
 from structeq.ir.graph import Draw, Meta, Node, Opaque, Table, contiguous_strides, op_names
 from structeq.runtime import private
+from structeq.tracing.draws import takes_template
 
 aten = torch.ops.aten
 

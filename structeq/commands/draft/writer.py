@@ -11,7 +11,6 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from structeq.capture import Trace
 from structeq.commands.draft.names import Identifiers, Labels, is_plain
 from structeq.commands.draft.schedule import Assignment, Part, Schedule
 from structeq.commands.draft.spelling import literal
@@ -21,6 +20,7 @@ from structeq.ir.graph import GENERATOR, Node, Variable, ancestors
 from structeq.programs.signature import Signature, final_name
 from structeq.report.page import printable
 from structeq.runtime.statements import statement_at
+from structeq.tracing import Trace
 
 _WIDTH = 120
 _RESERVED = ("torch", "nn", "F", "self", "saved", "device", "forward", "backward", "training", "_", *dir(builtins))

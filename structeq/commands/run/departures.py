@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from structeq.capture.provenance import Provenance
 from structeq.commands.run.distances import bits_of
 from structeq.gpu.jitted import launches_handled
 from structeq.ir.evaluate import UNINITIALISED, poison_
 from structeq.runtime import private
 from structeq.runtime.source import Site
+from structeq.tracing.provenance import Provenance
 
 
 class Digest(NamedTuple):

@@ -7,8 +7,6 @@ from typing import Any
 
 import torch
 
-from structeq.capture.recorder import Recorder
-from structeq.capture.variables import declare_signature, pair_state
 from structeq.errors import LoadError
 from structeq.ir.evaluate import constant_value
 from structeq.ir.graph import Variable
@@ -17,6 +15,8 @@ from structeq.programs.program import Inputs, Program
 from structeq.programs.signature import Signature
 from structeq.runtime import private
 from structeq.runtime.limits import physical_memory
+from structeq.tracing.recorder import Recorder
+from structeq.tracing.variables import declare_signature, pair_state
 
 _COPIES = 12  # of the variables that a run holds, with gradients and float64
 

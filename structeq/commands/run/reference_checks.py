@@ -11,8 +11,6 @@ from typing import Any
 
 import torch
 
-from structeq.capture.fused import References
-from structeq.capture.provenance import Provenance
 from structeq.commands.run.distances import largest_error, last_place
 from structeq.errors import ProgramError
 from structeq.gpu.jitted import arguments_for, kernel_in, launches_handled
@@ -22,6 +20,8 @@ from structeq.programs import trees
 from structeq.programs.program import running_users_code
 from structeq.programs.references import Registration, registrations
 from structeq.runtime import private
+from structeq.tracing.fused import References
+from structeq.tracing.provenance import Provenance
 
 USUAL_FACTOR = 16.0
 """By which a kernel's error may exceed that of its reference, unless the user gives another."""

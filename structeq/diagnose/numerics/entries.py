@@ -8,7 +8,6 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 
 import torch
 
-from structeq.capture import Trace
 from structeq.diagnose.numerics import decisions
 from structeq.diagnose.numerics.accumulators import initialiser_of, is_long_sum, is_running_sum
 from structeq.diagnose.numerics.exactness import Exactness
@@ -20,6 +19,7 @@ from structeq.diagnose.numerics.stretches import Side, Stretches, operands_of
 from structeq.ir.findings import Imprecision
 from structeq.normalise.nest import Nest, NormalGraph
 from structeq.runtime.source import Frame
+from structeq.tracing import Trace
 
 _EXACT = frozenset({"copy", "overlay", "where", "neg", "abs", "sign", "max", "maximum", "minimum", "shift"})
 _MANY_PRODUCTS = 4  # that autograd adds up, as it does for a weight that a loop over chunks uses

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from structeq.capture.schemas import infer
 from structeq.ir.evaluate import elements_in
 from structeq.ir.graph import Graph, Meta
 from structeq.runtime import private
 from structeq.runtime.limits import count_op, physical_memory
+from structeq.tracing.schemas import infer
 
 MAX_ELEMENTS = 1 << 28
 """Graphs whose nodes hold more elements than this are not evaluated."""

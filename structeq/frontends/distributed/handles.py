@@ -12,12 +12,12 @@ from typing import Any, Generic, TypeVar
 import torch
 import torch.distributed as dist
 
-from structeq.capture.schemas import with_defaults
 from structeq.frontends.distributed.collectives import TRANSFERS, Contribution, decode
 from structeq.programs import ranks
 from structeq.runtime import private
 from structeq.runtime.patching import patched
 from structeq.runtime.source import users_frame
+from structeq.tracing.schemas import with_defaults
 
 Started = TypeVar("Started")
 

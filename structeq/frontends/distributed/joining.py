@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from structeq.capture.trace import Trace, Variant
 from structeq.errors import Fault
 from structeq.frontends.distributed.tracing_ranks import TracedJob
 from structeq.ir.assumptions import Assumption, Topic
 from structeq.ir.graph import Graph, History, Node, Table, map_nodes
 from structeq.ir.mesh import Ranks, name_ranks
 from structeq.programs.program import Instance
+from structeq.tracing.trace import Trace, Variant
 
 _MAX_KEPT_APART = 40_000  # nodes. Beyond that nothing can run, so blame has no use for each rank's own copy
 

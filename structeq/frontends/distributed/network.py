@@ -11,8 +11,6 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
-from structeq.capture.memory import Lock
-from structeq.capture.recorder import Recorder
 from structeq.errors import CaptureError, Fault
 from structeq.frontends.distributed import backends
 from structeq.frontends.distributed.collectives import Contribution, received
@@ -23,6 +21,8 @@ from structeq.ir.graph import Arrival, Meta, Node, Reduction
 from structeq.ir.mesh import Mesh
 from structeq.runtime.patching import patched
 from structeq.runtime.source import Site
+from structeq.tracing.memory import Lock
+from structeq.tracing.recorder import Recorder
 
 _SAME_FOR_ALL = ("all_reduce", "all_gather", "broadcast")
 

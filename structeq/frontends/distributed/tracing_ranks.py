@@ -8,7 +8,6 @@ from typing import TypeVar
 
 import torch
 
-from structeq.capture.recorder import Recorder
 from structeq.errors import CaptureError
 from structeq.frontends.distributed.network import Network
 from structeq.frontends.distributed.whole_program import Job, RankProgram
@@ -17,6 +16,7 @@ from structeq.ir.mesh import Ranks
 from structeq.programs.program import Instance, Program
 from structeq.programs.ranks import groups_requested, local_part
 from structeq.programs.snapshot import Snapshot
+from structeq.tracing.recorder import Recorder
 
 T = TypeVar("T")
 

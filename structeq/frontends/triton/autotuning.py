@@ -9,8 +9,6 @@ import torch
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.errors import OutOfResources
 
-from structeq.capture.kernel_use import KernelUse, Tuning
-from structeq.capture.tunings import MAX_COMBINATIONS
 from structeq.frontends.triton.compiling import Build
 from structeq.frontends.triton.launcher import Compiled
 from structeq.gpu.jitted import kernel_in
@@ -18,6 +16,8 @@ from structeq.ir.assumptions import Assumption, Topic
 from structeq.programs.traced_number import Scalar
 from structeq.runtime import private
 from structeq.runtime.patching import patched
+from structeq.tracing.kernel_use import KernelUse, Tuning
+from structeq.tracing.tunings import MAX_COMBINATIONS
 
 _SKIPPED = (OutOfResources, CompileTimeAssertionFailure)  # by Triton's autotuner; any other error ends the call
 

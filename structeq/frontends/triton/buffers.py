@@ -10,8 +10,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from structeq.capture.memory import Window
-from structeq.capture.symbolic import Symbolic
 from structeq.errors import CaptureError, Fault
 from structeq.frontends.triton import known, wrapping
 from structeq.frontends.triton.element_hashes import ElementHashes
@@ -23,6 +21,8 @@ from structeq.index.strided import Box
 from structeq.ir.assumptions import Assumption, Topic
 from structeq.ir.graph import Meta, Node
 from structeq.runtime.source import Site
+from structeq.tracing.memory import Window
+from structeq.tracing.symbolic import Symbolic
 
 
 class Buffer:

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from structeq.capture.memory import box_of
 from structeq.frontends.triton import address_lines
 from structeq.frontends.triton.buffers import Buffers, Pointer, addresses_in
 from structeq.frontends.triton.known import Lanes, axes_of
@@ -15,6 +14,7 @@ from structeq.frontends.triton.races import Touch
 from structeq.ir.graph import Suspicion
 from structeq.runtime.source import Site
 from structeq.runtime.statements import loop_around
+from structeq.tracing.memory import box_of
 
 _MAX_EXAMINED = 1 << 18  # elements of a tensor, and lanes of an access
 

@@ -9,11 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from structeq.capture.fused import References
-from structeq.capture.kernel_use import KernelUse, Tuning
-from structeq.capture.memory import Window
-from structeq.capture.recorder import Recorder
-from structeq.capture.symbolic import Symbolic
 from structeq.errors import CaptureError, Fault
 from structeq.frontends.triton import known, retiling, warps
 from structeq.frontends.triton.autotuning import Autotuning
@@ -33,6 +28,11 @@ from structeq.programs.references import registrations
 from structeq.programs.traced_number import Scalar
 from structeq.runtime import private
 from structeq.runtime.source import Site, is_installed
+from structeq.tracing.fused import References
+from structeq.tracing.kernel_use import KernelUse, Tuning
+from structeq.tracing.memory import Window
+from structeq.tracing.recorder import Recorder
+from structeq.tracing.symbolic import Symbolic
 
 _FLOATS = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
 

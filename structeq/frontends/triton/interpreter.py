@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from structeq.capture.recorder import Recorder
 from structeq.errors import CaptureError
 from structeq.frontends.triton import arithmetic, block_ops, combiners, known
 from structeq.frontends.triton.block_ops import KernelValue
@@ -27,6 +26,7 @@ from structeq.ir.graph import ancestors
 from structeq.runtime import private
 from structeq.runtime.source import Frame, Site, Span, is_users
 from structeq.runtime.statements import statement_at
+from structeq.tracing.recorder import Recorder
 
 MAX_STEPS = 200_000  # ops of the IR, in one launch
 _IGNORED = frozenset({"tt.print", "tt.assert", "llvm.intr.assume", "tt.return"})

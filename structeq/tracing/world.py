@@ -7,14 +7,14 @@ from contextlib import contextmanager
 
 import torch
 
-from structeq.capture.memory import Window
-from structeq.capture.recorder import Recorder
-from structeq.capture.symbolic import Symbolic
 from structeq.ir.graph import Graph, Meta, Node, Variable
 from structeq.ir.ways import Way, laid_out
 from structeq.programs.signature import Signature
 from structeq.runtime import private
 from structeq.runtime.source import Phase, Site
+from structeq.tracing.memory import Window
+from structeq.tracing.recorder import Recorder
+from structeq.tracing.symbolic import Symbolic
 
 aten = torch.ops.aten
 

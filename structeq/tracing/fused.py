@@ -13,13 +13,13 @@ from typing import Any, Protocol
 
 import torch
 
-from structeq.capture.provenance import Provenance
-from structeq.capture.schemas import with_defaults
 from structeq.errors import LoadError
 from structeq.gpu.jitted import is_a_kernel
 from structeq.programs.references import Registration, registrations
 from structeq.runtime import private
 from structeq.runtime.patching import patched
+from structeq.tracing.provenance import Provenance
+from structeq.tracing.schemas import with_defaults
 
 Handler = Callable[..., Any]
 

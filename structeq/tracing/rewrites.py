@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from structeq.capture.schemas import with_defaults
 from structeq.ir.graph import Meta
 from structeq.runtime import private
+from structeq.tracing.schemas import with_defaults
 
 aten = torch.ops.aten
 

@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from structeq.capture import draws
-from structeq.capture.memory import Window
-from structeq.capture.overlap import check_overlap
-from structeq.capture.schemas import Kind, OpInfo, info_of
-from structeq.capture.symbolic import Symbolic
 from structeq.errors import CaptureError
 from structeq.ir.graph import Meta, Node, Opaque
 from structeq.runtime import private
+from structeq.tracing import draws
+from structeq.tracing.memory import Window
+from structeq.tracing.overlap import check_overlap
+from structeq.tracing.schemas import Kind, OpInfo, info_of
+from structeq.tracing.symbolic import Symbolic
 
 if TYPE_CHECKING:
-    from structeq.capture.recorder import Recorder
+    from structeq.tracing.recorder import Recorder
 
 aten = torch.ops.aten
 

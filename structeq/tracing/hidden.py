@@ -7,16 +7,16 @@ from contextlib import contextmanager
 
 import torch
 
-from structeq.capture.memory import Memory
-from structeq.capture.recorder import Recorder
-from structeq.capture.records import Records
-from structeq.capture.symbolic import Symbolic
-from structeq.capture.variables import recipe_digest, value_digest
 from structeq.errors import CaptureError
 from structeq.ir.graph import Meta, Node, Variable
 from structeq.programs import trees
 from structeq.programs.signature import Signature, Tensors
 from structeq.programs.snapshot import Snapshot
+from structeq.tracing.memory import Memory
+from structeq.tracing.recorder import Recorder
+from structeq.tracing.records import Records
+from structeq.tracing.symbolic import Symbolic
+from structeq.tracing.variables import recipe_digest, value_digest
 
 
 class HiddenState:

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from structeq.capture.memory import Window, box_of, same_window
-from structeq.capture.schemas import OpInfo
 from structeq.errors import CaptureError
 from structeq.index.strided import are_disjoint
 from structeq.runtime import private
+from structeq.tracing.memory import Window, box_of, same_window
+from structeq.tracing.schemas import OpInfo
 
 aten = torch.ops.aten
 

@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
-from structeq.capture.conditions import checked_one_hot
-from structeq.capture.recorder import RAW_MEMORY_FIX, Recorder
-from structeq.capture.symbolic import Symbolic, escaped_value
 from structeq.errors import CaptureError
 from structeq.programs.traced_number import MATH_FUNCTIONS, Scalar
 from structeq.runtime import private
 from structeq.runtime.patching import patched
 from structeq.runtime.source import is_installed, is_users
+from structeq.tracing.conditions import checked_one_hot
+from structeq.tracing.recorder import RAW_MEMORY_FIX, Recorder
+from structeq.tracing.symbolic import Symbolic, escaped_value
 
 _MAX_LISTED = 256  # elements that `tolist` turns into numbers that depend on data
 _TORCHS_ONE_HOT = torch.nn.functional.one_hot

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from structeq.capture.memory import Window
 from structeq.errors import CaptureError
 from structeq.ir.evaluate import constant_value
 from structeq.ir.graph import Meta, Node
 from structeq.programs.traced_number import NO_VALUE
 from structeq.runtime import private
 from structeq.runtime.source import Site, is_users
+from structeq.tracing.memory import Window
 
 
 class Symbolic(torch.Tensor):

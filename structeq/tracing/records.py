@@ -12,13 +12,13 @@ from typing import Any, NoReturn
 
 import torch
 
-from structeq.capture.logs import is_only_logged
-from structeq.capture.recorder import Recorder
 from structeq.errors import CaptureError
 from structeq.ir.graph import Meta, Node, Variable
 from structeq.programs.snapshot import LENGTH, Reached, Sealed, Snapshot
 from structeq.programs.traced_number import Scalar
 from structeq.runtime.source import Site
+from structeq.tracing.logs import is_only_logged
+from structeq.tracing.recorder import Recorder
 
 _NUMBERS = {int: torch.int64, float: torch.float32}
 

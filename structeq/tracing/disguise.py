@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from structeq.capture.code import Code, Function, Namespace
-from structeq.capture.symbolic import Symbolic
 from structeq.runtime.patching import rebound
+from structeq.tracing.code import Code, Function, Namespace
+from structeq.tracing.symbolic import Symbolic
 
 _TENSOR_TYPES = ("Tensor", "Parameter")
 

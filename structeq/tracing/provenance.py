@@ -12,10 +12,10 @@ from types import CodeType, FrameType
 
 import torch
 
-from structeq.capture.code import Function
 from structeq.programs import step
 from structeq.runtime import private
 from structeq.runtime.source import Frame, Phase, Site, Span, is_users
+from structeq.tracing.code import Function
 
 _MAX_DEPTH = 12
 

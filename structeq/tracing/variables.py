@@ -10,8 +10,6 @@ from typing import Any, Literal
 
 import torch
 
-from structeq.capture.memory import Window, box_of
-from structeq.capture.recorder import Recorder
 from structeq.errors import LoadError
 from structeq.ir.evaluate import constant_value, elements_in
 from structeq.ir.globs import matches_any
@@ -21,6 +19,8 @@ from structeq.programs import calling, trees
 from structeq.programs.program import Bounds, Examples, Instance
 from structeq.programs.signature import Signature
 from structeq.runtime import private
+from structeq.tracing.memory import Window, box_of
+from structeq.tracing.recorder import Recorder
 
 _MAX_INSPECTED = 1 << 24  # elements
 

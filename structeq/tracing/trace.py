@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from structeq.capture.kernel_use import KernelUse
 from structeq.errors import StructeqError
 from structeq.ir.assumptions import Assumption
 from structeq.ir.graph import Graph, History
@@ -12,6 +11,7 @@ from structeq.ir.ways import ORDINARY, Way
 from structeq.programs.references import Registration
 from structeq.programs.step import Outcome
 from structeq.runtime.source import Site
+from structeq.tracing.kernel_use import KernelUse
 
 
 @dataclass

@@ -11,16 +11,6 @@ from typing import Any
 
 import torch
 
-from structeq.capture import conditions, draws
-from structeq.capture.logs import is_only_logged
-from structeq.capture.memory import Lock, Memory, Window, fills, same_window
-from structeq.capture.mutations import Mutations
-from structeq.capture.paths import Path
-from structeq.capture.provenance import Provenance
-from structeq.capture.rewrites import rewrite_for
-from structeq.capture.schemas import Kind, NeedsData, OpInfo, check_dtypes, infer, info_of
-from structeq.capture.symbolic import Symbolic
-from structeq.capture.usage import Usage
 from structeq.errors import CaptureError, Fault
 from structeq.ir.evaluate import UNINITIALISED, constant_value, elements_in, reads_uninitialised_memory
 from structeq.ir.graph import (
@@ -43,6 +33,16 @@ from structeq.runtime.moving import CPU
 from structeq.runtime.patching import patched
 from structeq.runtime.source import Site
 from structeq.runtime.switches import PRODUCTS, switches_on
+from structeq.tracing import conditions, draws
+from structeq.tracing.logs import is_only_logged
+from structeq.tracing.memory import Lock, Memory, Window, fills, same_window
+from structeq.tracing.mutations import Mutations
+from structeq.tracing.paths import Path
+from structeq.tracing.provenance import Provenance
+from structeq.tracing.rewrites import rewrite_for
+from structeq.tracing.schemas import Kind, NeedsData, OpInfo, check_dtypes, infer, info_of
+from structeq.tracing.symbolic import Symbolic
+from structeq.tracing.usage import Usage
 
 aten = torch.ops.aten
 

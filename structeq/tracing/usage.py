@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 import torch
 
-from structeq.capture.memory import Memory, Window
 from structeq.ir.graph import Node, Variable, ancestors
 from structeq.programs.step import OTHER_FORWARDS, Outcome
 from structeq.runtime.source import Site
+from structeq.tracing.memory import Memory, Window
 
 
 @dataclass

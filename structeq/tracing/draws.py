@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from structeq.capture.schemas import with_defaults
 from structeq.errors import CaptureError
 from structeq.gpu.generators import is_really_on_a_gpu
 from structeq.ir.evaluate import START
 from structeq.ir.graph import Draw, Meta, Node, Position, contiguous_strides, digest_of, map_nodes
 from structeq.runtime import private
+from structeq.tracing.schemas import with_defaults
 
 _CALL_SEED = 0x5EED_57AC
 _OPTIONS = ("generator", "dtype", "layout", "device", "pin_memory", "memory_format")

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from structeq.capture.recorder import Recorder
-from structeq.capture.trace import Trace
-from structeq.capture.world import zeros
 from structeq.ir.globs import matches_any
 from structeq.ir.graph import Graph, Node, Variable, ancestors
 from structeq.ir.ways import FINAL
 from structeq.programs.program import Hooks
 from structeq.programs.signature import Signature, final_name
+from structeq.tracing.recorder import Recorder
+from structeq.tracing.trace import Trace
+from structeq.tracing.world import zeros
 
 Nodes = dict[str, Node]
 

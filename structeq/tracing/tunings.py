@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 
-from structeq.capture.kernel_use import KernelUse, Tuning
 from structeq.ir.assumptions import Assumption, Topic
+from structeq.tracing.kernel_use import KernelUse, Tuning
 
 MAX_COMBINATIONS = 12
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from structeq.capture.miniatures import with_real_rules
 from structeq.errors import CaptureError
 from structeq.gpu.cuda import is_pretended
 from structeq.ir.graph import Meta
 from structeq.runtime import private
+from structeq.tracing.miniatures import with_real_rules
 
 aten = torch.ops.aten
 
