@@ -12,7 +12,7 @@ from structeq.index.strided import Box
 from structeq.ir.evaluate import poison_
 from structeq.ir.graph import Position, Variable
 from structeq.ir.precision import Float64, widened
-from structeq.normalise.elementwise import ELEMENTWISE
+from structeq.ir.primitives import PRIMITIVES
 from structeq.normalise.nest import REDUCTIONS, Literal, Nest, Placeholder, Region, Uninterpreted, nests_under
 
 
@@ -81,7 +81,7 @@ def _compute(node: Nest, buffers: dict[Nest, torch.Tensor], values: Mapping[Vari
         return terms.amax(axes) if op == "max" else terms.any(axes) if op == "any" else terms.sum(axes)
     if op in ("gt", "ge", "eq"):
         dtype = torch.float64 if any(operand.is_floating_point() for operand in operands) else torch.int64
-    return ELEMENTWISE[op](*(operand.to(dtype) for operand in operands))
+    return PRIMITIVES[op].function(*(operand.to(dtype) for operand in operands))
 
 
 def _row(function: tuple[Any, ...], rows: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:

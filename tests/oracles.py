@@ -1,6 +1,5 @@
 """Executing each form of a program, so that tests can hold it against eager PyTorch."""
 
-import itertools
 import math
 from types import SimpleNamespace
 
@@ -8,7 +7,7 @@ import numpy as np
 import torch
 
 from structeq.index.strided import Box
-from structeq.logic.algebra.terms import size_of
+from structeq.ir.primitives import PRIMITIVES
 from structeq.logic.blocks import Blocks, blocks_under
 from structeq.logic.domains import Domains
 from structeq.logic.lowering import Lowering
@@ -23,13 +22,6 @@ from structeq.search.axes import Axes
 from structeq.search.fingerprints import aligned
 from structeq.search.prover import read_numbers
 from tests.normal_form_oracle import evaluate_regions
-
-FUNCTIONS = {
-    name: getattr(np, name)
-    for name in ["exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "sinh", "cosh", "abs", "sign", "floor", "round"]
-}
-FUNCTIONS |= {"atan": np.arctan, "asinh": np.arcsinh, "erf": np.vectorize(math.erf), "floordiv": np.floor_divide}
-FUNCTIONS["sigmoid"] = lambda x: 1 / (1 + np.exp(-x))
 
 
 class Uninterpreted(Exception):
@@ -87,7 +79,7 @@ def run_blocks(normal, names, values):
 def run_block(block, arrays, values):
     """The block's values, under a leading axis of size 1."""
     op, attr, rank = block.op, block.attr, len(block.sizes) + len(block.inner)
-    if op in ("call", "result", "row") or (op == "fn" and attr not in FUNCTIONS):
+    if op in ("call", "result", "row") or (op == "fn" and attr not in PRIMITIVES):
         raise Uninterpreted
     if op == "leaf":
         source, box, part, _ = attr
@@ -108,7 +100,7 @@ def run_block(block, arrays, values):
             "and": lambda: math.prod(operands),
             "sum": lambda: math.prod(operands).sum(inner),
             "pow": lambda: operands[0] ** float(attr),
-            "fn": lambda: FUNCTIONS[attr](*operands),
+            "fn": lambda: PRIMITIVES[attr].function(*map(torch.tensor, map(np.array, operands))).numpy(),
             "where": lambda: np.where(*operands),
             "gt": lambda: np.greater(*operands),
             "eq": lambda: np.equal(*operands),
@@ -118,43 +110,3 @@ def run_block(block, arrays, values):
             "any": lambda: operands[0].max(inner),
         }.get(op, lambda: np.max(operands, axis=0))()
     return np.asarray(result, dtype=float)
-
-
-def run_polynomial(algebra, poly, indices, leaves):
-    """The value of a normal form at one point. `leaves` gives an array for each leaf's payload."""
-
-    def factor(head, args):
-        own = dict(zip(head.params, args))
-
-        def bodies(bound=()):
-            return [run_polynomial(algebra, body, own | dict(zip(head.bound, bound)), leaves) for body in head.bodies]
-
-        every = itertools.product(*(range(size_of(var)) for var in head.bound))
-        match head.kind:
-            case "leaf":
-                return (
-                    leaves[head.payload][args] if head.payload in leaves else 0.0
-                )  # stands in a case that is ruled out
-            case "iota":
-                return args[0]
-            case "constant":
-                return head.range.low
-            case "at":
-                array = leaves[algebra.heads[head.payload].payload]
-                return array[tuple(round(index) % size for index, size in zip(bodies(), array.shape))]
-            case "gt" | "eq":
-                gap = factor(head.payload[0], args) - float(head.payload[1])
-                return float(gap > 1e-11 if head.kind == "gt" else abs(gap) <= 1e-11)
-            case "sum" | "sup":
-                return (sum if head.kind == "sum" else max)(bodies(bound)[0] for bound in every)
-            case "greatest":
-                return max(run_polynomial(algebra, {item: 1}, own, leaves) for item in head.bodies[0])
-            case "exp" | "log" | "floor" | "fn":
-                return float(FUNCTIONS[head.payload or head.kind](*bodies()))
-        return bodies()[0]
-
-    total = 0.0
-    for monomial, coefficient in poly.items():
-        powers = [(factor(algebra.heads[h], tuple(indices[v] for v in args)), e) for h, args, e in monomial]
-        total += float(coefficient) * math.prod(np.float64(base) ** float(e) if base else 0.0 for base, e in powers)
-    return total

@@ -25,9 +25,10 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+from structeq.ir import intervals
 from structeq.ir.graph import Position
-from structeq.logic import intervals
-from structeq.logic.intervals import ANY, UNIT, Interval
+from structeq.ir.intervals import ANY, UNIT, Interval
+from structeq.ir.primitives import NOWHERE_CONSTANT, PRIMITIVES, Result
 from structeq.logic.literals import Exact, exact
 
 REAL, INTEGER, BOOLEAN = range(3)
@@ -35,7 +36,6 @@ UNINTERPRETED = frozenset({"leaf", "result", "call", "row"})
 
 _COMMUTATIVE = frozenset({"add", "mul", "sum", "and", "or", "eq", "greatest"})
 _LOGICAL = frozenset({"gt", "eq", "not", "and", "or", "any"})
-_SMOOTH = frozenset({"exp", "log", "log1p", "expm1", "sigmoid", "tanh", "erf", "sin", "cos", "sinh", "cosh", "abs"})
 
 
 class Traits(NamedTuple):
@@ -335,7 +335,7 @@ def _describe(block: Block) -> None:
         )
     if op == "leaf":
         block.may_be_constant = block.kind != REAL
-    elif op in ("add", "mul", "sum", "pow", "require") or (op == "fn" and block.attr in _SMOOTH):
+    elif op in ("add", "mul", "sum", "pow", "require") or (op == "fn" and block.attr in NOWHERE_CONSTANT):
         constant = [operand.may_be_constant for operand in values if operand.varies]
         is_a_magnitude = op == "pow" and block.attr.denominator != 1 and not operands[0].range.is_positive
         block.may_be_constant = (
@@ -374,10 +374,11 @@ def _kind_and_range(block: Block, values: list[Block]) -> Traits:
             quotient = intervals.times(ranges[0], intervals.power(ranges[1], -1))
             return Traits(
                 INTEGER,
-                intervals.of_function("floor", quotient),
+                intervals.floor(quotient),
             )
-        is_integer = attr in ("floor", "sign", "round") or (attr == "abs" and kind != REAL)
-        return Traits(INTEGER if is_integer else REAL, intervals.of_function(attr, ranges[0]))
+        primitive = PRIMITIVES[attr]
+        is_integer = primitive.gives_whole_numbers or (primitive.result is Result.OPERAND and kind != REAL)
+        return Traits(INTEGER if is_integer else REAL, primitive.image(ranges[0]))
     if op in ("mul", "sum"):
         is_square = len(values) == 2 and block.operands[0] == block.operands[1]
         product = intervals.power(ranges[0], 2) if is_square else functools.reduce(intervals.times, ranges)

@@ -7,22 +7,14 @@ conditions, and each op says what it does to all three. Where no rule is exact, 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
+from structeq.ir.intervals import UNIT
+from structeq.ir.primitives import PRIMITIVES
 from structeq.logic.blocks import BOOLEAN, Blocks, Ref, Traits, renamed
-from structeq.logic.intervals import UNIT
-
-# What each function gives at -inf and at +inf. None is NaN, and a string is an infinity.
-_LIMITS: dict[str, tuple[int | str | None, int | str | None]] = {
-    **dict.fromkeys(("exp", "exp2"), (0, "+")),
-    **dict.fromkeys(("log", "log2", "log10", "log1p", "sqrt"), (None, "+")),
-    **dict.fromkeys(("tanh", "erf", "sign"), (-1, 1)),
-    **dict.fromkeys(("floor", "ceil", "trunc", "round"), ("-", "+")),
-    "expm1": (-1, "+"),
-    "sigmoid": (0, 1),
-    "abs": ("+", "+"),
-}
 
 
 class Extended(NamedTuple):
@@ -121,21 +113,22 @@ class Infinities:
     def function(self, name: str, value: Extended, on_reals: Callable[[Ref], Ref]) -> Extended:
         if self.is_finite(value):
             return self.real(on_reals(value.finite))
-        if name not in _LIMITS:
+        limits = PRIMITIVES[name].limits
+        if limits is None:
             return self.uninterpreted(name, [value], Traits())
-        blocks, infinite = self.blocks, {"-": [self._zero], "+": [self._zero]}
-        is_partial = None in _LIMITS[name]
-        finite = on_reals(
-            self._unless(self._is_infinite(value), blocks.one, value.finite) if is_partial else value.finite
-        )
-        for condition, limit in zip(value[1:], _LIMITS[name]):
-            if limit is None:
+        blocks, operand = self.blocks, value.finite
+        if any(map(math.isnan, limits)):  # what stands in for an infinity must lie in the domain
+            operand = self._unless(self._is_infinite(value), blocks.one, operand)
+        finite = on_reals(operand)
+        infinite = {-math.inf: [self._zero], math.inf: [self._zero]}
+        for condition, limit in zip((value.minus, value.plus), limits):
+            if math.isnan(limit):
                 finite = blocks.require("true", finite, blocks.not_(condition))
-            elif isinstance(limit, str):
+            elif math.isinf(limit):
                 infinite[limit].append(condition)
             else:
-                finite = self._unless(condition, blocks.number(limit), finite)
-        return Extended(finite, blocks.or_(*infinite["-"]), blocks.or_(*infinite["+"]))
+                finite = self._unless(condition, blocks.number(Fraction(limit)), finite)
+        return Extended(finite, blocks.or_(*infinite[-math.inf]), blocks.or_(*infinite[math.inf]))
 
     def _floored(self, value: Extended) -> Ref:
         return self._unless(value.minus, self.blocks.lowest, value.finite)

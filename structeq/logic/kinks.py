@@ -8,8 +8,9 @@ from collections.abc import Hashable, Sequence
 
 from structeq.index.strided import Box, are_disjoint
 from structeq.ir.graph import Variable
+from structeq.ir.primitives import NOWHERE_CONSTANT
 from structeq.logic.algebra import dependence
-from structeq.logic.algebra.dependence import NOWHERE_CONSTANT, Dependence
+from structeq.logic.algebra.dependence import Dependence
 from structeq.logic.blocks import REAL, Block, blocks_under
 
 

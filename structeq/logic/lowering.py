@@ -10,10 +10,11 @@ from typing import NamedTuple, Protocol
 
 from structeq.index.strided import Affine, Box, Split, compose, locate
 from structeq.ir.graph import Table, Variable, contiguous_strides
+from structeq.ir.intervals import ANY, UNIT, Interval
+from structeq.ir.primitives import RISING_FUNCTIONS
 from structeq.logic.blocks import BOOLEAN, INTEGER, Block, Ref, Traits, renamed
 from structeq.logic.domains import Domains
 from structeq.logic.infinities import Extended
-from structeq.logic.intervals import ANY, UNIT, Interval
 from structeq.logic.literals import Literals
 from structeq.logic.real_ops import RealOps, traits_of
 from structeq.normalise.loops import split_into_rows
@@ -372,7 +373,7 @@ def _under_rising_function(value: Ref, rank: int) -> tuple[object, Ref] | None:
     is_rising = (
         block.op == "add"
         or (block.op == "mul" and all(factor.range.is_positive for factor, _ in fixed))
-        or (block.op == "fn" and block.attr in ("exp", "log", "sigmoid", "tanh"))
+        or (block.op == "fn" and block.attr in RISING_FUNCTIONS)
     )
     return (
         ((block.op, block.attr, fixed), moving[0]) if is_rising and len(moving) == 1 and not block.may_be_huge else None

@@ -9,12 +9,12 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from structeq.ir.graph import Variable
+from structeq.ir.intervals import Interval
 from structeq.logic.algebra import Algebra, OutOfBudget, Poly, variable
 from structeq.logic.algebra.comparisons import Domain
 from structeq.logic.algebra.ring import ONE, add, as_number, atom, number, scaled, subtract
 from structeq.logic.blocks import BOOLEAN, REAL, UNINTERPRETED, Block, Ref, blocks_under, renamed
 from structeq.logic.domains import Domains, intersection
-from structeq.logic.intervals import Interval
 from structeq.logic.kinks import Kinks
 from structeq.logic.literals import exact
 

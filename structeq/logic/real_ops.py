@@ -9,15 +9,14 @@ from fractions import Fraction
 
 import torch
 
+from structeq.ir.intervals import UNIT, Interval
+from structeq.ir.primitives import PRIMITIVES
 from structeq.logic.blocks import BOOLEAN, INTEGER, REAL, Blocks, Ref, Traits, renamed
 from structeq.logic.infinities import Extended, Infinities
-from structeq.logic.intervals import UNIT, Interval
 from structeq.logic.literals import logarithm
 from structeq.logic.masks import Masks
 from structeq.normalise.nest import Nest
 
-_TOTAL = frozenset({"expm1", "sigmoid", "tanh", "erf", "sin", "cos", "sinh", "cosh", "atan", "asinh"})
-_TOTAL |= {"abs", "sign", "floor", "round"}
 _MAX_EXPONENT_HEIGHT = 10**4
 _LOWEST_FLOAT32 = -3.402823e38
 
@@ -66,9 +65,8 @@ class RealOps:
                     return value if op == "maximum" else infinities.real(blocks.one)
         if op in ("gt", "eq"):
             return infinities.real(infinities.compare(op, *operands))
-        if op == "ge" and any(
-            operand.finite[0].may_be_undefined for operand in operands
-        ):  # a NaN is not below, nor above
+        if op == "ge" and any(operand.finite[0].may_be_undefined for operand in operands):
+            # A NaN is neither below nor above.
             return infinities.real(blocks.or_(*(infinities.compare(part, *operands) for part in ("gt", "eq"))))
         if op == "ge":
             return infinities.real(blocks.not_(infinities.compare("gt", operands[1], operands[0])))
@@ -151,7 +149,7 @@ class RealOps:
             return infinities.negative(infinities.maximum([infinities.negative(operand) for operand in operands]))
         if op == "div" and infinities.is_finite(operands[1]):
             return infinities.mul(first, infinities.real(self._power(operands[1].finite, Fraction(-1))))
-        if op in ("asin", "acos", "atanh", "erfinv"):
+        if len(operands) == 1 and PRIMITIVES[op].domain is None:
             return self._opaque(op, operands, dtype)
         if len(operands) == 1:
             return infinities.function(op, first, functools.partial(self._unary, op))
@@ -168,32 +166,43 @@ class RealOps:
         return self.blocks.require("nonzero", value, base) if exponent < 0 else value
 
     def _unary(self, op: str, x: Ref) -> Ref:
+        """A function is written in terms of others where it can be, so that fewer reach the algebra."""
         blocks = self.blocks
-        if op in ("sqrt", "rsqrt"):
-            return self._power(x, Fraction(1 if op == "sqrt" else -1, 2))
-        if op == "exp":
-            return self.masks.exp(x)
+        match op:
+            case "sqrt":
+                return self._power(x, Fraction(1, 2))
+            case "rsqrt":
+                return self._power(x, Fraction(-1, 2))
+            case "exp":
+                return self.masks.exp(x)
+            case "exp2":
+                return self._unary("exp", blocks.mul(x, blocks.constant(logarithm(2))))
+            case "log2" | "log10":
+                base = int(op.removeprefix("log"))
+                return blocks.mul(self._unary("log", x), blocks.power(blocks.constant(logarithm(base)), -1))
+            case "erfc":
+                return blocks.add(blocks.one, blocks.negative(self._unary("erf", x)))
+            case "tan":
+                return blocks.mul(self._unary("sin", x), blocks.power(self._unary("cos", x), -1))
+            case "ceil":
+                return blocks.negative(self._unary("floor", blocks.negative(x)))
+            case "trunc":
+                return blocks.where(blocks.greater(blocks.zero, x), self._unary("ceil", x), self._unary("floor", x))
         if op == "tanh" and self._smooths_softplus:
             x = self._without_threshold(x)
-        if op in _TOTAL:
-            return blocks.make("fn", op, [x])
-        if op in ("log", "log1p"):
-            subject = x if op == "log" else blocks.add(x, blocks.one)
-            return blocks.require(
-                "nonzero", blocks.require("nonnegative", blocks.make("fn", op, [x]), subject), subject
-            )
-        if op in ("log2", "log10"):
-            return blocks.mul(self._unary("log", x), blocks.power(blocks.constant(logarithm(int(op[3:]))), -1))
-        if op == "exp2":
-            return self._unary("exp", blocks.mul(x, blocks.constant(logarithm(2))))
-        if op == "erfc":
-            return blocks.add(blocks.one, blocks.negative(self._unary("erf", x)))
-        if op == "tan":  # no float is an odd multiple of pi / 2
-            return blocks.mul(self._unary("sin", x), blocks.power(self._unary("cos", x), -1))
-        if op == "ceil":
-            return blocks.negative(self._unary("floor", blocks.negative(x)))
-        assert op == "trunc", op
-        return blocks.where(blocks.greater(blocks.zero, x), self._unary("ceil", x), self._unary("floor", x))
+        return self._on_its_domain(op, x)
+
+    def _on_its_domain(self, op: str, x: Ref) -> Ref:
+        blocks, domain = self.blocks, PRIMITIVES[op].domain
+        assert domain is not None, op
+        value = blocks.make("fn", op, [x])
+        for end, is_open, side in ((domain.low, domain.open_low, 1), (domain.high, domain.open_high, -1)):
+            if math.isfinite(end):
+                margin = blocks.mul(blocks.number(side), blocks.add(x, blocks.number(-Fraction(end))))
+                value = blocks.require("nonnegative", value, margin)
+                if is_open:
+                    value = blocks.require("nonzero", value, margin)
+        return value
 
     def _without_threshold(self, value: Ref) -> Ref:
         """`F.softplus` is linear above 20, and the softplus inside `F.mish` is not. Their tanh agree to 25 digits."""

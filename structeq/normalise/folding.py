@@ -10,13 +10,13 @@ from fractions import Fraction
 import torch
 
 from structeq.index.strided import Affine
+from structeq.ir.primitives import PRIMITIVES
 from structeq.normalise import loops
-from structeq.normalise.elementwise import ELEMENTWISE
 from structeq.normalise.value import Number, Value
 from structeq.runtime import private
 
 _RATIONAL: dict[str, Callable[..., Fraction]] = {"add": operator.add, "mul": operator.mul, "div": operator.truediv}
-_NEUTRAL = {"add": 0, "mul": 1, "and": True, "or": False, "xor": False, "maximum": -math.inf, "minimum": math.inf}
+_NEUTRAL = {name: primitive.neutral for name, primitive in PRIMITIVES.items() if primitive.neutral is not None}
 
 
 def operands_of(value: Value) -> list[Value] | None:
@@ -33,7 +33,7 @@ def operands_of(value: Value) -> list[Value] | None:
 def fold(op: str, operands: Sequence[Value], dtype: torch.dtype) -> Value | None:
     """A simpler value for the op, if there is one. The operands all have the result's shape."""
     first, numbers = operands[0], [operand.number for operand in operands]
-    if op in ELEMENTWISE and None not in numbers and (folded := _compute(op, numbers, dtype)) is not None:
+    if op in PRIMITIVES and None not in numbers and (folded := _compute(op, numbers, dtype)) is not None:
         return first.factory.constant(folded, dtype, first.shape)
     if op in _NEUTRAL and len(operands) == 2 and _NEUTRAL[op] in numbers:  # x + 0 = x * 1 = x
         return operands[1 - numbers.index(_NEUTRAL[op])]
@@ -62,7 +62,7 @@ def _compute(op: str, numbers: list[Number | None], dtype: torch.dtype) -> Numbe
         return None
     with private.outside_modes():
         tensors = [torch.tensor(number, dtype=kinds[type(number)], device="cpu") for number in numbers]
-        result: Number = ELEMENTWISE[op](*tensors).item()
+        result: Number = PRIMITIVES[op].function(*tensors).item()
     if op in _RATIONAL and isinstance(result, float) and math.isfinite(result):
         exact = [Fraction(number) for number in numbers if number is not None and math.isfinite(number)]
         if len(exact) != 2 or _RATIONAL[op](*exact) != result:

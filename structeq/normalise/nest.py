@@ -7,7 +7,7 @@ addresses. Views, broadcasting and layout are therefore labels on edges, not nod
 | --- | --- |
 | `variable`, `table`, `const`, `blank` | leaves; `blank` is uninitialised memory |
 | `iota` | the leaf whose value at each address is that address |
-| `add`, `mul`, `exp`, `where`, `gt`, ... | elementwise; an operand of a narrower dtype is widened exactly |
+| `add`, `mul`, `exp`, `where`, `gt`, ... | see `ir/primitives.py`; a narrower operand is widened exactly |
 | `cast` | a conversion that may lose something |
 | `shift` | an amount that its users add and subtract again, such as the maximum in a softmax |
 | `fn` | an elementwise ATen op with no rule |
@@ -31,9 +31,10 @@ import torch
 
 from structeq.index.strided import Box
 from structeq.ir.graph import Meta, Node, contiguous_strides
+from structeq.ir.primitives import names_where
 
 REDUCTIONS = frozenset({"sum", "contract", "max", "any"})
-COMMUTATIVE = frozenset({"add", "mul", "contract", "maximum", "minimum", "eq", "and", "or", "xor"})
+COMMUTATIVE = names_where(lambda primitive: primitive.commutes) | {"contract"}
 
 
 class Access(NamedTuple):

@@ -9,13 +9,15 @@ from __future__ import annotations
 import functools
 import math
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
 from structeq.ir.graph import Table, Variable
+from structeq.ir.intervals import ANY
+from structeq.ir.primitives import PRIMITIVES
 from structeq.logic.blocks import REAL, Block, blocks_under
 from structeq.logic.domains import Domains
 from structeq.normalise.nest import Nest
@@ -29,20 +31,20 @@ _MAX_REPRESENTATIVES = 64
 _CANCELLED = 1e-12
 _MASKING = -1e4  # a constant this low would drown out whatever stands beside it
 _LOWEST = -37.3
+_AT_A_POLE = -math.log(1e-300)
 
-_FUNCTIONS: dict[object, Callable[..., Any]] = {
-    **{
-        name: getattr(np, name)
-        for name in ("exp", "expm1", "tanh", "sin", "cos", "sinh", "cosh", "abs", "sign", "floor", "round")
-    },
-    "atan": np.arctan,
-    "asinh": np.arcsinh,
-    "log": lambda x: np.log(np.abs(x) + 1e-300),
-    "log1p": lambda x: np.where(x > -1, np.log1p(np.maximum(x, -1 + 1e-16)), np.log(np.abs(1 + x) + 1e-300)),
-    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "erf": np.vectorize(math.erf, otypes=[float]),
-    "floordiv": lambda x, y: np.floor(x / y),
-}
+
+def sampled(name: str, *operands: Array) -> Array:
+    """A primitive's values. Beyond an end of its domain it is mirrored, so that every sample has one."""
+    sample, domain = PRIMITIVES[name].sample, PRIMITIVES[name].domain
+    assert sample is not None, name
+    if domain is None or domain == ANY:
+        values: Array = sample(*operands)
+        return values
+    (x,), (low, high) = operands, domain.ends
+    mirrored = np.where(x < low, 2 * low - x, np.where(x > high, 2 * high - x, x))
+    values = sample(np.clip(mirrored, low, high))
+    return np.where(np.isinf(values) & np.isfinite(x), np.copysign(_AT_A_POLE, values), values)
 
 
 def _input_scales(nodes: Sequence[Nest]) -> dict[Variable, float]:
@@ -214,7 +216,7 @@ class Fingerprints:
             case "pow":
                 result = (values[0] if block.attr.denominator == 1 else np.abs(values[0])) ** float(block.attr)
             case "fn":
-                result = _FUNCTIONS[block.attr](*values) if block.attr in _FUNCTIONS else self._opaque(block, values)
+                result = sampled(block.attr, *values) if block.attr in PRIMITIVES else self._opaque(block, values)
             case "where":
                 result = np.where(*values)
             case "gt" | "eq":

@@ -14,8 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from structeq.index.strided import Box
+from structeq.ir import intervals
 from structeq.ir.graph import contiguous_strides
-from structeq.logic import intervals
+from structeq.ir.primitives import KEEPING_INFINITY
 from structeq.logic.blocks import BOOLEAN, REAL, UNINTERPRETED, Block, Blocks, Ref, Traits, blocks_under, renamed, whole
 from structeq.runtime.progress import tracked
 from structeq.search.candidates import Candidates
@@ -254,7 +255,7 @@ def _passes_on(block: Block) -> int:
         or isinstance(attr, tuple)
     ):
         return _NAN + 1
-    keeps_infinity = op in ("add", "mul", "sum") or (attr > 0 if op == "pow" else attr in ("log", "log1p", "abs"))
+    keeps_infinity = op in ("add", "mul", "sum") or (attr > 0 if op == "pow" else attr in KEEPING_INFINITY)
     return _NOT_FINITE if keeps_infinity else _NAN
 
 

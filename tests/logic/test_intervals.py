@@ -5,7 +5,7 @@ from fractions import Fraction
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from structeq.logic import intervals
+from structeq.ir import intervals
 
 NUMBERS = st.fractions(max_denominator=10**30) | st.floats(-1e100, 1e100)
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 
-from structeq.logic import intervals
+from structeq.ir import intervals
 from structeq.logic.algebra.dependence import Dependences
 from structeq.logic.algebra.functions import Functions, Unit
 from structeq.logic.algebra.ring import ONE, add, as_number, atom, scaled, subtract

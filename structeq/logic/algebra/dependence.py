@@ -12,13 +12,9 @@ import operator
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from structeq.ir.intervals import Interval
+from structeq.ir.primitives import NOWHERE_CONSTANT
 from structeq.logic.algebra.terms import Args, Head, Heads, Monomial, Poly
-from structeq.logic.intervals import Interval
-
-NOWHERE_CONSTANT = frozenset(
-    {"exp", "expm1", "log", "log1p", "sigmoid", "tanh", "erf", "sin", "cos", "sinh", "cosh", "atan", "asinh", "abs"}
-)
-"""Functions that take each value at countably many points at most."""
 
 
 class Dependence(NamedTuple):

@@ -8,7 +8,8 @@ from collections.abc import Callable, Hashable, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-from structeq.logic import intervals
+from structeq.ir import intervals
+from structeq.ir.primitives import TRUNCATIONS, image
 from structeq.logic.algebra.ring import ONE, Ring, accumulate, add, as_number, atom, number, scaled, subtract
 from structeq.logic.algebra.terms import Args, Atom, Head, Monomial, OutOfBudget, Poly, Rational, size_of
 from structeq.logic.literals import Exact, Symbol
@@ -69,7 +70,7 @@ class Functions(Ring):
             head.range, head.is_integer = leaf.range, leaf.is_integer
         else:
             name = head.payload if head.kind == "fn" else head.kind
-            head.range, head.is_integer = intervals.of_function(name, ranges[0]), name in ("floor", "round")
+            head.range, head.is_integer = image(name, ranges[0]), name in TRUNCATIONS
 
     # Constants.
 
@@ -267,7 +268,7 @@ class Functions(Ring):
         """floor(n + p) = n + floor(p), and a `p` that stays between two integers has one floor."""
         whole = {m: math.floor(c) for m, c in poly.items() if self.has_integer_atoms({m: 1}) and math.floor(c)}
         rest = subtract(poly, dict(whole))
-        bounds = intervals.of_function("floor", self.range_of(rest))
+        bounds = intervals.floor(self.range_of(rest))
         is_decided = bounds.low == bounds.high and self.has_integer_atoms(rest)
         return add(dict(whole), number(int(bounds.low)) if is_decided else atom(*self.close("floor", None, [rest])))
 

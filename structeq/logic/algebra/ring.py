@@ -7,7 +7,8 @@ import math
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
 
-from structeq.logic import intervals
+from structeq.ir import intervals
+from structeq.ir.intervals import Interval
 from structeq.logic.algebra.terms import (
     Args,
     Atom,
@@ -21,7 +22,6 @@ from structeq.logic.algebra.terms import (
     simplest,
     size_of,
 )
-from structeq.logic.intervals import Interval
 
 ONE: Poly = {(): 1}
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from structeq.logic.intervals import ANY, Interval
+from structeq.ir.intervals import ANY, Interval
 
 Rational = int | Fraction
 Var = int

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from structeq.normalise.elementwise import UNARY_EXACT, UNARY_FLOAT
+from structeq.ir.primitives import FUNCTIONS, TRUNCATIONS
 from structeq.normalise.rules.registry import Context, NoRule, rule
 from structeq.normalise.value import Number, Value
 
@@ -18,14 +18,14 @@ Operand = Value | Number
 
 
 def _unary(op: str, c: Context, x: Value) -> Value:
-    if op in ("floor", "ceil", "trunc", "round") and not c.dtype.is_floating_point:
+    if op in TRUNCATIONS and not c.dtype.is_floating_point:
         return x
     if c.dtype == torch.bool:
         raise NoRule
     return c.operand(x).apply(op)
 
 
-for _name in (*UNARY_FLOAT, *UNARY_EXACT):
+for _name in sorted(FUNCTIONS):
     rule(f"{_name} prims::{_name}")(functools.partial(_unary, _name))
 rule("sgn")(functools.partial(_unary, "sign"))
 

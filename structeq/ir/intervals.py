@@ -12,10 +12,13 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import NamedTuple
 
+import numpy as np
+
 End = float | Fraction
 
 _MAX_BITS = 64  # of an exact end
 _SLACK = 1e-14  # the relative error of a function that was computed in floats
+_EXACT_POINTS = {(0, 0), (0, 0.5), (0, 1), (1, 0), (1, 1)}  # a rising function that seems to pass through one does
 
 
 class Interval(NamedTuple):
@@ -74,6 +77,12 @@ def _exact(end: End) -> End:
 def _at_most(end: End) -> End:
     """A short number, which is `end` or just below it."""
     if isinstance(end, float) or max(end.numerator.bit_length(), end.denominator.bit_length()) <= _MAX_BITS:
+        return end
+    return _float_at_most(end)
+
+
+def _float_at_most(end: End) -> float:
+    if isinstance(end, float):
         return end
     if abs(end) > sys.float_info.max:
         return sys.float_info.max if end > 0 else -math.inf
@@ -173,23 +182,17 @@ def power(a: Interval, exponent: int | Fraction) -> Interval:
     return rising(lambda value: Fraction(-1) / value, scaled, Interval(-math.inf, 0)).negated()
 
 
-def of_function(name: str, a: Interval) -> Interval:
-    if name in _RISING:
-        return rising(_RISING[name][0], a, _RISING[name][1])
-    if name == "floor":
-        low, high = (math.floor(end) if math.isfinite(end) else end for end in (a.low, a.high))
-        return Interval(low, high)
-    return magnitude(a) if name == "abs" else _BOUNDED.get(name, ANY)
+def floor(a: Interval) -> Interval:
+    low, high = (math.floor(end) if math.isfinite(end) else end for end in (a.low, a.high))
+    return Interval(low, high)
 
 
-_EXACT_POINTS = {(0, 0), (0, 0.5), (0, 1), (1, 0), (1, 1)}  # of these functions, and of powers
-_RISING: dict[str, tuple[Callable[[End], float], Interval]] = {
-    "exp": (math.exp, NONNEGATIVE),
-    "expm1": (math.expm1, Interval(-1, math.inf)),
-    "log": (math.log, ANY),
-    "log1p": (math.log1p, ANY),
-    "sigmoid": (lambda value: 1 / (1 + math.exp(-value)), UNIT),
-    "tanh": (math.tanh, Interval(-1, 1)),
-    "erf": (math.erf, Interval(-1, 1)),
-}
-_BOUNDED = {"sin": Interval(-1, 1), "cos": Interval(-1, 1), "sign": Interval(-1, 1), "cosh": Interval(1, math.inf)}
+def rising_in_floats(function: Callable[[float], float], a: Interval, limits: Interval) -> Interval:
+    """The image under an increasing NumPy function whose values lie in `limits`, closed ends included."""
+    around = a._replace(low=_float_at_most(a.low), high=-_float_at_most(-a.high))
+    with np.errstate(all="ignore"):
+        image = rising(lambda value: float(function(float(value))), around, limits)
+    return image._replace(
+        open_low=image.open_low and (limits.open_low or image.low != limits.low or _is_infinite(image.low)),
+        open_high=image.open_high and (limits.open_high or image.high != limits.high or _is_infinite(image.high)),
+    )
