@@ -1,4 +1,4 @@
-"""Flat kernels that have too many lanes to enumerate, and are read with another block size."""
+"""Lane-wise kernels that have too many lanes to enumerate, and are read with another block size."""
 
 import pytest
 import torch
@@ -13,7 +13,7 @@ from structeq.frontends.triton import coverage, known  # noqa: E402
 
 
 @triton.jit
-def flat(X, B, Y, n, width, channels, WAY: tl.constexpr, BLOCK: tl.constexpr):
+def lanewise(X, B, Y, n, width, channels, WAY: tl.constexpr, BLOCK: tl.constexpr):
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     row, column, mask = at // width, at % width, at < n
     y = tl.load(X + at, mask, other=0.0) + tl.load(B + row % channels, mask, other=0.0)
@@ -47,7 +47,7 @@ def launching(way, block=32, missing=0):
     def production(x, b):
         y = x.clone()
         programs = triton.cdiv(x.numel(), block) - missing
-        flat[(programs,)](x, b, y, x.numel(), x.shape[2], x.shape[1], way, block)
+        lanewise[(programs,)](x, b, y, x.numel(), x.shape[2], x.shape[1], way, block)
         return y
 
     return production
@@ -88,7 +88,7 @@ def test_a_kernel_that_depends_on_its_block_size_is_refused(monkeypatch, way):
         structeq.capture(launching(way), [torch.randn(4, 5, 21), torch.randn(5)])
 
 
-def test_at_a_real_size_only_a_flat_kernel_is_proved():
+def test_at_a_real_size_only_a_lanewise_kernel_is_proved():
     def inputs():
         return [torch.empty(128, 64, 126 * 126), torch.empty(64)]
 

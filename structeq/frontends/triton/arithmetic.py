@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -72,7 +71,7 @@ def function_name(op: Op) -> str | None:
         if op.name == "arith.cmpf" and op.word[0] == "u" and name not in ("ne", "uno"):
             return None
     elif name == "extern_elementwise":
-        symbol = (op.attribute("symbol") or "").removeprefix("__nv_")
+        symbol = op.attributes["symbol"].removeprefix("__nv_")
         symbol = symbol.removeprefix("fast_") if symbol in _FAST_NAMESAKES else symbol
         name = next((n for n in (symbol, symbol.removesuffix("f")) if n in _ON_TENSORS or n in _SPELLINGS), symbol)
     name = _SPELLINGS.get(name, name)
@@ -108,7 +107,7 @@ def on_tensors(op: Op, name: str, operands: Sequence[torch.Tensor]) -> torch.Ten
     dtype = op.types[-1].dtype
     if dtype is None:
         raise CaptureError(f"{op.name} makes a type that torch does not have")
-    if op.attribute("rounding") == "rtz" and dtype.itemsize == 1:
+    if op.attributes.get("rounding") == "rtz" and dtype.itemsize == 1:
         raise CaptureError("a cast to float8 rounds towards zero")
     operands = as_read_by(op, operands)
     if op.name == "arith.fptoui":
@@ -243,19 +242,3 @@ def _by_table(name: str, operands: Sequence[Known]) -> Known | None:
         raise CaptureError("an integer is divided by zero")
     table = tables[0].astype(np.int64) if name == "cast" else _ON_TABLES[name](*tables)
     return dataclasses.replace(operands[0], terms=(known.compact(table),))
-
-
-def constant_in(op: Op) -> bool | int | float:
-    text = op.text.strip().removeprefix("dense<").removesuffix(">")
-    if text in ("true", "false"):
-        return text == "true"
-    dtype = op.types[-1].dtype
-    if dtype is None or text.startswith(("[", '"')):
-        raise CaptureError("a constant is of a kind that cannot be read")
-    if not dtype.is_floating_point:
-        return int(text)
-    if text.startswith("0x"):
-        bits = int(text, 16) << 16 * (dtype == torch.bfloat16)
-        code, size = {torch.float64: ("d", 8), torch.float16: ("e", 2)}.get(dtype, ("f", 4))
-        text = repr(struct.unpack(f"<{code}", bits.to_bytes(size, "little"))[0])
-    return float(str(np.float32(text))) if dtype == torch.float32 else float(text)  # its shortest spelling

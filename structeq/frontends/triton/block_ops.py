@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,7 +19,12 @@ KernelValue = Known | Pointer | torch.Tensor
 
 RESHAPING = frozenset({"tt.splat", "tt.broadcast", "tt.expand_dims", "tt.trans", "tt.reshape", "tt.unsplat"})
 _REDUCTIONS: dict[str | None, Callable[..., torch.Tensor]] = {
-    **{"add": torch.sum, "mul": torch.prod, "max": torch.amax, "min": torch.amin, "or": torch.any, "and": torch.all}
+    "add": torch.sum,
+    "mul": torch.prod,
+    "max": torch.amax,
+    "min": torch.amin,
+    "or": torch.any,
+    "and": torch.all,
 }
 
 
@@ -56,16 +60,16 @@ def _moved(op: Op, array: Any) -> Any:
     grid, lanes = tuple(array.shape[:GRID_RANK]), tuple(array.shape[GRID_RANK:])
     before, after = op.types[0].shape, op.types[-1].shape
     if op.name == "tt.trans":
-        order = [*range(GRID_RANK), *(GRID_RANK + int(k) for k in re.findall(r"\d+", op.text.partition("i32:")[2]))]
+        order = [*range(GRID_RANK), *(GRID_RANK + axis for axis in op.attributes["order"])]
         return array.permute(order) if isinstance(array, torch.Tensor) else array.transpose(order)
     if op.name == "tt.expand_dims" and isinstance(array, torch.Tensor):
-        return array.unsqueeze(GRID_RANK + int(op.attribute("axis") or 0))
+        return array.unsqueeze(GRID_RANK + op.axis)
     if all(size == 1 for size in lanes):
         return array.reshape(*grid, *[1] * (0 if op.name == "tt.unsplat" else len(after)))
     if _keeps_axes(op):
         own = iter([size for size, full in zip(lanes, before) if full > 1])
         return array.reshape(*grid, *(next(own) if size > 1 else 1 for size in after))
-    if "allow_reorder" in op.text:
+    if "allow_reorder" in op.keywords:
         raise CaptureError("a reshape may reorder its elements")
     whole = in_full(array, before) if isinstance(array, torch.Tensor) else np.broadcast_to(array, grid + before)
     return whole.reshape(*grid, *after)
@@ -78,7 +82,7 @@ def in_full(tensor: torch.Tensor, lanes: Sequence[int]) -> torch.Tensor:
 def reduced(op: Op, operands: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
     """None where the combining function is not one of torch's reductions."""
     (block,) = op.regions[0].values()
-    axis, value = GRID_RANK + int(op.attribute("axis") or 0), in_full(operands[0], op.types[0].shape)
+    axis, value = GRID_RANK + op.axis, in_full(operands[0], op.types[0].shape)
     if len(operands) == 2 and op.name == "tt.reduce" and (largest := _is_an_argmax(block.ops)) is not None:
         comparison = next(inner for inner in block.ops if inner.name.startswith("arith.cmp") and inner.word != "eq")
         (value,) = as_read_by(comparison, [value])
@@ -89,7 +93,7 @@ def reduced(op: Op, operands: Sequence[torch.Tensor]) -> list[torch.Tensor] | No
     name = function_name(block.ops[0]) if is_simple else None
     (value,) = as_read_by(block.ops[0], [value]) if name else (value,)
     if op.name == "tt.scan" and name in ("add", "mul"):
-        flips = [axis] * (op.attribute("reverse") == "true")
+        flips = [axis] if op.attributes.get("reverse") else []
         return [(torch.cumsum if name == "add" else torch.cumprod)(value.flip(flips), axis).flip(flips).to(value.dtype)]
     if op.name == "tt.scan" or name not in _REDUCTIONS or (name in ("or", "and") and value.dtype != torch.bool):
         return None
@@ -104,7 +108,7 @@ def _is_an_argmax(ops: Sequence[Op]) -> bool | None:
 
 
 def gathered(op: Op, source: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-    axis = GRID_RANK + int(op.attribute("axis") or 0)
+    axis = GRID_RANK + op.axis
     grid = np.broadcast_shapes(source.shape[:GRID_RANK], positions.shape[:GRID_RANK])
     return source.expand(*grid, *op.types[0].shape).gather(axis, positions.long().expand(*grid, *op.types[1].shape))
 

@@ -54,12 +54,12 @@ def _agree(left: torch.Tensor, right: torch.Tensor) -> bool:
 
 
 def folded(op: Op, combine: Combine, operands: Tensors) -> list[torch.Tensor]:
-    axis = GRID_RANK + int(op.attribute("axis") or 0)
+    axis = GRID_RANK + op.axis
     wholes = torch.broadcast_tensors(*(in_full(operand, op.types[0].shape) for operand in operands))
     if wholes[0].shape[axis] > _MAX_LANES:
         raise CaptureError(f"a combining function of its own runs over more than {_MAX_LANES} lanes")
     lanes: list[Tensors] = list(zip(*(whole.unbind(axis) for whole in wholes)))
-    step = -1 if op.attribute("reverse") == "true" else 1
+    step = -1 if op.attributes.get("reverse") else 1
     totals = [
         [part.expand(lanes[0][0].shape) for part in total] for total in itertools.accumulate(lanes[::step], combine)
     ]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import re
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -18,9 +17,9 @@ from triton._C.libtriton import ir, nvidia, passes
 from triton.compiler.compiler import make_backend
 from triton.language.semantic import TritonSemantic
 
-from structeq.frontends.triton.arithmetic import constant_in
 from structeq.frontends.triton.layouts import Lowered
-from structeq.frontends.triton.ttir import Body, Type, ops_in, parse
+from structeq.frontends.triton.parsing import parse
+from structeq.frontends.triton.ttir import Body, Type, ops_in
 from structeq.gpu.jitted import driver_pretended
 from structeq.runtime import private
 from structeq.runtime.patching import patched
@@ -88,12 +87,11 @@ class Build:
                     getattr(passes.ttir, name, lambda _: None)(manager)
                 passes.common.add_symbol_dce(manager)
                 manager.run(module, "structeq")
-                text = str(module.str())
-            body = parse(text, self.source.name)
+                body = parse(module.str()).kernel
             _restore_literals(body, literals)
             _fix_order_before_sums(body)
         read = {name: value for name, value in self.options.items() if name in options.names_read}
-        stages = max(map(int, re.findall(r"tt\.num_stages = (\d+)", text)), default=0)
+        stages = max(op.attributes.get("tt.num_stages", 0) for op in ops_in(body))
         return Front(body, read, bool(questions), stages)
 
     def _lower(self) -> Lowered:
@@ -110,7 +108,7 @@ class Build:
             with patched(nvidia.passes.ttgpuir, add_to_llvmir=stop), suppress(_Stopped):
                 for stage in ("ttir", "ttgir", "llir"):
                     stages[stage](module, metadata)
-            return Lowered(str(module.str()), module.get_int_attr("ttg.shared") or 0)
+            return Lowered(parse(module.str()), module.get_int_attr("ttg.shared") or 0)
 
     @contextmanager
     def _module(self, backend: Any, options: Any) -> Iterator[Any]:
@@ -183,10 +181,10 @@ def _restore_literals(body: Body, literals: list[float]) -> None:
     for op in ops_in(body):
         dtype = op.types[-1].dtype if op.name == "arith.constant" and op.types else None
         if dtype in (torch.float16, torch.bfloat16):
-            rounded = torch.tensor(constant_in(op), dtype=dtype)
+            rounded = torch.tensor(op.constant, dtype=dtype)
             sources = {literal for literal in literals if torch.tensor(literal, dtype=dtype) == rounded}
             if len(sources) == 1 and rounded.isfinite() and rounded != 0:
-                op.text = repr(sources.pop())
+                op.attributes["value"] = sources.pop()
 
 
 def _fix_order_before_sums(body: Body) -> None:
@@ -194,4 +192,4 @@ def _fix_order_before_sums(body: Body) -> None:
     ops = list(ops_in(body))
     for op in (op for op in ops if op.name == "tt.reshape" and len(op.types[-1].shape) == 1):
         if all(use.name == "tt.reduce" and len(use.results) == 1 for use in ops if op.results[0] in use.operands):
-            op.text = op.text.replace("allow_reorder", "")
+            op.keywords = [keyword for keyword in op.keywords if keyword != "allow_reorder"]

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import collections
 import functools
-import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 from structeq.frontends.triton.arithmetic import function_name
-from structeq.frontends.triton.ttir import Body, Op, ops_in
+from structeq.frontends.triton.ttir import WRITES, Body, Op, ops_in
 
-_WRITES = ("tt.store", "tt.atomic_rmw")
 _SPREADING = ("tt.splat", "tt.broadcast", "tt.expand_dims")
 
 
@@ -19,11 +17,12 @@ class Flow:
         self._body = body
         self._sinks: dict[int, list[Op]] = {}
         self._spellings: dict[str, str] = {}
+        self._first_names: dict[Hashable, str] = {}  # by what is computed
 
     def uses_masked_lanes(self, load: Op) -> bool:
         """False where the value only goes, lane by lane, into stores that have the same mask."""
         mask = self._spelling(load.operands[1])
-        masks = (sink.operands[2:] if sink.name in _WRITES else [] for sink in self._sinks_of(load))
+        masks = (sink.operands[2:] if sink.name in WRITES else [] for sink in self._sinks_of(load))
         return not all(own and self._spelling(own[0]) == mask for own in masks)
 
     def is_broadcast(self, load: Op) -> bool:
@@ -31,7 +30,7 @@ class Flow:
 
     def stores_fed_by(self, load: Op) -> list[Op]:
         """Lane by lane, or after a broadcast."""
-        return [sink for sink in self._past_elementwise_ops(load, (*_SPREADING, "tt.addptr")) if sink.name in _WRITES]
+        return [sink for sink in self._past_elementwise_ops(load, (*_SPREADING, "tt.addptr")) if sink.name in WRITES]
 
     @functools.cached_property
     def _users(self) -> dict[str, list[Op]]:
@@ -71,6 +70,7 @@ class Flow:
         if op is None or not (function_name(op) or op.name in _SPREADING):
             return name
         if name not in self._spellings:
-            text = re.sub(r"%[\w$.\-#]+", lambda found: self._spelling(found[0]), op.text)
-            self._spellings[name] = self._spellings.setdefault(f"{op.name}{text}{op.types}", name)
+            operands = tuple(map(self._spelling, op.operands))
+            key = op.name, operands, tuple(op.keywords), tuple(op.attributes.items()), tuple(op.types)
+            self._spellings[name] = self._first_names.setdefault(key, name)
         return self._spellings[name]

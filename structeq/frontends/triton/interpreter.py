@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,7 +18,7 @@ from structeq.frontends.triton.buffers import Buffers, Pointer
 from structeq.frontends.triton.flow import Flow
 from structeq.frontends.triton.known import GRID_RANK, Known
 from structeq.frontends.triton.races import Grid, Kind
-from structeq.frontends.triton.ttir import BARRIERS, BasicBlock, Body, Op, names_in, ops_in
+from structeq.frontends.triton.ttir import BARRIERS, BasicBlock, Body, Op, entry_of, ops_in
 from structeq.ir.assumptions import Topic
 from structeq.ir.evaluate import UNINITIALISED, constant_value
 from structeq.ir.graph import ancestors
@@ -30,7 +29,7 @@ from structeq.tracing.recorder import Recorder
 
 MAX_STEPS = 200_000  # ops of the IR, in one launch
 _IGNORED = frozenset({"tt.print", "tt.assert", "llvm.intr.assume", "tt.return"})
-_HINT = re.compile(r"tt\.(divisibility|contiguity|constancy)")
+_HINTS = ("tt.divisibility", "tt.contiguity", "tt.constancy")  # prefixes of attributes
 _CONSTRUCTS = {
     "tt.mulhiui": "tl.rand or tl.umulhi",
     "tt.atomic_cas": "a lock",
@@ -40,7 +39,7 @@ _CONSTRUCTS = {
 }
 _ATOMICS: dict[str, Kind] = {"fadd": "adds to", "add": "adds to"}
 _ATOMICS |= {"max": "takes a maximum in", "min": "takes a minimum in"}
-_ENTRY = Op("scf.entry", [], "")  # into a trip of a loop, or a side of a branch
+_ENTRY = Op("scf.entry")  # into a trip of a loop, or a side of a branch
 
 Scope = dict[str, KernelValue]
 
@@ -62,7 +61,7 @@ class Interpreter:
         self._flow: Flow
 
     def run(self, body: Body, arguments: Sequence[KernelValue]) -> None:
-        pending, buffers, entry = [self._buffers.grid], self._buffers, next(iter(body.values()))
+        pending, buffers, entry = [self._buffers.grid], self._buffers, entry_of(body)
         leading = itertools.takewhile(lambda op: op.name == "arith.constant", entry.ops)
         self._flow = Flow(body)
         self._constants = {op.results[0]: op for op in leading}
@@ -85,25 +84,28 @@ class Interpreter:
         """An early `return` makes several blocks. No jump leads backwards."""
         self._run_ops(block.ops[:-1], scope)
         last = block.ops[-1]
-        self.site, targets = self._site_of(last), re.findall(r"(\^\w+)(\([^)]*\))?", last.text)
+        self.site = self._site_of(last)
         self._buffers.timeline.append(last)
 
         def follow(position: int) -> list[KernelValue]:
-            target, passed = body[targets[position][0]], names_in(targets[position][1])
+            label, passed = last.jumps[position]
+            target = body[label]
             self._jump(body, target, scope | {name: scope[value] for name, value in zip(target.parameters, passed)})
             return []
 
         if last.name == "cf.cond_br":
             self._branch(scope[last.operands[0]], follow)
-        elif targets:
+        elif last.jumps:
             follow(0)
 
     def _run_region(self, region: Body, scope: Scope) -> list[KernelValue]:
         (block,) = region.values()
         self._buffers.timeline.append(_ENTRY)
-        yields = bool(block.ops) and block.ops[-1].name == "scf.yield"
-        self._run_ops(block.ops[: len(block.ops) - yields], scope)
-        return [scope[name] for name in block.ops[-1].operands] if yields else []
+        if not block.ops or block.ops[-1].name != "scf.yield":
+            self._run_ops(block.ops, scope)
+            return []
+        self._run_ops(block.ops[:-1], scope)
+        return [scope[name] for name in block.ops[-1].operands]
 
     def _run_ops(self, ops: Sequence[Op], scope: Scope) -> None:
         for op in ops:
@@ -111,7 +113,7 @@ class Interpreter:
                 raise CaptureError(f"its loops unroll to more than {MAX_STEPS:,} ops")
             self._steps, self.site = steps, self._site_of(op)
             self.executed[id(op)] = op, self.site
-            if op.name == "llvm.intr.assume" or _HINT.search(op.text):
+            if op.name == "llvm.intr.assume" or any(name.startswith(_HINTS) for name in op.attributes):
                 self._assume(f"the hint to Triton's compiler at {self.site.frame} is true")
             with self._recorder.pinned(self.site):
                 scope.update(zip(op.results, self._apply(op, scope)))
@@ -122,9 +124,9 @@ class Interpreter:
         self._buffers.assume(Topic.HARDWARE, text)
 
     def _loop(self, op: Op, scope: Scope) -> list[KernelValue]:
-        counter, *bounds = op.operands[:4]
-        carried, values = op.operands[4::2], [scope[name] for name in op.operands[5::2]]
-        start, stop, step = (self._as_known(scope[name]) for name in bounds)
+        counter, *carried = entry_of(op.regions[0]).parameters
+        start, stop, step = (self._as_known(scope[name]) for name in op.operands[:3])
+        values = [scope[name] for name in op.operands[3:]]
         if any(bound.data is not None for bound in (start, stop, step)):
             raise CaptureError("the bounds of a loop are loaded from memory")
         if not step.number or step.number < 0:
@@ -138,9 +140,9 @@ class Interpreter:
         if any(inner.name == "tt.atomic_cas" for region in op.regions for inner in ops_in(region)):
             raise CaptureError("it uses a lock")
         (test,), (body,) = (region.values() for region in op.regions)
-        values = [scope[name] for name in op.operands[1::2]]
+        values = [scope[name] for name in op.operands]
         while True:
-            inner = scope | dict(zip(op.operands[::2], values))
+            inner = scope | dict(zip(test.parameters, values))
             self._run_ops(test.ops[:-1], inner)
             condition, *values = (inner[name] for name in test.ops[-1].operands)
             if (truth := self._as_known(condition)).data is not None:
@@ -194,15 +196,12 @@ class Interpreter:
                 return [self._constant(op)]
             case "tt.get_program_id", _:
                 axis = "xyz".index(op.word)
-                return [
-                    self._at_this_line(
-                        known.progression(self._buffers.grid[axis].start, self._buffers.grid[axis].stop, axis, 0)
-                    )
-                ]
+                programs = self._buffers.grid[axis]
+                return [self._at_this_line(known.progression(programs.start, programs.stop, axis, 0))]
             case "tt.get_num_programs", _:
                 return [known.constant(self._sizes["xyz".index(op.word)], 0)]
             case "tt.make_range", _:
-                start, end = (int(op.attribute(name) or 0) for name in ("start", "end"))
+                start, end = op.attributes["start"], op.attributes["end"]
                 return [self._at_this_line(known.progression(start, end, GRID_RANK, 1))]
             case "tt.addptr", [Pointer() as pointer, offset]:
                 step = arithmetic.widened(self._as_known(offset), op.types[-1].dtype)
@@ -286,7 +285,7 @@ class Interpreter:
         shape = [1] * (GRID_RANK + rank)
         if op.name == "ub.poison":
             return torch.empty(shape, dtype=dtype)
-        number = arithmetic.constant_in(op)
+        number = op.constant
         return torch.full(shape, number, dtype=dtype) if isinstance(number, float) else known.constant(number, rank)
 
     def _store(self, kind: Kind, op: Op, pointer: Pointer, value: KernelValue, mask: Sequence[KernelValue]) -> None:
@@ -356,7 +355,7 @@ class Interpreter:
 
 def _construct(op: Op) -> str:
     if op.name == "tt.extern_elementwise":
-        return f"libdevice's {op.attribute('symbol')}"
+        return f"libdevice's {op.attributes['symbol']}"
     return f"an atomic {op.word}" if op.name == "tt.atomic_rmw" else _CONSTRUCTS.get(op.name, op.name)
 
 

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from structeq.frontends.triton.known import Lanes
-from structeq.frontends.triton.ttir import Op, Place, locations_in, places_of
+from structeq.frontends.triton.ttir import BARRIERS, Attributes, Module, Op
 
-# An op that passes values between warps does so through shared memory, with a barrier between its two halves.
-_WAITS = re.compile(r"\b(gpu|ttg)\.(local_)?barrier\b|^(?!.*local_alloc).*\ballocation\.offset\b")
-_MAY_WAIT = re.compile(r"\bttg\.(local_|async_|warp_)|\bttng\.")
-_BLOCKED = re.compile(r"^(#\w+) = #ttg\.blocked<\{(.*)\}>$", re.MULTILINE)
+_MAY_WAIT = ("ttg.local_", "ttg.async_", "ttg.warp_", "ttng.")  # prefixes of names
 
 
 class Layout(NamedTuple):
@@ -32,46 +28,49 @@ class Layout(NamedTuple):
         return owners
 
 
-class Line(NamedTuple):
-    text: str
-    places: list[Place]
-
-    @property
-    def waits(self) -> bool:
-        return bool(_WAITS.search(self.text))
-
-    @property
-    def may_wait(self) -> bool:
-        return self.waits or bool(_MAY_WAIT.search(self.text))
-
-
 class Lowered:
-    def __init__(self, module: str, shared_memory: int) -> None:
+    def __init__(self, module: Module, shared_memory: int) -> None:
         self.shared_memory = shared_memory
-        locations = locations_in(module)
-        parts = (line.rpartition(" loc(") for line in module.splitlines() if line.startswith(" "))
-        self.lines = [Line(text, places_of(location, locations)) for text, _, location in parts]
-        self._layouts = {name: _layout(text) for name, text in _BLOCKED.findall(module)}
+        self.ops = [op for function in module.functions for op in _as_they_end(function)]
+        self._layouts = {name: _layout(fields) for name, fields in module.blocked_layouts.items()}
 
     def positions_of(self, access: Op) -> list[int]:
         """There are several where a loop was unrolled, and none where the access was dropped or became a copy."""
-        return [k for k, line in enumerate(self.lines) if line.places == access.places and access.name in line.text]
+        return [k for k, op in enumerate(self.ops) if op.name == access.name and op.places == access.places]
 
     def always_waits_in(self, reduction: Op) -> bool:
-        ends = [line for line in self.lines if line.places == reduction.places and line.text.lstrip().startswith("})")]
-        return bool(ends) and all(line.waits for line in ends)
+        parts = [op for op in self.ops if op.name in ("tt.reduce", "tt.scan") and op.places == reduction.places]
+        return bool(parts) and all(map(waits, parts))
 
     def layout_of(self, access: Op) -> Layout | None:
         """None unless it has one layout, of the ordinary kind."""
-        if not access.types[0].shape:
+        shape = access.types[0].shape
+        if not shape:
             return Layout((), (), ())
-        shape = "x".join(map(str, access.types[0].shape))
-        texts = " ".join(self.lines[position].text for position in self.positions_of(access))
-        names = set(re.findall(rf"tensor<{shape}x!tt\.ptr<[^>]*>, (#[\w.]+)", texts))
+        types = [kind for position in self.positions_of(access) for kind in self.ops[position].types]
+        names = {kind.layout for kind in types if kind.is_pointer and kind.shape == shape and kind.layout}
         return self._layouts.get(names.pop()) if len(names) == 1 else None
 
 
-def _layout(text: str) -> Layout:
-    fields = {name: list(map(int, own.split(","))) for name, own in re.findall(r"(\w+) = \[([\d, ]+)\]", text)}
+def waits(op: Op) -> bool:
+    """An op that passes values between warps does so through shared memory, with a barrier between its two halves."""
+    is_a_barrier = op.name in BARRIERS or op.name == "ttg.local_barrier"
+    return is_a_barrier or ("allocation.offset" in op.attributes and op.name != "ttg.local_alloc")
+
+
+def may_wait(op: Op) -> bool:
+    return waits(op) or op.name.startswith(_MAY_WAIT)
+
+
+def _as_they_end(op: Op) -> Iterator[Op]:
+    """The ops in its regions, and then itself."""
+    for region in op.regions:
+        for block in region.values():
+            for inner in block.ops:
+                yield from _as_they_end(inner)
+    yield op
+
+
+def _layout(fields: Attributes) -> Layout:
     lanes = [each * threads for each, threads in zip(fields["sizePerThread"], fields["threadsPerWarp"])]
     return Layout(lanes, fields["warpsPerCTA"], fields["order"])

@@ -1,14 +1,14 @@
-"""Giving a flat kernel another block size.
+"""Giving a lane-wise kernel another block size.
 
-A kernel is flat if its lanes never meet, and know only `program_id(0) * BLOCK + arange(0, BLOCK)`. Then the block size
-does not matter. With blocks as long as a row, `offset // row` is the program and `offset % row` the lane: both affine.
+A kernel is lane-wise if its lanes never meet, and know only their offset, `program_id(0) * BLOCK + arange(0, BLOCK)`.
+Then the block size does not matter. With blocks as long as a row, `offset // row` is the program and `offset % row` the
+lane: both affine.
 """
 
 from __future__ import annotations
 
 import copy
 import itertools
-import re
 from typing import NamedTuple
 
 from structeq.errors import CaptureError
@@ -17,10 +17,9 @@ from structeq.frontends.triton.buffers import Buffers
 from structeq.frontends.triton.known import GRID_RANK
 from structeq.frontends.triton.pieces import overlap
 from structeq.frontends.triton.races import Grid, Touch
-from structeq.frontends.triton.ttir import Body, Op, ops_in
+from structeq.frontends.triton.ttir import WRITES, Body, Op, entry_of, ops_in
 
-_WRITES = frozenset({"tt.store", "tt.atomic_rmw"})
-_LANEWISE = _WRITES | {"tt.load", "tt.addptr", "tt.splat", "tt.get_program_id", "tt.make_range", "arith.constant"}
+_LANEWISE = WRITES | {"tt.load", "tt.addptr", "tt.splat", "tt.get_program_id", "tt.make_range", "arith.constant"}
 _CONTROL = frozenset({"scf.for", "scf.if", "scf.yield", "tt.return"})
 _WIDTH = "%retiled.width"
 
@@ -32,7 +31,7 @@ class Part(NamedTuple):
 
 
 class _Offset(NamedTuple):
-    """The ops that make the flat offset."""
+    """The ops that make a lane's offset."""
 
     product: Op
     factor: str  # the name of the block size in the product
@@ -41,8 +40,8 @@ class _Offset(NamedTuple):
 
 
 def retiled(body: Body, sizes: tuple[int, ...], width: int) -> list[Part] | None:
-    """The same offsets in blocks of `width`, and a shorter block for the rest. None unless the kernel is flat."""
-    offset = _flat_offset(body)
+    """The same offsets in blocks of `width`, and a shorter block for the rest. None unless the kernel is lane-wise."""
+    offset = _lane_offset(body)
     if offset is None or sizes[1:] != (1, 1) or sizes[0] * offset.block >= 1 << 31:
         return None
     programs, rest = divmod(sizes[0] * offset.block, width)
@@ -52,12 +51,13 @@ def retiled(body: Body, sizes: tuple[int, ...], width: int) -> list[Part] | None
     return [Part((ids, range(1), range(1)), _resized(body, width, lanes), lanes) for ids, lanes in parts if lanes]
 
 
-def _flat_offset(body: Body) -> _Offset | None:
+def _lane_offset(body: Body) -> _Offset | None:
+    """None unless the kernel is lane-wise."""
     ops = list(ops_in(body))
     ids, ranges = ([op for op in ops if op.name == name] for name in ("tt.get_program_id", "tt.make_range"))
-    if len(ids) != 1 or len(ranges) != 1 or ids[0].word != "x" or ranges[0].attribute("start") != "0":
+    if len(ids) != 1 or len(ranges) != 1 or ids[0].word != "x" or ranges[0].attributes["start"] != 0:
         return None
-    block = int(ranges[0].attribute("end") or 0)
+    block = ranges[0].attributes["end"]
     if not all(_is_lanewise(op, block) for op in ops):
         return None
     product = _only_user(ids[0], "arith.muli", ops)
@@ -66,7 +66,7 @@ def _flat_offset(body: Body) -> _Offset | None:
     if product is None or total is None or total is not _only_user(ranges[0], "arith.addi", ops):
         return None
     for op in ops:
-        if op.name == "arith.constant" and op.results[0] in product.operands and arithmetic.constant_in(op) == block:
+        if op.name == "arith.constant" and op.results[0] in product.operands and op.constant == block:
             return _Offset(product, op.results[0], ranges[0], block)
     return None
 
@@ -74,7 +74,7 @@ def _flat_offset(body: Body) -> _Offset | None:
 def _is_lanewise(op: Op, block: int) -> bool:
     """A scalar store is not: it happens once for each program."""
     shapes = {kind.shape for kind in op.types}
-    if op.name in _WRITES:
+    if op.name in WRITES:
         return shapes == {(block,)}
     return shapes <= {(), (block,)} and (op.name in _LANEWISE | _CONTROL or arithmetic.function_name(op) is not None)
 
@@ -89,14 +89,15 @@ def _only_user(op: Op, name: str, ops: list[Op]) -> Op | None:
 
 def _resized(original: Body, width: int, lanes: int) -> Body:
     body = copy.deepcopy(original)
-    offset = _flat_offset(body)
+    offset = _lane_offset(body)
     assert offset is not None
     (program,) = (name for name in offset.product.operands if name != offset.factor)
-    offset.product.text = f" {program}, {_WIDTH}"
-    offset.lanes.text = re.sub(r"\bend = \d+", f"end = {lanes}", offset.lanes.text)
+    offset.product.operands = [program, _WIDTH]
+    offset.lanes.attributes["end"] = lanes
     for op in ops_in(body):
         op.types = [kind._replace(shape=(lanes,)) if kind.shape else kind for kind in op.types]
-    next(iter(body.values())).ops.insert(0, Op("arith.constant", [_WIDTH], str(width), offset.product.types))
+    constant = Op("arith.constant", [_WIDTH], attributes={"value": width}, types=offset.product.types)
+    entry_of(body).ops.insert(0, constant)
     return body
 
 

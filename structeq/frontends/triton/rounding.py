@@ -20,14 +20,15 @@ _MAX_COMPARED = 64  # boxes. An atomic with more is taken to add to some element
 def imprecisions_in(executed: Iterable[tuple[Op, Site]], buffers: Buffers) -> Iterator[Imprecision]:
     for op, site in executed:
         if op.name == "tt.dot":
-            if op.attribute("inputPrecision") == "tf32" and op.types[0].dtype == torch.float32:
+            if op.attributes.get("inputPrecision") == "tf32" and op.types[0].dtype == torch.float32:
                 yield Imprecision("rounding", site, _TF32, None, "multiplies in float32", 0.1)
             if op.types[-1].dtype in _HALVES:
                 yield _accumulation("tl.dot", op.types[-1].dtype, site)
-        elif op.name in ("tt.reduce", "tt.scan") and op.types[0].shape[int(op.attribute("axis") or 0)] > 2:
+        elif op.name in ("tt.reduce", "tt.scan") and op.types[0].shape[op.axis] > 2:
             steps = [inner for inner in ops_in(op.regions[0]) if inner.name in ("arith.addf", "arith.mulf")]
-            for step in [step for step in steps if step.types[-1].dtype in _HALVES][:1]:
-                yield _accumulation("a reduction" if op.name == "tt.reduce" else "a scan", step.types[-1].dtype, site)
+            halves = [step.types[-1].dtype for step in steps if step.types[-1].dtype in _HALVES]
+            if halves:
+                yield _accumulation("a reduction" if op.name == "tt.reduce" else "a scan", halves[0], site)
     for buffer in buffers.all:
         additions = [access for access in buffer.accesses if access.kind == "adds to"]
         if additions and buffer.flat.dtype in _HALVES:

@@ -1,23 +1,20 @@
-"""Reading Triton's IR from its text, since the bindings do not give the values of constants."""
+"""Triton's IR as records. `parsing.py` makes them from its text."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-_DTYPES = {
-    **{"i1": torch.bool, "i8": torch.int8, "i16": torch.int16, "i32": torch.int32, "i64": torch.int64},
-    **{"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "f64": torch.float64},
-    **{"f8E4M3FN": torch.float8_e4m3fn, "f8E5M2": torch.float8_e5m2},
-}
+from structeq.errors import CaptureError
+
 BARRIERS = frozenset({"gpu.barrier", "ttg.barrier"})
-_NAME = r"%[\w$.\-]+(?:#\d+)?"
-_STATEMENT = re.compile(r'(?:(%[^=]*?) = )?"?([a-z_]+\.[\w.]+)"?(.*)')
-_TYPE = re.compile(r"(?:tensor<((?:\d+x)*)|(?<!\w))(?:!tt\.ptr<)?(i\d+|b?f\d+\w*)")
+WRITES = frozenset({"tt.store", "tt.atomic_rmw"})
+
+Attributes = dict[str, Any]
+"""Booleans, integers, strings and tuples of integers. A value of any other kind is kept as it is printed."""
 
 
 class Place(NamedTuple):
@@ -28,7 +25,14 @@ class Place(NamedTuple):
 
 class Type(NamedTuple):
     shape: tuple[int, ...]
-    dtype: torch.dtype | None  # of the elements, or of what they point to
+    dtype: torch.dtype | None  # of the elements, or of what they point to. None if torch does not have it
+    is_pointer: bool = False
+    layout: str | None = None  # its name, once the kernel is laid out for a GPU
+
+
+class Jump(NamedTuple):
+    label: str
+    arguments: list[str]
 
 
 @dataclass
@@ -44,96 +48,51 @@ Body = dict[str, BasicBlock]
 @dataclass
 class Op:
     name: str
-    results: list[str]
-    text: str  # the operands and attributes
+    results: list[str] = field(default_factory=list)
+    operands: list[str] = field(default_factory=list)
+    keywords: list[str] = field(default_factory=list)  # bare words, such as `slt` and `allow_reorder`
+    attributes: Attributes = field(default_factory=dict)
     types: list[Type] = field(default_factory=list)  # as printed, so the result's is last
     places: list[Place] = field(default_factory=list)  # innermost first
     regions: list[Body] = field(default_factory=list)
-
-    @property
-    def operands(self) -> list[str]:
-        return names_in(self.text)
+    jumps: list[Jump] = field(default_factory=list)
 
     @property
     def word(self) -> str:
-        """What stands before the operands: a predicate, an axis, or the kind of an atomic."""
-        return self.text.split(",")[0].strip()
+        """What stands before the operands: a predicate, an axis of the grid, or the kind of an atomic."""
+        return self.keywords[0] if self.keywords else ""
 
-    def attribute(self, name: str) -> str | None:
-        found = re.search(rf'\b{name} = "?([\w\-]+)', self.text)
-        return found[1] if found else None
+    @property
+    def axis(self) -> int:
+        """Of the block."""
+        return int(self.attributes.get("axis", 0))
+
+    @property
+    def constant(self) -> bool | int | float:
+        """What an `arith.constant` has in every lane."""
+        number: bool | int | float | None = self.attributes["value"]
+        if number is None:
+            raise CaptureError("a constant is of a kind that cannot be read")
+        return number
 
 
-def names_in(text: str) -> list[str]:
-    return re.findall(_NAME, text)
+class Module(NamedTuple):
+    functions: list[Op]
+    blocked_layouts: dict[str, Attributes]  # by name
+
+    @property
+    def kernel(self) -> Body:
+        return next(function for function in self.functions if function.word == "public").regions[0]
+
+
+def entry_of(region: Body) -> BasicBlock:
+    return next(iter(region.values()))
 
 
 def ops_in(region: Body) -> Iterator[Op]:
-    for op in (op for block in region.values() for op in block.ops):
-        yield op
-        for inner in op.regions:
-            yield from ops_in(inner)
-
-
-def locations_in(module: str) -> dict[str, str]:
-    return dict(re.findall(r"^(#loc\d*) = loc\((.*)\)$", module, re.MULTILINE))
-
-
-def parse(module: str, kernel: str) -> Body:
-    """The body of a function, in a module whose calls are all inlined."""
-    locations = locations_in(module)
-    lines = iter(line.strip() for line in module.splitlines())
-    header = next(line for line in lines if line.startswith(f"tt.func public @{kernel}(") or "tt.func public" in line)
-    return _region(lines, re.findall(rf"({_NAME}):", header), locations)[0]
-
-
-def _region(lines: Iterator[str], parameters: list[str], locations: dict[str, str]) -> tuple[Body, str]:
-    """Also returns the line that closes it."""
-    region, block = {}, BasicBlock(parameters)
-    for line in lines:
-        if line.startswith("}"):
-            break
-        if line.startswith("^"):
-            block = region[re.split(r"[(:]", line)[0]] = BasicBlock(re.findall(rf"({_NAME}):", line))
-        else:
-            region = region or {"entry": block}
-            block.ops.append(_op(line, lines, locations))
-    return region or {"entry": block}, line
-
-
-def _op(line: str, lines: Iterator[str], locations: dict[str, str]) -> Op:
-    found = _STATEMENT.fullmatch(line)
-    assert found is not None, line
-    text, ending, regions = found[3], found[3], []
-    while ending.endswith("{"):
-        region, ending = _region(lines, [], locations)
-        regions.append(region)
-    body, _, location = ending.rpartition(" loc(")
-    if not regions:
-        text = body if " : " not in body else body.rpartition(" : ")[0]
-    types = [
-        Type(tuple(map(int, shape.split("x")[:-1])), _DTYPES.get(name)) for shape, name in _TYPE.findall(_types(body))
-    ]
-    return Op(found[2], _results(found[1] or ""), text, types, places_of(location, locations), regions)
-
-
-def _types(body: str) -> str:
-    return body.rpartition(" : ")[2] if " : " in body else ""
-
-
-def _results(text: str) -> list[str]:
-    results = []
-    for name, _, count in (part.strip().partition(":") for part in text.split(",") if part):
-        results += [f"{name}#{number}" for number in range(int(count))] if count else [name]
-    return results
-
-
-def places_of(location: str, locations: dict[str, str]) -> list[Place]:
-    places = []
-    for file, line, column, reference in re.findall(r'"((?:[^"\\]|\\.)*)":(\d+):(\d+)|(#loc\d*)', location):
-        if reference:
-            places += places_of(locations.get(reference, ""), locations)
-        else:
-            escaped = re.sub(rb"\\([0-9A-F]{2})", lambda code: bytes([int(code[1], 16)]), file.encode())
-            places.append(Place(escaped.decode(errors="replace").replace("\\\\", "\\"), int(line), int(column)))
-    return places
+    """Each comes before those in its regions."""
+    for block in region.values():
+        for op in block.ops:
+            yield op
+            for inner in op.regions:
+                yield from ops_in(inner)

@@ -14,7 +14,7 @@ from structeq.frontends.triton.buffers import Buffer, Buffers
 from structeq.frontends.triton.compiling import Build
 from structeq.frontends.triton.flow import Flow
 from structeq.frontends.triton.known import GRID_RANK, Lanes, joined
-from structeq.frontends.triton.layouts import Lowered
+from structeq.frontends.triton.layouts import Lowered, may_wait, waits
 from structeq.frontends.triton.pieces import overlap
 from structeq.frontends.triton.races import Touch
 from structeq.frontends.triton.ttir import BARRIERS, Op
@@ -133,10 +133,10 @@ def _is_ordered(first: Touch, second: Touch, between: Sequence[Op], lowered: Low
     if not starts or not ends:
         return None
     if not all(id(op) in reductions for op in between):  # control has jumped
-        return None if any(line.may_wait for line in lowered.lines) else False
-    if any(line.waits for line in lowered.lines[max(starts) + 1 : min(ends)]):
+        return None if any(map(may_wait, lowered.ops)) else False
+    if any(map(waits, lowered.ops[max(starts) + 1 : min(ends)])):
         return True
-    return None if any(line.may_wait for line in lowered.lines[min(starts + ends) : max(starts + ends)]) else False
+    return None if any(map(may_wait, lowered.ops[min(starts + ends) : max(starts + ends)])) else False
 
 
 def _refuse_a_race(first: Touch, second: Touch, buffer: Buffer, buffers: Buffers, build: Build, flow: Flow) -> None:
@@ -156,7 +156,8 @@ def _refuse_a_race(first: Touch, second: Touch, buffer: Buffer, buffers: Buffers
     clashes = one != other
     if first.kind == second.kind == "writes":
         clashes &= _values(first, meetings[0], buffers) != _values(second, meetings[1], buffers)
-    for clash in np.flatnonzero(clashes)[:1]:
+    if clashes.any():
+        clash = np.flatnonzero(clashes)[0]
         position = np.unravel_index(meetings[0].programs[clash], tuple(map(len, first.grid)))
         program = buffers.name_program([axis[int(k)] for axis, k in zip(first.grid, position)])
         raise Fault(
