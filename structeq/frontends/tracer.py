@@ -38,7 +38,7 @@ from structeq.tracing.paths import Explored, Path, explore, join
 from structeq.tracing.recorder import RAW_MEMORY_FIX, Recorder
 from structeq.tracing.trace import Trace
 from structeq.tracing.tunings import other_tunings
-from structeq.tracing.usage import Usage
+from structeq.tracing.usage import Usage, surprises, surprises_on_a_gpu
 from structeq.tracing.variables import declare_signature, pair_state
 from structeq.tracing.world import TracedWorld, zeros
 
@@ -301,12 +301,9 @@ class Tracer:
         trace.runs_functions = recorder.usage.is_in_a_function
         trace.keeps_state, trace.backends = any(midway), backends
         trace.needs = dict(recorder.usage.needs(outcome, recorder.window))
-        for setting in outcome.settings_left:
-            trace.needs[f"nobody minds that the call leaves {setting} changed, which begins"] = definition_site(
-                instance
-            )
-        for origin, site in on_the_host.mixed.items():
-            trace.needs[f"the tensor that {origin} makes without a device is on the GPU, like the others"] = site
+        trace.needs |= on_the_host.needs
+        for need in (*surprises(outcome), *surprises_on_a_gpu(outcome, on_the_host)):
+            trace.needs[f"{need}, after the call that begins"] = definition_site(instance)
         trace.asks_for_strides = recorder.usage.asks_for_a_gradients_strides
         trace.assumptions = [
             Assumption(Topic.OPAQUE, f"the value that {site.frame} asks for does not depend on what `empty` holds")

@@ -18,7 +18,8 @@ from structeq.tracing.paths import was_raised_by_a_statement
 from structeq.tracing.trace import Trace
 from structeq.tracing.value_numbering import Numbering
 
-_ABOUT_REQUIRES_GRAD = frozenset({"requires_grad", "needs_input_grad", "grad_fn", "is_leaf"})
+_ABOUT_HISTORY = frozenset({"grad_fn", "is_leaf"})
+_ABOUT_REQUIRES_GRAD = _ABOUT_HISTORY | {"requires_grad", "needs_input_grad"}
 _ABOUT_GRAD_MODE = _ABOUT_REQUIRES_GRAD | {"is_grad_enabled", "register_hook", "retain_grad", "grad"}
 _ABOUT_STORED_GRADIENTS = frozenset({"grad", "register_post_accumulate_grad_hook"})
 _ABOUT_STORAGE = frozenset({"as_strided", "storage_offset", "untyped_storage"})
@@ -54,6 +55,8 @@ class Variation:
         if instance.form != "loss":
             self._without_gradients()
         self._with_other_answers()
+        for word, frame in self._production.code.own_questions(_ABOUT_HISTORY).items():
+            self._assume(f"no input is the result of other ops under autograd: {frame} asks for `{word}`")
         if self._signature.forward_only:
             return
         self._with_more_gradients()

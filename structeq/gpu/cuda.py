@@ -11,6 +11,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
+from torch.backends import cuda as cuda_backend
 
 from structeq.errors import CaptureError, StructeqError
 from structeq.gpu import host_tensors
@@ -20,7 +21,7 @@ from structeq.gpu.jitted import DRIVER_ASSUMPTION, NO_DRIVER, driver_pretended
 from structeq.ir.assumptions import Assumption, Topic
 from structeq.runtime import private
 from structeq.runtime.patching import patched
-from structeq.runtime.source import is_installed, is_users
+from structeq.runtime.source import is_installed, is_own, is_users
 
 _AMP = tuple(os.path.join(os.path.dirname(package.__file__ or ""), "") for package in (torch.amp, torch.cuda.amp))
 _CUDA = torch.device("cuda", 0)
@@ -77,6 +78,19 @@ def _on_cpu(value: Any) -> Any:
     return torch.device("cpu") if is_cuda else value
 
 
+def _destination(name: str, args: Any, kwargs: dict[str, Any], caller: str) -> host_tensors.Destination:
+    """The device that a call names. Only the user's own code is told the device, so only it can mean the CPU."""
+    devices = [kwargs.get("device"), *(args[1:] if name == "to" else ())]
+    if name == "cuda" or any(type(device) is int or _on_cpu(device) is not device for device in devices):
+        return "gpu"
+    is_a_move = name == "cpu" or (name == "to" and any(map(_is_the_cpu, devices)))
+    return "cpu" if is_a_move and is_own(caller) else None
+
+
+def _is_the_cpu(value: Any) -> bool:
+    return isinstance(value, str | torch.device) and str(value) == "cpu"
+
+
 class _Devices(torch.overrides.TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
@@ -85,12 +99,15 @@ class _Devices(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         result = self._on_the_cpu(function, name, types, args, kwargs)
-        if (on_the_host := host_tensors.current()) is not None and not self.is_the_default:
-            devices = [kwargs.get("device"), *(args[1:] if name == "to" else ())]
-            names_a_gpu = name == "cuda" or any(
-                type(device) is int or _on_cpu(device) is not device for device in devices
-            )
-            on_the_host.note(function, args, kwargs, result, names_a_gpu)
+        destination = _destination(name, args, kwargs, sys._getframe(1).f_code.co_filename)
+        if destination == "cpu" and result is args[0]:
+            result = result.clone()  # as a move from a GPU does
+        if (on_the_host := host_tensors.current()) is None:
+            return result
+        if name == "scaled_dot_product_attention" and not cuda_backend.math_sdp_enabled():
+            on_the_host.need("one of the fused attention kernels that are allowed takes these dtypes and sizes")
+        if not self.is_the_default:
+            on_the_host.note(function, args, kwargs, result, destination)
         return result
 
     def _on_the_cpu(self, function: Any, name: str, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:

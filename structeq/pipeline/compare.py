@@ -18,6 +18,7 @@ from structeq.pipeline import refuting
 from structeq.pipeline.capturing import Capture, Pair, capture_pair, on_a_suitable_device, on_the_cpu
 from structeq.pipeline.cases import first_case, other_cases
 from structeq.pipeline.interface import another_interface, incomparable_output
+from structeq.pipeline.on_a_gpu import generator_of_the_cpu, kernel_that_cuda_lacks
 from structeq.pipeline.proving import Attempt, attempt_proof
 from structeq.pipeline.replaying import Replayed, replayed, replayed_at_smaller_sizes
 from structeq.pipeline.smaller_sizes import try_smaller_sizes
@@ -120,7 +121,9 @@ class _Comparison:
             return
         attempts: list[Attempt] = []
         objection = self._prove(capture, search, attempts) or self._other_objection(capture, search)
-        others = incomparable_output(capture), unchecked_compiler(capture.traces[1]), _generator_of_a_gpu(gpu)
+        others = [incomparable_output(capture), unchecked_compiler(capture.traces[1])]
+        if gpu is not None:
+            others += [generator_of_the_cpu(gpu), kernel_that_cuda_lacks(*capture.traces)]
         self.findings = list(filter(None, (objection, *others)))
         if self.findings:
             return
@@ -224,12 +227,3 @@ class _Comparison:
                 self._scope.assumptions.append(Assumption(Topic.WAIVER, waiver))
             else:
                 self._scope.numerics.append(entry)
-
-
-def _generator_of_a_gpu(gpu: Gpu | None) -> Doubt | None:
-    if gpu is None or not gpu.generator.cpu_only_restorations:
-        return None
-    frame = gpu.generator.cpu_only_restorations[0]
-    reason = "code for a GPU handles the CPU's random generator alone, and a GPU draws from its own"
-    fix = "restore CUDA's too, with torch.cuda.get_rng_state and torch.cuda.set_rng_state"
-    return Doubt([Obstacle(reason, fix, frame.excerpt() if frame else None)])

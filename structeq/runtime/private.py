@@ -301,6 +301,10 @@ def is_in_a_function() -> bool:
     return not torch._C._is_fwd_grad_enabled()
 
 
+def is_a_view_from_a_function(tensor: torch.Tensor) -> bool:
+    return tensor._is_view() and isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction)
+
+
 def next_sequence_number() -> int:
     """The number that autograd will give to the next node it creates."""
     return int(_autograd._get_sequence_nr())

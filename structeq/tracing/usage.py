@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 
 import torch
 
-from structeq.ir.graph import Node, Variable, ancestors
+from structeq.gpu.host_tensors import HostTensors
+from structeq.ir.graph import Meta, Node, Variable, ancestors
 from structeq.programs.step import OTHER_FORWARDS, Outcome
+from structeq.runtime import private
 from structeq.runtime.source import Site
 from structeq.tracing.memory import Memory, Window
 
@@ -26,11 +28,7 @@ class Usage:
 
     def needs(self, outcome: Outcome, window_of: Callable[[torch.Tensor], Window]) -> Iterator[tuple[str, Site]]:
         """Each in words, which name the tensors as the reference does, and with the line that has the need."""
-        outputs = {
-            name: window_of(tensor).memory
-            for name, tensor in outcome.returned.items()
-            if isinstance(tensor, torch.Tensor) and not name.endswith(".grad")
-        }
+        outputs = {name: window_of(tensor).memory for name, tensor in _outputs(outcome)}
         inputs = {
             " and ".join(sources): window_of(outcome.given[name]).memory
             for name, initial in outcome.initials.items()
@@ -60,6 +58,29 @@ class Usage:
     def asks_for_a_gradients_strides(self) -> bool:
         nodes = (memory.node for memory in self.strides_asked_of)
         return any(_variables_behind(node, "cotangent", lambda node: bool(node.site.stack)) for node in nodes)
+
+
+def surprises(outcome: Outcome) -> Iterator[str]:
+    """What the call leaves for its caller to trip over."""
+    for setting in outcome.settings_left:
+        yield f"nobody minds that {setting} stays changed"
+    for name, tensor in _outputs(outcome):
+        if tensor.is_inference():
+            yield f"nobody writes to {name} or saves it for a backward, since it is an inference tensor"
+        elif Meta.of(tensor).is_expanded or private.is_a_view_from_a_function(tensor):
+            yield f"nobody writes to {name} in place, which torch forbids for such a view"
+
+
+def surprises_on_a_gpu(outcome: Outcome, on_the_host: HostTensors) -> Iterator[str]:
+    for name, tensor in _outputs(outcome):
+        if on_the_host.origin_of(tensor):
+            yield f"nobody minds that {name} is on the CPU"
+
+
+def _outputs(outcome: Outcome) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, tensor in outcome.returned.items():
+        if isinstance(tensor, torch.Tensor) and not name.endswith(".grad"):
+            yield name, tensor
 
 
 def _variables_behind(node: Node | None, kind: str, stop: Callable[[Node], bool]) -> list[str]:

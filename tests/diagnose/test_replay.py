@@ -221,9 +221,9 @@ def test_a_tensor_that_code_for_a_gpu_leaves_on_the_cpu(write):
             structeq.compare_files(reference, write("prod.py", ON_THE_HOST.format(*devices))).to_dict()["assumptions"]
         )
 
-    assert "without a device" not in assumptions(", device=x.device", ").to(x")
-    assert "without a device" in assumptions(").cuda(", "")
-    with pytest.raises(structeq.StructeqError, match="makes on the CPU"):
+    assert "puts on the CPU" not in assumptions(", device=x.device", ").to(x")
+    assert "puts on the CPU" in assumptions(").cuda(", "")
+    with pytest.raises(structeq.StructeqError, match="puts on the CPU"):
         assumptions("", ", device='cuda'")
 
 

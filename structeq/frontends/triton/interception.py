@@ -77,7 +77,7 @@ class Launches:
         for name, value in arguments.items():
             if on_the_host is not None and (origin := on_the_host.origin_of(value)):
                 self.seen.has_failed = True
-                raise ValueError(f"Triton cannot access {name}, which {origin} makes on the CPU: give it a device")
+                raise ValueError(f"Triton cannot access {name}, which {origin} puts on the CPU: give it a device")
         with torch.no_grad(), torch.autocast("cpu", enabled=False), private.without_cuda_autocast():
             if entry := self._registered.get(id(compiled.kernel)):
                 values = {name: self._unversioned(value) for name, value in arguments.items()}
