@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import importlib
 import itertools
 import warnings
 from collections.abc import Callable, Iterator
@@ -83,6 +84,7 @@ class Interpreted:
             self._spend(1 + np.size(data) / _LANES_IN_A_STEP)
             make_handle(handle, data, *args, **kwargs)
 
+        _finish_importing_triton()
         with ExitStack() as stack:
             for owner in (tl, tl.core, tl.math, tl.tensor, tl.dtype, tl.condition, tl.core.tensor_descriptor_base):
                 stack.callback(_restore, owner, dict(vars(owner)))
@@ -138,6 +140,13 @@ def _run_first_configuration(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
         if first.pre_hook is not None:
             first.pre_hook(arguments)
         return tuner.fn.run(*args, **kwargs, **first.all_kwargs())
+
+
+@functools.cache
+def _finish_importing_triton() -> None:
+    """A module that is first imported while the language is patched keeps the interpreter's functions for good."""
+    importlib.import_module("triton.compiler.code_generator")  # it keeps `min`, `max` and `print`
+    triton.runtime.jit.mangle_type(0)  # the first call imports Gluon, which wraps much of the language
 
 
 def _restore(owner: Any, attributes: dict[str, Any]) -> None:

@@ -1,6 +1,9 @@
 """Jitted kernels, run on the CPU as a GPU would run them."""
 
 import inspect
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -64,6 +67,22 @@ def test_a_kernel_computes_what_torch_does_and_leaves_no_trace(dtype):
         changed = {name for name, value in vars(owner).items() if value is not attributes.get(name)}
         assert not {name for name in changed if not inspect.ismodule(getattr(owner, name))}
     assert set(globals()) == names
+
+
+REPLAYED_AND_THEN_COMPILED = """
+import torch, structeq
+from tests import sample_kernels as kernels
+from structeq.gpu.jitted import kernels_interpreted
+
+inputs = kernels.inputs_of("column_sums")  # its kernel calls `min`
+with kernels_interpreted():
+    replayed = kernels.column_sums(*inputs)
+torch.testing.assert_close(structeq.capture(kernels.column_sums, inputs)(*inputs)["output"], replayed)
+"""
+
+
+def test_a_kernel_compiles_in_a_process_that_has_interpreted_one_first():
+    subprocess.run([sys.executable, "-c", REPLAYED_AND_THEN_COMPILED], cwd=Path(__file__).parents[2], check=True)
 
 
 def test_only_an_argument_of_one_is_divided_as_python_divides():
