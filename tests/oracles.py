@@ -12,6 +12,7 @@ from structeq.logic.blocks import Blocks, blocks_under
 from structeq.logic.domains import Domains
 from structeq.logic.lowering import Lowering
 from structeq.logic.polynomials import Polynomials
+from structeq.logic.prover import read_literals
 from structeq.logic.real_ops import RealOps
 from structeq.options import Options
 from structeq.pipeline import capture_one, compare_pair
@@ -20,7 +21,6 @@ from structeq.programs.program import Hooks
 from structeq.report import Report
 from structeq.search.axes import Axes
 from structeq.search.fingerprints import aligned
-from structeq.search.prover import read_numbers
 from tests.normal_form_oracle import evaluate_regions
 
 
@@ -59,7 +59,7 @@ def run_blocks(normal, names, values):
         RealOps(blocks, smooths_softplus=True),
         axes,
         lambda node: node,
-        read_numbers(normal.nodes),
+        read_literals(normal.nodes),
         Domains(),
         len(normal.nodes),
     )

@@ -6,13 +6,15 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Generator, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from structeq.index.strided import Affine, Box, Split, compose, locate
 from structeq.ir.graph import Table, Variable, contiguous_strides
 from structeq.ir.intervals import ANY, UNIT, Interval
 from structeq.ir.primitives import RISING_FUNCTIONS
 from structeq.logic.blocks import BOOLEAN, INTEGER, Block, Ref, Traits, renamed
+from structeq.logic.budgets import BUDGETS, Budget
+from structeq.logic.cuts import Cutter
 from structeq.logic.domains import Domains
 from structeq.logic.infinities import Extended
 from structeq.logic.literals import Literals
@@ -24,26 +26,12 @@ from structeq.runtime import private
 Lowered = Extended | Split
 Task = Generator[tuple[Nest, Box], Lowered, Lowered]
 
-_MAX_PIECES = 4096  # of one reduction or result
-_BLOCKS_PER_NODE = 200
-_MIN_BLOCKS = 150_000
-
-
-class Cutting(Protocol):
-    """Proposes where to cut."""
-
-    def result_boxes(self, region: Region) -> list[Box]: ...
-
-    def inner_boxes(self, node: Nest) -> list[list[Box]]: ...
-
-    def buffer_boxes(self, node: Nest) -> list[Box]: ...
-
 
 class TooManyBlocks(Exception):
     """The programs view some tensor in ways that only a great many small pieces have in common."""
 
-    def __init__(self, node: Nest) -> None:
-        self.node = node
+    def __init__(self, node: Nest, budget: Budget) -> None:
+        self.node, self.budget = node, budget
 
 
 def split(box: Box, how: Split) -> list[Box]:
@@ -56,8 +44,10 @@ def split(box: Box, how: Split) -> list[Box]:
 
 
 def _narrowed(box: Box, axis: int, shift: int, length: int) -> Box:
-    sizes = (*box.sizes[:axis], *[length] * (length > 1), *box.sizes[axis + 1 :])
-    return Box(box.offset + shift, sizes, box.strides if length > 1 else box.strides[:axis] + box.strides[axis + 1 :])
+    before, after = box.sizes[:axis], box.sizes[axis + 1 :]
+    if length > 1:
+        return Box(box.offset + shift, (*before, length, *after), box.strides)
+    return Box(box.offset + shift, before + after, box.strides[:axis] + box.strides[axis + 1 :])
 
 
 class _Request(NamedTuple):
@@ -89,26 +79,26 @@ class Lowering:
     def __init__(
         self,
         real_ops: RealOps,
-        axes: Cutting,
+        cutter: Cutter,
         same: Callable[[Nest], Nest],
-        numbers: Literals,
+        literals: Literals,
         domains: Domains,
         size: int,
     ) -> None:
         self.blocks, self.real_ops = real_ops.blocks, real_ops
         self._infinities = self.real_ops.infinities
-        self._axes, self._same, self._numbers, self._domains = axes, same, numbers, domains
+        self._cutter, self._same, self._literals, self._domains = cutter, same, literals, domains
         self.done: dict[tuple[Nest, Box], Lowered] = {}
         self._calls: dict[Nest, tuple[Ref, tuple[object, ...]]] = {}
         self.rankings: list[tuple[Block, Nest, tuple[object, ...]]] = []  # with the rising functions that were dropped
-        self._limit = max(_BLOCKS_PER_NODE * size, _MIN_BLOCKS)
+        self._limit = BUDGETS.blocks._replace(amount=max(BUDGETS.blocks_per_node * size, BUDGETS.blocks.amount))
 
     def regions(self, *regions: Region) -> list[list[Extended]]:
         return [values for _, values in self.pieces(*regions)]
 
     def pieces(self, *regions: Region) -> list[tuple[Box, list[Extended]]]:
         """Regions of one size, cut into the same boxes of positions: each box, and its value in each region."""
-        pending, pieces = list(reversed(self._axes.result_boxes(regions[0]))), []
+        pending, pieces = self._cutter.cut_of_result(regions[0]).boxes(regions[0].box.numel)[::-1], []
         while pending and regions[0].box.numel:
             box = pending.pop()
             values = [self._run(self._in_region(region, box)) for region in regions]
@@ -116,8 +106,8 @@ class Lowering:
                 pending += reversed(split(box, how))
             else:
                 pieces.append((box, [self._infinities.canonical(v) for v in values if isinstance(v, Extended)]))
-            if len(pending) + len(pieces) > _MAX_PIECES:
-                raise TooManyBlocks(regions[-1].node)
+            if len(pending) + len(pieces) > BUDGETS.pieces.amount:
+                raise TooManyBlocks(regions[-1].node, BUDGETS.pieces)
         return pieces
 
     def _in_region(self, region: Region, box: Box) -> Task:
@@ -143,8 +133,8 @@ class Lowering:
                     return finished.value  # type: ignore[no-any-return]
                 self.done[key] = finished.value
                 stack.pop()
-                if len(self.done) > self._limit:
-                    raise TooManyBlocks(key[0]) from None
+                if len(self.done) > self._limit.amount:
+                    raise TooManyBlocks(key[0], self._limit) from None
             else:
                 stack.append((needed, self._lower(*needed)))
                 answer = None
@@ -159,7 +149,7 @@ class Lowering:
         op = node.op
         if not node.operands and op != "call":
             return self._leaf(node, box)
-        if op == "shift" and not self._numbers.has_huge_constants:
+        if op == "shift" and not self._literals.has_huge_constants:
             return self._infinities.real(self.blocks.zero)
         if op == "overlay":
             return (yield from self._overlay(node, box))
@@ -192,13 +182,13 @@ class Lowering:
         raise AssertionError("an overlay's pieces cover it")
 
     def _reduction(self, node: Nest, coordinates: tuple[Affine, ...], sizes: tuple[int, ...]) -> Task:
-        pending = list(
-            reversed(list(itertools.islice(itertools.product(*self._axes.inner_boxes(node)), _MAX_PIECES + 1)))
-        )
+        cuts = zip(self._cutter.cuts_of_inner_loops(node), node.inner, strict=True)
+        combinations = itertools.product(*(cut.boxes(size) for cut, size in cuts))
+        pending = list(itertools.islice(combinations, BUDGETS.pieces.amount + 1))[::-1]
         pieces: list[tuple[tuple[Box, ...], list[Extended], dict[int, int]]] = []
         while pending:
-            if len(pending) + len(pieces) > _MAX_PIECES:
-                raise TooManyBlocks(node)
+            if len(pending) + len(pieces) > BUDGETS.pieces.amount:
+                raise TooManyBlocks(node, BUDGETS.pieces)
             boxes, operands = pending.pop(), []
             extended, all_sizes = _with_inner(coordinates, sizes, boxes)
             for operand in node.operands:
@@ -284,11 +274,11 @@ class Lowering:
             start += len(box.sizes)
         return tuple(layout), parts
 
-    def _call(self, node: Nest, box: Box) -> Task:
+    def _whole_call(self, node: Nest) -> Generator[tuple[Nest, Box], Lowered, tuple[Ref, tuple[object, ...]]]:
         pieces, counts = [], []
-        for operand in node.operands if node not in self._calls else ():
+        for operand in node.operands:
             source = self._same(operand.node)
-            pending = list(reversed(self._axes.buffer_boxes(source)))
+            pending = self._cutter.cut_of_buffer(source).boxes(source.numel)[::-1]
             while pending:
                 piece = pending.pop()
                 value = yield from self._read(
@@ -298,13 +288,16 @@ class Lowering:
                     pending += reversed(split(piece, value))
                 else:
                     pieces.append((piece, value))
-                if len(pending) + len(pieces) > _MAX_PIECES:
-                    raise TooManyBlocks(node)
+                if len(pending) + len(pieces) > BUDGETS.pieces.amount:
+                    raise TooManyBlocks(node, BUDGETS.pieces)
             counts.append(len(pieces))
+        layout, parts = self._whole_operands(pieces, 0)
+        bound = {var for _, args in parts for var in args}
+        return self.blocks.make("call", (node.attr, tuple(counts), layout), parts, bound), layout
+
+    def _call(self, node: Nest, box: Box) -> Task:
         if node not in self._calls:
-            layout, parts = self._whole_operands(pieces, 0)
-            bound = {var for _, args in parts for var in args}
-            self._calls[node] = self.blocks.make("call", (node.attr, tuple(counts), layout), parts, bound), layout
+            self._calls[node] = yield from self._whole_call(node)
         call, layout = self._calls[node]
         finite, minus, plus = (
             self.blocks.leaf("result", (part, box, traits), box.sizes, (call,))
@@ -360,7 +353,7 @@ class Lowering:
         if not isinstance(value, float):
             return self._infinities.real(self.blocks.number(int(value)))
         return self.real_ops.literal(
-            value, self.blocks.constant(self._numbers[value]) if math.isfinite(value) else self.blocks.zero
+            value, self.blocks.constant(self._literals[value]) if math.isfinite(value) else self.blocks.zero
         )
 
 

@@ -6,17 +6,16 @@ from structeq.diagnose.refute import SearchResult
 from structeq.ir.findings import Obstacle
 from structeq.ir.graph import GENERATOR, Node, Opaque, ancestors
 from structeq.ir.printing import formula
+from structeq.logic.prover import Open
 from structeq.normalise.nest import Nest
 from structeq.pipeline.proving import Attempt
 from structeq.programs.references import registration_stub
-from structeq.search import Open
 
 _SIMPLIFY = "write this step more like the reference's, or move it into a function and register a reference for it"
 
 _REASONS = {
     "unequal": ("the programs seem to compute different values", None),
     "unproved": ("no rule shows these two values equal", _SIMPLIFY),
-    "budget": ("the algebra ran out of budget on these two values", _SIMPLIFY),
     "undefined": (
         "this may give NaN or an infinity, or read uninitialised memory, on an input that the reference handles",
         "guard it as the reference does, or rule such inputs out with RANGES",
@@ -31,6 +30,7 @@ _REASONS = {
         "check the pair at smaller sizes, with --set",
     ),
 }
+_RAN_OUT = {"unproved": "these two values were not shown equal"}
 _MAX_LISTED = 3
 
 
@@ -70,7 +70,10 @@ def _obstacle(entry: Open) -> Obstacle:
         return Obstacle("the programs make different random draws", "draw the same shapes, in the same order")
     expected, actual = raw_node(entry.reference), raw_node(entry.production)
     equation = (formula(expected), formula(actual)) if expected and actual else None
-    return Obstacle(*_REASONS[entry.cause], _where(actual or expected), equation, entry.results)
+    reason, next_step = _REASONS[entry.cause]
+    if entry.ran_out is not None:
+        reason = f"{_RAN_OUT.get(entry.cause, reason)}: the budget of {entry.ran_out} ran out"
+    return Obstacle(reason, next_step, _where(actual or expected), equation, entry.results)
 
 
 def _where(node: Node | None) -> str | None:

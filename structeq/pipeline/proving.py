@@ -8,13 +8,14 @@ from dataclasses import dataclass
 
 from structeq.ir.findings import Case, Status
 from structeq.ir.graph import Graph, Node, op_names
+from structeq.logic.prover import Proof
 from structeq.normalise import Constants, NormalGraph, normalise
 from structeq.normalise.builder import Spelling
 from structeq.normalise.isomorphism import Matching, match
 from structeq.normalise.nest import Nest
 from structeq.normalise.precomputing import with_tables_by_value
 from structeq.options import Level, Options
-from structeq.search import Proof, prove
+from structeq.search import prove
 
 _WINDOWED = op_names("""
     convolution convolution_backward im2col col2im avg_pool2d avg_pool3d max_pool2d_with_indices max_pool3d_with_indices

@@ -1,5 +1,5 @@
-"""Algebraic proofs: both graphs become blocks, which polynomials in index notation equate between cut points."""
+"""The untrusted part of the prover, which chooses cuts, pairs and windows. A mistake here can only cost a proof."""
 
-from structeq.search.prover import Open, Proof, prove
+from structeq.search.guide import prove
 
-__all__ = ["Open", "Proof", "prove"]
+__all__ = ["prove"]

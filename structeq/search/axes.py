@@ -13,6 +13,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 
 from structeq.index.strided import Box
+from structeq.logic.cuts import Cut
 from structeq.normalise.nest import Nest, Region
 
 _THIN = 16  # a piece this small, cut off a leaf
@@ -76,53 +77,32 @@ class Axes:
     ) -> None:
         """`same` maps a node to the one that stands for it, and `pairs` are results that are compared."""
         self._same = same
-        for self._ignores_margins in (False, True):
+        self._cuts: dict[Axis, Cut] = {}
+        for ignores_margins in (False, True):
+            self._ignores_margins = ignores_margins
             self._trail: list[tuple[Axis, tuple[Axis, ...], bool]] = []
             self._loops: dict[Nest, list[Axis]] = {}
             self._buffers: dict[Nest, Axis] = {}
-            self._boxes: dict[Axis, list[Box]] = {}
             self._results: dict[Region, Axis] = {}
             self._allowance, self._shredded = 0, False
             self._relate(nodes, pairs)
             if not self._shredded:
                 break
 
-    def inner_boxes(self, node: Nest) -> list[list[Box]]:
-        """The pieces of each loop that the node reduces over."""
-        return [self._pieces(axis) for axis in self._loops[node][len(node.sizes) :]]
+    def cuts_of_inner_loops(self, node: Nest) -> list[Cut]:
+        return [self._as_cut(axis) for axis in self._loops[node][len(node.sizes) :]]
 
-    def buffer_boxes(self, node: Nest) -> list[Box]:
-        return self._pieces(self._buffers[node])
+    def cut_of_buffer(self, node: Nest) -> Cut:
+        return self._as_cut(self._buffers[node])
 
-    def result_boxes(self, region: Region) -> list[Box]:
-        """Pieces of the region, as boxes of positions in it."""
-        return self._pieces(self._results.get(region) or Axis(region.box.numel))
+    def cut_of_result(self, region: Region) -> Cut:
+        return self._as_cut(self._results.get(region) or Axis(region.box.numel))
 
-    def _pieces(self, axis: Axis) -> list[Box]:
+    def _as_cut(self, axis: Axis) -> Cut:
         axis = _find(axis)
-        if axis not in self._boxes:
-            if not axis.parts:
-                boxes = [Box(0, (axis.size,), (1,)) if axis.size > 1 else Box(0, (), ())]
-            elif axis.is_product:
-                rows, columns = axis.parts
-                boxes = [
-                    Box(
-                        a.offset * columns.size + b.offset,
-                        a.sizes + b.sizes,
-                        (*(s * columns.size for s in a.strides), *b.strides),
-                    )
-                    for a in self._pieces(rows)
-                    for b in self._pieces(columns)
-                ]
-            else:
-                starts = itertools.accumulate([0, *(part.size for part in axis.parts)])
-                boxes = [
-                    box._replace(offset=box.offset + start)
-                    for start, part in zip(starts, axis.parts)
-                    for box in self._pieces(part)
-                ]
-            self._boxes[axis] = boxes
-        return self._boxes[axis]
+        if axis not in self._cuts:
+            self._cuts[axis] = Cut(axis.size, tuple(map(self._as_cut, axis.parts)), axis.is_product)
+        return self._cuts[axis]
 
     # Relations.
 

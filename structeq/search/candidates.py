@@ -9,12 +9,15 @@ from collections.abc import Hashable, Iterator
 import numpy as np
 
 from structeq.logic.blocks import REAL, Block, Ref
+from structeq.logic.budgets import BUDGETS
 from structeq.search.fingerprints import SAMPLES, Array, Fingerprints, aligned
-from structeq.search.lemmas import agree
 
 _BUCKETS = 1e8  # per unit of a key's logarithm
-_MAX_CANDIDATES = 3
 _MAX_INSPECTED = 12
+
+
+def agree(first: Array, second: Array) -> bool:
+    return bool(np.abs(first - second).max() <= 1e-11 * np.abs(first).max())
 
 
 class _Index:
@@ -39,7 +42,7 @@ class _Index:
 class Candidates:
     def __init__(self, fingerprints: Fingerprints) -> None:
         self._fingerprints = fingerprints
-        self._equal, self._proportional, self._real_ops = _Index(), _Index(), _Index()
+        self._equal, self._proportional, self._scalars = _Index(), _Index(), _Index()
         self._last: tuple[Block, tuple[float, float] | None] | None = None
 
     def _keys(self, block: Block) -> tuple[float, float] | None:
@@ -64,13 +67,13 @@ class Candidates:
                 self._proportional.add(group, keys[1], block)
             first, second = self._fingerprints[block] if not block.sizes and block.varies else (0, 0)
             if first and second:
-                self._real_ops.add((), abs(first / second), block)
+                self._scalars.add((), abs(first / second), block)
 
     def equal_to(self, block: Block) -> Iterator[Ref]:
         if keys := self._keys(block):
             array = self._fingerprints[block]
             found = (ref for ref, other in self._orders(block, self._equal, keys[0]) if agree(array, other))
-            yield from itertools.islice(found, _MAX_CANDIDATES)
+            yield from itertools.islice(found, BUDGETS.candidates)
 
     def multiples(self, block: Block) -> Iterator[tuple[Ref, float, Block | None, int]]:
         """(other, k, scalar, e) where the block seems to be `k * scalar ** e * other`."""
@@ -84,8 +87,9 @@ class Candidates:
                 continue
             if math.isclose(*ratios, rel_tol=1e-9):
                 yield ref, float(ratios[0]), None, 0
-            for exponent in (1, -1) if not math.isclose(*ratios, rel_tol=1e-9) else ():
-                for scalar in self._real_ops.near((), abs(ratios[0] / ratios[1]) ** exponent)[-1:]:
+                continue
+            for exponent in (1, -1):
+                for scalar in self._scalars.near((), abs(ratios[0] / ratios[1]) ** exponent)[-1:]:
                     yield ref, float(ratios[0] / self._fingerprints[scalar][0] ** exponent), scalar, exponent
 
     def _orders(self, block: Block, index: _Index, key: float) -> Iterator[tuple[Ref, Array]]:

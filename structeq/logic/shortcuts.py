@@ -8,11 +8,12 @@ from collections.abc import Container, Iterator, Sequence
 from structeq.ir.assumptions import Assumption, Topic
 from structeq.ir.graph import Position
 from structeq.logic.blocks import Block, blocks_under
+from structeq.logic.definedness import always_shown
 from structeq.logic.infinities import Extended
 from structeq.logic.lowering import Lowering
+from structeq.logic.sweep import Sweep
 from structeq.normalise.nest import Nest, Region
 from structeq.normalise.zeros import sign_of_zero
-from structeq.search.sweep import Sweep, always_shown
 
 SMOOTH_SOFTPLUS = Assumption(
     Topic.CONSTANT, "under a tanh, softplus is log1p(exp(x)) above 20 too, where it is linear: they agree to 25 digits"

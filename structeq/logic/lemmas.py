@@ -1,0 +1,131 @@
+"""Proving that one block is a multiple of another, inside a window whose edge is treated as unknown.
+
+Any window is sound, so the search chooses it. A proved window is kept as a pattern, and every later layer of a model is
+matched rather than proved.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container, Hashable
+from typing import Any, NamedTuple
+
+from structeq.logic.algebra import Poly
+from structeq.logic.blocks import Block, Ref
+from structeq.logic.literals import Exact, exact
+from structeq.logic.polynomials import Polynomials, Unknown
+
+_ONE = exact(1)
+
+
+class Equation(NamedTuple):
+    """`left = ratio * right`, wherever both are defined."""
+
+    left: Ref
+    ratio: Exact
+    right: Ref
+
+
+class _Opened(NamedTuple):
+    op: str
+    attr: Any
+    sizes: tuple[int, ...]
+    inner: tuple[int, ...]
+    edges: tuple[tuple[int, tuple[int, ...]], ...]  # each operand's place in the pattern, and its indices
+
+
+class _Pattern(NamedTuple):
+    """Blocks in an order in which each is first named by an earlier one. The roots come first."""
+
+    entries: tuple[Unknown | _Opened, ...]
+    ratio: Exact
+    relations: Hashable  # between the unknowns
+
+
+class Lemmas:
+    def __init__(self, polynomials: Polynomials) -> None:
+        self._polynomials = polynomials
+        self.algebra = polynomials.algebra
+        self._patterns: dict[Any, list[_Pattern]] = {}
+        self._last: Equation | None = None
+
+    def vouches_for(self, equation: Equation) -> bool:
+        """Whether it is the one that was proved or recalled last. Nobody else can make an equation count."""
+        return equation is self._last
+
+    def recall(self, left: Ref, right: Ref, scale: float = 1.0) -> Equation | None:
+        """By a lemma of this shape. `scale` estimates the ratio, and if it is 1, the ratio must be."""
+        if left[0] is right[0]:
+            return None
+        for pattern in self._patterns.get(_shape(left, right), ()):
+            fits = pattern.ratio == _ONE if scale == 1.0 else math.isclose(pattern.ratio, scale, rel_tol=1e-6)
+            if fits and self._matches(pattern, left[0], right[0]):
+                self._last = Equation(left, pattern.ratio, right)
+                return self._last
+        return None
+
+    def prove(
+        self, left: Ref, right: Ref, scale: float, cuts: Container[Block], splits_maxima: bool
+    ) -> Equation | None:
+        """By algebra, on the blocks above `cuts`. Raises `OutOfBudget`."""
+        polynomials, terms = self._polynomials, dict[Block, Poly]()
+        polynomials.translate([left[0], right[0]], cuts, terms, splits_maxima)
+        first, second = (polynomials.term(ref, (), terms) for ref in (left, right))
+        if scale == 1.0:
+            ratio = _ONE if self.algebra.are_equal(first, second) else None
+        else:
+            ratio = self.algebra.ratio(first, second, scale)
+        if ratio is None:
+            return None
+        if left[0] is not right[0]:
+            self._patterns.setdefault(_shape(left, right), []).insert(0, self._pattern(left, right, cuts, ratio))
+        self._last = Equation(left, ratio, right)
+        return self._last
+
+    def _pattern(self, left: Ref, right: Ref, cuts: Container[Block], ratio: Exact) -> _Pattern:
+        order, entries = [left[0], right[0]], list[Unknown | _Opened]()
+        places = {block: place for place, block in enumerate(order)}
+        for block in order:
+            if block in cuts:
+                entries.append(self._polynomials.unknown(block))
+                continue
+            for operand, _ in block.operands:
+                if operand not in places:
+                    places[operand] = len(order)
+                    order.append(operand)
+            edges = tuple((places[operand], args) for operand, args in block.operands)
+            entries.append(_Opened(block.op, block.attr, block.sizes, block.inner, edges))
+        return _Pattern(tuple(entries), ratio, self._polynomials.relations([block for block in order if block in cuts]))
+
+    def _matches(self, pattern: _Pattern, left: Block, right: Block) -> bool:
+        bound = [left, right]
+        for entry, block in zip(pattern.entries, bound):
+            if isinstance(entry, Unknown):
+                known = self._polynomials.unknown(block)
+                if known != entry and (
+                    known._replace(range=entry.range) != entry or not block.range.lies_in(entry.range)
+                ):
+                    return False
+                continue
+            op, attr, sizes, inner, edges = entry
+            if (
+                block.op != op
+                or block.sizes != sizes
+                or block.inner != inner
+                or len(block.operands) != len(edges)
+                or block.attr != attr
+            ):
+                return False
+            for (place, args), (operand, own) in zip(edges, block.operands):
+                if place == len(bound):
+                    bound.append(operand)
+                if bound[place] is not operand or args != own:
+                    return False
+        if pattern.relations is None:
+            return True
+        cuts = [block for entry, block in zip(pattern.entries, bound) if isinstance(entry, Unknown)]
+        return self._polynomials.relations(cuts) == pattern.relations
+
+
+def _shape(left: Ref, right: Ref) -> tuple[Any, ...]:
+    return tuple((block.op, args, block.sizes, block.inner, len(block.operands)) for block, args in (left, right))
