@@ -1,4 +1,7 @@
-"""Every small pair of `benchmarks/cases` gets its known answer."""
+"""The small pairs of `benchmarks/cases`: the correct ones are proved, no fault is, and each case's first is refuted.
+
+`python -m benchmarks.verdicts` goes on to refute and locate every fault, at full size too.
+"""
 
 import importlib.util
 import tomllib
@@ -6,26 +9,46 @@ import tomllib
 import pytest
 
 from benchmarks.pairs import pairs_in
-from benchmarks.verdicts import compare, is_unsound, marks
+from benchmarks.verdicts import compare, marks
 
 pytestmark = pytest.mark.slow
 
 NEEDS = {"triton": "triton", "liger": "liger_kernel"}
 QUICK_TO_BLAME = ("structural", "fused", "traps", "reported", "control", "collectives", "triton")
-PAIRS = [pair for pair in pairs_in("") if not pair.enlargement]
+SMALL = [pair for pair in pairs_in("") if not pair.enlargement]
 AT_FULL_SIZE = [pair for pair in pairs_in("algebraic", "control") if pair.kind == "large"]
+FAULTS = [pair for pair in SMALL if pair.kind == "fault"]
+FIRST_FAULTS = list({pair.case: pair for pair in reversed(FAULTS)}.values())
 
 
-@pytest.mark.parametrize("pair", PAIRS + AT_FULL_SIZE, ids=lambda pair: pair.name)
-def test_case(pair):
-    if (package := NEEDS.get(pair.case.parent.name)) and not importlib.util.find_spec(package):
-        pytest.skip(f"{package} is not installed")
-    report = compare(pair, blames=pair.case.parent.name in QUICK_TO_BLAME)
-    assert not is_unsound(pair, report), report["text"]
+def each(pairs):
+    def parameter(pair):
+        package = NEEDS.get(pair.case.parent.name)
+        is_missing = package is not None and not importlib.util.find_spec(package)
+        return pytest.param(pair, id=pair.name, marks=pytest.mark.skipif(is_missing, reason=f"it needs {package}"))
+
+    return pytest.mark.parametrize("pair", map(parameter, pairs))
+
+
+@each([pair for pair in SMALL if pair.kind != "fault"] + AT_FULL_SIZE)
+def test_a_correct_program_is_proved(pair):
+    report = compare(pair, checks_proofs=pair.kind == "correct")
     assert "bug in structeq" not in report["text"]
-    if pair.kind != "fault" and "unknown_because" in tomllib.loads((pair.case / "case.toml").read_text()):
+    if "unknown_because" in tomllib.loads((pair.case / "case.toml").read_text()):
         assert report["verdict"] == "unknown" and report["obstacles"]
     else:
-        # Which line is blamed, and whether a correct program gets a numerics entry, are shares: see the benchmark.
-        missed = [mark for mark, holds in marks(pair, report).items() if not holds and mark not in ("located", "quiet")]
-        assert not missed, report["text"]
+        # Whether a correct program gets a numerics entry is a share: see the benchmark.
+        assert all(holds for mark, holds in marks(pair, report).items() if mark != "quiet"), report["text"]
+
+
+@each(FIRST_FAULTS)
+def test_a_fault_is_refuted(pair):
+    report = compare(pair, blames=pair.case.parent.name in QUICK_TO_BLAME)
+    assert report["verdict"] == "different" and "bug in structeq" not in report["text"], report["text"]
+
+
+@each([pair for pair in FAULTS if pair not in FIRST_FAULTS])
+def test_no_fault_is_proved(pair):
+    """Without the sample and the replay that would catch a false proof."""
+    report = compare(pair, blames=False, checks_proofs=False)
+    assert report["verdict"] != "equivalent", report["text"]
