@@ -17,13 +17,12 @@ from triton.runtime.interpreter import TensorHandle
 from triton.runtime.interpreter import interpreter_builder as builder
 
 from structeq.errors import NotReplayable
+from structeq.gpu.libdevice import LIBDEVICE
 from structeq.runtime.patching import patched
 
 Function = Callable[..., Any]
 
 _ARITHMETIC = ("binary_op", "unary_op", "create_clampf", "create_fma", "create_rsqrt", "create_erf")
-_NAMESAKES = "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan tanh sinh cosh asin acos atan atan2 asinh"
-_NAMESAKES += " acosh atanh erf erfc erfinv floor ceil trunc pow copysign lgamma fmod abs"
 
 
 @contextmanager
@@ -64,8 +63,8 @@ def ops_mended(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
             create_atomic_cas=lambda at, *rest: swap(checked(at), *rest),
         ),
         patched(interpreter.ReduceScanOpInterface, apply=_combining(interpreter.ReduceScanOpInterface.apply)),
-        patched(libdevice, **LIBDEVICE),
-        patched(cuda_libdevice, **LIBDEVICE),
+        patched(libdevice, **LIBDEVICE_ON_BLOCKS),
+        patched(cuda_libdevice, **LIBDEVICE_ON_BLOCKS),
     ):
         yield
 
@@ -125,10 +124,4 @@ def _elementwise(function: Function) -> Function:
     return call
 
 
-_FUNCTIONS: dict[str, Function] = {
-    **{name: getattr(torch, name) for name in _NAMESAKES.split()},
-    **{f"fast_{name}f": getattr(torch, name) for name in ("exp", "log", "log2", "log10", "sin", "cos", "tan")},
-    **{"rint": torch.round, "nearbyint": torch.round, "fast_dividef": torch.div, "div_rn": torch.div},
-    "fast_powf": lambda base, exponent: torch.exp2(exponent * torch.log2(base)),
-}
-LIBDEVICE = {name: _elementwise(function) for name, function in _FUNCTIONS.items()}
+LIBDEVICE_ON_BLOCKS = {name: _elementwise(function) for name, function in LIBDEVICE.items()}

@@ -180,6 +180,10 @@ class Node:
             return str(op.overloadpacket).removeprefix("aten.")
         return type(op).__name__.lower()
 
+    @property
+    def is_view(self) -> bool:
+        return bool(getattr(self.op, "is_view", False))
+
     def __repr__(self) -> str:
         return f"<{self.name} {self.meta}>"
 

@@ -13,6 +13,7 @@ import torch
 
 from structeq.ir.evaluate import UNINITIALISED, poison_
 from structeq.ir.graph import op_names
+from structeq.ir.primitives import FUNCTIONS, PRIMITIVES, TRUNCATIONS, Hazard, Result, prone_to
 from structeq.runtime import private
 from structeq.runtime.bounds_checks import GUARDS
 from structeq.runtime.limits import count_op
@@ -27,12 +28,13 @@ RESULT_SLACK = 2.0**-42
 # These move or choose elements, so they round nothing, and their scalars are thresholds.
 _SELECTING = op_names("""
     gt ge lt le eq ne clamp clamp_min clamp_max maximum minimum max min amax amin aminmax relu hardtanh threshold
-    hardtanh_backward threshold_backward abs neg sign sgn floor ceil trunc round where masked_fill clone copy
+    hardtanh_backward threshold_backward sgn where masked_fill clone copy
     _to_copy cat stack gather index index_select embedding topk sort constant_pad_nd flip roll repeat tril triu
     zeros ones zeros_like ones_like new_zeros new_ones zero arange as_strided_scatter slice_backward select_backward
     max_pool2d_with_indices max_pool3d_with_indices lift_fresh _unsafe_view scatter index_put nan_to_num full
     full_like new_full fill scalar_tensor bernoulli median kthvalue cummax cummin eye
 """)
+_SELECTING |= {name for name in FUNCTIONS if PRIMITIVES[name].result is not Result.ROUNDED}
 # Of those, these put their scalars into the result.
 _FILLING = op_names("""
     full full_like new_full fill scalar_tensor masked_fill constant_pad_nd clamp clamp_min clamp_max hardtanh nan_to_num
@@ -46,10 +48,10 @@ _SUMMING = op_names("""
     _fft_c2r
 """)
 _COMPARING = op_names("gt ge lt le eq ne")
-_JUMPING = _COMPARING | op_names("sign sgn floor ceil trunc")
-_SATURATING = op_names("sigmoid tanh erf _softmax exp")
-_GROWING = op_names("exp exp2 expm1 softplus sinh cosh mul pow mm bmm sum addmm prod")
-_VANISHING = frozenset(["exp", "exp2", "_softmax", "sigmoid", "erfc", "softplus"])
+_JUMPING = _COMPARING | op_names("sign sgn floor ceil trunc")  # at 0, or at every whole number
+_SATURATING = prone_to(Hazard.SATURATES) | op_names("_softmax")
+_GROWING = prone_to(Hazard.OVERFLOWS) | op_names("softplus mul pow mm bmm sum addmm prod")
+_VANISHING = prone_to(Hazard.UNDERFLOWS) | op_names("_softmax softplus")
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:
@@ -210,7 +212,7 @@ def _margin(name: str, args: Any) -> torch.Tensor | None:
     if name in _COMPARING:
         margin: torch.Tensor = value - args[1]
         return margin
-    return value - value.round() if name in ("floor", "ceil", "trunc") else value.clone()
+    return value - value.round() if name in TRUNCATIONS else value.clone()
 
 
 def _size_of_terms(name: str, args: Any) -> torch.Tensor | None:

@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf, nan
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -57,7 +57,6 @@ class Primitive:
     sample: Callable[..., Any] | None = None  # it in NumPy. A function that `logic/real_ops.py` rewrites needs none
     range: Interval = ANY  # encloses its values on the domain
     trend: Trend | None = None
-    symmetry: Literal["odd", "even"] | None = None
     limits: tuple[float, float] | None = None  # its values at -inf and inf, if each is whole, infinite or NaN
     hazards: Hazard = Hazard.NONE
 
@@ -134,12 +133,12 @@ PRIMITIVES: dict[str, Primitive] = {
         limits=(0, 1), hazards=UNDERFLOWS | SATURATES,
     ),
     "tanh": Primitive(
-        torch.tanh, sample=np.tanh, domain=ANY, range=_open(-1, 1), trend=RISING, symmetry="odd", limits=(-1, 1),
-        hazards=SATURATES, libdevice=("tanh",),
+        torch.tanh, sample=np.tanh, domain=ANY, range=_open(-1, 1), trend=RISING, limits=(-1, 1), hazards=SATURATES,
+        libdevice=("tanh",),
     ),
     "erf": Primitive(
         torch.erf, sample=np.vectorize(math.erf, otypes=[float]), domain=ANY, range=_open(-1, 1), trend=RISING,
-        symmetry="odd", limits=(-1, 1), hazards=SATURATES, libdevice=("erf",),
+        limits=(-1, 1), hazards=SATURATES, libdevice=("erf",),
     ),
     "erfc": Primitive(
         torch.erfc, domain=ANY, range=_open(0, 2), trend=FALLING, hazards=UNDERFLOWS, libdevice=("erfc",),
@@ -148,28 +147,23 @@ PRIMITIVES: dict[str, Primitive] = {
 
     # Circular and hyperbolic functions.
     "sin": Primitive(
-        torch.sin, sample=np.sin, domain=ANY, range=Interval(-1, 1), trend=TURNING, symmetry="odd",
-        libdevice=("sin", "fast_sinf"),
+        torch.sin, sample=np.sin, domain=ANY, range=Interval(-1, 1), trend=TURNING, libdevice=("sin", "fast_sinf"),
     ),
     "cos": Primitive(
-        torch.cos, sample=np.cos, domain=ANY, range=Interval(-1, 1), trend=TURNING, symmetry="even",
-        libdevice=("cos", "fast_cosf"),
+        torch.cos, sample=np.cos, domain=ANY, range=Interval(-1, 1), trend=TURNING, libdevice=("cos", "fast_cosf"),
     ),
     "tan": Primitive(torch.tan, domain=ANY, libdevice=("tan", "fast_tanf")),  # no float is an odd multiple of pi / 2
     "asin": Primitive(torch.asin, libdevice=("asin",)),
     "acos": Primitive(torch.acos, libdevice=("acos",)),
     "atan": Primitive(
-        torch.atan, sample=np.arctan, domain=ANY, range=_open(-1.5708, 1.5708), trend=RISING, symmetry="odd",
-        libdevice=("atan",),
+        torch.atan, sample=np.arctan, domain=ANY, range=_open(-1.5708, 1.5708), trend=RISING, libdevice=("atan",),
     ),
-    "sinh": Primitive(
-        torch.sinh, sample=np.sinh, domain=ANY, trend=RISING, symmetry="odd", hazards=OVERFLOWS, libdevice=("sinh",),
-    ),
+    "sinh": Primitive(torch.sinh, sample=np.sinh, domain=ANY, trend=RISING, hazards=OVERFLOWS, libdevice=("sinh",)),
     "cosh": Primitive(
-        torch.cosh, sample=np.cosh, domain=ANY, range=Interval(1, inf), trend=TURNING, symmetry="even",
-        hazards=OVERFLOWS, libdevice=("cosh",),
+        torch.cosh, sample=np.cosh, domain=ANY, range=Interval(1, inf), trend=TURNING, hazards=OVERFLOWS,
+        libdevice=("cosh",),
     ),
-    "asinh": Primitive(torch.asinh, sample=np.arcsinh, domain=ANY, trend=RISING, symmetry="odd", libdevice=("asinh",)),
+    "asinh": Primitive(torch.asinh, sample=np.arcsinh, domain=ANY, trend=RISING, libdevice=("asinh",)),
     "atanh": Primitive(torch.atanh, libdevice=("atanh",)),
 
     # Signs and whole numbers.
@@ -185,7 +179,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "ceil": Primitive(torch.ceil, result=TRUNCATION, domain=ANY, limits=(-inf, inf), libdevice=("ceil",)),
     "trunc": Primitive(torch.trunc, result=TRUNCATION, domain=ANY, limits=(-inf, inf), libdevice=("trunc",)),
     "round": Primitive(  # libdevice's `round` takes halves away from zero, and not to the even neighbour
-        torch.round, sample=np.round, result=TRUNCATION, domain=ANY, symmetry="odd", limits=(-inf, inf),
+        torch.round, sample=np.round, result=TRUNCATION, domain=ANY, limits=(-inf, inf),
         libdevice=("rint", "nearbyint"),
     ),
 

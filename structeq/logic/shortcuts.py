@@ -12,14 +12,12 @@ from structeq.logic.definedness import always_shown
 from structeq.logic.infinities import Extended
 from structeq.logic.lowering import Lowering
 from structeq.logic.sweep import Sweep
-from structeq.normalise.nest import Nest, Region
+from structeq.normalise.nest import PASSING, Nest, Region
 from structeq.normalise.zeros import sign_of_zero
 
 SMOOTH_SOFTPLUS = Assumption(
     Topic.CONSTANT, "under a tanh, softplus is log1p(exp(x)) above 20 too, where it is linear: they agree to 25 digits"
 )
-
-_MOVING = frozenset({"copy", "cast", "overlay", "call"})
 
 
 def unknowns_in_algebra(nodes: Sequence[Nest], matched: Container[Nest]) -> set[Nest]:
@@ -35,7 +33,7 @@ def unknowns_in_algebra(nodes: Sequence[Nest], matched: Container[Nest]) -> set[
     reached: set[int] = set()
     for node in reversed(nodes):
         passes_on = node.label in reached and node.dtype.is_floating_point and node.op != "call"
-        if passes_on or (node not in matched and node.op not in _MOVING):
+        if passes_on or (node not in matched and node.op not in PASSING and node.op != "call"):
             reached.update(operand.node.label for operand in node.operands)
     return {call for call in calls if call.label in reached}
 

@@ -33,6 +33,12 @@ from structeq.index.strided import Box
 from structeq.ir.graph import Meta, Node, contiguous_strides
 from structeq.ir.primitives import names_where
 
+MOVES = frozenset({"copy", "overlay"})
+"""Ops that only put elements in other places."""
+
+PASSING = MOVES | {"cast"}
+"""Ops whose elements are their operands', but for rounding."""
+
 REDUCTIONS = frozenset({"sum", "contract", "max", "any"})
 COMMUTATIVE = names_where(lambda primitive: primitive.commutes) | {"contract"}
 

@@ -13,7 +13,7 @@ from structeq.index.strided import Affine, Box, merge_contiguous
 from structeq.ir.graph import contiguous_strides
 from structeq.normalise import loops
 from structeq.normalise.loops import Dims
-from structeq.normalise.nest import Nest, Region
+from structeq.normalise.nest import MOVES, Nest, Region
 
 Number = bool | int | float
 
@@ -138,7 +138,7 @@ class Value:
     def forwarded(self) -> Value:
         """Read from the source, where all these elements were copied from one."""
         value = self
-        while value.node.op in ("overlay", "copy"):
+        while value.node.op in MOVES:
             node = value.node
             boxes = node.attr if node.op == "overlay" else (node.box,)
             for box, source in zip(reversed(boxes), reversed(node.operands)):

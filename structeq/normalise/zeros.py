@@ -2,16 +2,33 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
+
+import torch
 
 from structeq.ir.assumptions import Assumption, Topic
 from structeq.ir.graph import Graph, Node, op_names
+from structeq.ir.primitives import FUNCTIONS, PRIMITIVES
 from structeq.normalise.nest import Nest, NormalGraph
+from structeq.runtime import private
 
 _KEEPING_SIGNS = op_names("""
-    mul div neg sqrt pow sin tan tanh sinh erf expm1 log1p where masked_fill clone _to_copy cat stack flip roll
+    mul div pow where masked_fill clone _to_copy cat stack flip roll
     index index_select gather as_strided_scatter _unsafe_view
 """)
+
+
+def _keeps_signs(node: Node) -> bool:
+    """Whether the sign of a zero among its operands may show in its result."""
+    return node.name in _KEEPING_SIGNS or node.is_view or (node.name in FUNCTIONS and _tells_zeros_apart(node.name))
+
+
+@functools.cache
+def _tells_zeros_apart(name: str) -> bool:
+    with private.outside_modes():
+        results = PRIMITIVES[name].function(torch.tensor([-0.0, 0.0], device="cpu"))
+        return bool(results[0].signbit() != results[1].signbit())
 
 
 def sign_of_zero(division: Node) -> Assumption:
@@ -31,7 +48,7 @@ def unsigned_divisors(graph: Graph, added_zero: Mapping[Node, Nest]) -> dict[int
         return {}
     divisions: dict[Node, Node] = {}
     for node in reversed(graph.nodes):
-        if node in divisions and (node.name in _KEEPING_SIGNS or getattr(node.op, "is_view", False)):
+        if node in divisions and _keeps_signs(node):
             divisions |= dict.fromkeys(node.inputs, divisions[node])
         if isinstance(divisor := _divisor(node), Node) and divisor.varies:
             divisions[divisor] = node

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from structeq.ir.graph import op_names
+from structeq.ir.intervals import ANY, Interval
+from structeq.ir.primitives import PRIMITIVES, TRUNCATIONS
 from structeq.runtime import private
 
 NO_VALUE = "that depends on data"
@@ -110,20 +111,35 @@ for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
     setattr(Scalar, f"__{_name}__", _binary(getattr(operator, _name), is_reflected=False))
 
 
-def _math_function(name: str) -> Callable[..., Any]:
-    original, on_tensors = getattr(math, name), getattr(torch, {"fabs": "abs"}.get(name, name))
+def _math_function(name: str, on_tensors: Callable[..., torch.Tensor], domain: Interval = ANY) -> Callable[..., Any]:
+    original = getattr(math, name)
 
     def function(*args: Any) -> Any:
         if len(args) != 1 or not isinstance(args[0], Scalar):
             return original(*args)
         value = _number(args[0])
-        if (name == "sqrt" and value < 0) or (name.startswith("log") and value <= 0):
+        if _lies_outside(value, domain):
             raise ValueError("math domain error")
-        return Scalar(on_tensors(value).long() if name in ("floor", "ceil") else on_tensors(value))
+        return Scalar(on_tensors(value).long() if name in TRUNCATIONS else on_tensors(value))
 
     return function
 
 
-_MATH_NAMES = op_names("sqrt exp log log2 log10 tanh sin cos fabs floor ceil isfinite isnan isinf")
-MATH_FUNCTIONS = {name: _math_function(name) for name in sorted(_MATH_NAMES)}
+def _lies_outside(value: Any, domain: Interval) -> bool:
+    """Each comparison is a branch of the program, so none is made with an infinite end."""
+    low, high = domain.ends
+    if low > -math.inf and (value <= low if domain.open_low else value < low):
+        return True
+    return high < math.inf and bool(value >= high if domain.open_high else value > high)
+
+
+MATH_FUNCTIONS = {
+    **{
+        name: _math_function(name, primitive.function, primitive.domain)
+        for name, primitive in PRIMITIVES.items()
+        if primitive.domain is not None and hasattr(math, name)
+    },
+    **{name: _math_function(name, getattr(torch, name)) for name in ("isfinite", "isnan", "isinf")},
+    "fabs": _math_function("fabs", torch.abs),
+}
 """Stand-ins for those of `math`, which take a `Scalar` too."""

@@ -7,6 +7,7 @@ and a sum of a constant comes out right. An array has one axis of samples, then 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import zlib
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ from structeq.ir.intervals import ANY
 from structeq.ir.primitives import PRIMITIVES
 from structeq.logic.blocks import REAL, Block, blocks_under
 from structeq.logic.domains import Domains
-from structeq.normalise.nest import Nest
+from structeq.normalise.nest import PASSING, Nest
 
 Array = npt.NDArray[np.float64]
 
@@ -53,9 +54,8 @@ def _input_scales(nodes: Sequence[Nest]) -> dict[Variable, float]:
     def sources(node: Nest, depth: int = 0) -> list[Variable]:
         if node.op == "variable":
             return [node.attr]
-        passes = node.op in ("overlay", "copy", "cast") or (
-            node.op == "mul" and not all(o.node.varies for o in node.operands)
-        )
+        is_scaling = node.op == "mul" and not all(operand.node.varies for operand in node.operands)
+        passes = node.op in PASSING or is_scaling
         if depth > 3 or not (passes or (node.op == "add" and depth == 0)):
             return []
         return [source for operand in node.operands for source in sources(operand.node, depth + 1)]
@@ -63,13 +63,9 @@ def _input_scales(nodes: Sequence[Nest]) -> dict[Variable, float]:
     scales: dict[Variable, float] = {}
     for node in nodes:
         if node.op == "contract" and node.operands[0] != node.operands[1]:
-            groups = [
-                group
-                for operand in node.operands
-                if (group := [v for v in sources(operand.node) if v.kind != "cotangent"])
-            ]
-            for variable in (variable for group in groups for variable in group):
-                scales.setdefault(variable, (0.4 / math.prod(node.inner)) ** (1 / len(groups)))
+            groups = [[v for v in sources(operand.node) if v.kind != "cotangent"] for operand in node.operands]
+            for variable in itertools.chain(*groups):
+                scales.setdefault(variable, (0.4 / math.prod(node.inner)) ** (1 / sum(map(bool, groups))))
     return scales
 
 
@@ -242,7 +238,8 @@ class Fingerprints:
         if abs(total.flat[-1]) <= _CANCELLED * abs(largest.flat[-1]) and block.kind == REAL:
             scale = np.abs(largest).max()
             if scale > 0 and np.abs(total).max() <= _CANCELLED * scale:
-                self.cancelled.update([block] * is_real)
+                if is_real:
+                    self.cancelled.add(block)
                 return np.zeros_like(total)
         return total
 
@@ -253,13 +250,10 @@ class Fingerprints:
         if op == "affine":
             return np.stack([self._addresses(attr[0], block.sizes, attr[1])] * SAMPLES).astype(np.float64)
         source, box = attr[:2]
-        name = (
-            source.name
-            if isinstance(source, Variable)
-            else source.digest
-            if isinstance(source, Table)
-            else getattr(source, "serial", op)
-        )
+        if isinstance(source, Variable):
+            name = source.name
+        else:
+            name = source.digest if isinstance(source, Table) else getattr(source, "serial", op)
         uniform = _uniform(_seed(name, attr[2] if op == "leaf" else source), self._addresses(*box))
         if op == "result":
             uniform = np.sin(7 * uniform + arrays[0].reshape(-1, *[1] * len(block.sizes))) ** 2

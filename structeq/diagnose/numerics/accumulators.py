@@ -30,7 +30,7 @@ def _is_carried(node: Node) -> bool:
 
 def _carried_from(node: Node) -> Node:
     while _is_carried(node) and node.inputs:
-        node = node.inputs[node.name == "as_strided_scatter"]
+        node = node.inputs[1 if node.name == "as_strided_scatter" else 0]
     return node
 
 
@@ -51,7 +51,9 @@ def _is_repeated(node: Node, earlier: Node, is_scaled: bool) -> bool:
 
 def _length(node: Node, limit: int) -> int:
     """Of the longest chain of plain sums that ends here."""
-    plain = (earlier for earlier, is_scaled in _earlier_sums(node) if not is_scaled) if limit > 1 else iter(())
+    if limit <= 1:
+        return 1
+    plain = (earlier for earlier, is_scaled in _earlier_sums(node) if not is_scaled)
     return 1 + max((_length(earlier, limit - 1) for earlier in plain), default=0)
 
 

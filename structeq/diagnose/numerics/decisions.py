@@ -12,17 +12,15 @@ from structeq.diagnose.numerics.exactness import Exactness, whole_numbers_in
 from structeq.diagnose.numerics.places import dtype_name, site_of
 from structeq.diagnose.numerics.stretches import Stretches, operands_of
 from structeq.ir.findings import Imprecision
+from structeq.ir.primitives import TRUNCATIONS, names_where
 from structeq.normalise.nest import Nest
 
 SEVERITY = 2
 
-_TRUNCATING = frozenset({"floor", "ceil", "trunc", "round"})
 _DIVIDING = frozenset({"floordiv", "truncdiv"})
 _COMPARING = frozenset({"gt", "ge", "eq"})
 _CHOOSING = _COMPARING | {"row", "max", "maximum", "minimum", "sign"}
-_SATURATING = frozenset(
-    {"sigmoid", "tanh", "erf", "erfc", "atan", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt"}
-)
+_SATURATING = names_where(lambda primitive: primitive.is_monotonic)  # in floats, each gives some neighbours one result
 _MAX_CHAIN = 16
 
 
@@ -30,7 +28,7 @@ def is_truncation(node: Nest) -> bool:
     reads_floats = bool(node.operands) and node.operands[0].node.dtype.is_floating_point
     if node.op in _DIVIDING:
         return node.dtype.is_floating_point
-    return reads_floats and (node.op in _TRUNCATING or (node.op == "cast" and not node.dtype.is_floating_point))
+    return reads_floats and (node.op in TRUNCATIONS or (node.op == "cast" and not node.dtype.is_floating_point))
 
 
 def rounded_truncations(

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Container, Iterator, Mapping, Sequence
 
 import torch
 
 from structeq.diagnose.numerics import decisions
 from structeq.diagnose.numerics.accumulators import initialiser_of, is_long_sum, is_running_sum
-from structeq.diagnose.numerics.exactness import Exactness
+from structeq.diagnose.numerics.exactness import SELECTING, Exactness
 from structeq.diagnose.numerics.fast_math import switched_on
 from structeq.diagnose.numerics.float_indices import fragile_constants
 from structeq.diagnose.numerics.hazards import DECISIVE_ROUNDING, HAZARDS
@@ -21,7 +22,6 @@ from structeq.normalise.nest import Nest, NormalGraph
 from structeq.runtime.source import Frame
 from structeq.tracing import Trace
 
-_EXACT = frozenset({"copy", "overlay", "where", "neg", "abs", "sign", "max", "maximum", "minimum", "shift"})
 _MANY_PRODUCTS = 4  # that autograd adds up, as it does for a weight that a loop over chunks uses
 _MAX_REPEATS = 8  # of one op of one line: deeper layers say nothing new
 
@@ -83,8 +83,10 @@ def _first_repeats(nodes: list[Nest]) -> list[Nest]:
     kept = []
     for node in nodes:
         if site := site_of(node):
-            counts[key := (site.stack, site.derived, node.op, node.dtype)] += 1
-            kept += [node] * (counts[key] <= _MAX_REPEATS)
+            key = (site.stack, site.derived, node.op, node.dtype)
+            counts[key] += 1
+            if counts[key] <= _MAX_REPEATS:
+                kept.append(node)
     return kept
 
 
@@ -95,7 +97,7 @@ def _rounds(node: Nest) -> bool:
     is_selection = (node.op == "sum" and node.attr == "select") or (
         node.op == "mul" and any(operand.dtype == torch.bool for operand in operands_of(node))
     )
-    is_computed = bool(node.operands) and node.op not in _EXACT and not is_selection
+    is_computed = bool(node.operands) and node.op not in SELECTING and not is_selection
     return is_computed and node.dtype.is_floating_point and node.dtype.itemsize > 1
 
 
@@ -174,7 +176,9 @@ def _with_common_causes(entries: list[Imprecision], places: Places) -> Iterator[
 
 
 def _hazards(suspects: list[Nest], stretches: Stretches, reference: Side, places: Places) -> Iterator[Imprecision]:
-    for node, hazard in ((n, h) for n in suspects for h in HAZARDS if h.is_at(n, stretches.own)):
+    for node, hazard in itertools.product(suspects, HAZARDS):
+        if not hazard.is_at(node, stretches.own):
+            continue
         stretch, site = stretches.around(node), site_of(node)
         remedies = [n for n in stretch if n.op == hazard.remedy]
         if site is None or any(hazard.is_at(n, reference) for n in stretch) or (hazard.remedy and not remedies):

@@ -7,11 +7,15 @@ import math
 import torch
 
 from structeq.diagnose.numerics.stretches import operands_of
-from structeq.normalise.nest import Nest, NormalGraph
+from structeq.ir.primitives import Result, names_where
+from structeq.normalise.nest import MOVES, Nest, NormalGraph
 from structeq.runtime import private
 
-_KEEPING = frozenset({"copy", "overlay", "neg", "abs", "max", "maximum", "minimum", "remainder", "fmod"})
-_TO_WHOLE_NUMBERS = frozenset({"floor", "ceil", "trunc", "round", "sign"})
+SELECTING = MOVES | {"max"} | names_where(lambda primitive: primitive.result is Result.OPERAND)
+"""Ops whose elements are among their operands', up to sign."""
+
+_KEEPING = SELECTING | {"remainder", "fmod"}
+_TO_WHOLE_NUMBERS = names_where(lambda primitive: primitive.gives_whole_numbers)
 _MAX_DEPTH = 12
 
 
@@ -45,13 +49,14 @@ class Exactness:
             return node.inner[0]
         if op in _TO_WHOLE_NUMBERS:
             return 1  # whatever it is, its dtype holds it
-        bounds = [self._read(node, position, depth) for position in range(op == "where", len(node.operands))]
+        first = 1 if op == "where" else 0
+        bounds = [self._read(node, position, depth) for position in range(first, len(node.operands))]
         known = [bound for bound in bounds if bound is not None]
         if not known or len(known) < len(bounds):
             return None
         if op == "remainder":
             return known[1]
-        if op in _KEEPING or op in ("cast", "where", "floordiv", "truncdiv") or node.attr == "select":
+        if op in _KEEPING or op in ("cast", "floordiv", "truncdiv") or node.attr == "select":
             return max(known)
         if op in ("mul", "contract", "sum"):
             return math.prod(known) * math.prod(node.inner)
@@ -82,11 +87,11 @@ class Exactness:
         """What makes the node's value inexact: a loss of integers if there is one, or else the last op that rounds."""
         if not node.operands or not node.dtype.is_floating_point or node.op in _TO_WHOLE_NUMBERS or depth > _MAX_DEPTH:
             return None
-        operands = operands_of(node)[node.op == "where" :]
+        operands = operands_of(node)[1:] if node.op == "where" else operands_of(node)
         is_whole = self.magnitude(node) is not None
         if is_whole and not self.loses_integers(node):
             return None
-        is_exact = node.op in _KEEPING or node.op == "where" or node.attr == "select" or _scales_exactly(node)
+        is_exact = node.op in _KEEPING or node.attr == "select" or _scales_exactly(node)
         if not is_exact and not any(map(self.loses_integers, operands)):
             return node
         inherited = (self.first_rounding(operand, depth + 1) for operand in operands)
@@ -94,5 +99,7 @@ class Exactness:
 
 
 def _scales_exactly(node: Nest) -> bool:
-    factors = operands_of(node)[node.op == "div" :] if node.op in ("mul", "div") else []
+    if node.op not in ("mul", "div"):
+        return False
+    factors = operands_of(node)[1:] if node.op == "div" else operands_of(node)
     return any(factor.op == "const" and abs(math.frexp(factor.attr[1])[0]) == 0.5 for factor in factors)

@@ -6,7 +6,7 @@ They depend on no input, so they are simply computed twice: as written, and in f
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -17,14 +17,13 @@ from structeq.ir.evaluate import UNINITIALISED, elements_in, evaluate
 from structeq.ir.findings import Imprecision
 from structeq.ir.graph import Draw, Graph, Meta, Node, Opaque, Position, Table, ancestors, map_nodes
 from structeq.ir.precision import default_float64, widened
+from structeq.ir.primitives import PRIMITIVES, TRUNCATIONS
 from structeq.runtime import private
 
 _MAX_ELEMENTS = 1 << 26  # in one recipe
 _NOISE = 1e-12  # of float64 arithmetic, relative
 _LAST_PLACE = 2.0**-23
 
-_Function = Callable[[torch.Tensor], torch.Tensor]
-_TRUNCATIONS: dict[str, _Function] = {name: getattr(torch, name) for name in ("floor", "ceil", "trunc", "round")}
 _COMPARISONS = {name: getattr(operator, name) for name in ("gt", "ge", "lt", "le", "eq", "ne")}
 
 
@@ -82,7 +81,7 @@ def _rounding_mode(node: Node) -> str | None:
         return None if node.meta.dtype.is_floating_point or node.meta.dtype == torch.bool else "trunc"
     if node.name in ("div", "floor_divide"):
         return "floor" if node.name == "floor_divide" else node.kwargs.get("rounding_mode")
-    return node.name if node.name in _TRUNCATIONS and not node.kwargs else None
+    return node.name if node.name in TRUNCATIONS and not node.kwargs else None
 
 
 def _decides(node: Node) -> bool:
@@ -132,4 +131,4 @@ def _exactly(node: Node, operands: list[torch.Tensor]) -> tuple[torch.Tensor, bo
     argument = operands[0] / operands[1] if len(operands) > 1 else operands[0]
     step = argument.floor() + 0.5 if mode == "round" else argument.round()
     is_on_a_step = (argument - step).abs() < _NOISE * step.abs()
-    return _TRUNCATIONS[mode](torch.where(is_on_a_step, step, argument)), bool(is_on_a_step.any())
+    return PRIMITIVES[mode].function(torch.where(is_on_a_step, step, argument)), bool(is_on_a_step.any())

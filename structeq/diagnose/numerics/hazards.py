@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 from structeq.diagnose.numerics.decisions import is_truncation
-from structeq.diagnose.numerics.stretches import PASSING, Side, operands_of
-from structeq.normalise.nest import Nest
+from structeq.diagnose.numerics.stretches import Side, operands_of
+from structeq.ir.primitives import KEEPING_INFINITY, OVERFLOWS, TRUNCATIONS, names_where, prone_to
+from structeq.normalise.nest import PASSING, Nest
 
 _MAX_DEPTH = 8
-_BOUNDED = frozenset({"const", "table", "iota", "sigmoid", "tanh", "erf", "sin", "cos", "sign", "gt", "ge", "eq"})
+_BOUNDED = frozenset({"const", "table", "iota"}) | names_where(lambda p: all(map(math.isfinite, p.range.ends)))
+_BOUNDED_BELOW = names_where(lambda p: math.isfinite(p.range.low))
 _CEILINGS = frozenset({"max", "maximum", "shift", "log", "log2"})  # what is subtracted to keep an exponent down
-_DECIDING = frozenset({"gt", "ge", "eq", "floor", "ceil", "trunc", "round", "row"})
+_DECIDING = TRUNCATIONS | {"gt", "ge", "eq", "row"}
+_EXPONENTIALS = prone_to(OVERFLOWS)
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,7 @@ def _is_limited(node: Nest, sign: int, depth: int = 0) -> bool:
         return True
     if depth > _MAX_DEPTH:
         return False
-    if op in ("abs", "exp", "sqrt") or (op == "mul" and operands[0] is operands[1]):
+    if op in _BOUNDED_BELOW or (op == "mul" and operands[0] is operands[1]):
         return sign < 0
     if op == "neg":
         return _is_limited(operands[0], -sign, depth + 1)
@@ -98,15 +102,14 @@ def _is_absorbed(node: Nest, side: Side, origin: Nest, depth: int = 0) -> bool:
             return origin not in (_source(first), *operands_of(first))
         if user.op == "where":
             return any(o.dtype.is_floating_point or o.op in _DECIDING for o in operands_of(first) if o.varies)
-        is_monotonic = user.op in (*PASSING, "add", "mul", "neg", "log", "log1p")
-        return is_monotonic and depth < 4 and _is_absorbed(user, side, origin, depth + 1)
+        passes_it_on = user.op in (*PASSING, *KEEPING_INFINITY, "add", "mul", "neg")
+        return passes_it_on and depth < 4 and _is_absorbed(user, side, origin, depth + 1)
 
     return node not in side.results and all(map(absorbs, side.users[node]))
 
 
 def _is_unshifted_exponential(node: Nest, side: Side) -> bool:
-    names = ("exp", "exp2", "expm1", "cosh", "sinh")
-    if node.op not in names or not _is_written_as(node, *names):
+    if node.op not in _EXPONENTIALS or not _is_written_as(node, *_EXPONENTIALS):
         return False
     return not _is_limited(node.operands[0].node, 1) and not _is_absorbed(node, side, node)
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import torch
 
-from structeq.normalise.nest import Nest
+from structeq.normalise.nest import MOVES, Nest
 from structeq.runtime.source import Frame, Site
 from structeq.runtime.statements import Statement, definition, statement_at
 
@@ -37,13 +37,15 @@ def accepted_kinds(site: Site) -> set[str]:
 
 class Places:
     def __init__(self, nodes: Iterable[Nest]) -> None:
-        computing = (node for node in nodes if node.op not in ("copy", "overlay"))
+        computing = (node for node in nodes if node.op not in MOVES)
         self._computing = {frame for node in computing for origin in node.origins for frame in origin.site.stack}
 
     def idle_definitions(self, site: Site) -> list[Statement]:
         """The assignments that this line reads, and that hand on a tensor without computing anything."""
         user = None if site.derived else statement_at(site.frame)
-        sources = (definition(name, user) for name in user.names() if name[0] != ".") if user else ()
+        if user is None:
+            return []
+        sources = (definition(name, user) for name in user.names() if name[0] != ".")
         return [s for s in sources if s and s.scope and _hands_on(s) and not any(map(s.covers, self._computing))]
 
 

@@ -5,12 +5,9 @@ from __future__ import annotations
 import collections
 from collections.abc import Callable, Iterable, Mapping
 
-from structeq.normalise.nest import Nest, NormalGraph
+from structeq.normalise.nest import PASSING, Nest, NormalGraph
 
 _MAX_STRETCH = 200
-
-PASSING = frozenset({"cast", "copy", "overlay"})
-"""Ops whose result is, over the reals, their operand."""
 
 
 class Side:

@@ -14,6 +14,7 @@ from structeq.errors import CaptureError
 from structeq.frontends.triton import known
 from structeq.frontends.triton.known import Known, Lanes, Widening
 from structeq.frontends.triton.ttir import Op
+from structeq.gpu.libdevice import LIBDEVICE
 
 Function = Callable[..., Any]
 
@@ -30,17 +31,13 @@ _ON_TABLES: dict[str, Function] = {
     "select": np.where,
     "quotient": lambda a, b: (a - np.fmod(a, b)) // b,
 }
-_NAMESAKES = (
-    "exp exp2 exp10 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan tanh sinh cosh asin acos atan atan2 asinh"
-)
-_NAMESAKES += " acosh atanh erf erfc erfinv floor ceil trunc pow copysign lgamma isnan isinf fmod"
-_ON_TENSORS: dict[str, Function] = _SHARED | {
-    **{name: getattr(torch, name) for name in _NAMESAKES.split() if hasattr(torch, name)},
+_ON_TENSORS: dict[str, Function] = {  # the IR's `math` dialect names its functions as libdevice does
+    **LIBDEVICE,
+    **_SHARED,
     **{"max": torch.maximum, "min": torch.minimum, "rem": torch.fmod, "select": torch.where, "div": torch.div},
-    **{"clamp": torch.clamp, "rint": torch.round, "finite": torch.isfinite},
+    **{"clamp": torch.clamp, "isnan": torch.isnan, "isinf": torch.isinf, "finite": torch.isfinite},
     "quotient": lambda a, b: torch.div(a, b, rounding_mode="trunc"),
     "fma": lambda a, b, c: a * b + c,
-    "fast_pow": lambda base, exponent: torch.exp2(exponent * torch.log2(base)),  # so NaN for a negative base
     "uno": lambda a, b: a.isnan() | b.isnan(),
 }
 _SPELLINGS = {
@@ -53,9 +50,8 @@ _SPELLINGS = {
     **{"divsi": "quotient", "divui": "quotient", "remsi": "rem", "remui": "rem", "remf": "rem", "clampf": "clamp"},
     **{"shrsi": "shr", "shrui": "shr", "divf": "div", "precise_divf": "div", "precise_sqrt": "sqrt"},
     **{"isnand": "isnan", "isinfd": "isinf", "isfinited": "finite", "powi": "pow"},
-    **{"fabs": "abs", "fmax": "max", "fmin": "min", "divide": "div", "fdivide": "div", "nearbyint": "rint"},
+    **{"fabs": "abs", "fmax": "max", "fmin": "min", "divide": "div", "fdivide": "div", "fast_fdividef": "div"},
 }
-_FAST_NAMESAKES = frozenset(f"fast_{name}f" for name in ("exp", "log", "log2", "log10", "sin", "cos", "tan", "fdivide"))
 _CASTS = frozenset({"extf", "truncf", "extsi", "extui", "trunci", "sitofp", "uitofp", "fptosi", "fptoui", "fp_to_fp"})
 _ON_ONE_BIT = {"add": "xor", "sub": "xor", "mul": "and"}
 _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
@@ -72,7 +68,6 @@ def function_name(op: Op) -> str | None:
             return None
     elif name == "extern_elementwise":
         symbol = op.attributes["symbol"].removeprefix("__nv_")
-        symbol = symbol.removeprefix("fast_") if symbol in _FAST_NAMESAKES else symbol
         name = next((n for n in (symbol, symbol.removesuffix("f")) if n in _ON_TENSORS or n in _SPELLINGS), symbol)
     name = _SPELLINGS.get(name, name)
     if name in _ON_ONE_BIT and op.types[-1].dtype == torch.bool:
