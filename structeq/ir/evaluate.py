@@ -144,6 +144,6 @@ def elements_in(nodes: Iterable[Node]) -> int:
     """How many elements the nodes hold together: the measure of what evaluating them would cost."""
     total = 0
     for node in nodes:
-        if isinstance(node.meta, Meta) and not getattr(node.op, "is_view", False):
+        if isinstance(node.meta, Meta) and not node.is_view:
             total += node.meta.numel
     return total

@@ -272,7 +272,7 @@ def _flattened_accumulations(graph: Graph) -> dict[Node, list[bool]]:
                 sums.add(node)
                 if any(continues := [parent in sums and uses[parent] == 1 for parent in node.inputs]):
                     flattened[node] = continues
-        elif getattr(node.op, "is_view", False) and node.inputs[0] in sums and uses[node.inputs[0]] == 1:
+        elif node.is_view and node.inputs[0] in sums and uses[node.inputs[0]] == 1:
             sums.add(node)
     return flattened
 

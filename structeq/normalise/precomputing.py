@@ -26,6 +26,6 @@ def _is_meta(node: Node) -> bool:
 
 
 def _beneath_views(node: Node) -> Node:
-    while getattr(node.op, "is_view", False):
+    while node.is_view:
         node = node.inputs[0]
     return node

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterator
 
 import torch
 
 from structeq.ir.assumptions import Assumption, Topic
 from structeq.ir.globs import matches_any
-from structeq.ir.graph import Node, Opaque, op_names
+from structeq.ir.graph import Node, Opaque
+from structeq.ir.moves import only_rearranges
 from structeq.normalise.zeros import about_zeros
 from structeq.pipeline.capturing import Capture
 from structeq.pipeline.proving import Attempt
@@ -20,10 +20,6 @@ from structeq.runtime.source import is_installed
 from structeq.runtime.statements import is_guarded
 from structeq.tracing import Trace
 
-_MOVES = op_names("""
-    cat stack clone copy flip roll repeat zeros new_zeros zeros_like constant_pad_nd slice_backward select_backward
-    as_strided_scatter empty_strided empty index index_select _unsafe_view
-""")
 _INDEX_TYPES = (torch.int32, torch.int64)
 
 
@@ -108,7 +104,7 @@ def _may_raise(node: Node) -> bool:
     if not isinstance(node.op, private.Op):
         return isinstance(node.op, Opaque)
     has_integers = any(operand.varies and operand.meta.dtype in _INDEX_TYPES for operand in node.inputs[1:])
-    return has_integers and torch.Tag.pointwise not in node.op.tags and not only_moves(node)
+    return has_integers and torch.Tag.pointwise not in node.op.tags and not only_rearranges(node)
 
 
 def _about_constants(attempt: Attempt) -> Iterator[str]:
@@ -118,13 +114,6 @@ def _about_constants(attempt: Attempt) -> Iterator[str]:
         yield f"two tables of {table.value.numel()} numbers that differ only in their last bits are the same"
 
 
-def only_moves(node: Node) -> bool:
-    """Whether the node just puts its operands' elements in other places, which do not depend on data."""
-    op = node.inputs[0].op if node.op is operator.getitem else node.op
-    is_lookup = node.name in ("index", "index_select") and any(index.varies for index in node.inputs[1:])
-    return bool(getattr(op, "is_view", False)) or (node.name in _MOVES and not is_lookup)
-
-
 def computing_conversions(nodes: list[Node]) -> list[Node]:
     converting = (node for node in nodes if node.site.phase == "convert" and node.site.stack and not node.site.derived)
-    return [node for node in converting if node.varies and not only_moves(node)]
+    return [node for node in converting if node.varies and not only_rearranges(node)]

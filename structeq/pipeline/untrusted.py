@@ -10,9 +10,10 @@ from pathlib import Path
 from structeq.diagnose.numerics.places import WAIVER
 from structeq.errors import Rejected
 from structeq.ir.graph import Node
+from structeq.ir.moves import only_rearranges
 from structeq.pipeline.capturing import Capture
 from structeq.pipeline.surroundings import never_ran
-from structeq.pipeline.trust import computing_conversions, only_moves
+from structeq.pipeline.trust import computing_conversions
 from structeq.programs.loading import FilePair
 from structeq.runtime.source import Frame, Site, is_installed
 
@@ -95,5 +96,5 @@ def _excuses_in(nodes: list[Node], reference: str) -> Iterator[tuple[str, Site, 
             outside = tuple(frame for frame in site.stack if frame.file != reference and not is_installed(frame.file))
             yield "production runs the reference's code", site._replace(stack=outside or site.stack), _OWN_CODE
         is_autograds = site.derived and site.phase == "backward" and site.stack and not site.fused
-        if is_autograds and not only_moves(node) and node.name not in ("add", "_to_copy"):
+        if is_autograds and not only_rearranges(node) and node.name not in ("add", "_to_copy"):
             yield "autograd differentiates this line, and the backward must be explicit", site, "write its backward out"

@@ -90,7 +90,7 @@ def _visible_sources(graph: Graph, status: dict[Node, Status], blamed: Sequence[
     """Each node, or for a view or a copy that computes nothing, the nodes that it shows."""
     sources: dict[Node, tuple[Node, ...]] = {}
     for node in graph.nodes:
-        computes = node in status if status else bool(node.inputs) and not getattr(node.op, "is_view", False)
+        computes = node in status if status else bool(node.inputs) and not node.is_view
         computes &= node.op is not operator.getitem and not isinstance(node.op, Position)
         is_visible = isinstance(node.op, Variable) or node in blamed or computes
         sources[node] = (node,) if is_visible else tuple(dict.fromkeys(s for p in node.inputs for s in sources[p]))[:8]

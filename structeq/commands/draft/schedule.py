@@ -75,14 +75,14 @@ class Schedule:
 
     def _is_repeated(self, node: Node) -> bool:
         """A view without a name is written out wherever it is used, so that the backward saves its base."""
-        is_view = getattr(node.op, "is_view", False) and isinstance(node.meta, Meta)
+        is_view = node.is_view and isinstance(node.meta, Meta)
         return is_view and node not in self._labels and node not in self._roots and node.site.phase != "setup"
 
     def is_needed_later(self, variable: Node) -> bool:
         """Whether the variable's memory is read after the forward's last computation."""
         aliases = {variable}
         for node in self.nodes:
-            if (getattr(node.op, "is_view", False) or node.op is operator.getitem) and node.inputs[0] in aliases:
+            if (node.is_view or node.op is operator.getitem) and node.inputs[0] in aliases:
                 aliases.add(node)
         users = (user for alias in aliases for user in self._users[alias])
         return bool(aliases & self._roots) or any(self.parts[user] == "backward" for user in users)

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from structeq.diagnose.blame.material import Surroundings, called, is_like, is_real, only_moves
+from structeq.diagnose.blame.material import Surroundings, called, is_like, is_real
 from structeq.diagnose.blame.trials import Change, Changes, Read, recompute
 from structeq.ir.graph import Node
+from structeq.ir.moves import only_moves
 from structeq.runtime.source import Site
 
 _MAX_CALLS = 8

@@ -27,6 +27,7 @@ from structeq.diagnose.blame.trials import Budget, Goal, OutOfTrials, Trials
 from structeq.ir.findings import Case, Counterexample, Divergence, Status
 from structeq.ir.graph import GENERATOR, Meta, Node, Variable, ancestors
 from structeq.ir.mesh import name_ranks
+from structeq.ir.moves import only_moves
 from structeq.ir.precision import default_float64
 from structeq.ir.printing import formula
 from structeq.runtime.source import Frame
@@ -83,7 +84,7 @@ class _Inquiry:
 
     def _suspects(self, root: Node) -> list[Node]:
         """What makes the root, and what that reads and is not cleared. A wrong value's pieces may look right."""
-        making = set(ancestors([root], stop=lambda node: bool(node.site.stack) and not _only_views(node)))
+        making = set(ancestors([root], stop=lambda node: bool(node.site.stack) and not only_moves(node)))
         nodes = ancestors([root], stop=lambda node: node in self._right and node not in making)
         return [node for node in nodes if (node not in self._right or node in making) and node.site.stack]
 
@@ -91,7 +92,7 @@ class _Inquiry:
         """The cause of the first of these results to be computed, with all of them that it reaches."""
         ready: dict[Node, float] = {}
         for node in self._case.production.nodes:
-            is_computed = node.site.stack and node.site.phase != "convert" and not _only_views(node)
+            is_computed = node.site.stack and node.site.phase != "convert" and not only_moves(node)
             ready[node] = node.serial if is_computed else max((ready[parent] for parent in node.inputs), default=0)
         name = min(names, key=lambda n: (n == GENERATOR, n.endswith(".grad"), ready[self._goals[n].actual] or math.inf))
         goal, repair = self._goals[name], None
@@ -125,7 +126,7 @@ class _Inquiry:
         """Nodes of production's that, given the value of one of the reference's, would repair the result."""
         trials = Trials([goal], self._samples, self._budget)
         theirs = [n for n in self._suspects(goal.expected)[:_MAX_SUSPECTS] if isinstance(n.meta, Meta)]
-        own = [n for n in self._suspects(goal.actual) if isinstance(n.meta, Meta) and not _only_views(n)]
+        own = [n for n in self._suspects(goal.actual) if isinstance(n.meta, Meta) and not only_moves(n)]
         own = [n for n in own if self._history.mesh is None or n.site.rank is not None]  # not inside a collective
         for node in own[:_MAX_CUTS]:
             for other in symptoms.most_alike(self._values, node, theirs) if node is not goal.actual else ():
@@ -232,13 +233,13 @@ class _Inquiry:
 
         def weight(position: int) -> tuple[int, float]:
             nodes = {(n.name, n.site.expression): n for n in by_line[lines[position]] if n.inputs}.values()
-            size = sum(3 if self._is_idle(node) else 0.4 if _only_views(node) else 1 for node in nodes)
+            size = sum(3 if self._is_idle(node) else 0.4 if only_moves(node) else 1 for node in nodes)
             return len(self._reached(lines[position], names)), size * 0.9**position if self._samples else -position
 
         if not lines:
             return None
         nodes = by_line[lines[max(range(len(lines)), key=weight)]]
-        return next((node for node in nodes if not _only_views(node) and node.inputs), nodes[0])
+        return next((node for node in nodes if not only_moves(node) and node.inputs), nodes[0])
 
     def _is_idle(self, node: Node) -> bool:
         """A copy that is never written to serves no purpose, so something may be missing there."""
@@ -248,7 +249,7 @@ class _Inquiry:
     def _dropped(self, goal: Goal) -> Node | None:
         """A node that nothing uses, although it has the value that is wanted."""
         used = set(self._case.production.nodes)
-        unused = [n for n in self._made if n not in used and n.site.stack and not n.site.derived and not _only_views(n)]
+        unused = [n for n in self._made if n not in used and n.site.stack and not n.site.derived and not only_moves(n)]
         return next(iter(symptoms.most_alike(self._values, goal.expected, unused)), unused[-1] if unused else None)
 
     def _line_value(self, node: Node, goal: Goal) -> Node:
@@ -261,15 +262,8 @@ class _Inquiry:
 
     def _counterpart(self, goal: Goal, shown: Node) -> Goal:
         """The reference's node that is nearly what the faulty line computes. Failing that, the goal itself."""
-        theirs = [n for n in self._suspects(goal.expected) if not _only_views(n) and isinstance(n.meta, Meta)]
+        theirs = [n for n in self._suspects(goal.expected) if not only_moves(n) and isinstance(n.meta, Meta)]
         alike = symptoms.most_alike(self._values, shown, theirs, at_least=0.8) if shown is not goal.actual else []
         if alike:
             return Goal(shown, alike[0])
         return Goal(goal.actual if self._samples else shown, theirs[-1] if theirs else goal.expected)
-
-
-def _only_views(node: Node) -> bool:
-    if node.op is operator.getitem:
-        return _only_views(node.inputs[0])
-    is_a_copy = node.name in ("clone", "_to_copy", "as_strided_scatter")
-    return isinstance(node.op, Variable) or getattr(node.op, "is_view", False) or is_a_copy

@@ -76,7 +76,7 @@ class Pool:
         for node in nodes:
             if (numbers := as_numbers(values.get(node))) is not None:
                 self._by_size[numbers.numel()].append((float(numbers.abs().sum()), numbers))
-                parts += [_magnitudes(numbers)] * (not getattr(node.op, "is_view", False))
+                parts += [_magnitudes(numbers)] * (not node.is_view)
         self._elements, self._tolerance = torch.cat(parts).unique(), tolerance
 
     def explains(self, node: Node, values: Values) -> bool:
@@ -91,7 +91,7 @@ class Pool:
         peers = [peer for size, peer in self._by_size[numbers.numel()] if abs(size - total) <= tolerance * total]
         squeezed = (peer.squeeze() for peer in peers if peer.squeeze().shape == numbers.squeeze().shape)
         is_same = any(are_close(peer, numbers.squeeze(), tolerance) for peer in squeezed)
-        if is_same or not node.meta.dtype.is_floating_point or getattr(node.op, "is_view", False):
+        if is_same or not node.meta.dtype.is_floating_point or node.is_view:
             is_uniform = bool((numbers == numbers.reshape(-1)[0]).all()) and (numbers.numel() > 1 or total in (0, 1))
             return is_same and not is_uniform
         operands = (as_numbers(values.get(parent)) for parent in node.inputs)

@@ -90,10 +90,6 @@ def is_real(node: Node) -> bool:
     return isinstance(node.meta, Meta) and node.meta.dtype.is_floating_point
 
 
-def only_moves(node: Node) -> bool:
-    return getattr(node.op, "is_view", False) or node.name in ("clone", "_to_copy", "as_strided_scatter")
-
-
 def is_like(first: Meta, second: Meta) -> bool:
     return first.shape == second.shape and first.dtype.is_floating_point == second.dtype.is_floating_point
 

@@ -20,11 +20,11 @@ from structeq.diagnose.blame.material import (
     fits_into,
     is_like,
     is_real,
-    only_moves,
 )
 from structeq.diagnose.blame.symptoms import times_too_large
 from structeq.diagnose.blame.trials import Change, Changes, Read, Trials, checks_its_arguments
 from structeq.ir.graph import History, Meta, Node, op_names
+from structeq.ir.moves import only_moves
 from structeq.ir.printing import formula
 from structeq.runtime import private
 from structeq.runtime.source import Site

@@ -25,7 +25,7 @@ def _summands(node: Node) -> tuple[Node, ...]:
 
 
 def _is_carried(node: Node) -> bool:
-    return node.name in _CARRYING or bool(getattr(node.op, "is_view", False))
+    return node.name in _CARRYING or node.is_view
 
 
 def _carried_from(node: Node) -> Node:
@@ -84,7 +84,7 @@ def initialiser_of(accumulation: Node) -> Site | None:
 
 
 def _is_a_start(node: Node) -> bool:
-    if not isinstance(node.meta, Meta) or (getattr(node.op, "is_view", False) and node.name != "expand"):
+    if not isinstance(node.meta, Meta) or (node.is_view and node.name != "expand"):
         return False
     is_filled = not (node.varies or node.name in _SCALING) or node.name.endswith(("zeros", "zeros_like"))
     return is_filled or (node.name in ("expand", "clone") and not _summands(_carried_from(node)))

@@ -87,7 +87,7 @@ def run_graph(
 
     def disturb(node: Node, value: Any) -> Any:
         source = node.inputs[0] if node.op is operator.getitem else node
-        is_table = rounds_tables and not node.varies and not getattr(node.op, "is_view", False)
+        is_table = rounds_tables and not node.varies and not node.is_view
         is_float = isinstance(value, torch.Tensor) and value.is_floating_point() and value.dtype.itemsize > 1
         if rounds_constants and is_float and not node.varies and node.meta.dtype.itemsize == 2:
             with private.outside_modes():

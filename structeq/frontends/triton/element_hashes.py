@@ -11,19 +11,13 @@ import torch
 from structeq.frontends.triton.known import Lanes
 from structeq.ir.evaluate import constant_value
 from structeq.ir.graph import Meta, Node, op_names
+from structeq.ir.moves import only_selects
 from structeq.runtime import private
 
-_MOVES = op_names("alias as_strided clone detach expand flip permute reshape select slice squeeze transpose unsqueeze")
-_MOVES |= op_names("t view _unsafe_view")
 _REDUCTIONS = op_names("sum amax amin prod")
 _CONSTANTS = op_names("full zeros new_zeros arange")
 _OTHERS = op_names("as_strided_scatter copy bmm mm")
 _MAX_ELEMENTS = 1 << 26  # of all the nodes that are hashed
-
-
-def only_moves(node: Node) -> bool:
-    """Whether each of its elements is one of its operand's."""
-    return isinstance(node.op, private.Op) and node.name in _MOVES and node.meta.dtype == node.inputs[0].meta.dtype
 
 
 class ElementHashes:
@@ -59,7 +53,7 @@ class ElementHashes:
             return False
         if not all(type(own.meta) is Meta for own in (node, *node.inputs)):
             return False
-        return only_moves(node) or _is_pointwise(node) or node.name in _REDUCTIONS | _CONSTANTS | _OTHERS
+        return only_selects(node) or _is_pointwise(node) or node.name in _REDUCTIONS | _CONSTANTS | _OTHERS
 
     def _hashed(self, node: Node) -> torch.Tensor:
         if node.name in _CONSTANTS:
@@ -72,7 +66,7 @@ class ElementHashes:
             args[0] = args[0].clone(memory_format=torch.contiguous_format)
         if node.name in ("view", "_unsafe_view"):
             return torch.reshape(args[0], node.meta.shape)
-        if only_moves(node) or node.name == "as_strided_scatter":
+        if only_selects(node) or node.name == "as_strided_scatter":
             moved: torch.Tensor = node.op(*args, **node.kwargs)
             return moved
         salt = _salt((node.name, [... if isinstance(arg, Node) else arg for arg in node.args], node.kwargs))

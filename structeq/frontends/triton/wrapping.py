@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 
 from structeq.errors import CaptureError, Fault
-from structeq.frontends.triton.element_hashes import only_moves
 from structeq.frontends.triton.known import Known, Lanes, Widening
 from structeq.frontends.triton.pieces import pieces_of
 from structeq.ir.assumptions import Topic
 from structeq.ir.graph import Draw, Node, Variable
+from structeq.ir.moves import only_selects
 from structeq.runtime import private
 from structeq.runtime.source import Site
 
@@ -85,7 +85,7 @@ def _possible(node: Node) -> Range:
         if (source := pending.pop()) in seen:
             continue
         seen.add(source)
-        if only_moves(source) or _is_op(source, "as_strided_scatter") or _keeps_values(source):
+        if only_selects(source) or _is_op(source, "as_strided_scatter") or _keeps_values(source):
             pending += source.inputs
         elif _is_op(source, "new_zeros", "zeros", "full"):
             ends.append(int(source.args[1]) if source.name == "full" else 0)
@@ -107,7 +107,7 @@ def _keeps_values(node: Node) -> bool:
 def _drawn(node: Node) -> Range | None:
     """The values that any element may have in the user's own examples, which the reference must therefore accept."""
     largest, is_an_input = torch.iinfo(node.meta.dtype).max, node.varies
-    while only_moves(node) or _is_op(node, "_to_copy") or isinstance(node.op, Variable):
+    while only_selects(node) or _is_op(node, "_to_copy") or isinstance(node.op, Variable):
         earlier = node.op.example if isinstance(node.op, Variable) else node.inputs[0]
         if earlier is None or not _is_integer(earlier):
             return None
