@@ -40,7 +40,7 @@ class Way:
     calls: int = 1  # the last of which is compared
     reuses_tensors: bool = False  # each call gets the same tensor objects, with new values
     alternates: bool = False  # the calls before the last are with gradients if it is without, and the reverse
-    question: str = ""  # one of `core.questions` that is answered with True
+    question: str = ""  # one of `runtime.questions` that is answered with True
     choice: str = ""  # in words, one that no real run can be told to make: an autotuner's, or which replica is read
 
     @property
