@@ -207,6 +207,13 @@ def map_nodes(value: Any, function: Callable[[Node], Any]) -> Any:
     return value
 
 
+def op_label(node: Node) -> Any:
+    """Its op, as something that is equal for equal tables, and for draws at one position of the generator."""
+    if isinstance(node.op, Draw):
+        return node.op.after
+    return node.op.digest if isinstance(node.op, Table) else node.op
+
+
 def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
     """The roots and all that they depend on, in the order of execution. `stop` marks nodes not to look behind."""
     seen = set(roots)

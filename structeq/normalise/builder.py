@@ -110,7 +110,8 @@ class Builder:
         else:
             limits = torch.iinfo(dtype)
             value = (int(value) - limits.min) % (limits.max - limits.min + 1) + limits.min
-        kind = torch.float64 if dtype.is_floating_point else torch.bool if dtype == torch.bool else torch.int64
+        discrete = torch.bool if dtype == torch.bool else torch.int64
+        kind = torch.float64 if dtype.is_floating_point else discrete
         node = self.node("const", (repr(value), value if value == value else math.nan), kind, ())
         return Value(self, node, 0, loops.dims_of(shape, [0] * len(shape)), dtype)
 

@@ -189,7 +189,7 @@ class _Translator:
             if isinstance(value, Node):
                 meta = value.meta._replace(offset=0)
                 if not is_opaque:
-                    meta = Meta.contiguous([1] * bool(meta.shape) if is_elementwise else meta.shape, meta.dtype)
+                    meta = Meta.contiguous([1] if is_elementwise and meta.shape else meta.shape, meta.dtype)
                 return Placeholder(next(positions), meta)
             if isinstance(value, list | tuple):
                 return tuple(map(template, value))
@@ -223,7 +223,9 @@ def _with_literals(value: Any) -> Any:
 def _values_in(tree: Any) -> list[Value]:
     if isinstance(tree, Value):
         return [tree]
-    items = tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list | tuple) else ()
+    if not isinstance(tree, dict | list | tuple):
+        return []
+    items = tree.values() if isinstance(tree, dict) else tree
     return [value for item in items for value in _values_in(item)]
 
 

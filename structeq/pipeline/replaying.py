@@ -96,7 +96,8 @@ def _cases(capture: Capture) -> Iterator[Case]:
         yield usual_case(capture, Way(has_gradients=False))
     repeats = not any(variant.way.calls > 1 for variant in reference.variants)
     if capture.programs[1].mesh is not None:  # its ranks hold the tensors of one call at a time
-        yield from [usual_case(capture, Way(calls=2))] * repeats
+        if repeats:
+            yield usual_case(capture, Way(calls=2))
         return
     has_backward = bool(capture.signature.cotangents) and capture.instances[1].form != "loss"
     uses_autograd = has_backward and all(instance.uses_autograd for instance in capture.instances)
@@ -127,7 +128,9 @@ def _parts(way: Way) -> list[Way]:
 
 def _simplest(departure: Departure, capture: Capture, replayer: Replayer) -> Departure:
     parts = _parts(departure.case.way)
-    for part in parts if len(parts) > 1 else []:
+    if len(parts) == 1:
+        return departure
+    for part in parts:
         try:
             if simpler := replayer.hold(usual_case(capture, part)):
                 return simpler
@@ -155,7 +158,8 @@ def _objection(departure: Departure, capture: Capture, gpu: Gpu | None, options:
         return shown_by(found, case.description)
     deed = f"its {departure.result} is not what its captured graph gives"
     circumstances = f" and {case.description}" if case.description else ""
-    reason = f"when {'the ' * (departure.role == 'reference')}{departure.role} really runs{circumstances}, {deed}"
+    side = "the reference" if departure.role == "reference" else "production"
+    reason = f"when {side} really runs{circumstances}, {deed}"
     next_step = "look for code that takes another way on real tensors, such as a fallback after an exception"
     if has_references:
         next_step = "test the registered references against their kernels, with `structeq run --references`"

@@ -67,7 +67,8 @@ def smaller_sizes(sizes: Mapping[str, int]) -> dict[str, int]:
         inherited = 1
         for prime in _PRIMES:
             inherited *= prime if any(divisor % prime == 0 for divisor in divisors) else 1
-        small_odd[part] = inherited if inherited > 1 else part if part in _PRIMES else _PRIMES[len(small_odd) % 3]
+        own = part if part in _PRIMES else _PRIMES[len(small_odd) % 3]
+        small_odd[part] = inherited if inherited > 1 else own
     shrunk = {name: small_odd[size >> _twos(size)] << twos.index(_twos(size)) for name, size in widths.items()}
     shrunk |= {name: 2 for name, size in sizes.items() if _DEPTH.search(name) and size > 2}
     changed = {name: shrunk[name] for name in sizes if shrunk.get(name, sizes[name]) != sizes[name]}

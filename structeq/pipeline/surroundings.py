@@ -50,20 +50,21 @@ def unfollowed(code: Code, trace: Trace, is_sharded: bool) -> Iterator[Assumptio
 
 def _guards(code: Code) -> Iterator[Frame]:
     for function in code.own:
+        if not function.code.co_exceptiontable:
+            continue
         lines = {line for _, _, line in function.code.co_lines()}
-        for statement in statements_in(function.file) if function.code.co_exceptiontable else []:
+        for statement in statements_in(function.file):
             is_here = statement.frame.line in lines and statement.frame.function == function.code.co_name
             if is_here and isinstance(statement.tree, ast.Try) and statement.tree.handlers:
                 yield statement.frame
 
 
 def unchecked_compiler(trace: Trace) -> Doubt | None:
-    for backend in (name for name, is_torchs in trace.backends.items() if not is_torchs):
-        reason = f"production is compiled by the backend {backend}, and only its source was checked"
-        return Doubt(
-            [Obstacle(reason, "compare with the graph module that the backend returns, or use `structeq run`")]
-        )
-    return None
+    foreign = [name for name, is_torchs in trace.backends.items() if not is_torchs]
+    if not foreign:
+        return None
+    reason = f"production is compiled by the backend {foreign[0]}, and only its source was checked"
+    return Doubt([Obstacle(reason, "compare with the graph module that the backend returns, or use `structeq run`")])
 
 
 def asks_for_its_device(code: Code) -> bool:

@@ -93,8 +93,10 @@ def _about_exceptions(reference: Trace, production: Trace) -> Iterator[str]:
     for node in (*reference.graph.requirements, *production.graph.requirements):
         if any(is_guarded(frame) for frame in node.site.stack if not is_installed(frame.file)):
             yield f"the op at {node.site.frame} never raises: the `except` around it was not followed"
+    if production.history.mesh is not None:
+        return
     needed = set(production.graph.nodes)
-    for node in production.history.nodes if production.history.mesh is None else []:
+    for node in production.history.nodes:
         if node not in needed and node.varies and node.site.stack and not node.site.derived and _may_raise(node):
             yield f"{node.name} at {node.site.frame}, whose result nothing uses, never raises"
 

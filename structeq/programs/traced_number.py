@@ -31,7 +31,9 @@ class Scalar:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """For `isinstance(value, float)`."""
-        return float if self.tensor.is_floating_point() else bool if self.tensor.dtype == torch.bool else int
+        if self.tensor.is_floating_point():
+            return float
+        return bool if self.tensor.dtype == torch.bool else int
 
     def __bool__(self) -> bool:
         return bool(self.tensor)

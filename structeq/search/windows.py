@@ -131,7 +131,9 @@ class _Probe:
         fresh = {block: fingerprints.arbitrary(block)}
 
         def array(of: Block) -> Array:
-            return fresh[of] if of in fresh else self._changed[of] if of in self._changed else fingerprints[of]
+            if of in fresh:
+                return fresh[of]
+            return self._changed[of] if of in self._changed else fingerprints[of]
 
         for user in reversed(window.opened):
             if any(operand in fresh for operand, _ in user.operands):

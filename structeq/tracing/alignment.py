@@ -20,9 +20,10 @@ def add_missing_gradients(traces: tuple[Trace, Trace], trained: Iterable[str]) -
     """That of a fixed tensor is zero where a program leaves it out."""
     calls = [call for trace in traces for call in trace.every_call]
     for name in (f"{name}.grad" for name in trained):
-        for meta in [call.graph.results[name].meta for call in calls if name in call.graph.results][:1]:
-            for call in (call for call in calls if name not in call.graph.results):
-                results = call.graph.results | {name: zeros(meta)}
+        given = [call.graph.results[name] for call in calls if name in call.graph.results]
+        for call in calls:
+            if given and name not in call.graph.results:
+                results = call.graph.results | {name: zeros(given[0].meta)}
                 call.graph = Graph(results, call.graph.requirements, call.graph.path_count)
 
 

@@ -30,9 +30,11 @@ class Function(NamedTuple):
             return
         for instruction in dis.get_instructions(self.code):
             line = instruction.positions.lineno if instruction.positions else None
-            for word in self._meanings(instruction.argval) if line and not instruction.opname.endswith("FAST") else ():
+            if not line or instruction.opname.endswith("FAST"):
+                continue
+            for word in self._meanings(instruction.argval):
                 if word in words:
-                    yield word, Frame(self.file, line or 0, self.code.co_name)
+                    yield word, Frame(self.file, line, self.code.co_name)
 
     @property
     def words(self) -> set[str]:

@@ -140,7 +140,9 @@ def _runs_with_usual_dtypes(op: private.Op, arguments: Arguments) -> bool:
     def usual(for_integers: torch.dtype, for_masks: torch.dtype, dtype: torch.dtype) -> torch.dtype:
         if dtype.is_floating_point:
             return torch.float64
-        return for_masks if dtype == torch.bool else dtype if dtype.is_complex else for_integers
+        if dtype == torch.bool:
+            return for_masks
+        return dtype if dtype.is_complex else for_integers
 
     is_a_division = any(word in op.name() for word in ("div", "remainder", "fmod"))  # of 0 by 0, here
     choices = [(torch.int64, torch.bool), (torch.bool, torch.bool), (torch.float64, torch.float64)]

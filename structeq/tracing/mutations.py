@@ -125,4 +125,6 @@ class Mutations:
 
 def _returned(op: private.Op, targets: list[Any]) -> Any:
     count = len(private.schema(op).returns)
-    return None if count == 0 else targets[0] if count == 1 else tuple(targets)
+    if count == 0:
+        return None
+    return targets[0] if count == 1 else tuple(targets)

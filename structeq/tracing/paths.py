@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from structeq.errors import CaptureError, ProgramError
-from structeq.ir.graph import Draw, Graph, Meta, Node, Position, Table, ancestors, completes, map_nodes
+from structeq.ir.graph import Graph, Meta, Node, Position, ancestors, completes, map_nodes, op_label
 from structeq.programs import traced_number
 from structeq.runtime.source import Site, is_users
 
@@ -40,13 +40,7 @@ class Path:
         """A condition that was computed before in the same way, as in a recomputation, keeps its answer."""
         for node in ancestors([condition], stop=self._values.__contains__):
             if node not in self._values:
-                op = (
-                    node.op.after
-                    if isinstance(node.op, Draw)
-                    else node.op.digest
-                    if isinstance(node.op, Table)
-                    else node.op
-                )
+                op = op_label(node)
                 arguments = map_nodes((node.args, node.kwargs), lambda parent: f"#{self._values[parent]}")
                 key = repr((op if isinstance(op, str) else id(op), arguments))
                 self._values[node] = self._numbers.setdefault(key, len(self._numbers))

@@ -13,7 +13,7 @@ import torch
 from structeq.errors import LoadError
 from structeq.ir.evaluate import constant_value, elements_in
 from structeq.ir.globs import matches_any
-from structeq.ir.graph import Draw, Meta, Node, Table, Variable, ancestors, digest_of, map_nodes
+from structeq.ir.graph import Draw, Meta, Node, Table, Variable, ancestors, digest_of, map_nodes, op_label
 from structeq.options import Options
 from structeq.programs import calling, trees
 from structeq.programs.program import Bounds, Examples, Instance
@@ -94,9 +94,8 @@ def recipe_digest(root: Node) -> str:
     """Equal for constants that were computed in the same way."""
     digests: dict[Node, str] = {}
     for node in ancestors([root]):
-        op = node.op
-        label = op.after if isinstance(op, Draw) else op.digest if isinstance(op, Table) else op
-        arguments = None if isinstance(op, Draw) else map_nodes((node.args, node.kwargs), digests.__getitem__)
+        label = op_label(node)
+        arguments = None if isinstance(node.op, Draw) else map_nodes((node.args, node.kwargs), digests.__getitem__)
         digests[node] = digest_of(label, arguments, node.meta.shape if isinstance(node.meta, Meta) else None)
     return digests[root]
 
@@ -120,8 +119,9 @@ def pair_state(recorder: Recorder, production: Instance, signature: Signature) -
     wanted = {v: name for name, v in reversed(signature.state.items()) if v not in paired_variables}
     offered = {id(t): name for name, t in reversed(own.items()) if id(t) not in paired_tensors}
     candidates = collections.defaultdict(list)
-    for name in reversed(offered.values()) if wanted else ():
-        candidates[value_digest(recorder.read(own[name]))].append(name)
+    if wanted:
+        for name in reversed(offered.values()):
+            candidates[value_digest(recorder.read(own[name]))].append(name)
     unpaired = []
     for variable, name in reversed(wanted.items()):
         assert variable.example is not None

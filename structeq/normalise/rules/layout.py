@@ -135,8 +135,9 @@ def unfold_backward(c: Context, grad: Value, shape: Sequence[int], dim: int, siz
 
 @rule("flip prims::rev")
 def flip(c: Context, x: Value, dims: Sequence[int]) -> Value:
-    for dim in dims if x.ndim else ():
-        x = x.flip(x.axis(dim))
+    if x.ndim:
+        for dim in dims:
+            x = x.flip(x.axis(dim))
     return x
 
 
@@ -145,7 +146,7 @@ def repeat(c: Context, x: Value, repeats: Sequence[int]) -> Value:
     x = x.expand((1,) * (len(repeats) - x.ndim) + x.shape)
     if not x.numel:
         return x
-    return x.with_dims([((count, 0),) * (count != 1) + dim for count, dim in zip(repeats, x.dims)])
+    return x.with_dims([dim if count == 1 else ((count, 0), *dim) for count, dim in zip(repeats, x.dims)])
 
 
 def place(builder: Builder, base: Value, parts: Sequence[tuple[Value, Sequence[int], Sequence[int]]]) -> Value:
@@ -195,7 +196,9 @@ def stack(c: Context, parts: Sequence[Value], dim: int = 0) -> Value:
 def roll(c: Context, x: Value, shifts: Sequence[int], dims: Sequence[int] = ()) -> Value:
     if not dims or not x.ndim:
         x, dims = x.reshape([x.numel]), [0]
-    for shift, dim in zip(shifts, dims) if x.numel else ():
+    if not x.numel:
+        return x
+    for shift, dim in zip(shifts, dims):
         size, cut = x.shape[dim], -shift % x.shape[dim]
         x = concatenate(c.builder, [x.narrow(dim, cut, size - cut), x.narrow(dim, 0, cut)], dim) if cut else x
     return x

@@ -57,7 +57,8 @@ class ReplacedKernels:
     @contextmanager
     def in_force(self) -> Iterator[None]:
         def impl(library: Library, op: Any, kernel: Any, dispatch_key: str = "", **options: Any) -> None:
-            name = op.name() if isinstance(op, private.Op) else op if "::" in op else f"{library.ns}::{op}"
+            name = op.name() if isinstance(op, private.Op) else op
+            name = name if "::" in name else f"{library.ns}::{name}"
             key = dispatch_key or library.dispatch_key or "CompositeImplicitAutograd"
             if (
                 name.partition(".")[0] not in self._defined

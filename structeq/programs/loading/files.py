@@ -171,8 +171,8 @@ class FilePair:
     def _import(self, script: Script, role: Role, job: Isolation | None = None) -> tuple[ModuleType, Environment]:
         environment = Environment(self._watch, script.path, script.folders, job)
         environment.constants, environment.shares_modules = self.settings, role == "reference"
-        for earlier in self._environments[: "reference" in self.scripts]:  # each rank has siblings of its own
-            environment.share_modules_of(earlier)
+        if self._environments and "reference" in self.scripts:  # each rank has siblings of its own
+            environment.share_modules_of(self._environments[0])
         self._environments.append(environment)
         return script.run(environment), environment
 

@@ -294,8 +294,9 @@ def _imports_followed() -> AbstractContextManager[Any]:
 def _importing(name: str, members: Collection[str], is_own: bool) -> Iterator[None]:
     side, parts = _active[-1], name.split(".")
     names = [".".join(parts[: end + 1]) for end in range(len(parts))] + [f"{name}.{member}" for member in members]
-    for each in names if is_own else []:
-        side.before_import(each)
+    if is_own:
+        for each in names:
+            side.before_import(each)
     yield
     if is_own:
         side.watch.add_classes(sys.modules.get(name), members)

@@ -137,9 +137,10 @@ class Watch:
         if reach.holders or reach.functions.owner:
             self._groups.append(_Group(reach))
             self.homes |= dict.fromkeys((*reach.holders, reach.functions), home)
-        for name in reach.modules if reach.origin is not Origin.PLATFORM else []:
-            if reach.origin is Origin.OWN or (package_of(name) not in self._packages and _uses_torch(name)):
-                self.add_named(name)
+        if reach.origin is not Origin.PLATFORM:
+            for name in reach.modules:
+                if reach.origin is Origin.OWN or (package_of(name) not in self._packages and _uses_torch(name)):
+                    self.add_named(name)
 
     def poll(self, counts: Filter | None = None) -> None:
         """Enter what has changed since the last poll in the journals that are open."""
