@@ -23,7 +23,7 @@ from structeq.programs.program import Inputs, Instance, Program
 from structeq.programs.signature import Signature, Tensors, convert, expected_finals, final_name
 from structeq.programs.snapshot import Snapshot
 from structeq.programs.step import Outcome, run_step
-from structeq.runtime import private
+from structeq.runtime.compiler import compiled_calls_noted, eager_compiler
 from structeq.runtime.patching import patched
 from structeq.runtime.source import Site, is_installed
 from structeq.tracing import alignment
@@ -66,7 +66,7 @@ class Tracer:
         recorder.refusal = None
         with ExitStack() as stack:
             stack.enter_context(program.environment())
-            stack.enter_context(private.eager_compiler())
+            stack.enter_context(eager_compiler())
             stack.enter_context(bypasses_closed(recorder))
             stack.callback(recorder.forget_real_tensors)
             stack.enter_context(recorder)
@@ -278,7 +278,7 @@ class Tracer:
         with (
             references.installed(),
             self._kernels_caught(references) as kernels,
-            private.compiled_calls_noted(backends.__setitem__),
+            compiled_calls_noted(backends.__setitem__),
             host_tensors.followed() as on_the_host,
         ):
             outcome = run_step(instance, self._signature, self.world, way, earlier)

@@ -1,13 +1,11 @@
 """torch's private API, behind names of ours. It is imported by name, so that a release that lacks some says so at once.
 
-That of `torch.distributed` is in `ranks.py`.
+That of `torch.compile` is in `compiler.py`, and that of `torch.distributed` in `programs/ranks.py`.
 """
 
 from __future__ import annotations
 
 import functools
-import re
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -48,7 +46,6 @@ from torch._C import (
     _set_sdp_use_math,
     _set_throw_on_mutable_data_ptr,
 )
-from torch._dynamo import eval_frame
 from torch._library import triton as library_triton
 from torch._library.custom_ops import OPDEFS, CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
@@ -104,52 +101,6 @@ def set_layout(tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int
     with _mode_utils.no_dispatch(), torch.no_grad():
         tensor.set_(storage, offset, shape, strides)
     _set_throw_on_mutable_data_ptr(tensor)
-
-
-@contextmanager
-def eager_compiler() -> Iterator[None]:
-    """Make `torch.compile`-wrapped code run as it is written, and `torch.cond` an ordinary branch."""
-
-    def cond(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
-        return (true_fn if pred else false_fn)(*operands)
-
-    with (
-        torch.compiler.set_stance("force_eager"),
-        patched(torch, cond=cond),
-        patched(type(torch.ops.higher_order.cond), __call__=staticmethod(cond)),
-    ):
-        yield
-
-
-@contextmanager
-def compiled_calls_noted(note: Callable[[str, bool], None]) -> Iterator[None]:
-    """Give `note` the backend's name, and whether all of it is torch's own, at each call under `torch.compile`."""
-    for_stance = eval_frame._callback_from_stance
-
-    def noting(callback: Any) -> Any:
-        if callback:
-            note(*_backend_of(callback))
-        return for_stance(callback)
-
-    with patched(eval_frame, _callback_from_stance=noting):
-        yield
-
-
-def _backend_of(callback: Any) -> tuple[str, bool]:
-    backend = callback
-    while hasattr(backend, "_torchdynamo_orig_backend"):
-        backend = backend._torchdynamo_orig_backend
-    function = getattr(backend, "compiler_fn", backend)
-    name = str(getattr(backend, "compiler_name", getattr(function, "__name__", type(function).__name__)))
-    if type(backend) is torch._TorchCompileInductorWrapper:
-        settings = (
-            vars(sys.modules["torch._inductor.config"])["_config"] if "torch._inductor.config" in sys.modules else {}
-        )
-        passes = [getattr(torch._inductor.config, key) for key in settings if re.fullmatch(r"\w*custom\w*_pass", key)]
-        has_own_passes = any(passes) or any(map(callable, backend.config.values()))
-        return name + " with passes of its own" * has_own_passes, not has_own_passes
-    is_torchs = getattr(function, "__module__", "").startswith("torch.") and name in torch.compiler.list_backends(())
-    return name, is_torchs and function is torch._dynamo.lookup_backend(name)
 
 
 @contextmanager
