@@ -128,7 +128,9 @@ def compare(
         _save(report.save_repro, repro)
     elif repro is not None:
         click.echo(f"{repro} was not written: there is no counterexample", err=True)
-    sys.exit(0 if report.passed else _UNKNOWN if report.verdict == "unknown" else _FAILED)
+    if not report.passed:
+        sys.exit(_UNKNOWN if report.verdict == "unknown" else _FAILED)
+    sys.exit(0)
 
 
 @main.command()

@@ -59,10 +59,11 @@ def evaluate(
             known[node] = _apply(node, args, kwargs, values, generator)
             if adjust is not None:
                 known[node] = adjust(node, known[node])
-            for parent in node.inputs if keep is None else ():
-                uses[parent] -= 1
-                if not uses[parent]:
-                    del known[parent]
+            if keep is None:
+                for parent in node.inputs:
+                    uses[parent] -= 1
+                    if not uses[parent]:
+                        del known[parent]
     return [known[root] for root in roots]
 
 

@@ -14,9 +14,22 @@ from structeq.ir.graph import Meta, Node, Table, Variable
 from structeq.runtime.source import Frame
 
 _INFIX = {
-    **{"add": ("+", 2), "sub": ("-", 2), "mul": ("*", 3), "div": ("/", 3), "pow": ("**", 4)},
-    **{"mm": ("@", 3), "bmm": ("@", 3), "mv": ("@", 3), "dot": ("@", 3), "remainder": ("%", 3)},
-    **{"gt": (">", 1), "ge": (">=", 1), "lt": ("<", 1), "le": ("<=", 1), "eq": ("==", 1), "ne": ("!=", 1)},
+    "add": ("+", 2),
+    "sub": ("-", 2),
+    "mul": ("*", 3),
+    "div": ("/", 3),
+    "pow": ("**", 4),
+    "mm": ("@", 3),
+    "bmm": ("@", 3),
+    "mv": ("@", 3),
+    "dot": ("@", 3),
+    "remainder": ("%", 3),
+    "gt": (">", 1),
+    "ge": (">=", 1),
+    "lt": ("<", 1),
+    "le": ("<=", 1),
+    "eq": ("==", 1),
+    "ne": ("!=", 1),
 }
 _SILENT = frozenset(
     ["alias", "clone", "reshape", "view", "expand", "squeeze", "unsqueeze", "_to_copy", "as_strided", "lift_fresh"]
@@ -68,7 +81,10 @@ def _silent_source(node: Node) -> Node:
 def _write(value: Any, depth: int, line: Frame | None) -> tuple[str, int]:
     """The text, and how tightly it binds."""
     if isinstance(value, list | tuple):
-        return f"[{', '.join(_write(item, depth, line)[0] for item in value[:4])}{', ...' * (len(value) > 4)}]", _ATOMIC
+        items = [_write(item, depth, line)[0] for item in value[:4]]
+        if len(value) > 4:
+            items.append("...")
+        return f"[{', '.join(items)}]", _ATOMIC
     if not isinstance(value, Node):
         return (f"{value:.8g}" if isinstance(value, float) else str(value).removeprefix("torch.")), _ATOMIC
     outer, node = value, _silent_source(value)

@@ -12,7 +12,7 @@ import networkx as nx
 
 from structeq.ir.findings import Status
 from structeq.ir.graph import GENERATOR, Graph, Meta, Node, Position, Variable
-from structeq.report.page import listed
+from structeq.report.page import listed, plural
 
 _MAX_SHOWN = 9  # nodes near each divergence
 _MAX_FOLDS = 7  # for each pass
@@ -140,7 +140,7 @@ def _folded(members: list[Node], phase: str, status: str, module: str, words: st
     frames = collections.Counter(frame for node in members if (frame := node.site.frame))
     tooltip = [", ".join(f"{count} {name}" for name, count in counts.most_common(10))]
     tooltip += [frame.excerpt() for frame in sorted(frames)[:12]]
-    title = f"{len(members):,} op{'s' * (len(members) > 1)} {words}".strip()
+    title = f"{len(members):,} {plural('op', len(members))} {words}".strip()
     return Shape(
         status, phase, [title, module or ", ".join(name for name, _ in counts.most_common(3))], "\n".join(tooltip)
     )

@@ -49,7 +49,8 @@ def _in_full(graph: NormalGraph) -> Diagram:
             continue
         numbers = " ".join(names[operand.node] for operand in node.operands if operand.node.op == "const")
         lines = [f"{_op(node)} {numbers}".strip(), describe_tensor(node.sizes, node.dtype)]
-        lines += [os.path.basename(str(site.frame))] * bool(site.frame)
+        if site.frame:
+            lines.append(os.path.basename(str(site.frame)))
         phase = "backward" if site.phase == "backward" else "forward"
         diagram.shapes.append(Shape("matched", phase, lines, "\n".join(frame.excerpt() for frame in site.stack)))
     sources = ((o.node, node) for node in places for o in node.operands if o.node in places)
@@ -63,8 +64,13 @@ def _in_full(graph: NormalGraph) -> Diagram:
 
 def _names(graph: NormalGraph) -> dict[Nest, str]:
     names = {node: f"%{k}" for k, node in enumerate(n for n in graph.nodes if n.op not in _INLINED)}
-    for node in (node for node in graph.nodes if node.op in _INLINED):
-        names[node] = node.attr.name if node.op == "variable" else node.attr[0] if node.op == "const" else "iota"
+    for node in graph.nodes:
+        if node.op == "variable":
+            names[node] = node.attr.name
+        elif node.op == "const":
+            names[node] = node.attr[0]
+        elif node.op in _INLINED:
+            names[node] = "iota"
     return names
 
 

@@ -24,6 +24,10 @@ def listed(names: Sequence[str], most: int = 6) -> str:
     return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")
 
 
+def plural(noun: str, count: int) -> str:
+    return noun if count == 1 else f"{noun}s"
+
+
 def printable(text: str) -> str:
     """Without the control characters that a terminal would obey."""
     return _CONTROL.sub("?", text)

@@ -6,7 +6,7 @@ from rich.text import Text
 
 from structeq.ir.findings import Counterexample, Divergence, Gap, Imprecision, Obstacle, Replay
 from structeq.ir.graph import GENERATOR
-from structeq.report.page import Page, listed
+from structeq.report.page import Page, listed, plural
 from structeq.report.result import Result
 
 _STYLES = {"equivalent": "bold green", "different": "bold red", "unknown": "bold yellow"}
@@ -128,9 +128,9 @@ def _scope(page: Page, result: Result) -> None:
         elements = sum(variable.meta.numel for variable in state)
         shapes += f"{'; ' if inputs else ''}{len(state):,} parameters and buffers, {elements:,} elements"
     if all(result.objects):
-        kernels = f", reading the kernel{'s' * (len(result.kernels) > 1)} {listed(result.kernels)}" * bool(
-            result.kernels
-        )
+        kernels = ""
+        if result.kernels:
+            kernels = f", reading the {plural('kernel', len(result.kernels))} {listed(result.kernels)}"
         page.field("checked", f"{result.objects[1]} against {result.objects[0]}{kernels}")
     page.field("shapes", shapes or "no tensor arguments")
     if result.verdict == "equivalent":

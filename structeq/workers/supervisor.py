@@ -74,7 +74,9 @@ def run_in_worker(
 
 def _descriptor_of(name: str) -> int | None:
     stream = getattr(sys, name)
-    return 1 if stream is sys.__stdout__ else 2 if stream is sys.__stderr__ else None
+    if stream is sys.__stdout__:
+        return 1
+    return 2 if stream is sys.__stderr__ else None
 
 
 class _Supervisor:

@@ -25,8 +25,17 @@ _RESULT_NAMES = {
     **dict.fromkeys(("max", "min", "topk", "sort"), ("values", "indices")),
 }
 _NOUNS = {
-    **{"mul": "product", "matmul": "product", "div": "quotient", "add": "total", "sum": "total", "sub": "difference"},
-    **{"_to_copy": "cast", "pow": "power", "bernoulli": "keep", "abs": "magnitude", "where": "chosen"},
+    "mul": "product",
+    "matmul": "product",
+    "div": "quotient",
+    "add": "total",
+    "sum": "total",
+    "sub": "difference",
+    "_to_copy": "cast",
+    "pow": "power",
+    "bernoulli": "keep",
+    "abs": "magnitude",
+    "where": "chosen",
     **dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge", "bitwise_and", "bitwise_or", "bitwise_not"), "mask"),
 }
 

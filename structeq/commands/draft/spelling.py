@@ -25,9 +25,23 @@ _PLACEMENT = ("dtype", "layout", "device", "pin_memory", "memory_format")
 _FUNCTIONS = op_names("where maximum minimum addmm baddbmm addcmul addcdiv lerp atan2 outer polar")
 _FILLS = {"zeros": "zeros", "ones": "ones", "zero": "zeros", "empty": "empty"}
 _OPERATORS = {
-    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "matmul": "@", "remainder": "%"},
-    **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
-    **{"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^", "floor_divide": "//"},
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "pow": "**",
+    "matmul": "@",
+    "remainder": "%",
+    "eq": "==",
+    "ne": "!=",
+    "lt": "<",
+    "le": "<=",
+    "gt": ">",
+    "ge": ">=",
+    "bitwise_and": "&",
+    "bitwise_or": "|",
+    "bitwise_xor": "^",
+    "floor_divide": "//",
 }
 # The fields are the names in the op's schema.
 _CALLS = {
@@ -58,13 +72,19 @@ _FORMULAS = {
 }
 
 
+def tuple_of(items: list[str]) -> str:
+    return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"
+
+
 def literal(value: Any) -> str:
     if isinstance(value, Node):
         return f"(\0{value.serial}\0)"
     if isinstance(value, list | tuple):
-        return f"({', '.join(map(literal, value))}{',' * (len(value) == 1)})"
-    if isinstance(value, float) and not math.isfinite(value):
-        return "torch.nan" if math.isnan(value) else "(torch.inf)" if value > 0 else "(-torch.inf)"
+        return tuple_of([literal(item) for item in value])
+    if isinstance(value, float) and math.isnan(value):
+        return "torch.nan"
+    if isinstance(value, float) and math.isinf(value):
+        return "(torch.inf)" if value > 0 else "(-torch.inf)"
     if isinstance(value, torch.device):
         return "device"
     if value is None or isinstance(value, bool | int | float | complex | str | torch.dtype | torch.memory_format):

@@ -13,7 +13,7 @@ from typing import Any
 
 from structeq.commands.draft.names import Identifiers, Labels, is_plain
 from structeq.commands.draft.schedule import Assignment, Part, Schedule
-from structeq.commands.draft.spelling import literal
+from structeq.commands.draft.spelling import literal, tuple_of
 from structeq.commands.draft.state import StateLayout
 from structeq.commands.draft.tidying import tidied
 from structeq.ir.graph import GENERATOR, Node, Variable, ancestors
@@ -163,7 +163,9 @@ class Writer:
         )
 
     def _function(self, name: str, parameters: list[str], body: list[str]) -> list[str]:
-        header = f"def {name}({', '.join(['self'] * self._is_module + parameters)}):"
+        if self._is_module:
+            parameters = ["self", *parameters]
+        header = f"def {name}({', '.join(parameters)}):"
         return ["@torch.no_grad()", header, *_indented("\n".join(body).strip("\n").split("\n"))]
 
     def _saved(self) -> list[str]:
@@ -194,7 +196,8 @@ class Writer:
                 lines += ["", comment]
                 previous = comment
             is_unpacked = line.node.meta is not None and len(line.targets) == 1 and not hasattr(line.node.meta, "dtype")
-            lines.append(f"{', '.join(line.targets)}{',' * is_unpacked} = {line.code.text}")
+            targets = f"{line.targets[0]}," if is_unpacked else ", ".join(line.targets)
+            lines.append(f"{targets} = {line.code.text}")
         return lines[1:] if part == "setup" and lines[:1] == [""] else lines
 
 
@@ -225,8 +228,8 @@ def _indented(lines: Sequence[str]) -> list[str]:
 
 
 def _wrapped(before: str, items: Sequence[str], after: str = "", brackets: str = "()") -> list[str]:
-    is_single = len(items) == 1 and brackets == "()"
-    line = f"{before}{brackets[0]}{', '.join(items)}{',' * is_single}{brackets[1]}{after}"
+    enclosed = tuple_of(list(items)) if brackets == "()" else f"{brackets[0]}{', '.join(items)}{brackets[1]}"
+    line = f"{before}{enclosed}{after}"
     if len(line) <= _WIDTH - 8:
         return [line]
     rows = textwrap.wrap(", ".join(items) + ",", _WIDTH - 12) if brackets == "()" else [f"{item}," for item in items]
@@ -240,5 +243,5 @@ def _nested(leaves: Mapping[str, str], name: str) -> str:
     keys = list(dict.fromkeys(path[len(name) + 1 :].split(".")[0] for path in leaves if path.startswith(f"{name}.")))
     items = [_nested(leaves, f"{name}.{key}") for key in keys]
     if keys == list(map(str, range(len(keys)))):
-        return f"({', '.join(items)}{',' * (len(items) == 1)})"
+        return tuple_of(items)
     return "{" + ", ".join(f"{key!r}: {item}" for key, item in zip(keys, items)) + "}"

@@ -13,7 +13,7 @@ from rich.text import Text
 from structeq.commands.run.departures import FirstDifference
 from structeq.commands.run.reference_checks import ReferenceTest
 from structeq.report.model import json_number, json_place
-from structeq.report.page import Page, listed
+from structeq.report.page import Page, listed, plural
 
 FORMAT_VERSION = 1
 _MAX_ROWS, _MAX_DEPARTURES = 24, 3
@@ -96,7 +96,7 @@ def _text(result: RunResult) -> Text:
         page.field("differs", problem)
     for test in result.references or ():
         entry = test.registration
-        outcome = test.problem or f"agrees on {test.calls} call{'s' * (test.calls != 1)}"
+        outcome = test.problem or f"agrees on {test.calls} {plural('call', test.calls)}"
         page.field("lies" if test.problem else "holds", f"{entry.name} ({entry.frame}): {outcome}")
     if unequal := [entry for entry in result.measurements if entry.unequal]:
         _table(page, unequal, result.within)

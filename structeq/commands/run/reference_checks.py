@@ -146,7 +146,9 @@ def _problem_of(call: FusedCall, factor: float) -> str | None:
 
 
 def _outline(value: Any) -> str:
-    return str(Meta.of(value)) if isinstance(value, torch.Tensor) else "nothing" if value is None else repr(value)
+    if isinstance(value, torch.Tensor):
+        return str(Meta.of(value))
+    return "nothing" if value is None else repr(value)
 
 
 def _effects(call: FusedCall, function: Callable[..., Any], in_float64: bool = False) -> dict[str, Any]:

@@ -129,7 +129,9 @@ class _Inquiry:
         own = [n for n in self._suspects(goal.actual) if isinstance(n.meta, Meta) and not only_moves(n)]
         own = [n for n in own if self._history.mesh is None or n.site.rank is not None]  # not inside a collective
         for node in own[:_MAX_CUTS]:
-            for other in symptoms.most_alike(self._values, node, theirs) if node is not goal.actual else ():
+            if node is goal.actual:
+                continue
+            for other in symptoms.most_alike(self._values, node, theirs):
                 if trials.repairs({node: edits.as_node(other)}):
                     yield Goal(node, other)
 
@@ -231,9 +233,14 @@ class _Inquiry:
             by_line[node.site.frame].append(node)
         lines = list(by_line)[:24]
 
+        def node_weight(node: Node) -> float:
+            if self._is_idle(node):
+                return 3
+            return 0.4 if only_moves(node) else 1
+
         def weight(position: int) -> tuple[int, float]:
             nodes = {(n.name, n.site.expression): n for n in by_line[lines[position]] if n.inputs}.values()
-            size = sum(3 if self._is_idle(node) else 0.4 if only_moves(node) else 1 for node in nodes)
+            size = sum(map(node_weight, nodes))
             return len(self._reached(lines[position], names)), size * 0.9**position if self._samples else -position
 
         if not lines:

@@ -76,7 +76,8 @@ class Pool:
         for node in nodes:
             if (numbers := as_numbers(values.get(node))) is not None:
                 self._by_size[numbers.numel()].append((float(numbers.abs().sum()), numbers))
-                parts += [_magnitudes(numbers)] * (not node.is_view)
+                if not node.is_view:
+                    parts.append(_magnitudes(numbers))
         self._elements, self._tolerance = torch.cat(parts).unique(), tolerance
 
     def explains(self, node: Node, values: Values) -> bool:

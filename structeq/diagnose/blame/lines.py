@@ -65,7 +65,10 @@ class Lines:
 
     def _of_number(self, number: float, site: Site) -> Site | None:
         """Follow Python numbers back through assignments and calls, to where this one is written or computed."""
-        pending = [(statement, site) for statement in [statement_at(site.frame)] if statement]
+        first = statement_at(site.frame)
+        if not first:
+            return None
+        pending = [(first, site)]
         for statement, place in pending:
             if any(math.isclose(abs(number), literal) for literal in statement.numbers):
                 return place

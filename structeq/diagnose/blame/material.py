@@ -76,7 +76,8 @@ def _place(node: Node) -> Hashable:
     """The same for the nodes that one expression makes each time it runs."""
     index = node.args[1] if node.op is operator.getitem else None
     step = [parent.name for parent in node.inputs if parent.site == node.site]  # within a composite op
-    return node.site.frame, node.site.derived, node.site.expression, node.name, index, *step[: bool(node.site.fused)]
+    key = node.site.frame, node.site.derived, node.site.expression, node.name, index
+    return (*key, *step[:1]) if node.site.fused else key
 
 
 def called(node: Node) -> str:

@@ -109,10 +109,13 @@ def _span(node: Node) -> tuple[int, int]:
 def _python_definitions(site: Site, nodes: Sequence[Node]) -> Iterator[Site]:
     """The lines of the same function that compute a size or a slice for this one."""
     frames, user = {frame for node in nodes for frame in node.site.stack}, statement_at(site.frame)
-    for source in (definition(name, user) for name in user.names() if name[0] != ".") if user else ():
-        if source and user and source.scope == user.scope and not any(map(source.covers, frames)):
-            computes = any(isinstance(part, ast.BinOp) for part in source.parts)
-            yield from [site._replace(stack=(source.frame, *site.stack[1:]))] * computes
+    if not user:
+        return
+    for source in (definition(name, user) for name in user.names() if name[0] != "."):
+        if not source or source.scope != user.scope or any(map(source.covers, frames)):
+            continue
+        if any(isinstance(part, ast.BinOp) for part in source.parts):
+            yield site._replace(stack=(source.frame, *site.stack[1:]))
 
 
 def _loop_around(site: Site) -> Site | None:

@@ -126,7 +126,8 @@ class Repairs:
 
     def _other_reductions(self, group: Group, of_sums: bool = False) -> Iterator[Repair]:
         for changes, problem in rank_repairs.other_reductions(group, self._history, of_sums):
-            yield from self._tried(changes, next(iter(changes)), problem) if changes else ()
+            if changes:
+                yield from self._tried(changes, next(iter(changes)), problem)
 
     def _other_sums(self, group: Group) -> Iterator[Repair]:
         """A sum that should be an average is more often a wrong divisor, so this comes after the numbers."""
@@ -136,12 +137,14 @@ class Repairs:
         node = self._first(group)
         for changes, problem in rank_repairs.rank_offsets(group, self._history):
             yield from self._tried(changes, node, problem)
-        for step in (1, -1) if node.name == "slice" else ():
-            problem = f"the slice should lie 1 {'later' if step > 0 else 'earlier'}"
-            yield from self._edited(group, edits.shifted(step), problem)
-        for step in (1, -1) if node.name in _COUNTING and not is_real(node) else ():
-            change = edits.then(lambda value, _, step=step: value + step)  # type: ignore[misc]
-            yield from self._edited(group, change, f"the value is 1 too {'small' if step > 0 else 'large'}")
+        if node.name == "slice":
+            for step in (1, -1):
+                problem = f"the slice should lie 1 {'later' if step > 0 else 'earlier'}"
+                yield from self._edited(group, edits.shifted(step), problem)
+        if node.name in _COUNTING and not is_real(node):
+            for step in (1, -1):
+                change = edits.then(lambda value, _, step=step: value + step)  # type: ignore[misc]
+                yield from self._edited(group, change, f"the value is 1 too {'small' if step > 0 else 'large'}")
 
     def _missing_reductions(self, group: Group) -> Iterator[Repair]:
         if not isinstance(group[0].meta, Meta):  # the values of a `max` that gives indices too
@@ -149,22 +152,28 @@ class Repairs:
         is_a_value = (
             group[0].name == "sum" or self._around.has_a_name(group[0]) or any(map(only_moves, self._users[group[0]]))
         )
-        for changes, problem in rank_repairs.missing_reductions(group, self._history) if is_a_value else ():
-            yield from self._tried(changes, self._first(group), problem) if changes else ()
+        if is_a_value:
+            for changes, problem in rank_repairs.missing_reductions(group, self._history):
+                if changes:
+                    yield from self._tried(changes, self._first(group), problem)
 
     def _surplus_terms(self, group: Group) -> Iterator[Repair]:
-        return self._surplus(group) if group[0].name == "add" else iter(())
+        if group[0].name == "add":
+            yield from self._surplus(group)
 
     def _accumulations(self, group: Group) -> Iterator[Repair]:
         """A loop that keeps only what its last trip made."""
+        if not is_real(group[0]):
+            return
         changes, dropped = dict[Node, Change](), list[Node]()
-        for node in group if is_real(group[0]) else ():
+        for node in group:
             if not self._users[node]:
                 dropped.append(node)
             elif dropped:
                 changes[node], dropped = edits.plus(dropped), []
         problem = "each trip of the loop overwrites this value: it should add to it"
-        return self._tried(changes, next(iter(changes)), problem) if changes else iter(())
+        if changes:
+            yield from self._tried(changes, next(iter(changes)), problem)
 
     def _arguments(self, group: Group) -> Iterator[Repair]:
         node = group[0]
@@ -205,10 +214,11 @@ class Repairs:
     def _swaps(self, group: Group) -> Iterator[Repair]:
         node = group[0]
         is_symmetric = node.name == "mul" or (node.name == "add" and not node.kwargs)
-        for (first, a), (second, b) in itertools.combinations(_tensors(node).items(), 2) if not is_symmetric else ():
-            problem = f"`{called(a)}` and `{called(b)}` are swapped"
-            if a.meta.dtype == b.meta.dtype and (a.meta.shape == b.meta.shape or checks_its_arguments(node)):
-                yield from self._edited(group, edits.swapped(first, second), problem)
+        if not is_symmetric:
+            for (first, a), (second, b) in itertools.combinations(_tensors(node).items(), 2):
+                problem = f"`{called(a)}` and `{called(b)}` are swapped"
+                if a.meta.dtype == b.meta.dtype and (a.meta.shape == b.meta.shape or checks_its_arguments(node)):
+                    yield from self._edited(group, edits.swapped(first, second), problem)
         line = self._around.line_of(node)
         outer = (o for n in line if n.serial > node.serial for o in n.inputs if o.site.frame != node.site.frame)
         for a, b in itertools.product(node.inputs, list(dict.fromkeys(outer))[:6]):
@@ -246,13 +256,15 @@ class Repairs:
         for axis in (axis for axis, size in enumerate(shape) if size > 1 and only_moves(node)):
             change = edits.then(functools.partial(_flipped, axis))
             yield from self._edited(group, change, f"the value is reversed along axis {axis}")
-        for name, operand in _tensors(node).items() if not only_moves(node) else ():
-            if len(operand.meta.shape) > 1 and operand.meta.shape[-1] == operand.meta.shape[-2] > 1:
-                change = edits.with_operand_edited(name, lambda value, _: value.mT)
-                yield from self._edited(group, change, f"`{called(operand)}` should be transposed")
+        if not only_moves(node):
+            for name, operand in _tensors(node).items():
+                if len(operand.meta.shape) > 1 and operand.meta.shape[-1] == operand.meta.shape[-2] > 1:
+                    change = edits.with_operand_edited(name, lambda value, _: value.mT)
+                    yield from self._edited(group, change, f"`{called(operand)}` should be transposed")
 
     def _padding(self, group: Group) -> Iterator[Repair]:
-        return self._omissions(group, only_masks=True) if group[0].site.in_kernel else iter(())
+        if group[0].site.in_kernel:
+            yield from self._omissions(group, only_masks=True)
 
     def _operands(self, group: Group) -> Iterator[Repair]:
         node = self._first(group)
@@ -263,8 +275,10 @@ class Repairs:
                     yield from self._tried(changes, node, f"{old:.7g} is used where `{called(new)}` should be")
             elif isinstance(old, Node) and (old.site.frame != node.site.frame or not old.inputs):
                 is_safe = old.meta.dtype.is_floating_point or checks_its_arguments(node)
-                for new in self._around.stand_ins(node, functools.partial(is_like, old.meta)) if is_safe else ():
-                    yield from self._replacing(group, name, old, new) if new is not old else ()
+                if is_safe:
+                    for new in self._around.stand_ins(node, functools.partial(is_like, old.meta)):
+                        if new is not old:
+                            yield from self._replacing(group, name, old, new)
 
     def _replacing(self, group: Group, name: str, old: Node, new: Node) -> Iterator[Repair]:
         node, problem = self._first(group), f"`{called(old)}` is used where `{called(new)}` should be"
@@ -284,7 +298,8 @@ class Repairs:
     def _scales(self, group: Group) -> Iterator[Repair]:
         node = group[0]
         is_by_a_scalar = len(node.inputs) < 2 or any(getattr(n.meta, "numel", 0) == 1 for n in node.inputs)
-        return self._scale(group) if node.name in _SCALING and is_by_a_scalar else iter(())
+        if node.name in _SCALING and is_by_a_scalar:
+            yield from self._scale(group)
 
     def _scale(self, group: Group) -> Iterator[Repair]:
         def changes(factor: float) -> Changes:
@@ -301,15 +316,19 @@ class Repairs:
             return
         summands = [name for name in _tensors(node) if node.name in ("add", "sub")]
         for other in self._around.stand_ins(node, lambda meta: broadcasts(meta.shape, node.meta.shape)):
-            combinations = _MASKINGS if other.meta.dtype == torch.bool else {} if only_masks else _COMBINATIONS
+            is_a_mask = other.meta.dtype == torch.bool
+            if only_masks and not is_a_mask:
+                continue
+            combinations = _MASKINGS if is_a_mask else _COMBINATIONS
             for noun, combine in combinations.items():
                 problem = f"a {noun} is missing: `{called(other)}`"
                 additions = {n: self._combining(combine, other, n) for n in group}
                 changes = {n: edits.then(edit) for n, edit in additions.items()}
                 yield from self._tried(changes, node, problem, site=self._producer(node))
-                for name in summands if noun == "factor" else ():
-                    changes = {n: edits.with_operand_edited(name, edit) for n, edit in additions.items()}
-                    yield from self._tried(changes, node, problem)
+                if noun == "factor":
+                    for name in summands:
+                        changes = {n: edits.with_operand_edited(name, edit) for n, edit in additions.items()}
+                        yield from self._tried(changes, node, problem)
 
     def _combining(self, combine: _Combine, other: Node, user: Node) -> Callable[[torch.Tensor, Read], torch.Tensor]:
         return functools.partial(_combined, combine, self._around.counterpart(other, user), user.meta.shape)
@@ -334,7 +353,9 @@ class Repairs:
         return operand.site if operand and operand.site.stack and self._users[operand] == [node] else None
 
     def _functions(self, group: Group) -> Iterator[Repair]:
-        for name in _FUNCTIONS if is_real(group[0]) and not group[0].op.is_view else ():
+        if not is_real(group[0]) or group[0].op.is_view:
+            return
+        for name in _FUNCTIONS:
             change = edits.then(lambda value, _, name=name: _FUNCTIONS[name](value))  # type: ignore[misc]
             yield from self._edited(group, change, f"a `{name}` is missing")
 

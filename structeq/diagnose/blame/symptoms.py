@@ -18,15 +18,16 @@ _MAX_ALIKE = 3
 def most_alike(values: Values, node: Node, others: Iterable[Node], at_least: float = -1) -> list[Node]:
     """The few nodes of the same size whose values correlate best with this one's."""
     own, scores = as_numbers(values.get(node)), {}
-    for other in others if own is not None else ():
+    if own is None:
+        return []
+    for other in others:
         theirs = as_numbers(values.get(other))
-        if own is not None and theirs is not None and theirs.numel() == own.numel():
+        if theirs is not None and theirs.numel() == own.numel():
             a, b = own.reshape(-1), theirs.reshape(-1)
             cosine = float((a @ b).abs() / (a.norm() * b.norm() + 1e-300))
             scores[other] = cosine - 0.1 * float((a - b).norm() / (a.norm() + b.norm() + 1e-300))
-    return sorted((other for other in scores if scores[other] >= at_least), key=lambda other: -scores[other])[
-        :_MAX_ALIKE
-    ]
+    alike = [other for other in scores if scores[other] >= at_least]
+    return sorted(alike, key=lambda other: -scores[other])[:_MAX_ALIKE]
 
 
 def times_too_large(ratio: float) -> str:
@@ -40,7 +41,11 @@ def in_words(result: str, goal: Goal, values: Values, found: Counterexample | No
     if result == GENERATOR:
         return "the programs make different random draws"
     is_plain = not goal.actual.site.stack or isinstance(goal.actual.op, Variable)
-    subject = result if is_plain else f"`{name}`" if (name := name_of(goal.actual)) else "the value"
+    if is_plain:
+        subject = result
+    else:
+        name = name_of(goal.actual)
+        subject = f"`{name}`" if name else "the value"
     actual, expected = values.get(goal.actual), values.get(goal.expected)
     if not isinstance(actual, torch.Tensor) or not isinstance(expected, torch.Tensor):
         return f"{subject} differs from the reference's" if found else "the programs seem to part here"

@@ -37,7 +37,9 @@ def standing_of(gaps: Sequence[Gap], exact: Runs, native: Runs, precision: float
             standings.add("contradicted")
         elif (narrow[0] - narrow[1]).abs().sum() >= (wide[0] - wide[1]).abs().sum() / 4 > 0:
             standings.add("faint")
-    return "contradicted" if "contradicted" in standings else "faint" if standings else "invisible"
+    if "contradicted" in standings:
+        return "contradicted"
+    return "faint" if standings else "invisible"
 
 
 def shown_natively(gaps: Iterable[Gap], native: Runs) -> list[Gap]:
@@ -54,7 +56,8 @@ def shown_natively(gaps: Iterable[Gap], native: Runs) -> list[Gap]:
             is_shown = is_the_same or (actual != actual) != (expected != expected)
         else:
             is_shown = abs(expected - actual - size) < abs(size) / 2
-        shown += [gap] * is_shown
+        if is_shown:
+            shown.append(gap)
     return shown
 
 

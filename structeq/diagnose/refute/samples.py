@@ -149,7 +149,12 @@ class Sample(dict[Variable, torch.Tensor]):
             return value
         is_chosen = chance.random() < recipe.share and variable.kind != "cotangent"
         scale = chance.choice((1.0, 1.0, *_SCALES[:6])) if recipe.scale is None else recipe.scale
-        finite = value[:0] if example is None and value.dim() else value if example is None else example.double()
+        if example is not None:
+            finite = example.double()
+        elif value.dim():
+            finite = value[:0]
+        else:
+            finite = value
         finite = finite[finite.isfinite()]
         is_positive = variable.bounds[0] == 0 or (recipe.keeps_signs and example is not None and _is_positive(finite))
         if is_positive:

@@ -62,7 +62,8 @@ def _sparse(current: Callable[[], torch.Tensor]) -> Iterator[torch.Tensor]:
     for _ in range(_HALVINGS):
         value = current()
         places = value.reshape(-1).nonzero().reshape(-1)
-        for half in places.chunk(2) if len(value.unique()) > 1 else ():
-            yield current().reshape(-1).index_fill(0, half, 0).reshape(value.shape)
+        if len(value.unique()) > 1:
+            for half in places.chunk(2):
+                yield current().reshape(-1).index_fill(0, half, 0).reshape(value.shape)
         if current() is value:
             return

@@ -160,8 +160,9 @@ def _transfer(sends: bool, group: Ranks, rank: int, peer: int, tag: int, tensor:
 
 def _on_one_buffer(kind: str, group: Ranks, tensor: torch.Tensor, root: int | None, is_root: bool) -> Contribution:
     memory = _in_memory_order(tensor)
-    reads, writes = (is_root, not is_root) if kind == "broadcast" else (True, True)
-    return Contribution(kind, group, [memory] * reads, [memory] * writes, root=root, is_strided=_is_strided(tensor))
+    inputs = [memory] if kind != "broadcast" or is_root else []
+    outputs = [memory] if kind != "broadcast" or not is_root else []
+    return Contribution(kind, group, inputs, outputs, root=root, is_strided=_is_strided(tensor))
 
 
 def _all_gather(group: Ranks, given: torch.Tensor, outputs: Tensors) -> Contribution:

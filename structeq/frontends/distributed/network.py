@@ -96,7 +96,8 @@ class Network(Calls[Operation]):
         for operation in (operation for operation in operations if operation in self._in_flight):
             call, locks = self._in_flight.pop(operation)
             self._recorder.unlock(locks)
-            self._events[operation.rank] += [Event(operation, is_a_wait=True)] * blocks
+            if blocks:
+                self._events[operation.rank].append(Event(operation, is_a_wait=True))
             with self._recorder.pinned(operation.site):
                 for tensor, arrival in zip(call.outputs, operation.arrivals):
                     self._recorder.write(tensor, arrival)
@@ -114,14 +115,19 @@ class Network(Calls[Operation]):
                 for member, values in zip(members, received([member.call for member in members])):
                     for arrival, value in zip(member.arrivals, values):
                         self._define(member, arrival, value)
-            for member in members if first.call.kind == "all_reduce" else ():
-                given, call = recorder.read(member.call.inputs[0]), member.call
-                recorder.history.reductions.append(Reduction(given, member.arrivals[0], call.group, str(call.option)))
+            if first.call.kind == "all_reduce":
+                for member in members:
+                    given, call = recorder.read(member.call.inputs[0]), member.call
+                    recorder.history.reductions.append(
+                        Reduction(given, member.arrivals[0], call.group, str(call.option))
+                    )
         self.reset()
 
     def _check_sizes(self, members: list[Operation]) -> None:
         first, *others = members
-        for other in others if "reduce" in first.call.kind else ():
+        if "reduce" not in first.call.kind:
+            return
+        for other in others:
             own, theirs = ([(t.numel(), t.dtype) for t in member.call.inputs] for member in (first, other))
             if own != theirs:
                 given = (f"{Meta.of(member.call.inputs[0])} on rank {member.rank}" for member in (first, other))

@@ -56,7 +56,9 @@ def paired(events: Mapping[int, Sequence[Event]], mesh: Mesh) -> list[list[Opera
         by_key[operation.key][operation.rank] = operation
     for members in by_key.values():
         first, *others = members.values()
-        for other in others if first.call.kind not in TRANSFERS else ():
+        if first.call.kind in TRANSFERS:
+            continue
+        for other in others:
             if describe(other, mesh) != describe(first, mesh):
                 theirs = f"rank {other.rank} calls {describe(other, mesh)}, at {other.site.frame}"
                 raise Fault(f"rank {first.rank} calls {describe(first, mesh)} where {theirs}", first.site)

@@ -43,7 +43,12 @@ def _sample(dtype: torch.dtype, is_count: bool, generator: torch.Generator) -> t
     if dtype == torch.bool:
         return torch.randint(2, [_TRIALS], generator=generator).bool()
     step = 1 if is_count or not dtype.is_floating_point else 0.25
-    lowest = 1 if is_count else -6 if dtype.is_signed else 0
+    if is_count:
+        lowest = 1
+    elif dtype.is_signed:
+        lowest = -6
+    else:
+        lowest = 0
     return (torch.randint(lowest, 7, [_TRIALS], generator=generator) * step).to(dtype)
 
 

@@ -18,7 +18,7 @@ from structeq.frontends.triton.buffers import Buffers, Pointer
 from structeq.frontends.triton.flow import Flow
 from structeq.frontends.triton.known import GRID_RANK, Known
 from structeq.frontends.triton.races import Grid, Kind
-from structeq.frontends.triton.ttir import BARRIERS, BasicBlock, Body, Op, entry_of, ops_in
+from structeq.frontends.triton.ttir import BARRIERS, BasicBlock, Body, Op, Place, entry_of, ops_in
 from structeq.ir.assumptions import Topic
 from structeq.ir.evaluate import UNINITIALISED, constant_value
 from structeq.ir.graph import ancestors
@@ -109,9 +109,10 @@ class Interpreter:
 
     def _run_ops(self, ops: Sequence[Op], scope: Scope) -> None:
         for op in ops:
-            if (steps := self._steps + 1) > MAX_STEPS:
+            if self._steps >= MAX_STEPS:
                 raise CaptureError(f"its loops unroll to more than {MAX_STEPS:,} ops")
-            self._steps, self.site = steps, self._site_of(op)
+            self._steps += 1
+            self.site = self._site_of(op)
             self.executed[id(op)] = op, self.site
             if op.name == "llvm.intr.assume" or any(name.startswith(_HINTS) for name in op.attributes):
                 self._assume(f"the hint to Triton's compiler at {self.site.frame} is true")
@@ -305,10 +306,10 @@ class Interpreter:
     # Between the kinds of value.
 
     def _as_tensor(self, value: KernelValue) -> torch.Tensor:
-        if value is _UNUSABLE or isinstance(value, Pointer):
-            raise CaptureError(
-                "it computes with a pointer" if value is not _UNUSABLE else "it uses the result of an atomic"
-            )
+        if value is _UNUSABLE:
+            _refuse()
+        if isinstance(value, Pointer):
+            raise CaptureError("it computes with a pointer")
         if isinstance(value, Known) and value.has_wrapped:
             raise CaptureError("an integer overflows its 32 bits")
         return value.as_tensor() if isinstance(value, Known) else value
@@ -344,13 +345,16 @@ class Interpreter:
     def _site_of(self, op: Op) -> Site:
         if id(op) not in self._sites:
             places = [place for place in op.places if is_users(place.file)]
-            frames = [Frame(place.file, place.line, "") for place in places]
-            frames = [
-                frame._replace(function=s.frame.function if (s := statement_at(frame)) else "") for frame in frames
-            ]
+            frames = [_frame_at(place) for place in places]
             span = Span(places[0].line, places[0].line, places[0].column, places[0].column) if places else None
             self._sites[id(op)] = self._launch._replace(stack=(*frames, *self._launch.stack), expression=span)
         return self._sites[id(op)]
+
+
+def _frame_at(place: Place) -> Frame:
+    frame = Frame(place.file, place.line, "")
+    statement = statement_at(frame)
+    return frame._replace(function=statement.frame.function) if statement else frame
 
 
 def _construct(op: Op) -> str:

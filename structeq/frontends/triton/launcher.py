@@ -66,7 +66,9 @@ def _bound(kernel: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _stand_in(value: Any) -> Any:
     """What Triton may ask for an address and a value. A storage is aligned, and data is no special number."""
     if isinstance(value, Scalar):
-        return 0.5 if value.tensor.is_floating_point() else True if value.tensor.dtype == torch.bool else 3
+        if value.tensor.is_floating_point():
+            return 0.5
+        return True if value.tensor.dtype == torch.bool else 3
     if isinstance(value, torch.Tensor):
         return _Address(value.dtype, int(value.storage_offset()) * value.element_size())
     if isinstance(value, triton.runtime.jit.TensorWrapper):
@@ -147,7 +149,12 @@ class Compiled:
             for name, (kind, fact), own in zip(given, built_in, actual):
                 if own == (kind, fact) or (not fact and (own[0] == kind or (own, kind) == (("constexpr", 1), "i32"))):
                     continue
-                promise = fact if kind == "constexpr" else f"{kind}, divisible by 16" if fact else kind
+                if kind == "constexpr":
+                    promise = fact
+                elif fact:
+                    promise = f"{kind}, divisible by 16"
+                else:
+                    promise = kind
                 raise CaptureError(f"{self.kernel.__name__} was compiled for a `{name}` that is {promise}")
             self._start((grid[0], grid[1], grid[2]), given)
 

@@ -88,10 +88,12 @@ def find_race(
     order = np.lexsort((programs[own], addresses[own]))
     is_last = np.append((np.diff(addresses[own][order]) != 0) | (np.diff(programs[own][order]) != 0), True)
     own, values = own[order][is_last], values[order][is_last]  # what each program leaves at each address
-    for clash in np.flatnonzero((np.diff(addresses[own]) == 0) & (values[1:] != values[:-1]))[:1]:
-        first, second = ((accesses[sources[k]], int(programs[k])) for k in own[clash : clash + 2])
-        return Race(int(addresses[own[clash]]), first, second)
-    return None
+    clashes = np.flatnonzero((np.diff(addresses[own]) == 0) & (values[1:] != values[:-1]))
+    if not len(clashes):
+        return None
+    clash = clashes[0]
+    first, second = ((accesses[sources[k]], int(programs[k])) for k in own[clash : clash + 2])
+    return Race(int(addresses[own[clash]]), first, second)
 
 
 def _have_one_owner(accesses: Sequence[Touch]) -> bool:
