@@ -10,7 +10,7 @@ from fractions import Fraction
 import torch
 
 from structeq.ir.intervals import UNIT, Interval
-from structeq.ir.primitives import PRIMITIVES
+from structeq.ir.primitives import PRIMITIVES, Trend
 from structeq.logic.blocks import BOOLEAN, INTEGER, REAL, Blocks, Ref, Traits, renamed
 from structeq.logic.infinities import Extended, Infinities
 from structeq.logic.literals import logarithm
@@ -18,6 +18,7 @@ from structeq.logic.masks import Masks
 from structeq.normalise.nest import Nest
 
 _MAX_EXPONENT_HEIGHT = 10**4
+_LINEAR_SOFTPLUS = 20
 _LOWEST_FLOAT32 = -3.402823e38
 
 
@@ -32,6 +33,15 @@ def traits_of(dtype: torch.dtype) -> Traits:
 def _computes_in_float64(node: Nest) -> bool:
     tensors = (operand.node for operand in node.operands if operand.node.op != "const")
     return any(part.dtype == torch.float64 for part in (node, *tensors))
+
+
+def _hides_softplus_above(op: str, threshold: float) -> bool:
+    """Whether the function is at its limit from there on, to 16 digits. `softplus(x) - x` adds 8 more."""
+    primitive = PRIMITIVES[op]
+    if threshold < _LINEAR_SOFTPLUS or primitive.trend is not Trend.RISING or primitive.limits is None:
+        return False
+    assert primitive.sample is not None, op
+    return math.isfinite(primitive.limits[1]) and bool(primitive.sample(threshold) == primitive.limits[1])
 
 
 class RealOps:
@@ -188,8 +198,8 @@ class RealOps:
                 return blocks.negative(self._unary("floor", blocks.negative(x)))
             case "trunc":
                 return blocks.where(blocks.greater(blocks.zero, x), self._unary("ceil", x), self._unary("floor", x))
-        if op == "tanh" and self._smooths_softplus:
-            x = self._without_threshold(x)
+        if self._smooths_softplus:
+            x = self._without_threshold(op, x)
         return self._on_its_domain(op, x)
 
     def _on_its_domain(self, op: str, x: Ref) -> Ref:
@@ -204,14 +214,21 @@ class RealOps:
                     value = blocks.require("nonzero", value, margin)
         return value
 
-    def _without_threshold(self, value: Ref) -> Ref:
-        """`F.softplus` is linear above 20, and the softplus inside `F.mish` is not. Their tanh agree to 25 digits."""
+    def _without_threshold(self, op: str, value: Ref) -> Ref:
+        """The operand of `op`, with a softplus that turns linear only where `op` has levelled off left curved.
+
+        `F.softplus` is linear above 20, and the one under the tanh in `F.mish` is not.
+        """
         if value[0].op != "where":
             return value
         condition, linear, curved = (renamed(operand, value[1]) for operand in value[0].operands)
+        if condition[0].op != "gt":
+            return value
+        subject, threshold = (renamed(operand, condition[1]) for operand in condition[0].operands)
+        if subject != linear or not _hides_softplus_above(op, threshold[0].range.ends[0]):
+            return value
         blocks, power = self.blocks, self._unary("exp", linear)
-        spellings = self._unary("log1p", power), self._unary("log", blocks.add(blocks.one, power))
-        if curved not in spellings or condition != blocks.greater(linear, blocks.number(20)):
+        if curved not in (self._unary("log1p", power), self._unary("log", blocks.add(blocks.one, power))):
             return value
         self.smoothed_a_softplus = True
         return curved

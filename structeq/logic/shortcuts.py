@@ -16,7 +16,9 @@ from structeq.normalise.nest import PASSING, Nest, Region
 from structeq.normalise.zeros import sign_of_zero
 
 SMOOTH_SOFTPLUS = Assumption(
-    Topic.CONSTANT, "under a tanh, softplus is log1p(exp(x)) above 20 too, where it is linear: they agree to 25 digits"
+    Topic.CONSTANT,
+    "under a function that has levelled off, such as tanh, softplus is log1p(exp(x)) above its threshold too: "
+    "they agree to 24 digits",
 )
 
 

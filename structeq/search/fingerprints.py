@@ -6,6 +6,7 @@ and a sum of a constant comes out right. An array has one axis of samples, then 
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import math
@@ -29,6 +30,7 @@ SAMPLES = 2
 _REPRESENTATIVES = 3
 _INDEXED_REPRESENTATIVES = 8  # for a size that data indexes into, so that tokens seldom coincide
 _MAX_REPRESENTATIVES = 64
+_CHOICES_OF_EACH_PIECE = 6  # on average
 _CANCELLED = 1e-12
 _MASKING = -1e4  # a constant this low would drown out whatever stands beside it
 _LOWEST = -37.3
@@ -83,15 +85,21 @@ def _index_targets(blocks: Sequence[Block]) -> tuple[set[int], list[int]]:
 
 
 def _routed_counts(blocks: Sequence[Block]) -> dict[int, int]:
-    """Enough tokens that a router sends some to every expert. One that got none would look like no term at all."""
+    """Enough rows that each piece of a ranked row is sometimes chosen. One that never was would look like no term.
+
+    So a router sends some tokens to every expert, whichever op ranks them.
+    """
+    rankings = [block for block in blocks if block.op == "row" and block.sizes]
+    places_read: dict[object, float] = collections.defaultdict(float)
+    for block in rankings:
+        position = block.operands[0][0]
+        places_read[block.attr] = max(places_read[block.attr], position.range.ends[1] + 1)
     counts = {}
-    for block in blocks:
-        if block.op == "row" and block.attr[0][0] in ("topk", "argmax") and block.sizes:
-            experts, chosen = len(block.attr[1]), block.attr[0][1] if block.attr[0][0] == "topk" else 1
-            if experts > 2:
-                counts[max(block.sizes)] = min(
-                    max(6 * experts // chosen, _INDEXED_REPRESENTATIVES), _MAX_REPRESENTATIVES
-                )
+    for block in rankings:
+        pieces = len(block.attr[1])
+        if pieces > 2:
+            enough = int(_CHOICES_OF_EACH_PIECE * pieces / places_read[block.attr])
+            counts[max(block.sizes)] = min(max(enough, _INDEXED_REPRESENTATIVES), _MAX_REPRESENTATIVES)
     return counts
 
 

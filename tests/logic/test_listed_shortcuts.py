@@ -44,6 +44,11 @@ SHORTCUTS = {
         (lambda x: F.mish(x), lambda x: x * x.exp().log1p().tanh()),
         (lambda x: 2 * F.mish(x), lambda x: (x + x) * F.softplus(x).tanh()),
     ),
+    "softplus under erf": (
+        "softplus is log1p",
+        (lambda x: F.softplus(x, threshold=30).erf(), lambda x: x.exp().log1p().erf()),
+        (lambda x: 2 * F.softplus(x).erf(), lambda x: F.softplus(x).erf() / 0.5),
+    ),
     "ranking": (
         "makes no ties",
         (lambda x: x.sigmoid().argmax(1), lambda x: x.argmax(1)),

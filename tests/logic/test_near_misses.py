@@ -57,6 +57,10 @@ UNEQUAL = {
         lambda x, mask: x.masked_fill(mask, -inf).logsumexp(1),
         lambda x, mask: shifted_logsumexp(x.masked_fill(mask, -inf)),
     ),
+    "softplus_under_a_function_that_still_rises": (
+        lambda x: F.softplus(x).asinh(),
+        lambda x: x.exp().log1p().asinh(),
+    ),
     "pole_of_an_op_with_no_rule": (lambda x: x.lgamma(), lambda x: 2 * x.lgamma() - x.lgamma()),
     "xlogy_at_zero": (lambda x, y: torch.xlogy(x, y), lambda x, y: x * y.log()),
     "normalise_zero_row": (lambda x: F.normalize(x, dim=1), lambda x: x / x.norm(dim=1, keepdim=True)),
