@@ -219,7 +219,6 @@ FUNCTIONS = names_where(lambda primitive: primitive.arity == 1) - {"not", "shift
 """The functions of one number. Each has the name of the ATen op that it is."""
 
 TRUNCATIONS = names_where(lambda primitive: primitive.result is TRUNCATION)
-RISING_FUNCTIONS = names_where(lambda primitive: primitive.trend is RISING)
 NOWHERE_CONSTANT = names_where(lambda primitive: primitive.trend is not None)
 KEEPING_INFINITY = names_where(lambda primitive: primitive.keeps_infinity)
 

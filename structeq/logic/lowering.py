@@ -11,7 +11,6 @@ from typing import NamedTuple
 from structeq.index.strided import Affine, Box, Split, compose, locate
 from structeq.ir.graph import Table, Variable, contiguous_strides
 from structeq.ir.intervals import ANY, UNIT, Interval
-from structeq.ir.primitives import RISING_FUNCTIONS
 from structeq.logic.blocks import BOOLEAN, INTEGER, Block, Ref, Traits, renamed
 from structeq.logic.budgets import BUDGETS, Budget
 from structeq.logic.cuts import Cutter
@@ -366,7 +365,7 @@ def _under_rising_function(value: Ref, rank: int) -> tuple[object, Ref] | None:
     is_rising = (
         block.op == "add"
         or (block.op == "mul" and all(factor.range.is_positive for factor, _ in fixed))
-        or (block.op == "fn" and block.attr in RISING_FUNCTIONS)
+        or (block.op == "fn" and block.attr in ("exp", "log", "sigmoid", "tanh"))
     )
     return (
         ((block.op, block.attr, fixed), moving[0]) if is_rising and len(moving) == 1 and not block.may_be_huge else None
