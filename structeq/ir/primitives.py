@@ -164,6 +164,10 @@ PRIMITIVES: dict[str, Primitive] = {
         libdevice=("cosh",),
     ),
     "asinh": Primitive(torch.asinh, sample=np.arcsinh, domain=ANY, trend=RISING, libdevice=("asinh",)),
+    "acosh": Primitive(
+        torch.acosh, sample=np.arccosh, domain=Interval(1, inf), range=NONNEGATIVE, trend=RISING, limits=(nan, inf),
+        libdevice=("acosh",),
+    ),
     "atanh": Primitive(torch.atanh, libdevice=("atanh",)),
 
     # Signs and whole numbers.

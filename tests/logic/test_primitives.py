@@ -15,7 +15,7 @@ from structeq.normalise import Constants, normalise
 from structeq.normalise.rules import RULES
 from structeq.programs.traced_number import MATH_FUNCTIONS
 from structeq.search.fingerprints import sampled
-from tests.oracles import run_blocks, traced
+from tests.oracles import run_blocks, traced, unchecked
 
 # Moderate enough that float64 neither saturates nor overflows, and close to the usual ends of domains.
 NEAR_ENDS = [end + gap for end in (-1, 0, 1) for gap in (-1e-9, 1e-9)]
@@ -173,3 +173,23 @@ def test_the_function_of_its_name_in_math_agrees(name):
     for x in POINTS[~lie_in(POINTS, primitive.domain)].tolist():
         with pytest.raises(ValueError):
             getattr(math, name)(x)
+
+
+def hyperbolic_distance(x, y):
+    return (1 + (x - y).square().sum(1)).acosh()
+
+
+@pytest.mark.parametrize(
+    ("reference", "production", "is_equal"),
+    [
+        (lambda x, y: hyperbolic_distance(x, y).clamp(min=0), hyperbolic_distance, True),
+        (lambda x, y: hyperbolic_distance(x, y).clamp(min=1e-3), hyperbolic_distance, False),
+        (lambda x, y: hyperbolic_distance(x, y) > 0, lambda x, y: hyperbolic_distance(x, y) >= 0, False),
+        (lambda x, y: x + 0, lambda x, y: x + (1 + y * y).acosh() - (1 + y * y).acosh(), True),
+        (lambda x, y: x + 0, lambda x, y: x + (y * y).acosh() - (y * y).acosh(), False),
+    ],
+    ids=["range", "above the range's end", "the range's end is reached", "domain", "outside the domain"],
+)
+def test_a_record_alone_makes_pairs_provable(reference, production, is_equal):
+    report = unchecked(reference, production, [torch.randn(3, 130), torch.randn(3, 130)])
+    assert (report.verdict == "equivalent") == is_equal, report
