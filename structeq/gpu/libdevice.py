@@ -9,7 +9,7 @@ import torch
 from structeq.ir.primitives import PRIMITIVES
 
 LIBDEVICE: dict[str, Callable[..., torch.Tensor]] = {
-    **{name: getattr(torch, name) for name in ("atan2", "acosh", "copysign", "lgamma")},
+    **{name: getattr(torch, name) for name in ("atan2", "copysign", "lgamma")},
     **{name: primitive.function for primitive in PRIMITIVES.values() for name in primitive.libdevice},
     "fast_dividef": torch.div,
     "div_rn": torch.div,
