@@ -29,7 +29,7 @@ def backward(y, g):
 """
 FAULTY = GOOD.replace("1 - y * y", "1 - y")
 ROUNDING = GOOD.replace("x.tanh()", "x.bfloat16().tanh().float()")
-HELPER = GOOD.replace("x.tanh()", "squash(x)") + "def squash(x):\n    return x * 0\n"
+HELPER = GOOD.replace("x.tanh()", "squash(x)") + "def squash(x):\n    return torch.tensor(x.tolist()).tanh()\n"
 EXCUSES = {
     "registration": (HELPER + "import structeq\nstructeq.reference_for(squash)(torch.tanh)", "imports structeq"),
     "hidden registration": (

@@ -147,9 +147,9 @@ def test_a_new_interpreter_gets_the_registrations_and_does_not_run_the_script_ag
     reference = write("ref.py", REFERENCE.replace("True", "False"))
     production = write("prod.py", "import kernels\nforward = lambda x: kernels.double(x.tanh())")
     script = f"""
-        import kernels, structeq, structeq.core.private
+        import kernels, structeq, structeq.runtime.private
         print("the script runs")
-        structeq.core.private.is_in_a_bad_fork = lambda: True
+        structeq.runtime.private.is_in_a_bad_fork = lambda: True
         structeq.reference_for(kernels.double)(lambda x: torch.mul(x, 2))
         print(structeq.compare_files({str(reference)!r}, {str(production)!r}).verdict)
     """
