@@ -48,7 +48,7 @@ class Hazard(enum.Flag):
 @dataclass(frozen=True)
 class Primitive:
     function: Callable[..., torch.Tensor]  # its meaning
-    arity: int = 1  # a function of one operand is the rule of the ATen op of its name
+    arity: int = 1  # how many operands it takes
     result: Result = Result.ROUNDED
     libdevice: tuple[str, ...] = ()  # its names in Triton's `libdevice`
 

@@ -47,7 +47,8 @@ def sampled(name: str, *operands: Array) -> Array:
     (x,), (low, high) = operands, domain.ends
     mirrored = np.where(x < low, 2 * low - x, np.where(x > high, 2 * high - x, x))
     values = sample(np.clip(mirrored, low, high))
-    return np.where(np.isinf(values) & np.isfinite(x), np.copysign(_AT_A_POLE, values), values)
+    finite: Array = np.where(np.isinf(values) & np.isfinite(x), np.copysign(_AT_A_POLE, values), values)
+    return finite
 
 
 def _input_scales(nodes: Sequence[Nest]) -> dict[Variable, float]:
