@@ -52,6 +52,8 @@ def ops_mended(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
             builder,
             **{name: _in_float32(getattr(builder, name)) for name in _ARITHMETIC},
             options=dataclasses.replace(builder.options, sanitize_overflow=False),
+            create_add=_wrapping_one_bit(builder.create_add),
+            create_sub=_wrapping_one_bit(builder.create_sub),
             cast_impl=_cast,
             create_fp_to_fp=_cast,
             get_bf16=lambda value: _cast(builder.get_fp32(value), tl.bfloat16),
@@ -99,6 +101,11 @@ def _in_float32(op: Function) -> Function:
         return result if result.data.dtype == np.bool_ else _cast(result, tl.bfloat16)
 
     return rounded
+
+
+def _wrapping_one_bit(op: Function) -> Function:
+    """The sum or difference of two `int1` is their exclusive or. Triton 3.6's interpreter saturates, as NumPy does."""
+    return lambda left, right: builder.create_xor(left, right) if left.data.dtype == np.bool_ else op(left, right)
 
 
 def _combining(apply: Function) -> Function:
