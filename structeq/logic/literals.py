@@ -72,7 +72,7 @@ class Literals:
         """`bases` are integers whose logarithms may have been folded into literals."""
         self._limit = DOUBLE_TOLERANCE if is_double else SINGLE_TOLERANCE
         self._meanings: dict[float, Exact] = {}
-        self._generators = [(float(g), g) for g in (*map(logarithm, dict.fromkeys([2, 10, *bases])),)]
+        self._generators = [(float(g), g) for g in map(logarithm, dict.fromkeys([2, 10, *bases]))]
         self._factors: list[tuple[float, Exact]] = []
         tight = _Effort(min(_FOLDING_ERROR, self._limit), 9, 10**9, 10**7, 7, 10**6)
         loose = _Effort(self._limit, 4, 10**4, 2 * 10**4, 0, 50)
@@ -161,7 +161,9 @@ def _alone(value: float, effort: _Effort) -> Iterator[Exact]:
         yield exact(Fraction(value))
     if (rational := _simple(value, effort.tolerance, effort.digits, effort.height)) is not None:
         yield exact(rational)
-    for halves in (0, -1, 1, 2, -2) if 1e-30 < value < 1e30 else ():
+    if not 1e-30 < value < 1e30:
+        return
+    for halves in (0, -1, 1, 2, -2):
         height = effort.root_height if not halves else max(effort.root_height // 100, 1)
         square = _simple(value * value / math.pi**halves, 2 * effort.tolerance, 0, height)
         if square is not None:
@@ -170,7 +172,9 @@ def _alone(value: float, effort: _Effort) -> Iterator[Exact]:
                 for n, sign in ((square.numerator, 1), (square.denominator, -1))
                 if n > 1
             ]
-            yield Exact(Fraction(1), tuple(sorted([*roots, *[(("pi", 0), Fraction(halves, 2))] * bool(halves)])))
+            if halves:
+                roots.append((("pi", 0), Fraction(halves, 2)))
+            yield Exact(Fraction(1), tuple(sorted(roots)))
 
 
 def _simple(value: float, tolerance: float, digits: int, height: int) -> Fraction | None:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Container, Hashable, Iterable, Sequence
-from fractions import Fraction
+from collections.abc import Container, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from structeq.ir.graph import Variable
@@ -28,30 +27,6 @@ class Unknown(NamedTuple):
     kind: int
     range: Interval
     domain: tuple[tuple[float, float], ...]
-
-
-def _cosh(algebra: Algebra, x: Poly, sign: int) -> Poly:
-    return scaled(add(algebra.exp(x), scaled(algebra.exp(scaled(x, -1)), sign)), Fraction(1, 2))
-
-
-def _sign(algebra: Algebra, x: Poly) -> Poly:
-    return subtract(algebra.is_positive(x), algebra.is_positive(scaled(x, -1)))
-
-
-_FUNCTIONS: dict[object, Callable[..., Poly]] = {
-    "exp": Algebra.exp,
-    "log": Algebra.log,
-    "floor": Algebra.floor,
-    "sigmoid": Algebra.sigmoid,
-    "sign": _sign,
-    "abs": lambda algebra, x: algebra.maximum(x, scaled(x, -1)),  # at 0 it is x, as max(x, 0) is
-    "expm1": lambda algebra, x: subtract(algebra.exp(x), ONE),
-    "log1p": lambda algebra, x: algebra.log(add(ONE, x)),
-    "tanh": lambda algebra, x: subtract(scaled(algebra.sigmoid(scaled(x, 2)), 2), ONE),
-    "cosh": lambda algebra, x: _cosh(algebra, x, 1),
-    "sinh": lambda algebra, x: _cosh(algebra, x, -1),
-    "floordiv": lambda algebra, x, y: algebra.floor(algebra.multiply(x, algebra.power(y, -1))),
-}
 
 
 class Polynomials:
@@ -102,7 +77,7 @@ class Polynomials:
         roots = list(roots)
         for block in blocks_under(roots, stops):
             if (exponent := _softplus_of(block, cuts)) is not None:
-                terms[block] = self.algebra.softplus(self.term(exponent, block.sizes, terms))
+                terms[block] = self.algebra.apply("softplus", self.term(exponent, block.sizes, terms))
                 continue
             operands = [self.term(operand, block.sizes + block.inner, terms) for operand in block.operands]
             if splits_maxima or not is_a_maximum(block):
@@ -155,10 +130,8 @@ class Polynomials:
                 return algebra.multiply_all(operands)
             case "pow":
                 return algebra.power(operands[0], attr)
-            case "fn" if attr in _FUNCTIONS:
-                return _FUNCTIONS[attr](algebra, *operands)
             case "fn":
-                value = algebra.function(attr, operands)
+                value = algebra.apply(attr, *operands)
                 return algebra.is_positive(value) if block.kind == BOOLEAN else value
             case "where":
                 return algebra.choose(*operands)
@@ -169,7 +142,7 @@ class Polynomials:
             case "or":
                 return subtract(ONE, algebra.multiply_all(subtract(ONE, operand) for operand in operands))
             case "maximum":
-                return functools.reduce(algebra.maximum, operands)
+                return functools.reduce(functools.partial(algebra.apply, "maximum"), operands)
             case "greatest":
                 return algebra.greatest(operands)
             case "sum":
@@ -191,7 +164,9 @@ def _softplus_of(block: Block, cuts: Container[Block]) -> Ref | None:
         return None
     (inner,) = block.operands
     if block.attr == "log":
-        terms = [renamed(term, inner[1]) for term in inner[0].operands if inner[0].op == "add" and inner[0] not in cuts]
+        if inner[0].op != "add" or inner[0] in cuts:
+            return None
+        terms = [renamed(term, inner[1]) for term in inner[0].operands]
         others = [term for term in terms if term[0].op != "const" or term[0].attr != exact(1)]
         if len(terms) != 2 or len(others) != 1:
             return None

@@ -1,6 +1,7 @@
 """The normal form of formulas: polynomials with exact coefficients, over atoms in index notation.
 
 Each layer adds rules to the one before: `ring`, `functions`, `comparisons`, `sums`, `equality`.
+What is known about each function is a row in `identities`.
 """
 
 from structeq.logic.algebra.equality import Algebra

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from fractions import Fraction
 
 from structeq.ir import intervals
@@ -16,10 +16,6 @@ Domain = Sequence[tuple[float, float]]
 """The values that an integer can take, as inclusive ranges in rising order."""
 
 
-def _is_a_plain_factor(head: Head, exponent: Rational) -> bool:
-    return exponent == 1
-
-
 class Comparisons(Functions):
     def __init__(self, ignore_kinks: bool = False) -> None:
         super().__init__()
@@ -28,27 +24,13 @@ class Comparisons(Functions):
         self.dependences = Dependences(self)
         self.domains: dict[int, Domain] = {}  # by leaf
 
-    def is_positive(self, poly: Poly) -> Poly:
-        return self.by_cases(lambda p: self._compare(p, "gt"), poly)
-
-    def is_zero(self, poly: Poly) -> Poly:
-        return self.by_cases(lambda p: self._compare(p, "eq"), poly)
-
-    def maximum(self, left: Poly, right: Poly) -> Poly:
-        """A tie goes to `left`, which keeps a clamped index the index that it was."""
-        return self.choose(self.is_positive(subtract(right, left)), right, left)
+    def irreducible(self, function: Hashable, arguments: Sequence[Poly]) -> Poly:
+        if function in ("gt", "eq"):
+            return self._compare(arguments[0], str(function))
+        return super().irreducible(function, arguments)
 
     def _compare(self, poly: Poly, relation: str) -> Poly:
-        if pulled := self.content(poly, lambda head, _: head.range.is_positive) if poly else ():
-            rest = self.divided(poly, pulled)
-            return self.is_positive(rest) if relation == "gt" else self.is_zero(rest)
-        bounds = self.range_of(poly)
-        if bounds.is_positive or bounds.is_negative or not poly:
-            return ONE if (bounds.is_positive if relation == "gt" else not poly) else {}
-        if relation == "gt" and bounds.high <= 0:
-            return {}
-        if len(poly) > 1 and not self.has_integer_atoms(poly) and (common := self.content(poly, _is_a_plain_factor)):
-            return self._compare_product(self.product_of(common[:1]), self.divided(poly, common[:1]), relation)
+        """The comparison of a canonical subject with a threshold."""
         varying = {monomial: coefficient for monomial, coefficient in poly.items() if monomial}
         if self.has_integer_atoms(varying):
             units = self._integer_units(varying)
@@ -58,7 +40,7 @@ class Comparisons(Functions):
             if rational := [unit for unit in units if () in unit.scale]:
                 units = rational
             else:  # the irrational factor is positive
-                return self._compare(self.divided(poly, next(iter(units[0].scale))), relation)
+                return self.rewrite(relation, [self.divided(poly, next(iter(units[0].scale)))])
         unit, scale = units[0], as_number(units[0].scale)
         assert scale is not None
         twin = next((other for other in units[1:] if other.head is unit.head and other.scale == {(): -scale}), None)
@@ -72,16 +54,6 @@ class Comparisons(Functions):
             if scale > 0
             else self._is_below(unit.head, unit.args, threshold)
         )
-
-    def _compare_product(self, first: Poly, second: Poly, relation: str) -> Poly:
-        """So `a * r > a * c` asks about `r > c`, as a clamp of `r` does."""
-        if relation == "eq":
-            return self.choose(self.is_zero(first), ONE, self.is_zero(second))
-        products = (
-            self.multiply(self.is_positive(scaled(first, sign)), self.is_positive(scaled(second, sign)))
-            for sign in (1, -1)
-        )
-        return add(*products)
 
     def _integer_units(self, poly: Poly) -> list[Unit]:
         """The subject of an integer comparison has coprime integer coefficients."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 
 from structeq.ir import intervals
@@ -36,6 +36,14 @@ def atom(head: Head, args: Args = (), exponent: Rational = 1) -> Poly:
 
 def as_number(poly: Poly) -> Rational | None:
     return poly.get((), 0) if len(poly) == (() in poly) else None
+
+
+def as_factor(poly: Poly) -> Factor | None:
+    """The power of one atom that the polynomial is, if it is one."""
+    if len(poly) != 1:
+        return None
+    ((monomial, coefficient),) = poly.items()
+    return monomial[0] if len(monomial) == 1 and coefficient == 1 else None
 
 
 def accumulate(total: Poly, poly: Poly, scale: Rational = 1) -> Poly:
@@ -114,9 +122,8 @@ class Ring(Heads):
             elif head.kind == "base" and exponent >= 1:  # base(p) = p
                 expansions += [self.body(head, args)] * math.floor(exponent)
                 exponent %= 1
-            elif head.kind == "fn" and head.payload == "sin" and exponent >= 2:  # sin ** 2 = 1 - cos ** 2
-                cosine = atom(*self.close("fn", "cos", [self.body(head, args)]), 2)
-                expansions += [subtract(ONE, cosine)] * (exponent // 2)
+            elif head.kind == "fn" and exponent >= 2 and (square := self.reduced_square(head, args)) is not None:
+                expansions += [square] * (exponent // 2)
                 exponent %= 2
             if exponent:
                 kept.append((index, args, simplest(exponent)))
@@ -128,11 +135,37 @@ class Ring(Heads):
             if implied and first in conditions and second in conditions:
                 conditions.remove(second)
         monomial = tuple(sorted([*kept, *((index, args, 1) for index, args in conditions)]))
-        return (
-            self.multiply_all([{monomial: simplest(coefficient)}, *expansions])
-            if expansions
-            else {monomial: simplest(coefficient)}
-        )
+        product = {monomial: simplest(coefficient)}
+        return self.multiply_all([product, *expansions]) if expansions else product
+
+    def reduced_square(self, head: Head, args: Args) -> Poly | None:
+        """What an identity puts in place of the square of a function."""
+        raise NotImplementedError
+
+    def content(self, poly: Poly, may_pull: Callable[[Head, Rational], bool]) -> Monomial:
+        """The least power of each atom among the monomials."""
+        rows = [{(index, args): exponent for index, args, exponent in monomial} for monomial in poly]
+        atoms: dict[Atom, None] = {key: None for row in rows for key in row if not self.heads[key[0]].is_constant}
+        least = ((*key, min(row.get(key, 0) for row in rows)) for key in atoms)
+        return tuple(sorted(factor for factor in least if factor[2] and may_pull(self.heads[factor[0]], factor[2])))
+
+    def divided(self, poly: Poly, monomial: Monomial) -> Poly:
+        inverse = [(index, args, -exponent) for index, args, exponent in monomial]
+        self.spend(len(poly))
+        total: Poly = {}
+        for term, coefficient in poly.items():
+            accumulate(total, self.product_of([*term, *inverse]), coefficient)
+        return total
+
+    def leading(self, poly: Poly) -> list[tuple[Monomial, Rational]]:
+        """The constant parts of the monomials that come first by a measure that ignores the names of indices."""
+
+        def shape(monomial: Monomial) -> list[tuple[int, Rational]]:
+            return sorted((index, exponent) for index, _, exponent in monomial if not self.heads[index].is_constant)
+
+        least = min(map(shape, poly))
+        leaders = ((m, coefficient) for m, coefficient in poly.items() if shape(m) == least)
+        return list(dict.fromkeys((tuple(f for f in m if self.heads[f[0]].is_constant), c) for m, c in leaders))
 
     def _merge_negations(self, exponents: dict[Atom, Rational]) -> int:
         """base(p) ** k * base(-p) ** e = (-1) ** k * base(-p) ** (k + e), for an integer k."""

@@ -9,7 +9,7 @@ from fractions import Fraction
 
 from structeq.logic.algebra.comparisons import Comparisons
 from structeq.logic.algebra.functions import Undefined
-from structeq.logic.algebra.ring import ONE, accumulate, add, atom, number, scaled, subtract, without
+from structeq.logic.algebra.ring import ONE, accumulate, add, as_factor, atom, number, scaled, subtract, without
 from structeq.logic.algebra.terms import Args, Atom, Factor, Head, Monomial, Poly, Var, simplest, size_of, variables_in
 
 
@@ -50,11 +50,9 @@ class Sums(Comparisons):
         bodies = [self.substitute(body, target, value) for body in bodies]
         if kind == "at":
             return self._at(self.heads[head.payload], bodies)
-        if kind == "fn":
-            return self.function(head.payload, bodies)
         if kind in ("sum", "sup"):
             return (self.sum if kind == "sum" else self.sup)(bodies[0], bound)
-        return bodies[0] if kind == "base" else {"exp": self.exp, "log": self.log, "floor": self.floor}[kind](bodies[0])
+        return bodies[0] if kind == "base" else self.apply(head.function, *bodies)
 
     def _at(self, leaf: Head, indices: Sequence[Poly]) -> Poly:
         def element(*polys: Poly) -> Poly:
@@ -323,10 +321,9 @@ class Sums(Comparisons):
         """The greatest of several, whatever their order or grouping."""
         items: Poly = {}
         for poly in polys:
-            (monomial, coefficient), *rest = poly.items() or [((), 0)]
-            head = self.heads[monomial[0][0]] if len(monomial) == 1 and monomial[0][2] == 1 else None
-            if head and head.kind == "greatest" and coefficient == 1 and not rest:
-                items |= self.body(head, monomial[0][1])
+            factor = as_factor(poly)
+            if factor and factor[2] == 1 and self.heads[factor[0]].kind == "greatest":
+                items |= self.body(self.heads[factor[0]], factor[1])
             else:
                 items |= atom(*self.close("item", None, [poly]))
         return polys[0] if len(items) == 1 else atom(*self.close("greatest", None, [items]))

@@ -61,7 +61,7 @@ class Head:
     | `exp`, `log`, `floor`, `fn` | a function of the bodies |
     | `subject` | what `gt` and `eq`, whose payload is (subject, threshold), compare |
     | `sum`, `sup` | a sum or maximum over the bound variables |
-    | `item`, `greatest` | one candidate for a maximum, and the greatest of several |
+    | `item`, `greatest` | a polynomial that is kept whole, and the greatest of several |
     """
 
     id: int
@@ -77,6 +77,11 @@ class Head:
     contains: frozenset[int] = frozenset()
     mirror: tuple[int, ...] | None = None  # for a subject: the permutation of the arguments that negates it
     negation: int | None = None  # for a base: the base of the negated polynomial
+
+    @property
+    def function(self) -> Any:
+        """The name of the function, if the atom is one."""
+        return self.payload if self.kind == "fn" else self.kind
 
 
 class Heads:
