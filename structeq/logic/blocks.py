@@ -36,6 +36,7 @@ UNINTERPRETED = frozenset({"leaf", "result", "call", "row"})
 
 _COMMUTATIVE = frozenset({"add", "mul", "sum", "and", "or", "eq", "greatest"})
 _LOGICAL = frozenset({"gt", "eq", "not", "and", "or", "any"})
+_MAX_SKIPPED_DEPTH = 4  # of the ops that a branch on a scalar may leave out
 
 
 class Traits(NamedTuple):
@@ -75,14 +76,8 @@ class Block:
     def __init__(
         self, op: str, attr: Any, sizes: tuple[int, ...], inner: tuple[int, ...], operands: tuple[Ref, ...], serial: int
     ) -> None:
-        self.op, self.attr, self.sizes, self.inner, self.operands, self.serial = (
-            op,
-            attr,
-            sizes,
-            inner,
-            operands,
-            serial,
-        )
+        self.op, self.attr, self.operands = op, attr, operands
+        self.sizes, self.inner, self.serial = sizes, inner, serial
 
     def __repr__(self) -> str:
         return f"<{self.op}#{self.serial}{list(self.sizes)}>"
@@ -220,16 +215,37 @@ class Blocks:
             return chosen
         if condition[0].op == "not":
             return self.where(self.not_(condition), other, chosen)
-        if self._is_a_shortcut(condition, chosen, other):
+        if self._only_skips_work(condition, chosen, other):
             return other
         return self.make("where", None, (condition, chosen, other))
 
-    def _is_a_shortcut(self, condition: Ref, chosen: Ref, other: Ref) -> bool:
-        """Whether this is `a if g == 1 else a * g`, which saves a backward its last multiplication."""
-        if condition[0].op != "eq" or condition[0].sizes or condition[0].may_be_undefined or other[0].op != "mul":
+    def _only_skips_work(self, condition: Ref, chosen: Ref, other: Ref) -> bool:
+        """Whether this is `f(c) if s == c else f(s)`, for a scalar `s` and a constant `c`."""
+        if condition[0].op != "eq" or condition[0].sizes or condition[0].may_be_undefined:
             return False
-        sides, factors = condition[0].operands, [renamed(operand, other[1]) for operand in other[0].operands]
-        return self.one in sides and any(factors in ([chosen, g], [g, chosen]) for g in sides)
+        return any(
+            constant[0].op == "const" and self._substituted(other, scalar, constant, _MAX_SKIPPED_DEPTH) == chosen
+            for scalar, constant in itertools.permutations(condition[0].operands)
+        )
+
+    def _substituted(self, value: Ref, scalar: Ref, constant: Ref, depth: int) -> Ref:
+        """The value, with the constant in place of the scalar in its last few elementwise ops."""
+        block = value[0]
+        if value == scalar:
+            return constant
+        if not depth or block.op not in ("add", "mul", "pow", "require"):
+            return value
+        before = [renamed(operand, value[1]) for operand in block.operands]
+        after = [self._substituted(operand, scalar, constant, depth - 1) for operand in before]
+        if after == before:
+            return value
+        if block.op == "pow":
+            result = self.power(after[0], block.attr)
+        elif block.op == "require":
+            result = self.require(block.attr, after[0], after[1])
+        else:
+            result = self.apply(block.op, block.attr, after)
+        return value if block.may_be_nan and not result[0].may_be_nan else result  # 0 * NaN is not 0
 
     def not_(self, condition: Ref) -> Ref:
         if condition in (self.one, self.zero):
@@ -337,10 +353,9 @@ def _describe(block: Block) -> None:
         block.may_be_constant = block.kind != REAL
     elif op in ("add", "mul", "sum", "pow", "require") or (op == "fn" and block.attr in NOWHERE_CONSTANT):
         constant = [operand.may_be_constant for operand in values if operand.varies]
+        # sqrt(x * x) is x on a half-line
         is_a_magnitude = op == "pow" and block.attr.denominator != 1 and not operands[0].range.is_positive
-        block.may_be_constant = (
-            all(constant) if op == "add" else any(constant) or is_a_magnitude
-        )  # sqrt(x * x) is x on a half-line
+        block.may_be_constant = all(constant) if op == "add" else any(constant) or is_a_magnitude
     else:
         block.may_be_constant = True
 
@@ -372,10 +387,7 @@ def _kind_and_range(block: Block, values: list[Block]) -> Traits:
     if op == "fn":
         if attr == "floordiv":
             quotient = intervals.times(ranges[0], intervals.power(ranges[1], -1))
-            return Traits(
-                INTEGER,
-                intervals.floor(quotient),
-            )
+            return Traits(INTEGER, intervals.floor(quotient))
         primitive = PRIMITIVES[attr]
         is_integer = primitive.gives_whole_numbers or (primitive.result is Result.OPERAND and kind != REAL)
         return Traits(INTEGER if is_integer else REAL, primitive.image(ranges[0]))
