@@ -15,7 +15,7 @@ from structeq.index.strided import Box, are_disjoint, locate
 from structeq.ir.graph import Node, Table, Variable, contiguous_strides
 from structeq.normalise import folding, loops
 from structeq.normalise.constants import Constants
-from structeq.normalise.nest import COMMUTATIVE, Access, IndexUse, Nest, Uninterpreted
+from structeq.normalise.nest import COMMUTATIVE, Access, HowOften, IndexUse, Nest, Uninterpreted
 from structeq.normalise.value import Number, Value
 
 Spelling = Literal["compact", "by hand"]
@@ -53,11 +53,17 @@ def _attr_label(attr: Any) -> Any:
 
 class Builder:
     def __init__(self, constants: Constants, spelling: Spelling = "compact") -> None:
-        self.constants, self.spelling = constants, spelling
+        self.constants, self._spelling = constants, spelling
+        self.written_by_hand: set[HowOften] = set()
         self.origin: Node | None = None  # the raw node that is being translated
         self.index_uses: list[IndexUse] = []
         self.added_zero: dict[Node, Nest] = {}  # raw nodes that were taken for their other term, and that term
         self._nodes: dict[Any, Nest] = {}
+
+    def spells_by_hand(self, how_often: HowOften) -> bool:
+        """Whether a rule with two spellings should give the second. Asking tells the prover that there is one."""
+        self.written_by_hand.add(how_often)
+        return self._spelling == "by hand"
 
     def node(
         self,

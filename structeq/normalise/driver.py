@@ -62,7 +62,8 @@ def normalise(graph: Graph, constants: Constants, spelling: Spelling = "compact"
     partial = {key: (frozenset(own), graph.path_count) for key, own in paths.items() if len(own) < graph.path_count}
     uses = [use._replace(paths=partial.get(use[:4])) for use in builder.index_uses]
     requirements = [values[node].region for node in graph.requirements if not values[node].number]
-    return NormalGraph(results, requirements, uses, unsigned_divisors(graph, builder.added_zero))
+    divisors = unsigned_divisors(graph, builder.added_zero)
+    return NormalGraph(results, requirements, uses, divisors, builder.written_by_hand)
 
 
 def _region_of(builder: Builder, value: Value | Complex) -> Region:

@@ -19,6 +19,7 @@ addresses. Views, broadcasting and layout are therefore labels on edges, not nod
 
 from __future__ import annotations
 
+import enum
 import functools
 import itertools
 import math
@@ -137,12 +138,20 @@ class IndexUse(NamedTuple):
         return self.paths is None
 
 
+class HowOften(enum.Enum):
+    """How often a program that does without an op has the op's second spelling in its place."""
+
+    SOMETIMES = enum.auto()
+    USUALLY = enum.auto()
+
+
 @dataclass
 class NormalGraph:
     results: dict[str, Region]
     requirements: list[Region] = field(default_factory=list)
     index_uses: list[IndexUse] = field(default_factory=list)
     unsigned_divisors: dict[int, Node] = field(default_factory=dict)  # by label: a zero there has lost its sign
+    written_by_hand: set[HowOften] = field(default_factory=set)  # of its ops that have a second spelling
 
     @functools.cached_property
     def nodes(self) -> list[Nest]:

@@ -7,19 +7,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from structeq.ir.findings import Case, Status
-from structeq.ir.graph import Graph, Node, op_names
+from structeq.ir.graph import Graph, Node
 from structeq.logic.prover import Proof
 from structeq.normalise import Constants, NormalGraph, normalise
 from structeq.normalise.builder import Spelling
 from structeq.normalise.isomorphism import Matching, match
-from structeq.normalise.nest import Nest
+from structeq.normalise.nest import HowOften, Nest
 from structeq.normalise.precomputing import with_tables_by_value
 from structeq.options import Level, Options
 from structeq.search import prove
 
-_WINDOWED = op_names("""
-    convolution convolution_backward im2col col2im avg_pool2d avg_pool3d max_pool2d_with_indices max_pool3d_with_indices
-""")
+_MAX_NODES_TO_RETRY = 2000  # of production, for a proof to be tried again in another form
+_MAX_NODES_IF_NOTHING_IS_PROVED = 20_000
 
 
 @dataclass
@@ -59,8 +58,10 @@ class Attempt:
         ranks: list[Status] = ["matched", "proved", "open"]
         status: dict[Node, Status] = {}
         for node in (*self.reference.nodes, *self.production.nodes):
+            if node.op in ("variable", "copy"):
+                continue
             own = ranks[0 if node in matched else 1 if node in proved else 2]
-            for origin in node.origins if node.op not in ("variable", "copy") else ():
+            for origin in node.origins:
                 status[origin] = max(status.get(origin, own), own, key=ranks.index)
         return status
 
@@ -106,25 +107,19 @@ def _differ_in_constants_only(attempt: Attempt) -> bool:
     return first == second
 
 
-def _gathers_a_maximum(case: Case) -> bool:
-    """Whether one side has `x.max(dim)` where the other may gather at `x.argmax(dim)`."""
-    nodes = [*case.reference.nodes, *case.production.nodes]
-    has_extremes = any(node.name in ("max", "min") and len(node.args) > 1 for node in nodes)
-    return has_extremes and any(node.name in ("argmax", "argmin") for node in nodes)
-
-
 def _forms(first: Attempt) -> Iterator[Attempt]:
-    case = first.case
-    windowed = [any(node.name in _WINDOWED for node in graph.nodes) for graph in (case.reference, case.production)]
-    if windowed[0] != windowed[1]:  # one side slides its windows by hand
+    case, size = first.case, len(first.case.production.nodes)
+    reference, production = first.reference.written_by_hand, first.production.written_by_hand
+    one_side_is_by_hand = (HowOften.USUALLY in reference) != (HowOften.USUALLY in production)
+    if one_side_is_by_hand:
         yield _matched(case, "by hand")
     yield first
-    if (all(windowed) or _gathers_a_maximum(case)) and len(case.production.nodes) < 2000:
+    if (reference or production) and not one_side_is_by_hand and size < _MAX_NODES_TO_RETRY:
         yield _matched(case, "by hand")
     has_own_tables = any(
         not node.varies and (node.sizes or node.op == "table") and node not in first.matching.partners
         for node in first.production.nodes
     )
-    is_worth_repeating = len(case.production.nodes) < (2000 if first.proof and first.proof.proved else 20_000)
-    if has_own_tables and is_worth_repeating and (folded := _by_value(case)):
+    limit = _MAX_NODES_TO_RETRY if first.proof and first.proof.proved else _MAX_NODES_IF_NOTHING_IS_PROVED
+    if has_own_tables and size < limit and (folded := _by_value(case)):
         yield folded

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from structeq.normalise.builder import Builder
+from structeq.normalise.nest import HowOften
 from structeq.normalise.rules.indexing import scatter_add, take
 from structeq.normalise.rules.layout import concatenate, place_along
 from structeq.normalise.rules.registry import Context, NoRule, rule
@@ -51,7 +52,7 @@ def _windows(builder: Builder, x: Value, slides: Sequence[Slide]) -> Value:
     first = x.ndim - len(slides)
     for axis, slide in enumerate(slides, first):
         x = x.movedim(axis, -1)
-        if builder.spelling == "compact" and slide.taps > 1:
+        if slide.taps > 1 and not builder.spells_by_hand(HowOften.USUALLY):
             x = take(builder, x.unsqueeze(-2).unsqueeze(-2), slide.positions(builder), "window")
         else:
             x = concatenate(builder, [_tap(builder, x, slide, tap).unsqueeze(-1) for tap in range(slide.taps)], -1)
@@ -70,7 +71,7 @@ def _overlap_add(builder: Builder, x: Value, slides: Sequence[Slide]) -> Value:
     first = x.ndim - 2 * len(slides)
     for axis, slide in reversed(list(enumerate(slides, first))):
         x = x.movedim(axis, -2)
-        if builder.spelling == "compact" and slide.taps > 1:
+        if slide.taps > 1 and not builder.spells_by_hand(HowOften.USUALLY):
             hit = slide.positions(builder).equals(builder.iota([slide.length, 1, 1], [1, 0, 0]))
             x = hit.where(x.unsqueeze(-3), 0).sum([-2, -1], "scatter").squeeze([-2, -1])
         else:
@@ -212,7 +213,7 @@ def _max_pool(
     ceil_mode: bool = False,
 ) -> list[Any]:
     """The maxima, for a side that takes them by hand. Their indices stay uninterpreted."""
-    if c.builder.spelling == "compact" or not x.dtype.is_floating_point or not x.numel:
+    if not (x.dtype.is_floating_point and x.numel and c.builder.spells_by_hand(HowOften.USUALLY)):
         raise NoRule
     slides = _slides(x.shape[-rank:], c.meta[0].shape[-rank:], kernel, stride or kernel, padding, dilation)
     taps = [x]
@@ -223,7 +224,7 @@ def _max_pool(
 
 
 def _max_pool_backward(rank: int, c: Context, grad: Value, x: Value, *settings: Any) -> Value:
-    if c.builder.spelling == "compact" or not x.numel:
+    if not (x.numel and c.builder.spells_by_hand(HowOften.USUALLY)):
         raise NoRule
     batch = math.prod(x.shape[:-rank])
     zeros = c.full([batch, x.numel // batch], 0, grad.widened().dtype)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from structeq.normalise.nest import HowOften
 from structeq.normalise.rules.indexing import gather_along
 from structeq.normalise.rules.layout import above_diagonal
 from structeq.normalise.rules.pointwise import stabiliser
@@ -82,7 +83,9 @@ def min_with_index(c: Context, x: Value, dim: int, keepdim: bool = False) -> tup
 
 
 def _with_index(c: Context, x: Value, dim: int, extreme: Value, index: Value) -> tuple[Value, Value]:
-    return gather_along(c.builder, x, dim, index) if c.builder.spelling == "by hand" and x.ndim else extreme, index
+    if x.ndim and c.builder.spells_by_hand(HowOften.SOMETIMES):
+        return gather_along(c.builder, x, dim, index), index
+    return extreme, index
 
 
 @rule("topk")
