@@ -10,12 +10,12 @@ import traceback
 import torch
 
 from benchmarks.fuzzer.judging import judge
-from benchmarks.fuzzer.programs import generate
+from benchmarks.fuzzer.programs import LONG, SHORT, generate
 
 
-def _outcomes(seed: int, refutes_mutations: bool) -> dict[str, str]:
+def _outcomes(seed: int, size: int, refutes_mutations: bool) -> dict[str, str]:
     try:
-        return judge(generate(seed), refutes_mutations)
+        return judge(generate(seed, size), refutes_mutations)
     except Exception:
         traceback.print_exc()
         return {"rewrite": "ERROR", "mutation": "ERROR"}
@@ -28,11 +28,12 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--show", help="also print the programs that get this verdict")
     parser.add_argument("--quick", action="store_true", help="leave a mutation that is not proved as unknown")
+    parser.add_argument("--long", action="store_true", help=f"make every axis {LONG} long, not {SHORT}")
     options = parser.parse_args()
     torch.set_num_threads(1)
     seeds, totals = range(options.seed, options.seed + options.pairs // 2), collections.defaultdict(collections.Counter)
     with multiprocessing.get_context("fork").Pool(options.jobs) as pool:
-        job = functools.partial(_outcomes, refutes_mutations=not options.quick)
+        job = functools.partial(_outcomes, size=LONG if options.long else SHORT, refutes_mutations=not options.quick)
         for seed, outcomes in zip(seeds, pool.imap(job, seeds, chunksize=10)):
             trial = generate(seed)
             for (kind, outcome), other in zip(outcomes.items(), (trial.rewritten, trial.mutated)):

@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from benchmarks.fuzzer.programs import inputs_for
+from benchmarks.fuzzer.programs import SHORT, inputs_for
 from structeq.ir.precision import Float64
 
 RANKS = 2
@@ -77,11 +77,11 @@ def differ_on(reference: Callable, production: Callable, inputs: list[torch.Tens
     )
 
 
-def differ(reference: Callable, production: Callable, is_sharded: bool) -> bool:
+def differ(reference: Callable, production: Callable, is_sharded: bool, size: int = SHORT) -> bool:
     """One generic input decides. On a grid it takes four, since rounding may move a value across a kink."""
 
     def differences(step: float, count: int):
-        return (differ_on(reference, production, inputs_for(seed, step), is_sharded) for seed in range(count))
+        return (differ_on(reference, production, inputs_for(seed, size, step), is_sharded) for seed in range(count))
 
     with mock.patch("torch.cond", lambda test, yes, no, operands: (yes if test else no)(*operands)):
         return any(differences(0.0, 12)) or all(differences(0.5, 4)) or all(differences(1.0, 4))

@@ -8,7 +8,6 @@ import torch.distributed as dist
 import torch.nn.functional as F  # noqa: F401
 import torch.utils.checkpoint
 
-r = torch.arange(4)
 checkpoint = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
 
 

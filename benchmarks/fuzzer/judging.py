@@ -5,7 +5,7 @@ from unittest import mock
 
 import structeq
 from benchmarks.fuzzer import eager, helpers
-from benchmarks.fuzzer.programs import SIZE, Trial, compiled, inputs_for
+from benchmarks.fuzzer.programs import Trial, compiled, inputs_for
 from structeq.diagnose.refute.counterexamples import Search, SearchResult
 from structeq.options import Options
 from structeq.pipeline import compare_pair
@@ -16,11 +16,12 @@ from structeq.programs.program import Hooks
 structeq.reference_for(helpers.fused_square)(lambda x, scale: scale * x * x)
 
 
-def verdict(trial: Trial, production: str) -> str:
+def verdict(trial: Trial, production: str, refutes: bool = True) -> str:
     mesh = checked_mesh({"tp": eager.RANKS}, {}) if trial.family == "sharded" else None
-    programs = (compiled(source, to_run=False) for source in (trial.reference, production))
-    pair = ObjectPair(*programs, inputs_for(1), Hooks(), {"i": (0, SIZE - 1)}, mesh)
-    return compare_pair(pair, Options(checks_proofs=False, blames=False)).verdict
+    programs = (compiled(source, to_run=False, size=trial.size) for source in (trial.reference, production))
+    pair = ObjectPair(*programs, inputs_for(1, trial.size), Hooks(), {"i": (0, trial.size - 1)}, mesh)
+    with nullcontext() if refutes else mock.patch.object(Search, "in_graphs", return_value=SearchResult()):
+        return compare_pair(pair, Options(checks_proofs=False, blames=False)).verdict
 
 
 def judge(trial: Trial, refutes_mutations: bool = True) -> dict[str, str]:
@@ -29,10 +30,9 @@ def judge(trial: Trial, refutes_mutations: bool = True) -> dict[str, str]:
     Half of the time goes into refuting mutations, where only a proof can be judged wrong.
     """
     on_rewrite = verdict(trial, trial.rewritten)
-    with nullcontext() if refutes_mutations else mock.patch.object(Search, "in_graphs", return_value=SearchResult()):
-        on_mutation = verdict(trial, trial.mutated)
-    programs = (compiled(source, to_run=True) for source in (trial.reference, trial.mutated))
-    is_false_proof = on_mutation == "equivalent" and eager.differ(*programs, trial.family == "sharded")
+    on_mutation = verdict(trial, trial.mutated, refutes_mutations)
+    programs = (compiled(source, to_run=True, size=trial.size) for source in (trial.reference, trial.mutated))
+    is_false_proof = on_mutation == "equivalent" and eager.differ(*programs, trial.family == "sharded", trial.size)
     return {
         "rewrite": "WRONG" if on_rewrite == "different" else on_rewrite,
         "mutation": "WRONG" if is_false_proof else on_mutation,

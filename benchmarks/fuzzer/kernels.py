@@ -6,36 +6,36 @@ import triton.language as tl
 
 
 @triton.jit
-def _centre(source, target, row_stride, column_stride, columns, other, BLOCK: tl.constexpr):
+def _centre(source, target, row_stride, column_stride, columns, other, N: tl.constexpr, BLOCK: tl.constexpr):
     row, lanes = tl.program_id(0), tl.arange(0, BLOCK)
     values = tl.load(source + row * row_stride + lanes * column_stride, mask=lanes < columns, other=other)
-    tl.store(target + row * 4 + lanes, values - tl.sum(values) / 4, mask=lanes < 4)
+    tl.store(target + row * N + lanes, values - tl.sum(values) / N, mask=lanes < N)
 
 
 @triton.jit
-def _add_rows(source, target, row_stride, column_stride):
-    lanes = tl.arange(0, 4)
+def _add_rows(source, target, row_stride, column_stride, N: tl.constexpr):
+    lanes = tl.arange(0, N)
     tl.atomic_add(target + lanes, tl.load(source + tl.program_id(0) * row_stride + lanes * column_stride))
 
 
 def _launch_centre(x, block, columns, other):
-    result = x.new_empty(4, 4)
-    _centre[(4,)](x, result, *x.stride(), columns, other, BLOCK=block)
+    result = x.new_empty(x.shape)
+    _centre[(len(x),)](x, result, *x.stride(), columns, other, N=len(x), BLOCK=block)
     return result
 
 
 def _centre_twin(x, block, columns, other):
     values = torch.nn.functional.pad(x[:, :columns], (0, block - columns), value=other)
-    return (values - values.sum(1, keepdim=True) / 4)[:, :4].contiguous()
+    return (values - values.sum(1, keepdim=True) / len(x))[:, : len(x)].contiguous()
 
 
-def _launch_add_rows(x, rows=4):
-    result = x.new_zeros(4)
-    _add_rows[(rows,)](x, result, *x.stride())
+def _launch_add_rows(x, rows=None):
+    result = x.new_zeros(len(x))
+    _add_rows[(rows or len(x),)](x, result, *x.stride(), N=len(x))
     return result
 
 
-def _add_rows_twin(x, rows=4):
+def _add_rows_twin(x, rows=None):
     return x[:rows].sum(0)
 
 
@@ -50,10 +50,10 @@ class _SelfAdjoint(torch.autograd.Function):
         return ctx.function(gradient), None
 
 
-def names(twins: bool) -> dict:
+def names(twins: bool, size: int) -> dict:
     centre = _centre_twin if twins else _launch_centre
 
-    def centred(x, block=4, columns=4, other=0.0):
+    def centred(x, block=size, columns=size, other=0.0):
         return _SelfAdjoint.apply(x, lambda values: centre(values, block, columns, other))
 
     return {"centred": centred, "column_sums": _add_rows_twin if twins else _launch_add_rows}

@@ -10,7 +10,8 @@ import torch
 from benchmarks.fuzzer import helpers
 from benchmarks.fuzzer.steps import KERNEL_STEPS, RANDOM_STEPS, SHARDED_STEPS, STEPS
 
-SIZE = 4
+SHORT, LONG = 4, 128  # lengths of every axis: the prover enumerates a short one
+SIGNATURE = "def forward(x, y, i, m, s):\n"
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
@@ -20,9 +21,10 @@ class Trial:
     reference: str
     rewritten: str
     mutated: str
+    size: int
 
 
-def generate(seed: int) -> Trial:
+def generate(seed: int, size: int = SHORT) -> Trial:
     chance, names = random.Random(seed), ["x", "y"]
     family = chance.choices(["plain", "sharded", "triton" if HAS_TRITON else "plain"], [17, 2, 1])[0]
     own_steps = {"plain": [], "sharded": SHARDED_STEPS, "triton": KERNEL_STEPS}[family]
@@ -42,22 +44,23 @@ def generate(seed: int) -> Trial:
         for side, text in zip(lines, (first, second, chance.choice(misses) if position == faulty else second)):
             lines[side].append(f"    {names[-1]} = {text.format(**operands)}\n")
     ending = f"    return {names[-1]}, {chance.choice(names)}.sum(0)\n"
-    return Trial(family, *("def forward(x, y, i, m, s):\n" + "".join(body) + ending for body in lines.values()))
+    return Trial(family, *(SIGNATURE + "".join(body) + ending for body in lines.values()), size)
 
 
-def compiled(source: str, to_run: bool) -> Callable:
+def compiled(source: str, to_run: bool, size: int = SHORT) -> Callable:
     namespace = {name: value for name, value in vars(helpers).items() if not name.startswith("_")}
+    namespace |= {"n": size, "r": torch.arange(size)}
     if HAS_TRITON:
-        namespace |= importlib.import_module("benchmarks.fuzzer.kernels").names(twins=to_run)
+        namespace |= importlib.import_module("benchmarks.fuzzer.kernels").names(twins=to_run, size=size)
     exec(source, namespace)
     return namespace["forward"]
 
 
-def inputs_for(seed: int, step: float = 0.0) -> list[torch.Tensor]:
+def inputs_for(seed: int, size: int, step: float = 0.0) -> list[torch.Tensor]:
     """With a `step`, the floats lie on a grid, which makes zeros and ties."""
     generator = torch.Generator().manual_seed(seed)
-    floats = [torch.randn(SIZE, SIZE, generator=generator) for _ in range(3)]
+    floats = [torch.randn(size, size, generator=generator) for _ in range(3)]
     x, y, state = ((tensor / step).round() * step if step else tensor for tensor in floats)
-    indices = torch.randint(SIZE, (SIZE,), generator=generator)
-    mask = torch.rand(SIZE, SIZE, generator=generator) < (0.5 if seed % 4 else 0.1)
+    indices = torch.randint(size, (size,), generator=generator)
+    mask = torch.rand(size, size, generator=generator) < (0.5 if seed % 4 else 0.4 / size)
     return [x.requires_grad_(), y.requires_grad_(), indices, mask, state]

@@ -1,22 +1,22 @@
 """What random programs are made of. A step is a list of spellings that mean the same, and a list of near misses.
 
-{a}, {b} and {c} are 4 x 4 values, `i` holds 4 indices, `m` is a 4 x 4 mask, and `s` is a 4 x 4 input that steps may
-write to. The other names are those of `helpers.py`.
+{a}, {b} and {c} are n x n values, `i` holds n indices, `m` is an n x n mask, `r` is `arange(n)`, and `s` is an n x n
+input that steps may write to. `n` is a power of two. The other names are those of `helpers.py`.
 """
 
 STEPS = [
     (["{a} + {b}", "{b} + {a}", "torch.sub({a}, -{b})", "{a}.clone().add_({b})"], ["{a} - {b}", "{a} + {b}.T"]),
     (["{a} * ({b} + {c})", "{a} * {b} + {c} * {a}", "torch.addcmul({a} * {b}, {a}, {c})"], ["{a} * {b} + {c}"]),
-    (["{a} @ {b} / 4", "({b}.T @ ({a}.T * 0.25)).T", "({a}[:, :, None] * {b}).mean(1)"], ["{b} @ {a} / 4"]),
+    (["{a} @ {b} / n", "({b}.T @ ({a}.T * (1 / n))).T", "({a}[:, :, None] * {b}).mean(1)"], ["{b} @ {a} / n"]),
     (["{a} @ {b} @ {c} / 8", "{a} @ ({b} @ {c}) / 8"], ["{a} @ {c} @ {b} / 8"]),
-    (["{a} @ {b}", "{a}[:, :1] @ {b}[:1] + {a}[:, 1:] @ {b}[1:]"], ["{a}[:, :3] @ {b}[:3]"]),
-    (["{a} - {b}.mean(1, keepdim=True)", "{a} - {b}.sum(1)[:, None] / 4"], ["{a} - {b}.mean(1)"]),
-    (["{a} + {b}[0]", "{a} + {b}[:1].expand(4, 4)", "{a} + {b}.flatten()[:4]"], ["{a} + {b}[:, 0]"]),
-    (["{a}.T", "{a}.permute(1, 0).contiguous()", "{a}.contiguous().as_strided((4, 4), (1, 4))"], ["{a}.flip(0)"]),
-    (["{a}.roll(1, 1)", "torch.cat([{a}[:, 3:], {a}[:, :3]], 1)", "{a}[:, (r - 1) % 4]"], ["{a}.roll(-1, 1)"]),
-    (["{a}.reshape(2, 8).T.reshape(4, 4)", "{a}.reshape(2, 4, 2).permute(1, 2, 0).flatten(1)"], ["{a}.T"]),
-    (["F.pad({a}, (1, -1))", "written(torch.zeros_like({a}), (..., slice(1, 4)), {a}[:, :3])"], ["{a}.roll(1, 1)"]),
-    (["written({a}, slice(0, 4, 2), {b}[1::2], True)", "{a} + {b}.roll(-1, 0) * (r % 2 == 0)[:, None]"], ["{a} + {b}"]),
+    (["{a} @ {b}", "{a}[:, :1] @ {b}[:1] + {a}[:, 1:] @ {b}[1:]"], ["{a}[:, :-1] @ {b}[:-1]"]),
+    (["{a} - {b}.mean(1, keepdim=True)", "{a} - {b}.sum(1)[:, None] / n"], ["{a} - {b}.mean(1)"]),
+    (["{a} + {b}[0]", "{a} + {b}[:1].expand(n, n)", "{a} + {b}.flatten()[:n]"], ["{a} + {b}[:, 0]"]),
+    (["{a}.T", "{a}.permute(1, 0).contiguous()", "{a}.contiguous().as_strided((n, n), (1, n))"], ["{a}.flip(0)"]),
+    (["{a}.roll(1, 1)", "torch.cat([{a}[:, -1:], {a}[:, :-1]], 1)", "{a}[:, (r - 1) % n]"], ["{a}.roll(-1, 1)"]),
+    (["{a}.reshape(2, -1).T.reshape(n, n)", "{a}.reshape(2, n, -1).permute(1, 2, 0).flatten(1)"], ["{a}.T"]),
+    (["F.pad({a}, (1, -1))", "written(torch.zeros_like({a}), (..., slice(1, n)), {a}[:, :-1])"], ["{a}.roll(1, 1)"]),
+    (["written({a}, slice(0, n, 2), {b}[1::2], True)", "{a} + {b}.roll(-1, 0) * (r % 2 == 0)[:, None]"], ["{a} + {b}"]),
     (["doubled_through_view({a})", "({a} + 1) * (1 + ((r > 0) & (r < 3)))"], ["{a} + 1", "2 * {a} + 2"]),
     (["{a}.sigmoid()", "1 / (1 + (-{a}).exp())", "0.5 + 0.5 * ({a} / 2).tanh()"], ["(-{a}).sigmoid()"]),
     (["{a}.tanh()", "-(-{a}).tanh()", "2 * (2 * {a}).sigmoid() - 1"], ["{a}.tanh() * 1.00001"]),
@@ -25,7 +25,7 @@ STEPS = [
     (["{a}.softmax(1)", "({a} - {a}.logsumexp(1, True)).exp()", "{a}.T.log_softmax(0).T.exp()"], ["{a}.softmax(0)"]),
     (["{a}.softmax(1)", "torch.exp2({a} * math.log2(math.e)) / {a}.exp().sum(1, True)"], ["({a} * 1.44).softmax(1)"]),
     (["{a} / ({b} * {b} + 1).sqrt()", "{a} * (1 + {b}.square()).rsqrt()"], ["{a} / ({b}.abs() + 1)"]),
-    (["F.layer_norm({a}, (4,), eps=0.1)", "({a} - {a}.mean(1, True)) / ({a}.var(1, False, True) + 0.1).sqrt()"],
+    (["F.layer_norm({a}, (n,), eps=0.1)", "({a} - {a}.mean(1, True)) / ({a}.var(1, False, True) + 0.1).sqrt()"],
      ["({a} - {a}.mean(1, True)) / ({a}.var(1, True, True) + 0.1).sqrt()"]),
     (["{a}.relu()", "{a} * ({a} > 0)", "torch.where({a} <= 0, 0, {a})"], ["{a}.clamp(min=0)", "{a} * ({a} >= 0)"]),
     (["{a}.abs()", "{a} * {a}.sign()", "{a}.relu() + (-{a}).relu()"], ["torch.where({a} < 0, -{a}, {a})"]),
@@ -36,14 +36,14 @@ STEPS = [
     (["{a}.cumsum(1)", "{a} @ (r[:, None] <= r).to({a}.dtype)"], ["{a}.cumsum(0)", "{a}.cumsum(1) - {a}"]),
     (["{a}.masked_fill(r[:, None] < r, -math.inf).softmax(1)", "{a}.exp().tril() / {a}.exp().tril().sum(1, True)"],
      ["{a}.masked_fill(r[:, None] < r, -5.0).softmax(1)", "({a} + (r[:, None] < r) * -math.inf).softmax(1)"]),
-    (["{a}.index_select(0, i)", "F.embedding(i, {a})", "F.one_hot(i, 4).to({a}.dtype) @ {a}"],
+    (["{a}.index_select(0, i)", "F.embedding(i, {a})", "F.one_hot(i, n).to({a}.dtype) @ {a}"],
      ["{a}.index_select(1, i)"]),
-    (["{a}.index_add(0, i, {b})", "{a}.scatter_add(0, i[:, None].expand(4, 4), {b})"],
+    (["{a}.index_add(0, i, {b})", "{a}.scatter_add(0, i[:, None].expand(n, n), {b})"],
      ["{a} + {b}.index_select(0, i)"]),
-    (["{a}.sigmoid().gather(1, i.expand(4, 4))", "{a}.index_select(1, i).sigmoid()"],
+    (["{a}.sigmoid().gather(1, i.expand(n, n))", "{a}.index_select(1, i).sigmoid()"],
      ["{a}.index_select(0, i).sigmoid()"]),
-    (["{a} + F.cross_entropy({b}, i.clamp(0, 3))", "{a} - {b}.log_softmax(1)[r, i.clamp(0, 3)].mean()"],
-     ["{a} + F.cross_entropy({b}, i.clamp(0, 3), ignore_index=2)"]),
+    (["{a} + F.cross_entropy({b}, i.clamp(0, n - 1))", "{a} - {b}.log_softmax(1)[r, i.clamp(0, n - 1)].mean()"],
+     ["{a} + F.cross_entropy({b}, i.clamp(0, n - 1), ignore_index=2)"]),
     (["{a} * (i // 2)", "{a} * ((i - i % 2) / 2)"], ["{a} * (i / 2)", "{a} * ((i + 1) // 2)"]),
     (["{a} * (m + m.T)", "{a} * (m | m.T)"], ["{a} * (m.long() + m.T)", "{a} * (m ^ m.T)"]),
     (["{a}", "{a}.double().float()", "{a}.bfloat16().float()"], ["{a}.long().float() + 0 * {a}", "{a} * {b} / {b}"]),
@@ -53,8 +53,9 @@ STEPS = [
     (["{a} * {b}.detach().abs().amax(1, True)", "{a} * F.pad({b}.detach(), (0, 2)).abs().amax(1, True)",
       "{a} * {b}.detach().amax(1, True).maximum(-{b}.detach().amin(1, True))"],
      ["{a} * {b}.detach().amax(1, True).abs()", "{a} * F.pad({b}.detach(), (0, 2), value=0.5).abs().amax(1, True)"]),
-    (["{a} + {b}.detach().amin(0)", "{a} + {b}.detach()[:2].minimum({b}.detach()[2:]).amin(0)"],
-     ["{a} + {b}.detach()[:2].maximum({b}.detach()[2:]).amin(0)", "{a} + F.pad({b}.detach(), (0, 0, 0, 1)).amin(0)"]),
+    (["{a} + {b}.detach().amin(0)", "{a} + {b}.detach()[: n // 2].minimum({b}.detach()[n // 2 :]).amin(0)"],
+     ["{a} + {b}.detach()[: n // 2].maximum({b}.detach()[n // 2 :]).amin(0)",
+      "{a} + F.pad({b}.detach(), (0, 0, 0, 1)).amin(0)"]),
     (["F.conv1d({a}[None], {b}[..., None]).squeeze(0)", "{b} @ {a}"], ["{b}.T @ {a}"]),
     (["torch.lgamma({a} * {a} + 1) * 2", "torch.lgamma(1 + {a}.square()) / 0.5"], ["torch.lgamma({a} * {a} + 2) * 2"]),
     (["{a} * {b}.tanh()", "Gate.apply({a}, {b}, None)", "checkpoint(lambda p, q: p * q.tanh(), {a}, {b})"],
@@ -73,30 +74,30 @@ STEPS = [
 
 # Ranks that are threads would share one generator, so sharded programs have none of these.
 RANDOM_STEPS = [
-    (["F.dropout({a}.contiguous(), 0.25)", "{a} * F.dropout(torch.ones(4, 4), 0.25)",
+    (["F.dropout({a}.contiguous(), 0.25)", "{a} * F.dropout(torch.ones(n, n), 0.25)",
       "checkpoint(F.dropout, {a}.contiguous(), 0.25)"],
      ["F.dropout({a}.contiguous(), 0.2)", "F.dropout({a}.T.contiguous(), 0.25).T",
       "checkpoint(F.dropout, {a}.contiguous(), 0.25, preserve_rng_state=False)"]),
-    (["{a} + torch.randn(4, 4) * {b}", "torch.addcmul({a}, {b}, torch.randn(4, 4))"],
-     ["{a} + torch.randn(4, 4).T * {b}", "{a} + torch.rand(4, 4) * {b}"]),
+    (["{a} + torch.randn(n, n) * {b}", "torch.addcmul({a}, {b}, torch.randn(n, n))"],
+     ["{a} + torch.randn(n, n).T * {b}", "{a} + torch.rand(n, n) * {b}"]),
 ]  # fmt: skip
 
 # In these two tables, the first spelling is the reference's, and the others are production's.
 KERNEL_STEPS = [
-    (["{a} - {a}.mean(1, True)", "centred({a})", "centred({a}, block=8)"],
-     ["centred({a}, block=8, other=1.0)", "centred({a}, columns=3)", "centred({a}.T).T"]),
+    (["{a} - {a}.mean(1, True)", "centred({a})", "centred({a}, block=2 * n)"],
+     ["centred({a}, block=2 * n, other=1.0)", "centred({a}, columns=n - 1)", "centred({a}.T).T"]),
     (["{a} + {b}.detach().sum(0)", "{a} + column_sums({b}.detach())"],
-     ["{a} + column_sums({b}.detach(), rows=3)", "{a} + column_sums({b}.detach().T)"]),
+     ["{a} + column_sums({b}.detach(), rows=n - 1)", "{a} + column_sums({b}.detach().T)"]),
 ]  # fmt: skip
 
 SHARDED_STEPS = [
-    (["{a} @ {b} / 4", "reduced(split({a}, 1) @ split({b}, 0)) / 4", "joined(copied({a}) @ split({b}, 1), 1) / 4"],
-     ["split({a}, 1) @ split({b}, 0) / 4", "joined({a} @ split({b}, 1), 1) / 4",
-      "reduced(split({a}, 1) @ split({b}, 0)) / 8"]),
+    (["{a} @ {b} / n", "reduced(split({a}, 1) @ split({b}, 0)) / n", "joined(copied({a}) @ split({b}, 1), 1) / n"],
+     ["split({a}, 1) @ split({b}, 0) / n", "joined({a} @ split({b}, 1), 1) / n",
+      "reduced(split({a}, 1) @ split({b}, 0)) / (2 * n)"]),
     (["{a}.tanh()", "joined(split({a}, 0).tanh(), 0)", "joined(exchanged(split({a}, 0)).tanh(), 1)"],
-     ["joined(split({a}, 0).tanh(), 0).roll(2, 0)", "joined(split({a}.T, 0).tanh(), 0)"]),
-    (["{a} - {b}.mean(0)", "{a} - reduced(split({b}, 0).mean(0)) / 2", "{a} - reduced(split({b}, 0).sum(0) / 4)"],
-     ["{a} - split({b}, 0).mean(0)", "{a} - reduced(copied(split({b}, 0).sum(0))) / 4"]),
+     ["joined(split({a}, 0).tanh(), 0).roll(n // 2, 0)", "joined(split({a}.T, 0).tanh(), 0)"]),
+    (["{a} - {b}.mean(0)", "{a} - reduced(split({b}, 0).mean(0)) / 2", "{a} - reduced(split({b}, 0).sum(0) / n)"],
+     ["{a} - split({b}, 0).mean(0)", "{a} - reduced(copied(split({b}, 0).sum(0))) / n"]),
     (["{a}.softmax(1)", "joined(split({a}, 1).exp() / copied(reduced(split({a}, 1).exp().sum(1, True))), 1)"],
      ["joined(split({a}, 1).softmax(1), 1)",
       "joined(split({a}, 1).exp() / reduced(split({a}, 1).exp().sum(1, True)), 1)"]),

@@ -9,17 +9,28 @@ import torch.nn.functional as F
 from torch.distributions import Categorical, Normal
 
 import structeq
+from tests.logic.long_axes import LONG, is_proved
 from tests.oracles import unchecked
 
 LOWEST = torch.finfo(torch.float32).min
-EXAMPLES = {
-    "x": lambda: torch.randn(3, 5),
-    "y": lambda: torch.randn(3, 5),
-    "gx": lambda: torch.randn(3, 5, requires_grad=True),
-    "image": lambda: torch.randn(2, 3, 4, 6),
-    "gimage": lambda: torch.randn(2, 3, 4, 6, requires_grad=True),
-    "labels": lambda: torch.tensor([4, 0, 2]),
-}
+
+
+def examples_for(program, rows=3, columns=5, height=4, width=6):
+    """The name of an argument says what it is given."""
+    torch.manual_seed(0)
+    makers = {
+        "x": lambda: torch.randn(rows, columns),
+        "y": lambda: torch.randn(rows, columns),
+        "gx": lambda: torch.randn(rows, columns, requires_grad=True),
+        "image": lambda: torch.randn(2, 3, height, width),
+        "gimage": lambda: torch.randn(2, 3, height, width, requires_grad=True),
+        "labels": lambda: torch.randint(columns, [rows]),
+    }
+    return [makers[argument]() for argument in inspect.signature(program).parameters]
+
+
+def long_examples_for(program):
+    return examples_for(program, LONG, LONG + 2, 2 * LONG, 6 * LONG)
 
 
 def stable_softplus(x):
@@ -27,7 +38,7 @@ def stable_softplus(x):
 
 
 def loss_from_the_others(x, labels, softplus=stable_softplus):
-    is_label = F.one_hot(labels, 5).bool()
+    is_label = F.one_hot(labels, x.shape[1]).bool()
     return softplus(x.exp().masked_fill(is_label, 0).sum(1).log() - x.gather(1, labels[:, None])[:, 0])
 
 
@@ -52,6 +63,15 @@ def doubling_unless(shortcut):
             return dx if dy == shortcut else dx * dy
 
     return Double.apply
+
+
+def skipping(formula, shortcut, at):
+    """The reference, a branch on a scalar that skips some of its work, and the same branch at another value."""
+
+    def branching(value):
+        return lambda x, y: torch.where(y[0, 0] == value, shortcut(x), formula(x, y[0, 0])).softmax(1)
+
+    return lambda x, y: formula(x, y[0, 0]).softmax(1), branching(at), branching(at + 1)
 
 
 def corners(image):
@@ -79,6 +99,8 @@ TRIPLES = {
         checking_labels(1),
     ),
     "backward_that_skips_a_multiplication": (lambda gx: gx.square().sum(), doubling_unless(1), doubling_unless(2)),
+    "skipped_temperature": skipping(lambda x, s: x / s, lambda x: x, at=1),
+    "skipped_bonus": skipping(lambda x, s: x + s * x.tanh(), lambda x: x, at=0),
     "norm_that_was_divided_by": (
         lambda gx: gx / gx.norm(dim=1, keepdim=True),
         lambda gx: gx * gx.square().sum(1, keepdim=True).rsqrt(),
@@ -95,6 +117,16 @@ TRIPLES = {
         lambda x, y: y * x.clamp(max=2),
     ),
     "double_angle": (lambda x: x.sin() ** 2, lambda x: (1 - (2 * x).cos()) / 2, lambda x: (1 + (2 * x).cos()) / 2),
+    "triple_angle": (
+        lambda gx: (3 * gx).sin(),
+        lambda gx: 3 * gx.sin() - 4 * gx.sin() ** 3,
+        lambda gx: 3 * gx.sin() - 4 * gx.cos() ** 3,
+    ),
+    "sum_of_two_multiples_of_an_angle": (
+        lambda x: (7 * x).cos(),
+        lambda x: (2 * x).cos() * (5 * x).cos() + (-2 * x).sin() * (5 * x).sin(),
+        lambda x: (2 * x).cos() * (5 * x).cos() + (2 * x).sin() * (5 * x).sin(),
+    ),
     "mish": (
         lambda gx: F.mish(gx),
         lambda gx: gx * gx.exp().log1p().tanh(),
@@ -108,8 +140,8 @@ TRIPLES = {
     ),
     "running_minimum_over_tiles": (
         lambda image: image.amin(-1),
-        lambda image: functools.reduce(torch.minimum, image.split(2, -1)).amin(-1),
-        lambda image: functools.reduce(torch.maximum, image.split(2, -1)).amin(-1),
+        lambda image: functools.reduce(torch.minimum, image.chunk(3, -1)).amin(-1),
+        lambda image: functools.reduce(torch.maximum, image.chunk(3, -1)).amin(-1),
     ),
     "relu_before_a_maximum": (lambda x: x.relu().amax(1), lambda x: x.amax(1).relu(), lambda x: x.amax(1)),
     "greatest_magnitude": (
@@ -169,7 +201,7 @@ TRIPLES = {
         lambda gimage: gimage.repeat(1, 1, 2, 3),
     ),
     "adaptive_pooling": (
-        lambda gimage: F.adaptive_avg_pool2d(gimage, (2, 3)),
+        lambda gimage: F.adaptive_avg_pool2d(gimage, [size // 2 for size in gimage.shape[2:]]),
         lambda gimage: sum(corners(gimage)) / 4,
         lambda gimage: sum(corners(gimage)[1:]) / 3,
     ),
@@ -189,11 +221,17 @@ TRIPLES = {
 @pytest.mark.parametrize("name", TRIPLES)
 def test_a_spelling_is_proved_and_its_near_miss_is_not(name):
     reference, right, wrong = TRIPLES[name]
-    torch.manual_seed(0)
-    inputs = [EXAMPLES[argument]() for argument in inspect.signature(reference).parameters]
+    inputs = examples_for(reference)
     report = unchecked(reference, right, inputs)
     assert report.verdict == "equivalent", report
     assert unchecked(reference, wrong, inputs).verdict != "equivalent"
+
+
+@pytest.mark.parametrize("name", TRIPLES)
+def test_a_spelling_is_proved_and_its_near_miss_is_not_on_long_axes(name):
+    reference, right, wrong = TRIPLES[name]
+    assert is_proved(reference, right, long_examples_for(reference))
+    assert not is_proved(reference, wrong, long_examples_for(reference))
 
 
 def masked(x, y):
@@ -211,9 +249,13 @@ LOOKALIKES = {
     ),
     "floor_that_may_be_infinite": (lambda x, y: x.maximum(torch.where(y > 9, torch.inf, LOWEST)), lambda x, y: x + 0),
     "mask_that_arrives_as_an_input": (lambda x, y: torch.where(x + y > LOWEST, x, 0), lambda x, y: x + 0),
-    "table_in_float64": (lambda x: x * (torch.arange(5).double() * -1e38 >= LOWEST), lambda x: x * 1),
+    "table_in_float64": (lambda x: x * (torch.arange(x.shape[1]).double() * -1e38 >= LOWEST), lambda x: x * 1),
     "rank_of_a_masked_row": (lambda x, y: masked(x, y[:, :1]).argmax(1), lambda x, y: x.argmax(1)),
     "signed_values_padded_with_zeros": (lambda x: x.amax(1), lambda x: F.pad(x, (0, 3)).amax(1)),
+    "skipped_product_with_nan": (
+        lambda x, y: torch.where(y[0, 0] == 0, 0, y[0, 0] * x.acos()),
+        lambda x, y: y[0, 0] * x.acos(),
+    ),
     "guard_at_a_pole": (lambda x, y: x / y.sum(), lambda x, y: torch.where(y.sum() == 0, 0, x / y.sum())),
     "guard_that_a_gradient_has_too": (
         lambda gx: 1 / distances(gx),
@@ -225,12 +267,12 @@ LOOKALIKES = {
 @pytest.mark.parametrize("name", LOOKALIKES)
 def test_a_lookalike_is_not_proved(name):
     reference, production = LOOKALIKES[name]
-    inputs = [EXAMPLES[argument]() for argument in inspect.signature(reference).parameters]
-    assert unchecked(reference, production, inputs).verdict != "equivalent"
+    assert unchecked(reference, production, examples_for(reference)).verdict != "equivalent"
+    assert not is_proved(reference, production, long_examples_for(reference))
 
 
 def test_a_clamp_of_computed_values_at_the_lowest_float_is_an_assumption():
-    report = structeq.compare(lambda x: (2 * x).clamp(min=LOWEST), lambda x: 2 * x, [EXAMPLES["x"]()])
+    report = structeq.compare(lambda x: (2 * x).clamp(min=LOWEST), lambda x: 2 * x, [torch.randn(3, 5)])
     assert report.verdict == "equivalent" and "far below 1e30" in str(report)
 
 
@@ -245,7 +287,7 @@ def test_the_gradient_of_a_clamp_at_the_lowest_float_is_proved_if_it_passes_at_t
     def holding_the_probabilities_fixed(x):
         return x.logsumexp(1) - (x.softmax(1).detach() * x).sum(1)
 
-    inputs = [EXAMPLES["gx"]()]
+    inputs = [torch.randn(3, 5, requires_grad=True)]
     report = unchecked(reference, entropy, inputs)
     assert report.verdict == ("equivalent" if passes else "unknown"), report
     assert unchecked(reference, holding_the_probabilities_fixed, inputs).verdict != "equivalent"
@@ -266,6 +308,6 @@ def test_a_kernel_that_trusts_its_strides_gives_no_false_counterexample():
                 x = ctx.saved_tensors[0].detach().requires_grad_()
                 return torch.autograd.grad(F.layer_norm(x, x.shape[1:]), x, dy.contiguous() * 3 / 3)
 
-    inputs = [EXAMPLES["gimage"]()]
+    inputs = [torch.randn(2, 3, 4, 6, requires_grad=True)]
     report = structeq.compare(lambda x: F.group_norm(x, 1), GroupNorm.apply, inputs)
     assert report.verdict == "equivalent" and "bug in structeq" not in str(report)

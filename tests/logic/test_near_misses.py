@@ -9,27 +9,39 @@ import torch
 import torch.nn.functional as F
 
 import structeq
+from tests.logic.long_axes import LONG, is_proved
 
-# The name of a program's argument says what it is given.
+# The name of a program's argument says what it is given, for axes of length n.
 EXAMPLES = {
-    "x": lambda: torch.randn(3, 3),
-    "y": lambda: torch.randn(3, 3),
-    "gx": lambda: torch.randn(3, 3, requires_grad=True),
-    "z": lambda: torch.randn(3, dtype=torch.complex64),
-    "bias": lambda: torch.full((3, 3), -inf).triu(1),
-    "mask": lambda: torch.ones(3, 3, dtype=torch.bool).triu(1),
-    "i": lambda: torch.tensor([2, 0, 1]),
-    "j": lambda: torch.tensor([1, 2, 2]),
-    "u": lambda: torch.tensor([7, 3, 9], dtype=torch.uint8),
-    "v": lambda: torch.tensor([1, 2, 4], dtype=torch.uint8),
+    "x": lambda n: torch.randn(n, n),
+    "y": lambda n: torch.randn(n, n),
+    "gx": lambda n: torch.randn(n, n, requires_grad=True),
+    "z": lambda n: torch.randn(n, dtype=torch.complex64),
+    "bias": lambda n: torch.full((n, n), -inf).triu(1),
+    "mask": lambda n: torch.ones(n, n, dtype=torch.bool).triu(1),
+    "i": lambda n: torch.arange(n).roll(1),
+    "j": lambda n: torch.arange(1, n + 1).clamp(max=n - 1),
+    "u": lambda n: torch.tensor([7, 3, 9], dtype=torch.uint8).repeat(n)[:n],
+    "v": lambda n: torch.tensor([1, 2, 4], dtype=torch.uint8).repeat(n)[:n],
 }
-TABLES = [(torch.arange(9.0) * k).index_fill(0, torch.tensor(8), math.nan).view(3, 3) for k in (1, 5)]
+TABLES = {
+    (n, k): (torch.arange(n * n) * float(k)).index_fill(0, torch.tensor(n * n - 1), math.nan).view(n, n)
+    for n in (3, LONG)
+    for k in (1, 5)
+}
+
+
+def examples_for(program, length):
+    torch.manual_seed(0)
+    return [EXAMPLES[name](length) for name in inspect.signature(program).parameters]
 
 
 def compare(reference, production, **options):
-    torch.manual_seed(0)
-    inputs = [EXAMPLES[name]() for name in inspect.signature(reference).parameters]
-    return structeq.compare(reference, production, inputs, **options)
+    return structeq.compare(reference, production, examples_for(reference, 3), **options)
+
+
+def is_proved_on_long_axes(reference, production, **options):
+    return is_proved(reference, production, examples_for(reference, LONG), **options)
 
 
 def shifted_logsumexp(x):
@@ -112,7 +124,7 @@ UNEQUAL = {
     ),
     "guarded_row_shares": (
         lambda x: torch.where(x.sum(1, True) != 0, x / x.sum(1, True), 0).sum(),
-        lambda x: x.new_full((), 3),
+        lambda x: x.new_full((), len(x)),
     ),
     "guarded_squares": (
         lambda x, y: torch.where(x * x + y * y > 0, x * x / (x * x + y * y), 0),
@@ -172,17 +184,17 @@ UNEQUAL = {
     "bound_that_rounds": (lambda x: torch.where(x.clamp(0, 49) / 49 < 1, x, 0), lambda x: x + 0),
     "divisor_that_rounds": (lambda x: x + 0, lambda x: x * (d := 1 - x.clamp(0, 49) / 49) / d),
     "index_before_its_guard": (
-        lambda x, i: x[i] if ((i >= 0) & (i < 3)).all() else x + 0,
-        lambda x, i: (x[i], x + 0)[0 if ((i >= 0) & (i < 3)).all() else 1],
+        lambda x, i: x[i] if ((i >= 0) & (i < len(i))).all() else x + 0,
+        lambda x, i: (x[i], x + 0)[0 if ((i >= 0) & (i < len(i))).all() else 1],
     ),
-    "one_hot_checks_labels": (lambda i: (i[:, None] == torch.arange(3)).long(), lambda i: F.one_hot(i, 3)),
+    "one_hot_checks_labels": (lambda i: (i[:, None] == torch.arange(len(i))).long(), lambda i: F.one_hot(i, len(i))),
     "bce_checks_targets": (
         lambda x, y: F.binary_cross_entropy_with_logits(x, y),
         lambda x, y: F.binary_cross_entropy(x.sigmoid(), y),
     ),
     "cholesky_checks": (lambda x: torch.linalg.cholesky_ex(x)[0], lambda x: torch.linalg.cholesky(x)),
     "unused_take": (lambda x, i: x + 0, lambda x, i: (x.take(i), x + 0)[1]),
-    "one_nan_in_a_table": (lambda x: x > TABLES[0], lambda x: x > TABLES[1]),
+    "one_nan_in_a_table": (lambda x: x > TABLES[len(x), 1], lambda x: x > TABLES[len(x), 5]),
     "item_is_a_bool": (lambda x: x + 0, lambda x: x * 2 if (x > 5).any().item() is True else x + 0),
     "item_is_a_float": (lambda x: x + 0, lambda x: x * 2 if isinstance(x.sum().item(), float) else x + 0),
     "formatted_item": (lambda x: f"{x.sum().item():.2f}", lambda x: f"{x.mean().item():.2f}"),
@@ -202,12 +214,12 @@ UNEQUAL = {
     "abs_or_where": (lambda gx: gx.abs(), lambda gx: torch.where(gx >= 0, gx, -gx)),
     "maximum_or_where": (lambda gx, y: torch.maximum(gx, y), lambda gx, y: torch.where(gx > y, gx, y)),
     "amax_or_max": (lambda gx: gx.amax(1), lambda gx: gx.max(1).values),
-    "last_argmax": (lambda x: x.argmax(1), lambda x: 2 - x.flip(1).argmax(1)),
+    "last_argmax": (lambda x: x.argmax(1), lambda x: len(x) - 1 - x.flip(1).argmax(1)),
     "reversed_stable_sort": (
         lambda x: x.argsort(dim=1, descending=True, stable=True),
         lambda x: x.argsort(dim=1, stable=True).flip(1),
     ),
-    "one_maximum_per_row": (lambda x: (x == x.amax(1, True)).sum(1), lambda x: torch.ones(3, dtype=torch.long)),
+    "one_maximum_per_row": (lambda x: (x == x.amax(1, True)).sum(1), lambda x: torch.ones(len(x), dtype=torch.long)),
     "crossed_clamps": (lambda x, y: x.clamp(min=y).clamp(max=1), lambda x, y: x.clamp(max=1).clamp(min=y)),
     "max_of_scaled": (lambda x, y: (x * y[:, :1]).amax(1), lambda x, y: x.amax(1) * y[:, 0]),
     "max_of_sum": (lambda x, y: (x + y).amax(1), lambda x, y: x.amax(1) + y.amax(1)),
@@ -231,13 +243,16 @@ UNEQUAL = {
     ),
     "scatter_then_gather": (lambda x, i: torch.zeros_like(x).index_add(0, i, x)[i], lambda x, i: x + 0),
     "negative_index_clamped": (lambda x, i: x[i], lambda x, i: x[i.clamp(min=0)]),
-    "negative_index_one_hot": (lambda x, i: x[i], lambda x, i: (i[:, None] == torch.arange(3)).float() @ x),
-    "index_in_idle_branch": (lambda x, i: x[0][i.clamp(max=2)] * (i < 3), lambda x, i: torch.where(i < 3, x[0][i], 0)),
+    "negative_index_one_hot": (lambda x, i: x[i], lambda x, i: (i[:, None] == torch.arange(len(i))).float() @ x),
+    "index_in_idle_branch": (
+        lambda x, i: x[0][i.clamp(max=len(i) - 1)] * (i < len(i)),
+        lambda x, i: torch.where(i < len(i), x[0][i], 0),
+    ),
     "unused_index": (lambda x, i: x + 0, lambda x, i: (x[i], x + 0)[1]),
     "ignored_label": (lambda x, i: F.nll_loss(x, i, reduction="sum"), lambda x, i: -x.gather(1, i[:, None]).sum()),
-    "ignored_label_counted": (lambda x, i: F.nll_loss(x, i), lambda x, i: F.nll_loss(x, i, reduction="sum") / 3),
+    "ignored_label_counted": (lambda x, i: F.nll_loss(x, i), lambda x, i: F.nll_loss(x, i, reduction="sum") / len(x)),
     "composed_indices": (lambda x, i, j: x[i][j], lambda x, i, j: x[j][i]),
-    "one_hot_of_unbounded": (lambda i: (i[:, None] == torch.arange(3)).sum(1), lambda i: torch.ones_like(i)),
+    "one_hot_of_unbounded": (lambda i: (i[:, None] == torch.arange(len(i))).sum(1), lambda i: torch.ones_like(i)),
     "padding_row_gradient": (lambda gx, i: F.embedding(i, gx, padding_idx=2), lambda gx, i: F.embedding(i, gx)),
     "trace_of_product": (lambda x, y: (x * y).sum(), lambda x, y: (x @ y).trace()),
     "gram_matrices": (lambda x: x @ x.t(), lambda x: x.t() @ x),
@@ -276,7 +291,10 @@ UNEQUAL = {
         lambda x: torch.rand_like(x) - torch.rand_like(x),
         lambda x: (torch.rand_like(x), torch.rand_like(x))[0] * 0,
     ),
-    "draws_swapped": (lambda x: x * torch.rand(3) + torch.rand(3), lambda x: torch.rand(3) + x * torch.rand(3)),
+    "draws_swapped": (
+        lambda x: x * torch.rand(len(x)) + torch.rand(len(x)),
+        lambda x: torch.rand(len(x)) + x * torch.rand(len(x)),
+    ),
     "extra_draw": (lambda x: x + 0, lambda x: (torch.rand(3), x + 0)[1]),
     "draw_in_memory_order": (lambda x: torch.rand_like(x.t()), lambda x: torch.rand_like(x.t().contiguous())),
     "dropout_in_memory_order": (lambda x: F.dropout(x.t(), 0.5), lambda x: F.dropout(x.t().contiguous(), 0.5)),
@@ -295,11 +313,14 @@ UNEQUAL_AWAY_FROM_KINKS = {
     "diagonal_tie": (lambda x: torch.where(x == x.t(), 1.0, x), lambda x: x + 0),
     "gathered_tie": (lambda x, i: torch.where(x[i] == x, 1.0, x), lambda x, i: x + 0),
     "flat_sum_is_zero": (lambda x: torch.where(x.relu().sum(1) == 0, 1.0, x.sum(1)), lambda x: x.sum(1)),
-    "flat_ties": (lambda x: (x.relu() == x.relu().amax(1, True)).sum(1), lambda x: torch.ones(3, dtype=torch.long)),
+    "flat_ties": (
+        lambda x: (x.relu() == x.relu().amax(1, True)).sum(1),
+        lambda x: torch.ones(len(x), dtype=torch.long),
+    ),
     "integer_ties": (lambda i: (i == i.amax()).sum(), lambda i: torch.ones((), dtype=torch.long)),
     "ties_of_equal_terms": (
         lambda x: ((h := x + x.sum(1, True) - x) == h.amax(1, True)).sum(1),
-        lambda x: torch.ones(3, dtype=torch.long),
+        lambda x: torch.ones(len(x), dtype=torch.long),
     ),
     "shared_input": (
         lambda x, y: torch.where((h := x + y.relu()) >= x, h, 1),
@@ -318,7 +339,7 @@ DEAD_ZONES = {
     "where": lambda x, y: torch.where(y > 0, x, y) - x,
     "integer_cast": lambda x, y: x * y.long(),
     "boolean_cast": lambda x, y: x - x * (y > 0).float(),
-    "table": lambda x, y: x * torch.tensor([[1.0, 0, 2]] * 3),
+    "table": lambda x, y: x * torch.tensor([([1.0, 0, 2] * len(x))[: len(x)]] * len(x)),
     "overlapping_slices": lambda x, y: x - x[:, :1],
     "through_a_product": lambda x, y: x.relu() @ y,
     "through_a_function": lambda x, y: (x - x.clamp(-1, 1)).tanh() * y,
@@ -407,21 +428,25 @@ def assert_not_proved(report):
 @pytest.mark.parametrize("name", UNEQUAL)
 def test_unequal_programs_are_not_proved(name):
     assert_not_proved(compare(*UNEQUAL[name]))
+    assert not is_proved_on_long_axes(*UNEQUAL[name])
 
 
 @pytest.mark.parametrize("name", UNEQUAL_AWAY_FROM_KINKS)
 def test_ignoring_kinks_waives_no_region(name):
     assert_not_proved(compare(*UNEQUAL_AWAY_FROM_KINKS[name], ignore_kinks=True))
+    assert not is_proved_on_long_axes(*UNEQUAL_AWAY_FROM_KINKS[name], ignore_kinks=True)
 
 
 @pytest.mark.parametrize("name", DEAD_ZONES)
 def test_a_dead_zone_is_no_kink(name):
     assert compare(*strict_and_not(DEAD_ZONES[name]), ignore_kinks=True).verdict == "different"
+    assert not is_proved_on_long_axes(*strict_and_not(DEAD_ZONES[name]), ignore_kinks=True)
 
 
 @pytest.mark.parametrize("name", KINKS)
 def test_a_kink_is_waived(name):
     assert compare(*strict_and_not(KINKS[name]), ignore_kinks=True).verdict == "equivalent"
+    assert is_proved_on_long_axes(*strict_and_not(KINKS[name]), ignore_kinks=True)
 
 
 def test_a_waived_kink_is_not_reused_for_a_dead_zone():
