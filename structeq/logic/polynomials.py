@@ -13,11 +13,10 @@ from structeq.logic.algebra import Algebra, OutOfBudget, Poly, variable
 from structeq.logic.algebra.comparisons import Domain
 from structeq.logic.algebra.ring import ONE, add, as_number, atom, number, scaled, subtract
 from structeq.logic.blocks import BOOLEAN, REAL, UNINTERPRETED, Block, Ref, blocks_under, renamed
+from structeq.logic.budgets import BUDGETS
 from structeq.logic.domains import Domains, intersection
 from structeq.logic.kinks import Kinks
 from structeq.logic.literals import exact
-
-_DECISION_BUDGET = 20_000
 
 
 class Unknown(NamedTuple):
@@ -37,7 +36,7 @@ class Polynomials:
 
     def decide(self, condition: Block) -> bool | None:
         """The truth of a condition on integers alone, if it is the same for all of them."""
-        outer, self.algebra.budget = self.algebra.budget, _DECISION_BUDGET
+        outer, self.algebra.budget = self.algebra.budget, BUDGETS.decision.amount
         try:
             self.translate([condition], (), self._fixed)
             truth = as_number(self._fixed[condition])

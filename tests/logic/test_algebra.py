@@ -245,8 +245,8 @@ def test_a_ratio_is_found_only_if_every_term_has_it():
 def test_a_function_without_identities_is_an_atom():
     algebra = Algebra()
     x, _, y, _ = leaves_in(algebra)
-    assert algebra.apply("lgamma", add(x, y)) == algebra.apply("lgamma", add(y, x))
-    assert not algebra.are_equal(algebra.apply("lgamma", x), algebra.apply("lgamma", scaled(x, -1)))
+    assert algebra.apply("acosh", add(x, y)) == algebra.apply("acosh", add(y, x))
+    assert not algebra.are_equal(algebra.apply("acosh", x), algebra.apply("acosh", scaled(x, -1)))
 
 
 # The table of identities.
