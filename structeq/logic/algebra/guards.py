@@ -93,7 +93,7 @@ def _factor(ring: Ring, poly: Poly, may_pull: Callable[[Head], bool]) -> Binding
         return {"a": {pulled: 1}, "p": ring.divided(poly, pulled)} if pulled else None
     ((monomial, coefficient),) = poly.items()
     if monomial and abs(coefficient) != 1:
-        return {"a": number(abs(coefficient)), "p": {monomial: 1 if coefficient > 0 else -1}}
+        return {"a": number(max(coefficient, -coefficient)), "p": {monomial: 1 if coefficient > 0 else -1}}
     factor = next((factor for factor in monomial if may_pull(ring.heads[factor[0]])), None)
     if factor is None or as_factor(poly):
         return None
