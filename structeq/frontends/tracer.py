@@ -302,7 +302,7 @@ class Tracer:
         trace.keeps_state, trace.backends = any(midway), backends
         trace.needs = dict(recorder.usage.needs(outcome, recorder.window))
         trace.needs |= on_the_host.needs
-        for need in (*surprises(outcome), *surprises_on_a_gpu(outcome, on_the_host)):
+        for need in (*surprises(outcome, recorder.window), *surprises_on_a_gpu(outcome, on_the_host)):
             trace.needs[f"{need}, after the call that begins"] = definition_site(instance)
         trace.asks_for_strides = recorder.usage.asks_for_a_gradients_strides
         trace.assumptions = [

@@ -84,7 +84,7 @@ class Runner:
                 results[f"{name}.grad"] = (
                     torch.zeros(meta.shape, dtype=meta.dtype, device=self._device)
                     if gradient is None
-                    else gradient.clone()
+                    else gradient.to_dense().clone()
                 )
         results = {name: value for name, value in results.items() if way.compares(name)}
         return Run(results | {GENERATOR: world.generator}, outcome, mode)

@@ -66,6 +66,7 @@ class Outcome:
     finals: Tensors = field(default_factory=dict)  # in the program's own layout, by its own names
     initials: Tensors = field(default_factory=dict)  # likewise
     misfits: dict[str, str] = field(default_factory=dict)  # gradients of the wrong shape or type, in words
+    kept: Tensors = field(default_factory=dict)  # the very parameters and buffers that the program has afterwards
     given: Tensors = field(default_factory=dict)  # the very tensors that the program worked on
     returned: dict[str, Any] = field(default_factory=dict)  # the very objects that the program handed back
     has_backward: bool = True
@@ -123,6 +124,7 @@ class _Step:
         instance.finish()
         current = named_tensors(self.arguments, instance.state())  # the program may have rebound some
         self.outcome.finals = {name: world.copy(current.get(name, t)) for name, t in self.tensors.items()}
+        self.outcome.kept = {name: tensor for name, tensor in current.items() if name not in self._inputs}
         self._publish_leftovers(known_state)
         world.after_call()
 

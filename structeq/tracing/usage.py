@@ -60,10 +60,18 @@ class Usage:
         return any(_variables_behind(node, "cotangent", lambda node: bool(node.site.stack)) for node in nodes)
 
 
-def surprises(outcome: Outcome) -> Iterator[str]:
+def surprises(outcome: Outcome, window_of: Callable[[torch.Tensor], Window]) -> Iterator[str]:
     """What the call leaves for its caller to trip over."""
     for setting in outcome.settings_left:
         yield f"nobody minds that {setting} stays changed"
+    callers = {name: tensor for name, tensor in outcome.given.items() if name not in outcome.kept}
+    memories = {window_of(tensor).memory: name for name, tensor in (*callers.items(), *_outputs(outcome))}
+    for name, tensor in outcome.kept.items():
+        is_rebound = tensor is not outcome.given.get(name)
+        if (other := memories.get(window_of(tensor).memory)) and (is_rebound or other in callers):
+            yield f"nobody writes to {other}, whose memory {name} shares"
+        if is_rebound and tensor.grad_fn is not None:
+            yield f"nobody minds that {name} is still attached to autograd's graph"
     for name, tensor in _outputs(outcome):
         if tensor.is_inference():
             yield f"nobody writes to {name} or saves it for a backward, since it is an inference tensor"

@@ -256,3 +256,24 @@ def test_switches_for_reduced_precision(write, place, theirs, own):
     assert lines(theirs, own) == [own]
     assert lines(own, own) == lines(own, theirs) == []
     assert switches_on() == before
+
+
+@pytest.mark.parametrize("name", ["gt", "ge", "lt", "le", "eq"])
+@pytest.mark.parametrize("threshold", [1.2, 1.3, 1.25])
+def test_a_threshold_has_an_entry_if_rounding_it_changes_a_comparison(name, threshold):
+    def narrow(x):
+        return getattr(x, name)(threshold)
+
+    def wide(x):
+        return getattr(x.float(), name)(threshold)
+
+    every_value = torch.arange(1, 2, 2**-7).bfloat16()
+    differs = not torch.equal(narrow(every_value), wide(every_value))
+    assert len(entries(wide, narrow, torch.bfloat16)) == len(entries(narrow, wide, torch.bfloat16)) == differs
+    assert entries(narrow, narrow, torch.bfloat16) == []
+
+
+@pytest.mark.parametrize(("bound", "vanishes"), [(1e-9, True), (1e-3, False)])
+def test_a_bound_that_rounds_to_zero(bound, vanishes):
+    found = entries(lambda x: x.float().clamp(min=bound).log(), lambda x: x.clamp(min=bound).float().log(), torch.half)
+    assert [entry["kind"] for entry in found] == ["rounding"] * vanishes

@@ -246,3 +246,12 @@ def test_two_files_with_the_same_text_keep_their_own_lines(write):
     write("a/config.py", "K = 2"), write("b/config.py", "K = 3")
     (entry,) = structeq.compare_files(write("a/one.py", text), write("b/two.py", text)).to_dict()["divergences"]
     assert entry["production"]["file"].endswith(("two.py", "config.py")) and "a/" not in entry["production"]["file"]
+
+
+def test_sparse_gradients_are_compared_by_value():
+    def sparse(table, ids):
+        return torch.nn.functional.embedding(ids, table, sparse=True)
+
+    inputs = [torch.randn(6, 4, requires_grad=True), torch.tensor([1, 2, 1])]
+    assert structeq.compare(sparse, sparse, inputs).verdict != "different"
+    assert structeq.compare(sparse, lambda table, ids: 2 * sparse(table, ids), inputs).verdict == "different"

@@ -104,3 +104,25 @@ def test_asking_whether_an_input_is_a_leaf():
     x = torch.randn(3, requires_grad=True)
     report = structeq.compare(lambda x: x.relu(), lambda x: torch.nn.functional.relu(x, x.grad_fn is not None), [x])
     assert "`grad_fn`" in assumptions(report)
+
+
+class Remembering(torch.nn.Module):
+    def __init__(self, keep):
+        super().__init__()
+        self.keep = keep
+        self.register_buffer("last", torch.zeros(3))
+
+    def forward(self, x):
+        y = x + self.last
+        self.last = self.keep(x)
+        return y
+
+
+@pytest.mark.parametrize(
+    ("keep", "words"),
+    [(torch.detach, "whose memory last shares"), (torch.clone, "still attached"), (lambda x: x.detach() * 1, None)],
+)
+def test_a_buffer_that_keeps_hold_of_an_input(keep, words):
+    x = torch.randn(3, requires_grad=True)
+    listed = assumptions(structeq.compare(Remembering(lambda x: x.detach().clone()), Remembering(keep), [x]))
+    assert words in listed if words else not listed

@@ -17,6 +17,7 @@ from structeq.diagnose.numerics.float_indices import fragile_constants
 from structeq.diagnose.numerics.hazards import DECISIVE_ROUNDING, HAZARDS
 from structeq.diagnose.numerics.places import Places, accepted_kinds, dtype_name, is_alias, moved_to, site_of
 from structeq.diagnose.numerics.stretches import Side, Stretches, operands_of
+from structeq.diagnose.numerics.thresholds import rounded_thresholds
 from structeq.ir.findings import Imprecision
 from structeq.normalise.nest import Nest, NormalGraph
 from structeq.runtime.source import Frame
@@ -31,6 +32,7 @@ def audit_traces(reference: Trace, production: Trace) -> list[Imprecision]:
     return [
         *switched_on(reference.history.products, production.history.products),
         *fragile_constants(reference.graph, production.graph),
+        *rounded_thresholds(reference.graph, production.graph),
     ]
 
 
