@@ -92,13 +92,12 @@ class Runner:
     def expected_finals(self, reference: Run) -> Tensors:
         """The reference's final values in this program's layout, which is production's."""
         converts = self.program.hooks.convert_inputs or self.program.hooks.convert_state_dict
-        with (
-            self._running() if converts or self._instance is None else nullcontext((self._instance, None)) as (
-                instance,
-                _,
-            )
-        ):
-            expected = expected_finals(instance, self.signature, reference.outcome.finals)
+        if converts or self._instance is None:
+            with self._running() as (instance, _):
+                expected = expected_finals(instance, self.signature, reference.outcome.finals)
+        else:
+            with self.program.environment():  # its patches may rename the arguments
+                expected = expected_finals(self._instance, self.signature, reference.outcome.finals)
         return {final_name(name): value for name, value in expected.items()}
 
     def add_finals(self, reference: Run, production: Run, way: Way = ORDINARY) -> None:

@@ -17,6 +17,8 @@ _LEVELS = {
 
 
 def headline(result: Result) -> str:
+    if result.level == "structural" and result.numerics:
+        return "equivalent (structural): the same operations"
     if result.level:
         return f"equivalent ({result.level}): {_LEVELS[result.level]}"
     if result.verdict == "unknown":
