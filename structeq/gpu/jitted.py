@@ -90,7 +90,7 @@ def kernels_interpreted(steps: int = 40_000) -> AbstractContextManager[None]:
 
 
 def is_a_kernel(target: Any) -> bool:
-    return type(target).__module__.startswith("triton.runtime.")
+    return type(target).__module__.startswith("triton.runtime.") and hasattr(target, "fn")
 
 
 def kernel_in(target: Any) -> Any:
