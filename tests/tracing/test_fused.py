@@ -10,6 +10,9 @@ import pytest
 import torch
 
 import structeq
+from structeq.options import Options
+from structeq.pipeline import compare_pair
+from structeq.programs.loading import FilePair
 
 
 @pytest.fixture
@@ -265,7 +268,7 @@ def test_a_librarys_registrations_last_for_the_process(write, namespace, monkeyp
     monkeypatch.syspath_prepend(write(f"library/{namespace}.py", library).parent)
     reference = write("pair/ref.py", "def forward(x):\n    return x * 2\ndef get_inputs():\n    return [torch.ones(4)]")
     production = write("pair/prod.py", f"from {namespace} import double\ndef forward(x):\n    return double(x)")
-    assert structeq.compare_files(reference, production).verdict == "equivalent"
+    assert compare_pair(FilePair(reference, production, [], {}), Options()).verdict == "equivalent"  # in this process
     assert compare(lambda x: x * 2, sys.modules.pop(namespace).double).verdict == "equivalent"
 
 

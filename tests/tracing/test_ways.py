@@ -274,7 +274,7 @@ def test_a_setting_that_a_call_leaves_changed_is_listed():
         torch.set_grad_enabled(False)
         return y
 
-    assert "leaves the grad mode changed" in assumptions(structeq.compare(lambda x: x * 2, production, [leaf(3)]))
+    assert "the grad mode stays changed" in assumptions(structeq.compare(lambda x: x * 2, production, [leaf(3)]))
 
 
 def for_inference(ctx, dy):
