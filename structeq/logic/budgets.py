@@ -26,6 +26,8 @@ class Budgets(NamedTuple):
     condition: Budget = Budget(8_000, "steps of algebra for a condition or a discrete value")
     decision: Budget = Budget(20_000, "steps of algebra to decide a condition on integers")
     window: Budget = Budget(600, "blocks in the window of one lemma")
+    power: Budget = Budget(16, "factors in a power of a sum that is multiplied out")
+    orders: Budget = Budget(720, "orders of the indices of one atom")
     windows: int = 5  # ever wider ones
     candidates: int = 3  # earlier blocks that one block is tried against
 

@@ -43,7 +43,9 @@ def another_interface(capture: Capture) -> Difference | Doubt | None:
         return Difference(divergences, hints=hints)
     if missing := _missing_backward(outcomes, instances):
         return Difference([missing], hints=[*hints, "to compare the forward pass alone, use --forward-only"])
-    if list(reference.graph.results) == [GENERATOR] and all(value is None for value in outcomes[0].outputs.values()):
+    absent = {f"{name}.grad" for name, gradient in outcomes[0].gradients.items() if gradient is None}
+    returns_nothing = all(value is None for value in outcomes[0].outputs.values())
+    if returns_nothing and reference.graph.results.keys() <= {GENERATOR, *absent}:
         raise LoadError(
             "there is nothing to compare: the programs return nothing, and change no input and no state",
             where=excerpt_of(instances[0].function),

@@ -19,10 +19,6 @@ _MAX_SPLIT_LINKS = 2
 _LEFT, _RIGHT, _BOTH = 1, 2, 3
 
 
-class _TooWide(Exception):
-    pass
-
-
 @dataclass
 class _Window:
     opened: list[Block] = field(default_factory=list)  # newest first
@@ -68,9 +64,9 @@ class Windows:
                 for splits_maxima in window.ways_to_take_maxima():
                     if equation := self._lemmas.prove(left, right, scale, window.cuts, splits_maxima):
                         return equation
-        except _TooWide:
-            self.ran_out = BUDGETS.window
-        except (OutOfBudget, RecursionError):
+        except OutOfBudget as error:
+            self.ran_out = error.budget or budget
+        except RecursionError:
             self.ran_out = budget
         self.wasted += budget.amount - int(self._algebra.budget)
         return None
@@ -108,7 +104,7 @@ class Windows:
             window.opened.append(block)
             self._algebra.spend(5)
             if len(window.opened) > BUDGETS.window.amount:
-                raise _TooWide
+                raise OutOfBudget(BUDGETS.window)
             for operand, _ in block.operands:
                 if operand not in sides:
                     heapq.heappush(heap, (-operand.serial, operand))

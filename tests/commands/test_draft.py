@@ -17,8 +17,9 @@ INPUTS = "\ndef get_inputs():\n    return [torch.randn(3, 4, requires_grad=True)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("reference", sorted(CASES.rglob("ref.py")), ids=lambda path: path.parent.name)
-def test_every_reference_gets_a_proved_draft(reference):
+@pytest.mark.parametrize("reference", sorted(CASES.rglob("ref.py"))[::4], ids=lambda path: path.parent.name)
+def test_a_reference_gets_a_proved_draft(reference):
+    """`python -m benchmarks.drafts` tries them all."""
     if "transformers import" in reference.read_text():
         pytest.importorskip("transformers")
     assert "def backward(" in structeq.draft(reference)  # it raises unless the draft is proved

@@ -164,6 +164,8 @@ def test_compiled_code_is_listed_and_a_backend_of_the_users_is_unknown():
 
 def test_nothing_to_compare_is_an_error():
     with pytest.raises(structeq.StructeqError, match="nothing to compare"):
+        structeq.compare(lambda x: None, lambda x: None, [torch.randn(3, requires_grad=True)])
+    with pytest.raises(structeq.StructeqError, match="nothing to compare"):
         structeq.compare(lambda x: None, lambda x: None, X)
 
 

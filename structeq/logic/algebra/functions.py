@@ -15,10 +15,10 @@ from structeq.logic.algebra.identities import IDENTITIES
 from structeq.logic.algebra.ring import Ring, add, as_factor, as_number, atom, number, scaled, subtract
 from structeq.logic.algebra.rules import Bindings, Identity, by_function
 from structeq.logic.algebra.terms import Args, Head, Monomial, OutOfBudget, Poly, Rational, size_of
+from structeq.logic.budgets import BUDGETS
 from structeq.logic.literals import Exact, Symbol
 
 _IDENTITIES_OF = by_function(IDENTITIES)
-_MAX_EXPANDED_POWER = 16
 
 
 class Undefined(Exception):
@@ -195,8 +195,8 @@ class Functions(Ring):
     def power(self, poly: Poly, exponent: Rational) -> Poly:
         if exponent.denominator != 1 or exponent < 0:
             return self.apply("power", poly, number(exponent))
-        if exponent > _MAX_EXPANDED_POWER and len(poly) > 1:
-            raise OutOfBudget
+        if exponent > BUDGETS.power.amount and len(poly) > 1:
+            raise OutOfBudget(BUDGETS.power)
         if len(poly) != 1 or not exponent:
             return self.multiply_all([poly] * int(exponent))
         ((monomial, coefficient),) = poly.items()

@@ -17,6 +17,8 @@ from typing import Any
 from structeq.ir.intervals import ANY, Interval
 
 Rational = int | Fraction
+from structeq.logic.budgets import BUDGETS, Budget
+
 Var = int
 Args = tuple[Var, ...]
 Atom = tuple[int, Args]
@@ -25,11 +27,12 @@ Monomial = tuple[Factor, ...]
 Poly = dict[Monomial, Rational]
 
 _ORDINAL_BITS = 40
-_MAX_TIED_ORDERS = 720
 
 
 class OutOfBudget(Exception):
-    """The lemma has used up its share of work."""
+    def __init__(self, budget: Budget | None = None) -> None:
+        """Without one, it is the lemma's steps that are used up."""
+        self.budget = budget
 
 
 def variable(size: int, ordinal: int) -> Var:
@@ -202,8 +205,8 @@ class Heads:
             return var in bound, size_of(var), colours[var]
 
         classes = [list(group) for _, group in itertools.groupby(sorted(names, key=rank), rank)]
-        if math.prod(math.factorial(len(group)) for group in classes) > _MAX_TIED_ORDERS:
-            raise OutOfBudget
+        if math.prod(math.factorial(len(group)) for group in classes) > BUDGETS.orders.amount:
+            raise OutOfBudget(BUDGETS.orders)
         for choice in itertools.product(*map(itertools.permutations, classes)):
             yield tuple(itertools.chain.from_iterable(choice))
 
