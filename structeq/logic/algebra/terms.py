@@ -15,10 +15,9 @@ from fractions import Fraction
 from typing import Any
 
 from structeq.ir.intervals import ANY, Interval
-
-Rational = int | Fraction
 from structeq.logic.budgets import BUDGETS, Budget
 
+Rational = int | Fraction
 Var = int
 Args = tuple[Var, ...]
 Atom = tuple[int, Args]
