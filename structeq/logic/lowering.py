@@ -97,8 +97,10 @@ class Lowering:
 
     def pieces(self, *regions: Region) -> list[tuple[Box, list[Extended]]]:
         """Regions of one size, cut into the same boxes of positions: each box, and its value in each region."""
+        if not regions[0].box.numel:
+            return []
         pending, pieces = self._cutter.cut_of_result(regions[0]).boxes(regions[0].box.numel)[::-1], []
-        while pending and regions[0].box.numel:
+        while pending:
             box = pending.pop()
             values = [self._run(self._in_region(region, box)) for region in regions]
             if how := next((value for value in values if isinstance(value, Split)), None):
