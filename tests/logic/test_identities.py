@@ -132,6 +132,11 @@ TRIPLES = {
         lambda gx: gx * gx.exp().log1p().tanh(),
         lambda gx: gx * F.softplus(gx, 1, 2).tanh(),
     ),
+    "logaddexp_in_base_two": (
+        lambda gx, y: torch.logaddexp2(gx, y),
+        lambda gx, y: (gx.exp2() + y.exp2()).log2(),
+        lambda gx, y: torch.logaddexp(gx, y),
+    ),
     "clamp_at_the_lowest_float": (lambda x: x.clamp(min=LOWEST), lambda x: x + 0, lambda x: x.clamp(min=-1e30)),
     "maxima_in_another_order": (
         lambda image: F.max_pool2d(image, 2),

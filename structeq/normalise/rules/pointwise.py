@@ -166,11 +166,14 @@ def log_sigmoid(c: Context, x: Value) -> tuple[Value, Value]:
     return -_softplus(-x.widened()), (-x.widened().apply("abs")).apply("exp")
 
 
-@rule("logaddexp")
-def logaddexp(c: Context, x: Value, y: Value) -> Value:
+def _logaddexp(exp: str, log: str, c: Context, x: Value, y: Value) -> Value:
     x, y = c.operand(x).widened(), c.operand(y).widened()
     shift = stabiliser(x.apply("maximum", y))
-    return shift + ((x - shift).apply("exp") + (y - shift).apply("exp")).apply("log")
+    return shift + ((x - shift).apply(exp) + (y - shift).apply(exp)).apply(log)
+
+
+rule("logaddexp")(functools.partial(_logaddexp, "exp", "log"))
+rule("logaddexp2")(functools.partial(_logaddexp, "exp2", "log2"))
 
 
 def _common_dtype(*operands: Operand) -> torch.dtype:
