@@ -170,6 +170,9 @@ PRIMITIVES: dict[str, Primitive] = {
     ),
     "atanh": Primitive(torch.atanh, libdevice=("atanh",)),
 
+    # Bessel functions.
+    "i0": Primitive(torch.i0, sample=np.i0, domain=ANY, range=Interval(1, inf), trend=TURNING, hazards=OVERFLOWS),
+
     # Signs and whole numbers.
     "neg": Primitive(torch.neg, result=OPERAND, domain=ANY),
     "abs": Primitive(

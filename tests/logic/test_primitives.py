@@ -187,8 +187,20 @@ def hyperbolic_distance(x, y):
         (lambda x, y: hyperbolic_distance(x, y) > 0, lambda x, y: hyperbolic_distance(x, y) >= 0, False),
         (lambda x, y: x + 0, lambda x, y: x + (1 + y * y).acosh() - (1 + y * y).acosh(), True),
         (lambda x, y: x + 0, lambda x, y: x + (y * y).acosh() - (y * y).acosh(), False),
+        (lambda x, y: x.i0().clamp(min=1), lambda x, y: x.i0(), True),
+        (lambda x, y: x.i0().clamp(min=1.001), lambda x, y: x.i0(), False),
+        (lambda x, y: x.i0().argmax(1), lambda x, y: x.argmax(1), False),
     ],
-    ids=["range", "above the range's end", "the range's end is reached", "domain", "outside the domain"],
+    ids=[
+        "range",
+        "above the range's end",
+        "the range's end is reached",
+        "domain",
+        "outside the domain",
+        "range of i0",
+        "above the least value of i0",
+        "i0 does not keep the order",
+    ],
 )
 def test_a_record_alone_makes_pairs_provable(reference, production, is_equal):
     report = unchecked(reference, production, [torch.randn(3, 130), torch.randn(3, 130)])
