@@ -127,6 +127,7 @@ TRIPLES = {
         lambda x: (2 * x).cos() * (5 * x).cos() + (-2 * x).sin() * (5 * x).sin(),
         lambda x: (2 * x).cos() * (5 * x).cos() + (2 * x).sin() * (5 * x).sin(),
     ),
+    "i0_is_even": (lambda x, y: (x - y).i0(), lambda x, y: (y - x).i0(), lambda x, y: (x + y).i0()),
     "mish": (
         lambda gx: F.mish(gx),
         lambda gx: gx * gx.exp().log1p().tanh(),

@@ -52,6 +52,7 @@ IDENTITIES = [
     *_odd("erf"),
     *_odd("erfinv"),
     *_odd("round"),
+    Identity("i0 is even", "i0(-x) = i0(x)", guards.leading_minus),
     # Steps and kinks. A tie goes to the first operand of `maximum`, which keeps a clamped index the index that it was.
     Identity("maximum", "maximum(x, y) = x + (y > x) * (y - x)"),
     Identity("abs", "abs(x) = maximum(x, -x)"),
