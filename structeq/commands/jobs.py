@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeVar
 from structeq.commands.draft import verified_draft
 from structeq.commands.run import RunOptions, RunReport, run_pair
 from structeq.errors import OutputError
+from structeq.gpu import libraries
 from structeq.ir.findings import Obstacle
 from structeq.options import Options
 from structeq.pipeline import compare_pair, normal_form_of
@@ -130,4 +131,12 @@ def _answer(work: Callable[[], T], allowance: Allowance, listener: Listener | No
 def _run(job: Callable[[Worker], T], allowance: Allowance, listener: Listener | None, is_quiet: bool) -> T:
     if "triton.runtime.jit" in sys.modules:  # or else every fork would import it again
         importlib.import_module("structeq.frontends.triton.interception")
-    return run_in_worker(job, allowance, listener, is_quiet)
+    try:
+        return run_in_worker(partial(_as_a_worker, job, False), allowance, listener, is_quiet)
+    except libraries.NeedsANewProcess:
+        return run_in_worker(partial(_as_a_worker, job, True), allowance, listener, is_quiet)
+
+
+def _as_a_worker(job: Callable[[Worker], T], starts_on_a_gpu: bool, worker: Worker) -> T:
+    libraries.process.is_a_worker, libraries.process.starts_on_a_gpu = True, starts_on_a_gpu
+    return job(worker)

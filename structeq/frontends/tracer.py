@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -24,9 +25,11 @@ from structeq.programs.signature import Signature, Tensors, convert, expected_fi
 from structeq.programs.snapshot import Snapshot
 from structeq.programs.step import Outcome, run_step
 from structeq.runtime.compiler import compiled_calls_noted, eager_compiler
+from structeq.runtime.flex import Watcher
 from structeq.runtime.patching import patched
 from structeq.runtime.source import Site, is_installed
 from structeq.tracing import alignment
+from structeq.tracing.addresses import RAW_MEMORY_FIX
 from structeq.tracing.bypasses import bypasses_closed, libraries_told_of_tracing, stand_ins
 from structeq.tracing.code import Code
 from structeq.tracing.disguise import Disguise
@@ -35,7 +38,7 @@ from structeq.tracing.hidden import HiddenState, objects_unchanged
 from structeq.tracing.kernel_use import KernelUse, Tuning
 from structeq.tracing.memory import Memory
 from structeq.tracing.paths import Explored, Path, explore, join
-from structeq.tracing.recorder import RAW_MEMORY_FIX, Recorder
+from structeq.tracing.recorder import Recorder
 from structeq.tracing.trace import Trace
 from structeq.tracing.tunings import other_tunings
 from structeq.tracing.usage import Usage, surprises, surprises_on_a_gpu
@@ -66,14 +69,14 @@ class Tracer:
         recorder.refusal = None
         with ExitStack() as stack:
             stack.enter_context(program.environment())
-            stack.enter_context(eager_compiler())
+            stack.enter_context(eager_compiler(Watcher(lambda tensor: recorder.read(tensor).varies, recorder.assume)))
             stack.enter_context(bypasses_closed(recorder))
             stack.callback(recorder.forget_real_tensors)
             stack.enter_context(recorder)
             try:
                 yield
             except ProgramError as error:
-                if recorder.refusal is None and any(words in error.cause for words in _RAW_MEMORY_ERRORS):
+                if recorder.refusal is None and _is_about_raw_memory(error, recorder):
                     message = "compiled code reads a tensor's memory directly, which capture cannot see"
                     raise CaptureError(message, where=error.where, fix=RAW_MEMORY_FIX) from None
                 if recorder.refusal is None:
@@ -271,7 +274,8 @@ class Tracer:
         recorder, references, way = self._recorder, References(self._recorder), self._way
         recorder.provenance.start_call(instance.modules())
         recorder.requirements, recorder.history, recorder.usage = [], History(), Usage()
-        recorder.path, recorder.provenance.path = path, path.number
+        recorder.path, recorder.provenance.path, recorder.assumptions = path, path.number, {}
+        recorder.addresses.start_call()
         backends: dict[str, bool] = {}
         midway: list[bool] = []
         self.world.before_backward = (lambda: midway.append(hidden.has_changed())) if way == ORDINARY else None
@@ -309,6 +313,7 @@ class Tracer:
             Assumption(Topic.OPAQUE, f"the value that {site.frame} asks for does not depend on what `empty` holds")
             for site in recorder.usage.values_from_empty
         ]
+        trace.assumptions += recorder.assumptions
         return trace
 
     @contextmanager
@@ -349,6 +354,11 @@ class Tracer:
 
         alignment.add_missing_gradients(traces, self._trained)
         alignment.add_finals(traces, signature, production.program.hooks, recorder, self.world.leaf, converted)
+
+
+def _is_about_raw_memory(error: ProgramError, recorder: Recorder) -> bool:
+    rejects_an_address = recorder.addresses.were_taken and isinstance(error.__cause__, TypeError | ctypes.ArgumentError)
+    return rejects_an_address or any(words in error.cause for words in _RAW_MEMORY_ERRORS)
 
 
 def _assume_records_raise_nothing(trace: Trace) -> None:

@@ -1,4 +1,4 @@
-"""What Triton's interpreter lacks: bfloat16, libdevice, and a check of each address before it is used."""
+"""What Triton's interpreter lacks: bfloat16, float8, libdevice, and a check of each address before it is used."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ from structeq.runtime.patching import patched
 
 Function = Callable[..., Any]
 
+_FLOAT8 = {tl.float8e4nv: torch.float8_e4m3fn, tl.float8e5: torch.float8_e5m2}
 _ARITHMETIC = ("binary_op", "unary_op", "create_clampf", "create_fma", "create_rsqrt", "create_erf")
 
 
@@ -79,6 +80,8 @@ def _is_encoded(value: Any) -> bool:
 def _widened(value: Any) -> Any:
     if not _is_encoded(value):
         return value
+    if value.dtype.scalar in _FLOAT8:
+        return TensorHandle(torch.tensor(value.data).view(_FLOAT8[value.dtype.scalar]).float().numpy(), tl.float32)
     if not value.dtype.scalar.is_bf16():
         raise NotReplayable(f"it computes with {value.dtype}")
     return TensorHandle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
@@ -86,8 +89,12 @@ def _widened(value: Any) -> Any:
 
 def _cast(value: Any, target: Any, rounding: Any = None) -> Any:
     data, dtype = _widened(value).data, target.scalar
-    if dtype.is_fp8() or rounding == interpreter._ir.ROUNDING_MODE.RTZ:
-        raise NotReplayable("it casts to float8, or rounds towards zero")
+    if (dtype.is_fp8() and dtype not in _FLOAT8) or rounding == interpreter._ir.ROUNDING_MODE.RTZ:
+        raise NotReplayable(f"it casts to {dtype} in a way that torch does not")
+    if dtype in _FLOAT8:
+        largest = torch.finfo(_FLOAT8[dtype]).max
+        saturated = torch.tensor(data.astype(np.float32)).clamp(-largest, largest)
+        return TensorHandle(saturated.to(_FLOAT8[dtype]).view(torch.uint8).numpy(), dtype)
     if dtype.is_bf16():
         return TensorHandle(torch.tensor(data.astype(np.float32)).bfloat16().view(torch.uint16).numpy(), dtype)
     return TensorHandle(data.astype(interpreter._get_np_dtype(dtype)), dtype)

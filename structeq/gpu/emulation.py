@@ -20,7 +20,7 @@ from triton.runtime import interpreter
 
 from structeq.errors import NotReplayable
 from structeq.gpu.emulated_ops import LIBDEVICE_ON_BLOCKS, ops_mended
-from structeq.gpu.jitted import arguments_of, launches_replaced
+from structeq.gpu.jitted import Tuner, arguments_of, launches_replaced
 from structeq.runtime import private
 from structeq.runtime.patching import patched
 
@@ -133,13 +133,8 @@ class _Uncompiled:
         self._refuse()
 
 
-def _run_first_configuration(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with patched(tuner, nargs=dict(zip(tuner.arg_names, args))):
-        first = tuner.best_config = (tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs)[0]
-        arguments = tuner.nargs | kwargs | first.all_kwargs()
-        if first.pre_hook is not None:
-            first.pre_hook(arguments)
-        return tuner.fn.run(*args, **kwargs, **first.all_kwargs())
+def _run_first_configuration(tuner: Tuner, /, *args: Any, **kwargs: Any) -> Any:
+    return tuner.launch(tuner.configurations(kwargs)[0], args, kwargs)
 
 
 @functools.cache

@@ -8,20 +8,18 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from structeq.gpu import models
 from structeq.runtime.patching import patched
+from structeq.runtime.source import is_installed, is_users
 
 Launch = Callable[[Any, dict[str, Any], Callable[[dict[str, Any]], Any]], Any]
 """Receives a kernel, its arguments by name, and a function that really launches it on such arguments."""
 
 _CLASSES = {"triton.runtime.jit": "JITFunction", "triton.runtime.interpreter": "InterpretedFunction"}
-_H100 = {"multiprocessor_count": 132, "max_num_regs": 65_536, "max_shared_mem": 232_448, "warpSize": 32}
-_H100 |= {"sm_clock_rate": 1_980_000, "mem_clock_rate": 2_619_000, "mem_bus_width": 5120}
-MAX_SHARED_MEMORY = _H100["max_shared_mem"]
-DRIVER_ASSUMPTION = "Triton's driver describes an NVIDIA H100"
 NO_DRIVER = "0 active drivers"  # Triton's words
 
 
@@ -34,11 +32,28 @@ class _Driver:
 
     def _properties(self, device: int) -> dict[str, int]:
         self._on_query()
-        return dict(_H100)
+        model = models.current()
+        return {
+            "multiprocessor_count": model.processors,
+            "max_num_regs": models.REGISTERS,
+            "max_shared_mem": model.shared_memory,
+            "warpSize": models.WARP_SIZE,
+            "sm_clock_rate": model.clock_in_mhz * 1000,
+            "mem_clock_rate": model.memory_clock_in_mhz * 1000,
+            "mem_bus_width": model.memory_bus_width,
+        }
 
     def get_current_target(self) -> Any:
         self._on_query()
-        return sys.modules["triton.backends.compiler"].GPUTarget("cuda", 90, 32)
+        major, minor = models.current().capability
+        return sys.modules["triton.backends.compiler"].GPUTarget("cuda", 10 * major + minor, models.WARP_SIZE)
+
+    def get_device_capability(self, device: int | None = None) -> tuple[int, int]:
+        self._on_query()
+        return models.current().capability
+
+    def get_device_interface(self) -> Any:
+        return torch.cuda
 
     def get_current_device(self) -> int:
         return 0
@@ -51,6 +66,10 @@ class _Driver:
 
     def __getattr__(self, name: str) -> Any:
         raise RuntimeError(f"{NO_DRIVER}: Triton's {name} needs a real GPU")
+
+
+def driver_assumption() -> str:
+    return f"Triton's driver describes an {models.current().name}"
 
 
 def driver_pretended(on_query: Callable[[], None]) -> AbstractContextManager[None]:
@@ -67,14 +86,65 @@ def own_launcher() -> Callable[..., Any]:
 
 @contextmanager
 def launches_replaced(launch: Callable[..., Any], tune: Callable[..., Any]) -> Iterator[None]:
-    """Each gets the jitted function or the autotuner, and then the arguments of its `run`."""
+    """`launch` gets a jitted function, and `tune` a `Tuner`, and then each gets the arguments of its `run`."""
     runtime = sys.modules["triton.runtime"]
     own_launcher()
-    with (
-        patched(runtime.JITFunction, run=lambda kernel, /, *args, **kwargs: launch(kernel, *args, **kwargs)),
-        patched(runtime.Autotuner, run=lambda tuner, /, *args, **kwargs: tune(tuner, *args, **kwargs)),
-    ):
+    with ExitStack() as stack:
+        stack.enter_context(patched(runtime.JITFunction, run=lambda kernel, /, *a, **k: launch(kernel, *a, **k)))
+        for cls in _subclasses_of(runtime.KernelInterface):
+            run = vars(cls).get("run")
+            if not inspect.isfunction(run) or issubclass(cls, runtime.JITFunction):
+                continue
+            if issubclass(cls, runtime.Autotuner) and "super" not in run.__code__.co_names:
+                stack.enter_context(patched(cls, run=_tuned_by(tune, run)))
+            elif is_users(file := run.__code__.co_filename) and is_installed(file):
+                stack.enter_context(patched(cls, run=_forgetting(run, stack)))
         yield
+
+
+class Tuner(NamedTuple):
+    """An autotuner of Triton's, or of a subclass that makes its choice in its own way."""
+
+    owner: Any
+    run: Callable[..., Any]
+
+    def launch(self, configuration: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Through its own code, which is left no choice."""
+        with patched(self.owner, configs=[configuration], nargs=None):
+            return self.run(self.owner, *args, **kwargs)
+
+    def configurations(self, kwargs: dict[str, Any]) -> list[Any]:
+        return list(self.owner.prune_configs(kwargs) if len(self.owner.configs) > 1 else self.owner.configs)
+
+
+def _subclasses_of(cls: type) -> set[type]:
+    return {below for child in cls.__subclasses__() for below in (child, *_subclasses_of(child))}
+
+
+def _tuned_by(tune: Callable[..., Any], run: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(run, assigned=())
+    def tuned(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with patched(owner, nargs=dict(zip(owner.arg_names, args))):
+            return tune(Tuner(owner, inspect.unwrap(run)), *args, **kwargs)
+
+    return tuned
+
+
+def _forgetting(run: Callable[..., Any], stack: ExitStack) -> Callable[..., Any]:
+    """A library's wrapper may cache what a launch returns. That must not reach a later trace, or a real run."""
+    seen: set[int] = set()
+
+    def remembering_for_now(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if id(wrapper) not in seen:
+            seen.add(id(wrapper))
+            for value in vars(wrapper).values():
+                for cache in value if isinstance(value, tuple | list) else [value]:
+                    if isinstance(cache, dict):
+                        stack.callback(cache.update, dict(cache))
+                        stack.callback(cache.clear)
+        return run(wrapper, *args, **kwargs)
+
+    return remembering_for_now
 
 
 def kernels_interpreted(steps: int = 40_000) -> AbstractContextManager[None]:
@@ -90,7 +160,8 @@ def kernels_interpreted(steps: int = 40_000) -> AbstractContextManager[None]:
 
 
 def is_a_kernel(target: Any) -> bool:
-    return type(target).__module__.startswith("triton.runtime.") and hasattr(target, "fn")
+    interface = getattr(sys.modules.get("triton.runtime.jit"), "KernelInterface", ())
+    return issubclass(type(target), interface) and hasattr(target, "fn")
 
 
 def kernel_in(target: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -9,9 +10,15 @@ import torch
 from structeq.ir.primitives import PRIMITIVES
 
 LIBDEVICE: dict[str, Callable[..., torch.Tensor]] = {
-    **{name: getattr(torch, name) for name in ("atan2", "copysign", "lgamma")},
+    **{name: getattr(torch, name) for name in ("atan2", "copysign", "hypot", "lgamma")},
     **{name: primitive.function for primitive in PRIMITIVES.values() for name in primitive.libdevice},
     "fast_dividef": torch.div,
-    "div_rn": torch.div,
+    **{f"{name}_rn": getattr(torch, name) for name in ("add", "sub", "mul", "div", "sqrt", "rsqrt")},
+    "rcp_rn": torch.reciprocal,
+    "fma_rn": lambda a, b, c: a * b + c,
+    **dict.fromkeys(("exp10", "fast_exp10f"), lambda x: torch.exp(x * math.log(10))),
+    "round": lambda x: torch.where(x.frac().abs() >= 0.5, x.trunc() + x.sign(), x.trunc()),  # halves away from zero
+    "saturatef": lambda x: x.clamp(0, 1),
+    "normcdf": torch.special.ndtr,
     "fast_powf": lambda base, exponent: torch.exp2(exponent * torch.log2(base)),  # so NaN for a negative base
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -103,15 +103,8 @@ def default_float64() -> Iterator[None]:
 class Unwidened(private.DispatchMode):
     """Dtypes stay, but uninitialised memory holds NaN, and kernels that trust their indices are guarded."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.bodies: dict[private.Op, Callable[..., Any]] = {}  # of library ops, inside which this holds too
-
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         count_op()
-        if body := self.bodies.get(op):
-            with self:
-                return body(*args, **(kwargs or {}))
         if op.namespace == "aten" and (guard := GUARDS.get(op.overloadpacket.__name__)):
             guard(*args, **(kwargs or {}))
         result = op(*args, **(kwargs or {}))

@@ -214,6 +214,11 @@ PRIMITIVES: dict[str, Primitive] = {
     "and": Primitive(torch.logical_and, arity=2, result=DECISION, commutes=True, neutral=True),
     "or": Primitive(torch.logical_or, arity=2, result=DECISION, commutes=True, neutral=False),
     "xor": Primitive(torch.logical_xor, arity=2, result=DECISION, commutes=True, neutral=False),
+
+    # The bits of integers.
+    "bitwise_and": Primitive(torch.bitwise_and, arity=2, commutes=True, neutral=-1),
+    "bitwise_or": Primitive(torch.bitwise_or, arity=2, commutes=True, neutral=0),
+    "bitwise_xor": Primitive(torch.bitwise_xor, arity=2, commutes=True, neutral=0),
 }
 # fmt: on
 

@@ -177,7 +177,7 @@ class _Translator:
         """Equal arguments give equal results, and nothing more is known. A library's kernel may read strides too."""
         is_opaque = isinstance(node.op, Opaque)
         op = node.op.op if is_opaque else node.op
-        is_elementwise = not is_opaque and torch.Tag.pointwise in op.tags and isinstance(node.meta, Meta)
+        is_elementwise = not is_opaque and _is_elementwise(op, node)
         operands = _values_in((args, kwargs))
         if is_opaque and node.op.written:  # it is taken to fill the buffers that it is given, and not to read them
             unwritten = Uninterpreted(Position("unwritten", None), ("buffer",), ())
@@ -213,6 +213,12 @@ class _Translator:
         if not isinstance(meta, list | tuple):
             return meta
         return [self._results(call._replace(result=(*call.result, i)), operands, item) for i, item in enumerate(meta)]
+
+
+def _is_elementwise(op: private.Op, node: Node) -> bool:
+    if op is aten.view.dtype:
+        return bool(node.meta.dtype.itemsize == node.inputs[0].meta.dtype.itemsize)
+    return torch.Tag.pointwise in op.tags and isinstance(node.meta, Meta)
 
 
 def _with_literals(value: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import TypeVar
 from structeq.errors import CaptureError, ProgramError
 from structeq.frontends.tracer import Tracer
 from structeq.frontends.variation import Subject, Variation
+from structeq.gpu import libraries
 from structeq.gpu.cuda import Gpu, asks_for_a_gpu, require_pretence
 from structeq.ir.graph import Graph, Opaque
 from structeq.normalise import Constants, NormalGraph, normalise
@@ -21,6 +22,7 @@ from structeq.programs.references import registrations
 from structeq.programs.signature import Signature
 from structeq.runtime import limits, private
 from structeq.runtime.moving import moved
+from structeq.runtime.patching import patched
 from structeq.runtime.progress import has_deadline, report
 from structeq.runtime.settings import preserved_settings
 from structeq.runtime.source import Site
@@ -104,9 +106,12 @@ def on_a_suitable_device(pair: Pair, job: Callable[[Gpu | None], T], is_patient:
     """Run the job as if on a GPU, where the source asks for one or the code turns out to."""
     watches_idling = not is_patient and not has_deadline()
     on_the_gpu = pair.tensors_on_a_gpu()
-    if not pair.is_for_gpu and not on_the_gpu:
+    if not (pair.is_for_gpu or on_the_gpu or libraries.process.starts_on_a_gpu):
         try:
-            return on_the_cpu(pair, job, is_patient)
+            with patched(libraries.process, is_trying_the_cpu=True):
+                return on_the_cpu(pair, job, is_patient)
+        except libraries.WrittenForAGpu:
+            raise libraries.NeedsANewProcess("a library is written for a GPU") from None
         except (CaptureError, ProgramError) as error:
             if not asks_for_a_gpu(error):
                 raise

@@ -60,6 +60,8 @@ def _about_opaque_ops(reference: Trace, production: Trace) -> Iterator[str]:
                 yield f"{node.name} fills any empty buffer that it is given"
         if node.name in ("copysign", "atan2", "signbit"):
             yield f"{node.name} is not given a zero whose sign matters"
+        if node.op is torch.ops.aten.view.dtype and node.varies and node.inputs[0].meta.dtype.is_floating_point:
+            yield f"the bits that {node.site.frame} reads are not those of a zero whose sign matters"
 
 
 def _about_ranges(signature: Signature) -> Iterator[str]:

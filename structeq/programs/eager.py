@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 
 import torch
 
+from structeq.gpu.cuda import is_pretended
 from structeq.gpu.jitted import forget_interpreted_kernels, kernels_interpreted
+from structeq.gpu.library_ops import OpsOpened
 from structeq.ir.evaluate import poison_
 from structeq.ir.globs import matches_any
 from structeq.ir.graph import GENERATOR, Meta, Variable
@@ -56,6 +58,10 @@ class Runner:
         self._device, self._compiler = device, nullcontext if compiles else eager_compiler
         self._instance: Instance | None = None
 
+    @property
+    def _opens_ops(self) -> bool:
+        return self._device == CPU and (is_pretended() or self._kernels is kernels_interpreted)
+
     @contextmanager
     def _running(self, noise: Noise | None = None) -> Iterator[tuple[Instance, Float64]]:
         mode = Float64(noise)
@@ -65,7 +71,12 @@ class Runner:
                     self._instance = self.program.build(self.signature.evaluation_mode)
             modules = self._instance.modules() if self._device != CPU else ()
             state = [tensor for module in modules for tensor in (*module.parameters(), *module.buffers())]
-            with moved(state, self._device), _restored(self._instance), mode if self.in_float64 else nullcontext():
+            with (
+                moved(state, self._device),
+                _restored(self._instance),
+                mode if self.in_float64 else nullcontext(),
+                OpsOpened() if self._opens_ops else nullcontext(),
+            ):
                 yield self._instance, mode
 
     def run(self, calls: Sequence[Values], seed: int, way: Way = ORDINARY, noise: Noise | None = None) -> Run:

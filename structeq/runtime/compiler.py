@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch._dynamo import eval_frame
 
+from structeq.runtime import flex
 from structeq.runtime.patching import patched
 
 
 @contextmanager
-def eager_compiler() -> Iterator[None]:
-    """Make `torch.compile`-wrapped code run as it is written, and `torch.cond` an ordinary branch."""
+def eager_compiler(watcher: flex.Watcher = flex.Watcher()) -> Iterator[None]:  # noqa: B008
+    """Run code under `torch.compile` as it is written, `torch.cond` as a branch, and `flex_attention` unfused."""
 
     def cond(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
         return (true_fn if pred else false_fn)(*operands)
@@ -25,6 +26,7 @@ def eager_compiler() -> Iterator[None]:
         torch.compiler.set_stance("force_eager"),
         patched(torch, cond=cond),
         patched(type(torch.ops.higher_order.cond), __call__=staticmethod(cond)),
+        flex.unfused(watcher),
     ):
         yield
 
@@ -35,7 +37,7 @@ def compiled_calls_noted(note: Callable[[str, bool], None]) -> Iterator[None]:
     for_stance = eval_frame._callback_from_stance
 
     def noting(callback: Any) -> Any:
-        if callback:
+        if callback and not flex.is_its_own_call():
             note(*_backend_of(callback))
         return for_stance(callback)
 

@@ -1,16 +1,17 @@
 """torch's private API, behind names of ours. It is imported by name, so that a release that lacks some says so at once.
 
-That of `torch.compile` is in `compiler.py`, and that of `torch.distributed` in `programs/ranks.py`.
+That of `torch.compile` is in `compiler.py` and `flex.py`, and that of `torch.distributed` in `programs/ranks.py`.
 """
 
 from __future__ import annotations
 
 import functools
+import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from types import FunctionType
-from typing import Any, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 import torch
 import torch._dynamo  # at import it takes stock of torch, so it must not be imported later, while things are patched
@@ -52,9 +53,10 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses import fake_tensor
 from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 from torch.cuda import _lazy_call
-from torch.utils import _device, _mode_utils, _python_dispatch, _pytree
+from torch.utils import _device, _mode_utils, _python_dispatch, _pytree, _triton
 
 from structeq.runtime.patching import patched
+from structeq.runtime.source import is_installed
 
 Op: TypeAlias = OpOverload
 Schema: TypeAlias = FunctionSchema
@@ -64,6 +66,11 @@ tree_map = _pytree.tree_map
 no_torch_function: Any = _disabled_torch_function_impl
 NEEDS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 NO_SHAPE_RULE = fake_tensor.UnsupportedOperatorException
+triton_questions = _triton
+QUESTIONS_ABOUT_TMA = (
+    *("has_triton_tma", "has_triton_tma_device"),
+    *("has_triton_tensor_descriptor_host_tma", "has_triton_stable_tma_api"),
+)
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
@@ -171,23 +178,40 @@ def implementation_of(op: Op) -> object:
     return OPDEFS.get(op.name(), op)
 
 
-@contextmanager
-def triton_ops_opened(replacements: dict[Op, Callable[..., Any]]) -> Iterator[None]:
-    """Replace each library op that launches Triton kernels by its body, unless something else replaces it."""
-    for name, definition in list(OPDEFS.items()):
-        body = definition._init_fn
-        is_torchs = (
-            getattr(body, "__module__", "").startswith("torch.") and name not in library_triton.triton_ops_to_kernels
-        )
-        if body and not is_torchs and (name in library_triton.triton_ops_to_kernels or _launches_kernels(body)):
-            replacements.setdefault(definition._opoverload, body)
-    with library_triton.set_wrap_triton_enabled(False):
-        yield
+def python_kernel(op: Op, key: Literal["CUDA"] | None) -> Callable[..., Any] | None:
+    """A library op's kernel for that device alone, or for all devices, if it is written in Python."""
+    name = op.name()
+    if name in OPDEFS:
+        return OPDEFS[name]._backend_fns.get(key and key.lower())  # type: ignore[no-any-return]
+    if key is None or f"{name.replace('::', '/')}/{key}" not in torch.library._impls:
+        return None
+    return functools.partial(torch.library.get_kernel(op, key).call_boxed, DispatchKeySet(DispatchKey.CUDA))
+
+
+def launches_kernels(op: Op) -> bool:
+    """Whether it is a `triton_op`, or a `custom_op` that names a Triton kernel or stands in a module of them."""
+    name = op.name()
+    if name in library_triton.triton_ops_to_kernels:
+        return True
+    body = OPDEFS[name]._init_fn if name in OPDEFS else None
+    if body is None or getattr(body, "__module__", "").startswith("torch."):
+        return False
+    namespace = getattr(inspect.unwrap(body), "__globals__", {})
+    return _names_kernels(body) or ("triton" in namespace and is_installed(namespace.get("__file__", "")))
 
 
 @functools.lru_cache(maxsize=256)
-def _launches_kernels(function: Callable[..., Any]) -> bool:
+def _names_kernels(function: Callable[..., Any]) -> bool:
     return bool(library_triton.get_inner_triton_kernels(function))
+
+
+def triton_calls_unwrapped() -> AbstractContextManager[None]:
+    """`wrap_triton(kernel)` is the kernel itself."""
+    return library_triton.set_wrap_triton_enabled(False)
+
+
+def raw_stream_answered(stream: int) -> AbstractContextManager[None]:
+    return patched(torch._C, _cuda_getCurrentRawStream=lambda device: stream)
 
 
 def torch_decomposition(op: Op) -> Callable[..., Any] | None:

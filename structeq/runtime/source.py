@@ -75,7 +75,7 @@ class Site(NamedTuple):
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_TRITON = re.compile(r"[/\\]triton[/\\](runtime|language)[/\\]")
+_TRITON = re.compile(r"[/\\]triton[/\\](runtime|language|compiler|backends|tools)[/\\]")
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
 
 

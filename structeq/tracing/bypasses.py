@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
-from structeq.errors import CaptureError
 from structeq.programs.traced_number import MATH_FUNCTIONS, Scalar
 from structeq.runtime import private
 from structeq.runtime.patching import patched
 from structeq.runtime.source import is_installed, is_users
+from structeq.tracing.addresses import Address
 from structeq.tracing.conditions import checked_one_hot
-from structeq.tracing.recorder import RAW_MEMORY_FIX, Recorder
+from structeq.tracing.recorder import Recorder
 from structeq.tracing.symbolic import Symbolic, escaped_value
 
 _MAX_LISTED = 256  # elements that `tolist` turns into numbers that depend on data
@@ -86,8 +86,8 @@ def _tensor_methods(recorder: Recorder) -> dict[str, Any]:
         return array
 
     def data_ptr(self: torch.Tensor) -> Any:
-        message = "Tensor.data_ptr() hands memory to a kernel that capture cannot see"
-        raise recorder.refuse(CaptureError(message, fix=RAW_MEMORY_FIX))
+        outlasts_calls = type(self) is not Symbolic or self.real_type is torch.nn.Parameter
+        return recorder.addresses.of(self, recorder.window(self), outlasts_calls) if self.numel() else 0
 
     def truth(self: torch.Tensor) -> bool:
         return bool(base["__bool__"](self if self.dtype == torch.bool else self != 0))
@@ -111,6 +111,7 @@ def _tensor_from_numbers(recorder: Recorder, original: Any) -> Any:
     """`torch.tensor` rounds before the dispatcher sees it. Keep the numbers as written, and the rounding as a cast."""
 
     def tensor(data: Any, *, dtype: Any = None, requires_grad: bool = False, **options: Any) -> Any:
+        data = _with_addresses_as_numbers(data) if recorder.addresses.were_taken else data
         leaves = private.tree_leaves(data) if type(data) in (list, tuple) and len(data) <= _MAX_LISTED else [data]
         if recorder not in private.active_modes() or not leaves:
             return original(data, dtype=dtype, requires_grad=requires_grad, **options)
@@ -129,6 +130,10 @@ def _tensor_from_numbers(recorder: Recorder, original: Any) -> Any:
         return made.requires_grad_(requires_grad)
 
     return tensor
+
+
+def _with_addresses_as_numbers(data: Any) -> Any:
+    return private.tree_map(lambda leaf: leaf.as_number() if type(leaf) is Address else leaf, data)
 
 
 def _one_hot() -> Any:

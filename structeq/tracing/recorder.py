@@ -12,6 +12,8 @@ from typing import Any
 import torch
 
 from structeq.errors import CaptureError, Fault
+from structeq.gpu import library_ops
+from structeq.ir.assumptions import Assumption, Topic
 from structeq.ir.evaluate import UNINITIALISED, constant_value, elements_in, reads_uninitialised_memory
 from structeq.ir.graph import (
     History,
@@ -34,6 +36,7 @@ from structeq.runtime.patching import patched
 from structeq.runtime.source import Site
 from structeq.runtime.switches import PRODUCTS, switches_on
 from structeq.tracing import conditions, draws
+from structeq.tracing.addresses import RAW_MEMORY_FIX, Addresses
 from structeq.tracing.logs import is_only_logged
 from structeq.tracing.memory import Lock, Memory, Window, fills, same_window
 from structeq.tracing.mutations import Mutations
@@ -45,8 +48,6 @@ from structeq.tracing.symbolic import Symbolic
 from structeq.tracing.usage import Usage
 
 aten = torch.ops.aten
-
-RAW_MEMORY_FIX = "register a plain PyTorch version of the kernel with @structeq.reference_for"
 
 _MAX_COMPUTED = 1 << 31  # elements, for a constant whose value the program asks for
 _MAX_COPIED = 1 << 22  # elements, for a real tensor that might change behind our back
@@ -74,6 +75,8 @@ class Recorder(private.DispatchMode):
         self.elements_made = 0
         self.usage = Usage()
         self.path = Path()
+        self.addresses = Addresses(self.refuse, self.assume)
+        self.assumptions: dict[Assumption, None] = {}
         self.communicate: Callable[..., Any] = _refuse_collective
         self.locks: dict[Memory, list[Lock]] = {}
         self.real_gradients: list[tuple[torch.Tensor, torch.Tensor | None]] = []
@@ -99,6 +102,11 @@ class Recorder(private.DispatchMode):
             self.refusal, self.refusal_site = error, site
         return error
 
+    def assume(self, words: str) -> None:
+        """About the user's line that is running."""
+        frame = self.provenance.site().frame
+        self.assumptions[Assumption(Topic.SURROUNDINGS, f"at {frame}, {words}" if frame else words)] = None
+
     def _dispatch(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op.namespace == "profiler":
             return op(*args, **kwargs)
@@ -111,6 +119,8 @@ class Recorder(private.DispatchMode):
             with self:
                 return self.communicate(op, args, kwargs)
         info = info_of(op)
+        if info.is_library and (opened := self._through_its_kernel(op, args, kwargs)):
+            return opened[0]
         if info.kind is Kind.COMPOSITE:
             with self:
                 return private.run_composite(op, args, kwargs)
@@ -137,6 +147,23 @@ class Recorder(private.DispatchMode):
             condition = self.emit(aten.reshape.default, (self.read(args[0]), []), {}, Meta((), (), 0, torch.bool))
             return self.path.decide(condition)
         return self.wrap(self._call(op, info, args, kwargs))
+
+    def _through_its_kernel(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any] | None:
+        """None if the op stays whole. So does one that only passes its arguments on to compiled code."""
+        if (kernel := library_ops.kernel_of(op)) is None:
+            return None
+        tensors = [leaf for leaf in private.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        refusal, versions = self.refusal, [self.window(tensor).memory.version for tensor in tensors]
+        try:
+            with self:
+                return (kernel(*args, **kwargs),)
+        except Exception as error:
+            is_refused = isinstance(error, CaptureError) and error.fix != RAW_MEMORY_FIX
+            has_written = versions != [self.window(tensor).memory.version for tensor in tensors]
+            if is_refused or has_written or private.launches_kernels(op):
+                raise
+        self.refusal = refusal
+        return None
 
     # Tensors and nodes.
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -29,7 +28,6 @@ from structeq.ir.ways import Way
 from structeq.programs.eager import Runner
 from structeq.programs.program import Program
 from structeq.programs.signature import Signature
-from structeq.runtime import private
 
 _HALF_PRECISION = torch.finfo(torch.bfloat16).eps
 
@@ -103,7 +101,7 @@ class RealPrograms:
         return attempt(lambda: self.run_examples()[1]) is not None
 
     def _run_natively(self, way: Way, samples: Sequence[Sample]) -> Runs | None:
-        with Unwidened() as mode, private.triton_ops_opened(mode.bodies) if self.are_interpreted else nullcontext():
+        with Unwidened():
             return on_programs(self._native, way)(samples)
 
     def _gross(self, way: Way, samples: Sequence[Sample], native: Runs) -> Counterexample | None:

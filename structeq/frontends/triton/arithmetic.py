@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import operator
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,9 +14,10 @@ import torch
 
 from structeq.errors import CaptureError
 from structeq.frontends.triton import known
-from structeq.frontends.triton.known import Known, Lanes, Widening
+from structeq.frontends.triton.known import Deferred, Known, Lanes, Widening
 from structeq.frontends.triton.ttir import Op
 from structeq.gpu.libdevice import LIBDEVICE
+from structeq.runtime import private
 
 Function = Callable[..., Any]
 
@@ -52,8 +55,16 @@ _SPELLINGS = {
     **{"isnand": "isnan", "isinfd": "isinf", "isfinited": "finite", "powi": "pow"},
     **{"fabs": "abs", "fmax": "max", "fmin": "min", "divide": "div", "fdivide": "div", "fast_fdividef": "div"},
 }
+_ONE_INSTRUCTION = re.compile(r"\s*(\w+)\.(?:approx|rn)(?:\.ftz)?\.f32\s+\$0,\s*\$1;\s*")
+_INSTRUCTIONS = {
+    "ex2": "exp2",
+    "lg2": "log2",
+    "rcp": "rcp_rn",
+    **{n: n for n in ("tanh", "sqrt", "rsqrt", "sin", "cos")},
+}
 _CASTS = frozenset({"extf", "truncf", "extsi", "extui", "trunci", "sitofp", "uitofp", "fptosi", "fptoui", "fp_to_fp"})
 _ON_ONE_BIT = {"add": "xor", "sub": "xor", "mul": "and"}
+_ON_BITS = frozenset({"and", "or", "xor", "shl", "shr"})
 _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 _MAX_EDGES = 4  # between stretches of programs that run together
 _COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
@@ -66,9 +77,13 @@ def function_name(op: Op) -> str | None:
         name = op.word if op.word in ("eq", "ne", "uno") else op.word[1:]
         if op.name == "arith.cmpf" and op.word[0] == "u" and name not in ("ne", "uno"):
             return None
+    elif name == "elementwise_inline_asm":
+        instruction = _ONE_INSTRUCTION.fullmatch(op.attributes.get("assembly", ""))
+        name = _INSTRUCTIONS.get(instruction[1], name) if instruction and len(op.operands) == 1 else name
     elif name == "extern_elementwise":
         symbol = op.attributes["symbol"].removeprefix("__nv_")
-        name = next((n for n in (symbol, symbol.removesuffix("f")) if n in _ON_TENSORS or n in _SPELLINGS), symbol)
+        spellings = symbol, symbol.removesuffix("f"), re.sub(r"^[fd](?=\w+_rn$)", "", symbol)
+        name = next((n for n in spellings if n in _ON_TENSORS or n in _SPELLINGS), symbol)
     name = _SPELLINGS.get(name, name)
     if name in _ON_ONE_BIT and op.types[-1].dtype == torch.bool:
         return _ON_ONE_BIT[name]
@@ -91,11 +106,26 @@ def as_read_by(op: Op, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     if integers and op.types[0 if is_cast else -1].dtype == torch.int8:
         is_unsigned = _is_unsigned(op) or (torch.uint8 in integers and not _is_signed(op))
         return [t.to(torch.uint8 if is_unsigned else torch.int8) if t.dtype in integers else t for t in operands]
-    if any(dtype.is_signed for dtype in integers) and _is_unsigned(op):
-        raise CaptureError(f"{op.name} takes loaded integers as unsigned")
-    if integers.intersection(_WIDE_UNSIGNED) and not (is_cast and _is_unsigned(op)):
-        raise CaptureError(f"{op.name} computes with unsigned integers of more than 8 bits")
+    width = op.types[0 if is_cast else -1].dtype
+    if not integers or width is None or width.is_floating_point or width == torch.bool:
+        return list(operands)
+    if _is_unsigned(op) and width == torch.int64:
+        if op.name != "arith.shrui":
+            raise CaptureError(f"{op.name} takes loaded integers of 64 bits as unsigned")
+    elif _is_unsigned(op):
+        return [t.long() & (2 ** (8 * width.itemsize) - 1) if t.dtype in integers else t for t in operands]
+    if function_name(op) in _ON_BITS or integers.intersection(_WIDE_UNSIGNED):
+        return [t.to(width) if t.dtype in integers else t for t in operands]
     return list(operands)
+
+
+def bitcast(value: torch.Tensor, source: torch.dtype | None, target: torch.dtype | None) -> torch.Tensor:
+    if source is None or target is None or source.itemsize != target.itemsize:
+        raise CaptureError("it casts bits to a type of another size, or to one that torch does not have")
+    if source.is_floating_point or target.is_floating_point:
+        is_alike = value.dtype.itemsize == source.itemsize  # integers have no sign in the IR
+        return (value if is_alike else value.to(source)).view(target).clone()
+    return value
 
 
 def on_tensors(op: Op, name: str, operands: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -107,14 +137,25 @@ def on_tensors(op: Op, name: str, operands: Sequence[torch.Tensor]) -> torch.Ten
     operands = as_read_by(op, operands)
     if op.name == "arith.fptoui":
         return operands[0].to(torch.uint8) if dtype == torch.int8 else operands[0].long().to(dtype)
+    if name == "cast" and dtype.is_floating_point and not _torch_saturates(dtype):
+        return operands[0].clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype)
     if name == "cast":
         return operands[0].to(dtype)
+    if op.name == "arith.shrui" and dtype == torch.int64:
+        return torch.where(operands[1] > 0, (operands[0] >> operands[1]) & ~(-1 << (64 - operands[1])), operands[0])
     result: torch.Tensor = _ON_TENSORS[name](*operands)
     return result if result.dtype in (torch.bool, torch.uint8) else result.to(dtype)
 
 
-def on_known(op: Op, name: str, operands: Sequence[Known], later: Callable[[Function], Function]) -> Known | None:
-    """None where the result is no known integer. `later` makes a function run at this op's line, and only once."""
+@functools.cache
+def _torch_saturates(dtype: torch.dtype) -> bool:
+    """Triton's cast to float8 gives the largest finite number for any larger one. Wider floats overflow in both."""
+    with private.outside_modes():
+        return dtype.itemsize > 1 or bool(torch.tensor(1e30).to(dtype).float().isfinite())
+
+
+def on_known(op: Op, name: str, operands: Sequence[Known], here: Callable[[Function], Function]) -> Known | None:
+    """None where the result is no known integer. `here` makes a function run at this op's line."""
     dtype = op.types[-1].dtype
     if dtype is None or dtype.is_floating_point or (name != "cast" and name not in _ON_TABLES):
         return None
@@ -142,8 +183,9 @@ def on_known(op: Op, name: str, operands: Sequence[Known], later: Callable[[Func
         as_tensor = known.constant(
             bool(number) if result.is_mask else number, result.terms[0].ndim - known.GRID_RANK
         ).as_tensor
+    needs = operands if number is None or overflows else ()
     has_wrapped = overflows or any(operand.has_wrapped for operand in operands)
-    return dataclasses.replace(result, as_tensor=later(as_tensor), has_wrapped=has_wrapped)
+    return dataclasses.replace(result, as_tensor=Deferred(here(as_tensor), needs), has_wrapped=has_wrapped)
 
 
 def _linear(op: Op, name: str, operands: Sequence[Known]) -> Known | None:
@@ -219,7 +261,8 @@ def total(first: Known, second: Known) -> Known:
             for own in part.widenings
         )
     terms, has_wrapped = known.separated(first.terms + second.terms), first.has_wrapped or second.has_wrapped
-    return Known(terms, lambda: first.as_tensor() + second.as_tensor(), data, scale, has_wrapped, widenings)
+    as_tensor = Deferred(lambda: first.as_tensor() + second.as_tensor(), (first, second))
+    return Known(terms, as_tensor, data, scale, has_wrapped, widenings)
 
 
 def _scaled(value: Known, factor: int) -> Known:

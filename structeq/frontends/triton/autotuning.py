@@ -11,15 +11,15 @@ from triton.runtime.errors import OutOfResources
 
 from structeq.frontends.triton.compiling import Build
 from structeq.frontends.triton.launcher import Compiled
-from structeq.gpu.jitted import kernel_in
+from structeq.gpu.jitted import Tuner, kernel_in
 from structeq.ir.assumptions import Assumption, Topic
-from structeq.programs.traced_number import Scalar
 from structeq.runtime import private
 from structeq.runtime.patching import patched
 from structeq.tracing.kernel_use import KernelUse, Tuning
 from structeq.tracing.tunings import MAX_COMBINATIONS
 
 _SKIPPED = (OutOfResources, CompileTimeAssertionFailure)  # by Triton's autotuner; any other error ends the call
+_PLAIN = (bool, int, float, str, type(None))
 
 
 class _Candidate(NamedTuple):
@@ -45,35 +45,38 @@ class Autotuning:
         builds = {own.compiled.build.options["num_warps"]: own.compiled.build for own in self._others}
         return list(builds.values())
 
-    def run(self, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with patched(tuner, nargs=dict(zip(tuner.arg_names, args))):
-            configurations = tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs
-            if len(configurations) == 1:
-                return self._launch(tuner, configurations[0], args, kwargs)
-            self._seen.is_timed, name = True, self._name_of(tuner)
-            candidates = [
-                _Candidate(own, tuner.fn.run(*args, **kwargs | {"warmup": True}, **own.all_kwargs()))
-                for own in configurations
-            ]
-            is_registered = id(kernel_in(tuner)) in self._registered
-            groups = [candidates[:1]] if is_registered else _usable(_grouped(candidates)) or [candidates[:1]]
-            if not is_registered:
-                known = self._seen.configurations.get(name, [])
-                self._seen.configurations[name] = max(_described(groups), known, key=len)
-            choice = self._tuning.choices.get(name, 0) % len(groups)
-            if self._tuning.times_first:
-                if (key := (name, _key_of(tuner, kwargs))) not in self._winners:
-                    self._winners[key] = self._time(tuner, groups[:MAX_COMBINATIONS], args, kwargs)
-                choice = self._winners[key] % len(groups)
-            with patched(self, _others=groups[choice][1:]):
-                return self._launch(tuner, groups[choice][0].configuration, args, kwargs)
+    def run(self, tuner: Tuner, /, *args: Any, **kwargs: Any) -> Any:
+        configurations = tuner.configurations(kwargs)
+        if len(configurations) == 1:
+            return tuner.launch(configurations[0], args, kwargs)
+        self._seen.is_timed, name = True, self._name_of(tuner.owner)
+        candidates = [
+            _Candidate(own, tuner.owner.fn.run(*args, **kwargs | {"warmup": True}, **own.all_kwargs()))
+            for own in configurations
+        ]
+        is_registered = id(kernel_in(tuner.owner)) in self._registered
+        groups = [candidates[:1]] if is_registered else _usable(_grouped(candidates)) or [candidates[:1]]
+        if not is_registered:
+            known = self._seen.configurations.get(name, [])
+            self._seen.configurations[name] = max(_described(groups), known, key=len)
+        choice = self._tuning.choices.get(name, 0) % len(groups)
+        if self._tuning.times_first:
+            if (key := (name, _key_of(tuner.owner, kwargs))) not in self._winners:
+                self._winners[key] = self._time(tuner.owner, groups[:MAX_COMBINATIONS], args, kwargs)
+            choice = self._winners[key] % len(groups)
+        with patched(self, _others=groups[choice][1:]):
+            return tuner.launch(groups[choice][0].configuration, args, kwargs)
 
     def _time(self, tuner: Any, groups: Sequence[Group], args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
         """Returns the winner: the one that writes least, and so leaves most of what the others wrote."""
         written = []
-        for group in groups:
-            self.elements_written = 0
-            self._launch(tuner, group[0].configuration, args, kwargs, is_timing=True)
+        for configuration in (group[0].configuration for group in groups):
+            self.elements_written, arguments = 0, tuner.nargs | kwargs | configuration.all_kwargs()
+            if configuration.pre_hook is not None:
+                configuration.pre_hook(arguments)
+            tuner.pre_hook(arguments)
+            tuner.fn.run(*args, **kwargs, **configuration.all_kwargs())
+            tuner.post_hook(arguments, exception=None)
             written.append(self.elements_written)
         winner = written.index(min(written))
         tuner.pre_hook(tuner.nargs | kwargs | groups[winner][0].configuration.all_kwargs(), reset_only=True)
@@ -81,17 +84,6 @@ class Autotuning:
             text = f"what timing {self._name_of(tuner)} leaves in memory matters most to the choice that writes least"
             self._seen.assumptions.append(Assumption(Topic.SURROUNDINGS, text))
         return winner
-
-    def _launch(self, tuner: Any, chosen: Any, args: Any, kwargs: dict[str, Any], is_timing: bool = False) -> Any:
-        arguments, tuner.best_config = tuner.nargs | kwargs | chosen.all_kwargs(), chosen
-        if chosen.pre_hook is not None:
-            chosen.pre_hook(arguments)
-        if is_timing:
-            tuner.pre_hook(arguments)
-        compiled = tuner.fn.run(*args, **kwargs, **chosen.all_kwargs())
-        if is_timing:
-            tuner.post_hook(arguments, exception=None)
-        return compiled
 
     def _name_of(self, tuner: Any) -> str:
         name: str = kernel_in(tuner).__name__
@@ -143,4 +135,4 @@ def _key_of(tuner: Any, kwargs: dict[str, Any]) -> str:
 
 def _spelled(values: Any) -> str:
     leaves = private.tree_leaves(values)
-    return repr([id(leaf) if isinstance(leaf, torch.Tensor | Scalar) or callable(leaf) else leaf for leaf in leaves])
+    return repr([leaf if type(leaf) in _PLAIN else id(leaf) for leaf in leaves])

@@ -3,29 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from structeq.errors import CaptureError
-from structeq.frontends.triton.arithmetic import as_read_by, function_name
 from structeq.frontends.triton.buffers import Pointer
-from structeq.frontends.triton.known import GRID_RANK, Known, Lanes, joined
+from structeq.frontends.triton.known import GRID_RANK, Deferred, Known, Lanes, joined
 from structeq.frontends.triton.ttir import Op
 
 KernelValue = Known | Pointer | torch.Tensor
 
 RESHAPING = frozenset({"tt.splat", "tt.broadcast", "tt.expand_dims", "tt.trans", "tt.reshape", "tt.unsplat"})
-_REDUCTIONS: dict[str | None, Callable[..., torch.Tensor]] = {
-    "add": torch.sum,
-    "mul": torch.prod,
-    "max": torch.amax,
-    "min": torch.amin,
-    "or": torch.any,
-    "and": torch.all,
-}
 
 
 def reshaped(op: Op, value: KernelValue) -> KernelValue:
@@ -44,7 +35,7 @@ def reshaped(op: Op, value: KernelValue) -> KernelValue:
     return dataclasses.replace(
         value,
         terms=moved(value.terms),
-        as_tensor=lambda: _moved(op, value.as_tensor()),
+        as_tensor=Deferred(lambda: _moved(op, value.as_tensor()), [value]),
         data=None if value.data is None else _moved(op, value.data),
         widenings=tuple(own._replace(terms=moved(own.terms)) for own in value.widenings),
     )
@@ -79,32 +70,9 @@ def in_full(tensor: torch.Tensor, lanes: Sequence[int]) -> torch.Tensor:
     return tensor if tensor.shape[GRID_RANK:] == tuple(lanes) else tensor.expand(*tensor.shape[:GRID_RANK], *lanes)
 
 
-def reduced(op: Op, operands: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
-    """None where the combining function is not one of torch's reductions."""
-    (block,) = op.regions[0].values()
-    axis, value = GRID_RANK + op.axis, in_full(operands[0], op.types[0].shape)
-    if len(operands) == 2 and op.name == "tt.reduce" and (largest := _is_an_argmax(block.ops)) is not None:
-        comparison = next(inner for inner in block.ops if inner.name.startswith("arith.cmp") and inner.word != "eq")
-        (value,) = as_read_by(comparison, [value])
-        positions = value.argmax(axis, keepdim=True) if largest else value.argmin(axis, keepdim=True)
-        labels = operands[1].expand(value.shape).gather(axis, positions).squeeze(axis)
-        return [value.amax(axis) if largest else value.amin(axis), labels]
-    is_simple = len(block.ops) == 2 and sorted(block.ops[0].operands) == sorted(block.parameters)
-    name = function_name(block.ops[0]) if is_simple else None
-    (value,) = as_read_by(block.ops[0], [value]) if name else (value,)
-    if op.name == "tt.scan" and name in ("add", "mul"):
-        flips = [axis] if op.attributes.get("reverse") else []
-        return [(torch.cumsum if name == "add" else torch.cumprod)(value.flip(flips), axis).flip(flips).to(value.dtype)]
-    if op.name == "tt.scan" or name not in _REDUCTIONS or (name in ("or", "and") and value.dtype != torch.bool):
-        return None
-    return [_REDUCTIONS[name](value, axis).to(value.dtype)]
-
-
-def _is_an_argmax(ops: Sequence[Op]) -> bool | None:
-    """True for `tl.argmax`, False for `tl.argmin`, each with ties going left, and None for anything else."""
-    is_triton_own = all(op.places and op.places[0].file.endswith("standard.py") for op in ops[:-1])
-    words = [op.word[1:] for op in ops if op.name in ("arith.cmpf", "arith.cmpi")]
-    return words[-1] == "gt" if is_triton_own and len(words) == 3 else None
+def histogram(op: Op, values: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
+    hits = in_full(values, op.types[0].shape)[..., None] == torch.arange(op.types[-1].shape[0])
+    return (hits if mask is None else hits & mask[..., None]).sum(GRID_RANK).int()
 
 
 def gathered(op: Op, source: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:

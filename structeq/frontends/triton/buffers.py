@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from structeq.errors import CaptureError, Fault
 from structeq.frontends.triton import known, wrapping
 from structeq.frontends.triton.element_hashes import ElementHashes
 from structeq.frontends.triton.known import GRID_RANK, Known, Lanes
-from structeq.frontends.triton.pieces import Piece, are_distinct, pieces_of
+from structeq.frontends.triton.pieces import Piece, TooManyPieces, are_distinct, pieces_of
 from structeq.frontends.triton.races import Grid, Kind, Race, Touch, find_race
 from structeq.frontends.triton.ttir import Op
 from structeq.index.strided import Box
@@ -29,10 +30,9 @@ class Buffer:
     """The memory beneath one or more arguments. Writing it does not count for autograd, as in a real launch."""
 
     def __init__(self, window: Window, name: str) -> None:
-        if window.replay is not None:
-            raise CaptureError(f"{name} is a view of another dtype")
         self.memory, self.name, self.before = window.memory, name, window.memory.node
-        self.flat = Symbolic.over(Window(self.memory, Meta.contiguous([self.memory.size], window.meta.dtype), None))
+        whole = Meta.contiguous([self.memory.size], self.memory.layout.dtype)
+        self.flat, self.at_the_start = Symbolic.over(Window(self.memory, whole, None)), self.memory.saved()
         self.accesses: list[Touch] = []
 
 
@@ -41,6 +41,7 @@ class Pointer:
     buffer: Buffer
     argument: Meta  # of the tensor that it started from
     offsets: Known
+    dtype: torch.dtype  # of what it points to, which has the size of the memory's elements
 
 
 class OutOfBounds(Fault):
@@ -97,20 +98,37 @@ class Buffers:
             buffer.accesses.clear()
 
     def pointer_to(self, window: Window, name: str) -> Pointer:
+        own, stored = window.meta.dtype, window.memory.layout.dtype
+        if window.replay is not None and (own == stored or own.itemsize != stored.itemsize):
+            raise CaptureError(f"{name} is a view of a dtype of another size")
         if not any(buffer.memory is window.memory for buffer in self.all):
             self.all.append(Buffer(window, name))
             self._fingerprints.start_at(window.memory.node)
         buffer = next(buffer for buffer in self.all if buffer.memory is window.memory)
-        return Pointer(buffer, window.meta, known.constant(window.meta.offset, 0))
+        return Pointer(buffer, window.meta, known.constant(window.meta.offset, 0), own)
 
     def load(
         self, pointer: Pointer, mask: Known, active: Known, other: torch.Tensor | None, op: Op, site: Site
     ) -> torch.Tensor:
         """`active` leaves out the programs that take another branch too. What they would get is never used."""
+        if (dtype := _reinterpreted(pointer)) is not None:
+            bits = self._load(pointer, mask, active, None, op, site).view(dtype).clone()
+            return bits if mask.number or other is None else torch.where(mask.as_tensor(), bits, other.to(dtype))
+        return self._load(pointer, mask, active, other, op, site)
+
+    def _load(
+        self, pointer: Pointer, mask: Known, active: Known, other: torch.Tensor | None, op: Op, site: Site
+    ) -> torch.Tensor:
         flat = pointer.buffer.flat
         shapes = [] if other is None or pointer.offsets.data is not None else [other.shape]
-        plan = self._plan("reads", pointer, active, shapes, op, site)
         fill = flat.new_zeros(()) if other is None else other.to(flat.dtype)
+        try:
+            plan = self._plan("reads", pointer, active, shapes, op, site)
+        except TooManyPieces:
+            if pointer.offsets.data is not None or pointer.offsets.has_wrapped:
+                raise
+            value = self._looked_up(pointer, active, op, site)
+            return value if mask.number else torch.where(mask.as_tensor(), value, fill)
         if plan.position is None:
             value = _gathered(flat, plan, fill)
         else:
@@ -120,8 +138,27 @@ class Buffers:
             return picked if mask.number else torch.where(mask.as_tensor(), picked, fill)
         return value if mask.data is None else torch.where(mask.data, value, fill)
 
+    def _looked_up(self, pointer: Pointer, active: Known, op: Op, site: Site) -> torch.Tensor:
+        """A load whose addresses are too irregular for strides, through a table of them."""
+        offsets, is_active = np.broadcast_arrays(pointer.offsets.table, active.table)
+        low, high = int(offsets[is_active].min()), int(offsets[is_active].max())
+        if low < 0 or high >= pointer.buffer.memory.size:
+            stray = is_active & (offsets == (low if low < 0 else high))
+            stray.flat[np.flatnonzero(stray)[1:]] = False
+            self._plan("reads", pointer, dataclasses.replace(active, terms=(stray,)), [], op, site)  # which raises
+        span = [Piece(Box(0, (), ()), Box(low, (high - low + 1,), (1,)))]
+        terms, is_certain, moment = (pointer.offsets.terms, active.terms), active.data is None, len(self.timeline)
+        pointer.buffer.accesses.append(
+            Touch("reads", self.grid, *terms, site, is_certain, offsets.shape, span, op, moment)
+        )
+        return pointer.buffer.flat[torch.from_numpy(np.where(is_active, offsets, low))]
+
     def store(self, kind: Kind, pointer: Pointer, mask: Known, value: torch.Tensor, op: Op, site: Site) -> None:
         flat, atomic, lanes = pointer.buffer.flat, _ATOMICS.get(kind), op.types[0].shape
+        if (dtype := _reinterpreted(pointer)) is not None:
+            if atomic:
+                raise CaptureError(f"it has an atomic on the bits of {pointer.buffer.name}")
+            value = value.to(dtype).view(flat.dtype).clone()
         extents = [value.shape, (*map(len, self.grid), *(lanes if atomic else [1] * len(lanes)))]
         plan = self._plan(kind, pointer, mask, extents, op, site)
         value, guard = value.to(flat.dtype), plan.guard
@@ -269,6 +306,12 @@ class Buffers:
     def name_program(self, position: Sequence[int | np.integer]) -> str:
         rank = max((axis + 1 for axis, size in enumerate(self.sizes) if size > 1), default=1)
         return f"program {position[0]}" if rank == 1 else f"program ({', '.join(map(str, position[:rank]))})"
+
+
+def _reinterpreted(pointer: Pointer) -> torch.dtype | None:
+    """The dtype that is read or written through it, unless it is the memory's. The IR's integers have no sign."""
+    own, stored = pointer.dtype, pointer.buffer.flat.dtype
+    return own if own != stored and (own.is_floating_point or stored.is_floating_point) else None
 
 
 def _view(flat: torch.Tensor, box: Box) -> torch.Tensor:

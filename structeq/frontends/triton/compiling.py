@@ -7,19 +7,20 @@ import math
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import triton
 from triton._C.libtriton import ir, nvidia, passes
 from triton.compiler.compiler import make_backend
 from triton.language.semantic import TritonSemantic
 
+from structeq.frontends.triton import whole_ops
 from structeq.frontends.triton.layouts import Lowered
 from structeq.frontends.triton.parsing import parse
 from structeq.frontends.triton.ttir import Body, Type, ops_in
+from structeq.gpu import models
 from structeq.gpu.jitted import driver_pretended
 from structeq.runtime import private
 from structeq.runtime.patching import patched
@@ -34,6 +35,7 @@ class Front:
     body: Body
     options: dict[str, Any]  # those that it read
     asks_the_driver: bool
+    makes_descriptors: bool
     stages: int  # the most that a loop asks for
 
 
@@ -50,7 +52,8 @@ class Build:
 
     @functools.cached_property
     def front(self) -> Front:
-        fronts = _fronts.setdefault(self.source.fn, {}).setdefault(self.source.hash() + repr(self.source.constants), [])
+        key = self.source.hash() + repr((self.source.constants, models.current()))
+        fronts = _fronts.setdefault(self.source.fn, {}).setdefault(key, [])
         for front in fronts:
             if all(self.options[name] == value for name, value in front.options.items()):
                 return front
@@ -77,7 +80,12 @@ class Build:
 
     def _compile_front(self) -> Front:
         questions: list[None] = []
-        with _compiling(lambda: questions.append(None)), _literals_noted() as literals, _float_extremes_kept():
+        with (
+            _compiling(lambda: questions.append(None)),
+            _literals_noted() as literals,
+            _descriptors_noted() as descriptors,
+            whole_ops.kept(),
+        ):
             backend = make_backend(self._target)
             options = _Watched(backend.parse_options(dict(self.options)))
             with self._module(backend, options) as module:
@@ -92,7 +100,7 @@ class Build:
             _fix_order_before_sums(body)
         read = {name: value for name, value in self.options.items() if name in options.names_read}
         stages = max(op.attributes.get("tt.num_stages", 0) for op in ops_in(body))
-        return Front(body, read, bool(questions), stages)
+        return Front(body, read, bool(questions), bool(descriptors), stages)
 
     def _lower(self) -> Lowered:
         backend = make_backend(self._target)
@@ -156,24 +164,16 @@ def _literals_noted() -> Iterator[list[float]]:
         yield literals
 
 
-def _float_extremes_kept() -> AbstractContextManager[None]:
-    """Triton spells the atomic maximum of floats as two atomics on their bits. Keep it as one."""
+@contextmanager
+def _descriptors_noted() -> Iterator[list[Any]]:
+    descriptors, make_descriptor = [], TritonSemantic.make_tensor_descriptor
 
-    def whole(name: str) -> Any:
-        original = getattr(TritonSemantic, f"atomic_{name}")
+    def noting(*args: Any, **kwargs: Any) -> Any:
+        descriptors.append(make_descriptor(*args, **kwargs))
+        return descriptors[-1]
 
-        def atomic(semantic: Any, pointer: Any, value: Any, mask: Any, order: str, scope: str) -> Any:
-            pointer, value, mask = semantic.atom_red_typechecking_impl(pointer, value, mask, name)
-            if value.dtype.is_int():
-                return original(semantic, pointer, value, mask, order, scope)
-            settings = semantic._str_to_sem(order), semantic._str_to_scope(scope)
-            operands = pointer.handle, value.handle, mask.handle
-            made = semantic.builder.create_atomic_rmw(getattr(ir.ATOMIC_OP, name.upper()), *operands, *settings)
-            return triton.language.tensor(made, value.type)
-
-        return atomic
-
-    return patched(TritonSemantic, atomic_max=whole("max"), atomic_min=whole("min"))
+    with patched(TritonSemantic, make_tensor_descriptor=noting):
+        yield descriptors
 
 
 def _restore_literals(body: Body, literals: list[float]) -> None:

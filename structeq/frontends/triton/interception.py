@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from triton.runtime import _allocation
 
 from structeq.errors import CaptureError, Fault
 from structeq.frontends.triton import known, retiling, warps
@@ -20,9 +21,9 @@ from structeq.frontends.triton.known import GRID_RANK, NotAffine
 from structeq.frontends.triton.launcher import Compiled, Device, launch
 from structeq.frontends.triton.rounding import imprecisions_in
 from structeq.frontends.triton.ttir import Body
-from structeq.gpu import host_tensors
+from structeq.gpu import host_tensors, models
 from structeq.gpu.cuda import is_pretended
-from structeq.gpu.jitted import DRIVER_ASSUMPTION, arguments_for, kernel_in, launches_replaced
+from structeq.gpu.jitted import arguments_for, driver_assumption, kernel_in, launches_replaced
 from structeq.ir.assumptions import Assumption, Topic
 from structeq.programs.references import registrations
 from structeq.programs.traced_number import Scalar
@@ -47,10 +48,7 @@ class Launches:
 
     @contextmanager
     def caught(self) -> Iterator[None]:
-        with (
-            launches_replaced(self._launch, self._autotuning.run),
-            private.triton_ops_opened(self._recorder.replacements),
-        ):
+        with launches_replaced(self._launch, self._autotuning.run), private.triton_calls_unwrapped():
             yield
 
     def _launch(self, kernel: Any, /, *args: Any, warmup: bool = False, **kwargs: Any) -> Compiled:
@@ -75,7 +73,7 @@ class Launches:
         self.seen.were_launched, self.seen.launched[compiled.kernel] = True, None
         on_the_host = host_tensors.current()
         for name, value in arguments.items():
-            if on_the_host is not None and (origin := on_the_host.origin_of(value)):
+            if on_the_host is not None and (origin := on_the_host.origin_of(getattr(value, "base", value))):
                 self.seen.has_failed = True
                 raise ValueError(f"Triton cannot access {name}, which {origin} puts on the CPU: give it a device")
         with torch.no_grad(), torch.autocast("cpu", enabled=False), private.without_cuda_autocast():
@@ -83,7 +81,24 @@ class Launches:
                 values = {name: self._unversioned(value) for name, value in arguments.items()}
                 self._references.run(entry, *arguments_for(entry.reference, values))
             else:
+                self._check_descriptors(compiled)
                 self._lift(compiled, arguments, sizes)
+
+    def _check_descriptors(self, compiled: Compiled) -> None:
+        if not compiled.build.front.makes_descriptors:
+            return
+        text = (
+            f"the descriptors that {compiled.kernel.__name__} makes have bases and strides that are aligned to 16 bytes"
+        )
+        self._assume(Assumption(Topic.HARDWARE, text))
+        allocator = _allocation._allocator.get()  # which is set for a thread, and so for no rank's
+        if (
+            isinstance(allocator, _allocation.NullAllocator)
+            and models.current().has_tma
+            and self._recorder.provenance.rank is None
+        ):
+            self.seen.has_failed = True
+            allocator(0, 0, None)  # which raises
 
     def _unversioned(self, value: Any) -> Any:
         """A real launch does not tell autograd what it overwrites."""
@@ -109,8 +124,7 @@ class Launches:
             raise recorder.refuse(Fault(fault.cause + where, cause)) from None
         except Fault as fault:
             raise recorder.refuse(fault) from None
-        except (CaptureError, RecursionError) as failure:
-            error = failure if isinstance(failure, CaptureError) else CaptureError("its loops unroll too far")
+        except CaptureError as error:
             frame = interpreter.site.frame
             reason, line = f"{kernel.__name__} cannot be lifted: {error.cause}", frame.excerpt() if frame else None
             raise recorder.refuse(
@@ -122,7 +136,7 @@ class Launches:
         self.seen.imprecisions += imprecisions_in(interpreter.executed.values(), buffers)
         self._autotuning.elements_written = buffers.elements_written()
         if front.asks_the_driver:
-            self._assume(Assumption(Topic.SURROUNDINGS, DRIVER_ASSUMPTION))
+            self._assume(Assumption(Topic.SURROUNDINGS, driver_assumption()))
 
     def _assume(self, assumption: Assumption) -> None:
         self.seen.assumptions.append(assumption)

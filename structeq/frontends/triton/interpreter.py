@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from structeq.errors import CaptureError
-from structeq.frontends.triton import arithmetic, block_ops, combiners, known
+from structeq.frontends.triton import arithmetic, block_ops, combiners, known, locks, pointers, whole_ops
 from structeq.frontends.triton.block_ops import KernelValue
 from structeq.frontends.triton.buffers import Buffers, Pointer
 from structeq.frontends.triton.flow import Flow
 from structeq.frontends.triton.known import GRID_RANK, Known
+from structeq.frontends.triton.locks import Holder, Locks, Target
 from structeq.frontends.triton.races import Grid, Kind
-from structeq.frontends.triton.ttir import BARRIERS, BasicBlock, Body, Op, Place, entry_of, ops_in
+from structeq.frontends.triton.ttir import BARRIERS, BasicBlock, Body, Op, Place, entry_of
 from structeq.ir.assumptions import Topic
 from structeq.ir.evaluate import UNINITIALISED, constant_value
 from structeq.ir.graph import ancestors
 from structeq.runtime import private
+from structeq.runtime.patching import patched
 from structeq.runtime.source import Frame, Site, Span, is_users
 from structeq.runtime.statements import statement_at
 from structeq.tracing.recorder import Recorder
@@ -32,12 +33,12 @@ _IGNORED = frozenset({"tt.print", "tt.assert", "llvm.intr.assume", "tt.return"})
 _HINTS = ("tt.divisibility", "tt.contiguity", "tt.constancy")  # prefixes of attributes
 _CONSTRUCTS = {
     "tt.mulhiui": "tl.rand or tl.umulhi",
-    "tt.atomic_cas": "a lock",
+    "tt.atomic_cas": "an atomic compare-and-swap other than to wait for a lock",
+    "tt.ptr_to_int": "a pointer as an integer",
     "tt.elementwise_inline_asm": "inline assembly",
     "tt.call": "a call that is not inlined",
-    "tt.bitcast": "a bitcast",
 }
-_ATOMICS: dict[str, Kind] = {"fadd": "adds to", "add": "adds to"}
+_ATOMICS: dict[str, Kind | None] = {"fadd": "adds to", "add": "adds to", "exch": None}
 _ATOMICS |= {"max": "takes a maximum in", "min": "takes a minimum in"}
 _ENTRY = Op("scf.entry")  # into a trip of a loop, or a side of a branch
 
@@ -58,25 +59,31 @@ class Interpreter:
         self._sites: dict[int, Site] = {}
         self.site = launch  # of the op that is running
         self.executed: dict[int, tuple[Op, Site]] = {}
+        self._holder: Holder | None = None  # while a lock is held
         self._flow: Flow
+        self._locks: Locks
 
     def run(self, body: Body, arguments: Sequence[KernelValue]) -> None:
         pending, buffers, entry = [self._buffers.grid], self._buffers, entry_of(body)
         leading = itertools.takewhile(lambda op: op.name == "arith.constant", entry.ops)
-        self._flow = Flow(body)
+        self._flow, self._locks = Flow(body), Locks(self._recorder, buffers)
         self._constants = {op.results[0]: op for op in leading}
+        growing: list[list[Any]] = [self._recorder.requirements, self._locks.effects, self._locks.accesses]
         while pending:
-            buffers.grid, self._guard = pending.pop(0), None
-            saved = [(buffer, buffer.memory.saved(), len(buffer.accesses)) for buffer in buffers.all]
-            requirements = len(self._recorder.requirements)
+            buffers.grid, self._guard, self._holder = pending.pop(0), None, None
+            saved = {buffer: (buffer.memory.saved(), len(buffer.accesses)) for buffer in buffers.all}
+            lengths = list(map(len, growing))
             try:
                 self._jump(body, entry, dict(zip(entry.parameters, arguments, strict=True)))
             except _Disagreement as disagreement:
-                for buffer, contents, count in saved:
+                for buffer in buffers.all:  # an address may have led to more
+                    contents, count = saved.get(buffer, (buffer.at_the_start, 0))
                     buffer.memory.restore(contents)
                     del buffer.accesses[count:]
-                del self._recorder.requirements[requirements:]
+                for entries, length in zip(growing, lengths):
+                    del entries[length:]
                 pending[:0] = disagreement.parts
+        self._locks.finish()
 
     # Control flow.
 
@@ -108,7 +115,8 @@ class Interpreter:
         return [scope[name] for name in block.ops[-1].operands]
 
     def _run_ops(self, ops: Sequence[Op], scope: Scope) -> None:
-        for op in ops:
+        remaining = iter(ops)
+        for op in remaining:
             if self._steps >= MAX_STEPS:
                 raise CaptureError(f"its loops unroll to more than {MAX_STEPS:,} ops")
             self._steps += 1
@@ -117,7 +125,10 @@ class Interpreter:
             if op.name == "llvm.intr.assume" or any(name.startswith(_HINTS) for name in op.attributes):
                 self._assume(f"the hint to Triton's compiler at {self.site.frame} is true")
             with self._recorder.pinned(self.site):
-                scope.update(zip(op.results, self._apply(op, scope)))
+                if locks.is_a_spin(op):
+                    self._run_under_lock(op, remaining, scope)
+                else:
+                    scope.update(zip(op.results, self._apply(op, scope)))
             if op.regions or op.name in BARRIERS:
                 self._buffers.timeline.append(op)
 
@@ -138,8 +149,6 @@ class Interpreter:
         return values
 
     def _while(self, op: Op, scope: Scope) -> list[KernelValue]:
-        if any(inner.name == "tt.atomic_cas" for region in op.regions for inner in ops_in(region)):
-            raise CaptureError("it uses a lock")
         (test,), (body,) = (region.values() for region in op.regions)
         values = [scope[name] for name in op.operands]
         while True:
@@ -177,6 +186,66 @@ class Interpreter:
         edges = [0, *(np.flatnonzero((rows[1:] != rows[:-1]).any(axis=1)) + 1).tolist(), len(rows)]
         raise _Disagreement([(*grid[:axis], grid[axis][a:b], *grid[axis + 1 :]) for a, b in itertools.pairwise(edges)])
 
+    # Locks.
+
+    def _run_under_lock(self, spin: Op, remaining: Iterator[Op], scope: Scope) -> None:
+        """Takes the ops up to the lock's release out of `remaining`."""
+        if self._holder is not None or self._guard is not None:
+            raise CaptureError("it takes a lock under another, or on one side of a branch on data")
+        lock, free = self._acquired(spin, scope)
+        section: list[Op] = []
+        holders, scopes = [first := Holder(self._recorder), Holder(self._recorder, first)], [dict(scope), dict(scope)]
+        counts = {buffer: len(buffer.accesses) for buffer in self._buffers.all}
+        with patched(self, _holder=first):
+            for op in remaining:
+                if self._releases(op, lock, free, scopes[0]):
+                    break
+                section.append(op)
+                self._run_ops([op], scopes[0])
+            else:
+                raise CaptureError("it does not release a lock with an atomic exchange, in the block that takes it")
+        with patched(self, _holder=holders[1]):
+            self._run_ops(section, scopes[1])
+        for buffer in {store.target.pointer.buffer for holder in holders for store in holder.stores}:
+            self._locks.set_aside(buffer, counts.get(buffer, 0))
+        self._locks.add(lock, *holders)
+        for name in (name for done in (*section, op) for name in done.results):
+            values = [own.get(name) for own in scopes]
+            scope[name] = scopes[0][name] if _are_the_same(*values) else _FROM_UNDER_A_LOCK
+        last_store = max((k for k, own in enumerate(section) if own.regions or own.name == "tt.store"), default=0)
+        if not any(own.name in BARRIERS for own in section[last_store:]):
+            self._assume(f"all warps have stored when {self._site_of(op).frame} releases the lock, with no barrier")
+
+    def _acquired(self, spin: Op, scope: Scope) -> tuple[Pointer, Known]:
+        """The lock, and its value when it is free. The loop must do nothing but wait for that."""
+        test, body = map(entry_of, spin.regions)
+        position, swap = next(((k, op) for k, op in enumerate(test.ops) if op.name == "tt.atomic_cas"), (0, spin))
+        rest = [op for op in test.ops[:-1] if op is not swap]
+        is_plain = all(arithmetic.function_name(op) or op.name == "arith.constant" for op in rest)
+        if swap is spin or len(body.ops) > 1 or spin.results or not is_plain or not _orders(swap, "acquire"):
+            raise CaptureError("it uses an atomic compare-and-swap other than to wait for a lock")
+        inner = dict(scope)
+        self._run_ops(test.ops[:position], inner)
+        lock, free, taken = (self._operand(name, inner) for name in swap.operands)
+        assert isinstance(lock, Pointer)
+        waits, count = [], len(lock.buffer.accesses)
+        for found in (free, taken):
+            inner[swap.results[0]] = found
+            self._run_ops(test.ops[position + 1 : -1], inner)
+            waits.append(self._as_known(inner[test.ops[-1].operands[0]]).number)
+        always = known.constant(True, 0)
+        initial = self._as_known(self._buffers.load(lock, always, always, None, swap, self.site))
+        self._locks.set_aside(lock.buffer, count)
+        if waits != [0, 1] or swap.types[-1].shape or not known.are_equal(initial, free):
+            raise CaptureError(f"it waits for {lock.buffer.name}, which is not known to be a free lock")
+        return lock, self._as_known(free)
+
+    def _releases(self, op: Op, lock: Pointer, free: Known, scope: Scope) -> bool:
+        if op.name != "tt.atomic_rmw" or op.word != "exch" or not _orders(op, "release"):
+            return False
+        pointer, value, *mask = (self._operand(name, scope) for name in op.operands)
+        return _are_the_same(pointer, lock) and known.are_equal(value, free) and self._mask(mask, op).number == 1
+
     # Single ops.
 
     def _apply(self, op: Op, scope: Scope) -> Sequence[KernelValue]:
@@ -185,10 +254,14 @@ class Interpreter:
         if op.name == "scf.while":
             return self._while(op, scope)
         operands, tensor = [self._operand(name, scope) for name in op.operands], self._as_tensor
+        for unusable in (operand for operand in operands if isinstance(operand, _Unusable)):
+            unusable.as_tensor()
         if op.name in block_ops.RESHAPING:
             return [self._at_this_line(block_ops.reshaped(op, operands[0]))]
         if name := arithmetic.function_name(op):
             return [self._elementwise(op, name, operands)]
+        if whole_ops.is_a_permutation(op):
+            return [whole_ops.permuted(op, block_ops.in_full(tensor(operands[0]), op.types[0].shape))]
         match op.name, operands:
             case "scf.if", [condition]:
                 regions = [*op.regions, {"entry": BasicBlock()}]
@@ -207,22 +280,29 @@ class Interpreter:
             case "tt.addptr", [Pointer() as pointer, offset]:
                 step = arithmetic.widened(self._as_known(offset), op.types[-1].dtype)
                 return [dataclasses.replace(pointer, offsets=arithmetic.total(pointer.offsets, step))]
-            case "tt.bitcast" | "arith.bitcast", [value] if _changes_no_bits(op):
-                return [value]
+            case "tt.bitcast", [Pointer() as pointer]:
+                return [pointers.retyped(op, pointer)]
+            case "tt.bitcast" | "arith.bitcast", [value]:
+                source, target = op.types[0].dtype, op.types[-1].dtype
+                return [value if source == target else arithmetic.bitcast(tensor(value), source, target)]
+            case "tt.int_to_ptr", [address]:
+                book = self._recorder.addresses
+                return [pointers.at_address(op, self._as_known(address), book, self._buffers, self._agreed)]
             case "tt.load", [Pointer() as pointer, *rest]:
-                mask, other = self._mask(rest[:1], op), tensor(rest[1]) if len(rest) > 1 else None
-                if other is None and not mask.number and self._flow.uses_masked_lanes(op):
-                    self._assume(f"the load at {self.site.frame} has no `other`, and its masked lanes read as zero")
-                return [self._buffers.load(pointer, mask, self._guarded(mask, op), other, op, self.site)]
+                return [self._load(op, pointer, rest)]
             case "tt.store", [Pointer() as pointer, value, *rest]:
                 self._store("writes", op, pointer, value, rest)
                 return []
             case "tt.atomic_rmw", [Pointer() as pointer, value, *rest] if op.word in _ATOMICS:
                 self._store(_ATOMICS[op.word], op, pointer, value, rest)
-                return [_UNUSABLE]
+                return [_FROM_AN_ATOMIC]
             case "tt.reduce" | "tt.scan", _:
-                tensors = list(map(tensor, operands))
-                return block_ops.reduced(op, tensors) or self._folded(op, tensors, scope)
+                return self._combined(op, operands, scope)
+            case "tt.histogram", _:
+                return [block_ops.histogram(op, *map(tensor, operands))]
+            case "tt.elementwise_inline_asm", [] if op.attributes["assembly"].startswith("griddepcontrol"):
+                self._assume("a kernel that is launched early waits for the one before it, before it touches memory")
+                return [_FROM_ASSEMBLY]
             case "tt.gather", [source, positions]:
                 return [block_ops.gathered(op, tensor(source), tensor(positions))]
             case "tt.dot", [left, right, accumulator]:
@@ -235,8 +315,8 @@ class Interpreter:
             raise CaptureError(f"it uses {_construct(op)}")
         return []
 
-    def _folded(self, op: Op, operands: list[torch.Tensor], scope: Scope) -> list[torch.Tensor]:
-        (body,), site = op.regions[0].values(), self.site
+    def _combined(self, op: Op, given: list[KernelValue], scope: Scope) -> list[torch.Tensor]:
+        (body,), site, operands = op.regions[0].values(), self.site, list(map(self._as_tensor, given))
 
         def combine(left: Sequence[torch.Tensor], right: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             values = scope | dict(zip(body.parameters, (*left, *right), strict=True))
@@ -251,6 +331,9 @@ class Interpreter:
                         raise CaptureError(f"a combining function uses {_construct(inner)}")
             return [self._as_tensor(self._operand(name, values)) for name in body.ops[-1].operands]
 
+        labels_rise = isinstance(given[-1], Known) and known.rises_along(given[-1], GRID_RANK + op.axis)
+        if results := combiners.as_torchs(op, operands) or combiners.as_an_argmax(op, combine, operands, labels_rise):
+            return results
         laws = combiners.laws_of(op, combine, operands, [self._is_a_count(operand) for operand in operands])
         self._assume(f"the combining function at {site.frame} is {laws}, as Triton requires")
         return combiners.folded(op, combine, operands)
@@ -270,12 +353,14 @@ class Interpreter:
     def _elementwise(self, op: Op, name: str, operands: list[KernelValue]) -> KernelValue:
         if name == "select" and isinstance(operands[0], Known) and operands[0].number is not None:
             return operands[1 if operands[0].number else 2]
+        if name == "select" and isinstance(operands[1], Pointer) and isinstance(operands[2], Pointer):
+            return pointers.selected(self._as_known(operands[0]), operands[1], operands[2], self._agreed)
         are_integers = all(not isinstance(o, torch.Tensor) or not o.is_floating_point() for o in operands)
         if are_integers and any(isinstance(operand, Known) for operand in operands):
             integers = [self._as_known(operand) for operand in operands]
             if (outcomes := arithmetic.outcomes_by_program(name, integers)) is not None:
                 self._agreed(outcomes)  # so that the one program whose mask is ragged runs alone
-            if (result := arithmetic.on_known(op, name, integers, self._later)) is not None:
+            if (result := arithmetic.on_known(op, name, integers, self._here)) is not None:
                 if result.is_mask and not result.has_wrapped:
                     result.as_tensor()  # so that blame can try it where a mask is missing
                 return result
@@ -289,9 +374,25 @@ class Interpreter:
         number = op.constant
         return torch.full(shape, number, dtype=dtype) if isinstance(number, float) else known.constant(number, rank)
 
-    def _store(self, kind: Kind, op: Op, pointer: Pointer, value: KernelValue, mask: Sequence[KernelValue]) -> None:
-        active = self._guarded(self._mask(mask, op), op)
-        self._buffers.store(kind, pointer, active, self._as_tensor(value), op, self.site)
+    def _load(self, op: Op, pointer: Pointer, rest: Sequence[KernelValue]) -> KernelValue:
+        mask, other = self._mask(rest[:1], op), self._as_tensor(rest[1]) if len(rest) > 1 else None
+        if other is None and not mask.number and self._flow.uses_masked_lanes(op):
+            self._assume(f"the load at {self.site.frame} has no `other`, and its masked lanes read as zero")
+        active = self._guarded(mask, op)
+        value = self._buffers.load(pointer, mask, active, other, op, self.site)
+        return value if self._holder is None else self._holder.load(Target(pointer, active), value)
+
+    def _store(
+        self, kind: Kind | None, op: Op, pointer: Pointer, value: KernelValue, mask: Sequence[KernelValue]
+    ) -> None:
+        """An exchange has no kind."""
+        active, tensor = self._guarded(self._mask(mask, op), op), self._as_tensor(value)
+        if self._holder is not None and kind in ("writes", None):
+            self._holder.store(Target(pointer, active), value if isinstance(value, Known) else tensor, op, self.site)
+        elif self._holder is not None or kind is None:
+            raise CaptureError(f"it uses an atomic {op.word}{' under a lock' if self._holder else ''}")
+        else:
+            self._buffers.store(kind, pointer, active, tensor, op, self.site)
 
     def _mask(self, given: Sequence[KernelValue], op: Op) -> Known:
         return self._as_known(given[0]) if given else known.constant(True, len(op.types[0].shape))
@@ -306,8 +407,6 @@ class Interpreter:
     # Between the kinds of value.
 
     def _as_tensor(self, value: KernelValue) -> torch.Tensor:
-        if value is _UNUSABLE:
-            _refuse()
         if isinstance(value, Pointer):
             raise CaptureError("it computes with a pointer")
         if isinstance(value, Known) and value.has_wrapped:
@@ -315,7 +414,7 @@ class Interpreter:
         return value.as_tensor() if isinstance(value, Known) else value
 
     def _as_known(self, value: KernelValue) -> Known:
-        if isinstance(value, Known) and value is not _UNUSABLE:
+        if isinstance(value, Known) and not isinstance(value, _Unusable):
             return value
         tensor = self._as_tensor(value)
         node = self._recorder.read(tensor)
@@ -329,10 +428,9 @@ class Interpreter:
             table = constant_value(node).numpy()
         return Known((table if tensor.dtype == torch.bool else table.astype(np.int64),), lambda: tensor)
 
-    def _later(self, compute: Callable[[], Any]) -> Callable[[], Any]:
+    def _here(self, compute: Callable[[], Any]) -> Callable[[], Any]:
         site = self.site
 
-        @functools.cache
         def at_its_line() -> Any:
             with self._recorder.pinned(site):
                 return compute()
@@ -340,7 +438,9 @@ class Interpreter:
         return at_its_line
 
     def _at_this_line(self, value: KernelValue) -> KernelValue:
-        return dataclasses.replace(value, as_tensor=self._later(value.as_tensor)) if isinstance(value, Known) else value
+        if not isinstance(value, Known):
+            return value
+        return dataclasses.replace(value, as_tensor=known.Deferred(self._here(value.as_tensor), []))
 
     def _site_of(self, op: Op) -> Site:
         if id(op) not in self._sites:
@@ -363,17 +463,32 @@ def _construct(op: Op) -> str:
     return f"an atomic {op.word}" if op.name == "tt.atomic_rmw" else _CONSTRUCTS.get(op.name, op.name)
 
 
-def _refuse() -> torch.Tensor:
-    raise CaptureError("it uses the result of an atomic")
+class _Unusable(Known):
+    """A value that must not be used."""
+
+    @staticmethod
+    def because(problem: str) -> _Unusable:
+        def refuse() -> torch.Tensor:
+            raise CaptureError(problem)
+
+        return _Unusable((np.zeros(()),), refuse)
 
 
-_UNUSABLE = Known((np.zeros(()),), _refuse)
+_FROM_AN_ATOMIC = _Unusable.because("it uses the result of an atomic")
+_FROM_UNDER_A_LOCK = _Unusable.because("after it releases a lock, it uses a value that it computed under it")
+_FROM_ASSEMBLY = _Unusable.because("it uses inline assembly")
+
+
+def _are_the_same(first: KernelValue | None, second: KernelValue | None) -> bool:
+    if isinstance(first, Pointer) and isinstance(second, Pointer):
+        return first.buffer is second.buffer and known.are_equal(first.offsets, second.offsets)
+    return not isinstance(first, _Unusable) and known.are_equal(first, second)
+
+
+def _orders(atomic: Op, semantics: str) -> bool:
+    """Whether other programs' accesses are ordered by it."""
+    return not {semantics, "acq_rel"}.isdisjoint(atomic.keywords) and "cta" not in atomic.keywords
 
 
 def _for_lanes(per_program: torch.Tensor, rank: int) -> torch.Tensor:
     return per_program.reshape(*per_program.shape, *[1] * (rank - GRID_RANK))
-
-
-def _changes_no_bits(op: Op) -> bool:
-    """Booleans are loaded and stored as bytes."""
-    return {kind.dtype for kind in op.types} in ({torch.bool, torch.int8}, {op.types[0].dtype})

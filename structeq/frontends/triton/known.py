@@ -33,6 +33,24 @@ class Widening(NamedTuple):
     data: torch.Tensor | None = None  # where that is not the data of the value that it became a part of
 
 
+class Deferred:
+    """A tensor that is recorded when it is first needed. A loop makes chains of these that would overflow the stack."""
+
+    def __init__(self, compute: Callable[[], torch.Tensor], operands: Iterable[Known]) -> None:
+        self._compute, self._needs = compute, [operand.as_tensor for operand in operands]
+        self._tensor: torch.Tensor | None = None
+
+    def __call__(self) -> torch.Tensor:
+        pending = [self]
+        while pending:
+            if waiting := [own for own in pending[-1]._needs if isinstance(own, Deferred) and own._tensor is None]:
+                pending += waiting
+            elif (ready := pending.pop())._tensor is None:
+                ready._tensor = ready._compute()
+        assert self._tensor is not None
+        return self._tensor
+
+
 @dataclass(frozen=True)
 class Known:
     """The sum of the terms, plus `scale * data`. For a mask, the conjunction of the terms and the data."""
@@ -90,6 +108,20 @@ def joined(terms: Sequence[Lanes]) -> Lanes:
     return functools.reduce(np.logical_and if terms[0].dtype == np.bool_ else np.add, terms)
 
 
+def are_equal(first: object, second: object) -> bool:
+    """Whether both are known, and the same in every lane. Large ones must also be sums of the same terms."""
+    if not (isinstance(first, Known) and isinstance(second, Known) and first.data is second.data is None):
+        return False
+    if count_of(term.shape for term in first.terms + second.terms) <= MAX_ENUMERATED:
+        return bool((first.table == second.table).all())
+    return len(first.terms) == len(second.terms) and all(map(np.array_equal, first.terms, second.terms))
+
+
+def rises_along(value: Known, axis: int) -> bool:
+    """Whether it is known never to fall."""
+    return value.data is None and all((np.diff(term, axis=axis) >= 0).all() for term in value.terms)
+
+
 def compact(table: Lanes) -> Lanes:
     """Without the axes along which it does not vary."""
     for axis in axes_of(table):
@@ -121,6 +153,11 @@ def progression(start: int, stop: int, axis: int, rank: int) -> Known:
         return constant(start, rank)
     shape = [stop - start if k == axis else 1 for k in range(GRID_RANK + rank)]
     return Known((np.arange(start, stop).reshape(shape),), lambda: torch.arange(start, stop).view(shape))
+
+
+def from_table(table: Lanes) -> Known:
+    table = compact(table)
+    return Known((table,), lambda: torch.from_numpy(table.copy()))
 
 
 def from_data(tensor: torch.Tensor) -> Known:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 import warnings
 import weakref
@@ -13,20 +14,23 @@ import torch
 import triton
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import mangle_type
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from structeq.errors import CaptureError
 from structeq.frontends.triton.compiling import Build
-from structeq.gpu.jitted import DRIVER_ASSUMPTION, MAX_SHARED_MEMORY, arguments_of, driver_pretended, own_launcher
+from structeq.gpu import models
+from structeq.gpu.jitted import arguments_of, driver_assumption, driver_pretended, own_launcher
 from structeq.ir.assumptions import Assumption, Topic
 from structeq.programs.traced_number import Scalar
 from structeq.runtime import private
 from structeq.runtime.patching import patched
+from structeq.tracing.addresses import Address
 
 _RESOURCES = {"n_regs": 32, "n_spills": 0, "metadata": SimpleNamespace(shared=1024)}
-_MAX_THREADS, _WARP_SIZE, _MAX_CLUSTER = 1024, 32, 16
+_MAX_CLUSTER = 16
 _MAX_GRID = (2**31 - 1, 65_535, 65_535)
 
-_binders: weakref.WeakKeyDictionary[Any, tuple[Any, ...]] = weakref.WeakKeyDictionary()
+_binders: weakref.WeakKeyDictionary[Any, dict[models.GpuModel, tuple[Any, ...]]] = weakref.WeakKeyDictionary()
 
 
 class Device(NamedTuple):
@@ -36,10 +40,7 @@ class Device(NamedTuple):
 
 def launch(device: Device, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Compiled:
     """The kernel's own caches are set aside, so that a real run finds nothing of this."""
-    if kernel not in _binders:
-        with driver_pretended(lambda: None):
-            _binders[kernel] = kernel.create_binder()[2:]
-    target, backend, _ = _binders[kernel]
+    target, backend, _ = _binder_of(kernel)
     arguments: dict[str, Any] = {}
 
     def bind(*args: Any, **kwargs: Any) -> tuple[dict[str, Any], Any, Any]:
@@ -52,15 +53,24 @@ def launch(device: Device, kernel: Any, args: tuple[Any, ...], kwargs: dict[str,
 
     with (
         patched(kernel, device_caches={0: ({}, {}, target, backend, bind)}, compile=compile),
-        driver_pretended(lambda: device.assume(Assumption(Topic.SURROUNDINGS, DRIVER_ASSUMPTION))),
+        driver_pretended(lambda: device.assume(Assumption(Topic.SURROUNDINGS, driver_assumption()))),
         warnings.catch_warnings(action="ignore"),
     ):
         compiled: Compiled = own_launcher()(kernel, *args, **kwargs)
     return compiled
 
 
+def _binder_of(kernel: Any) -> tuple[Any, ...]:
+    """The target, the backend, and the function that specialises a call."""
+    binders, model = _binders.setdefault(kernel, {}), models.current()
+    if model not in binders:
+        with driver_pretended(lambda: None):
+            binders[model] = kernel.create_binder()[2:]
+    return binders[model]
+
+
 def _bound(kernel: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    return _binders[kernel][-1](*map(_stand_in, args), **{name: _stand_in(value) for name, value in kwargs.items()})
+    return _binder_of(kernel)[-1](*map(_stand_in, args), **{name: _stand_in(value) for name, value in kwargs.items()})
 
 
 def _stand_in(value: Any) -> Any:
@@ -69,6 +79,12 @@ def _stand_in(value: Any) -> Any:
         if value.tensor.is_floating_point():
             return 0.5
         return True if value.tensor.dtype == torch.bool else 3
+    if type(value) is Address:
+        return value.as_number()
+    if isinstance(value, TensorDescriptor):
+        descriptor = copy.copy(value)
+        descriptor.base = _stand_in(value.base)
+        return descriptor
     if isinstance(value, torch.Tensor):
         return _Address(value.dtype, int(value.storage_offset()) * value.element_size())
     if isinstance(value, triton.runtime.jit.TensorWrapper):
@@ -102,10 +118,10 @@ class Compiled:
             if parameter.is_constexpr and any(isinstance(leaf, Scalar) for leaf in leaves):
                 name = self.kernel.__name__
                 raise CaptureError(f"{name} cannot be lifted: its constexpr {parameter.name} depends on data")
-        if self.build.needs_more_shared_memory_than(MAX_SHARED_MEMORY):
-            raise OutOfResources(self.build.lowered.shared_memory, MAX_SHARED_MEMORY, "shared memory")
-        if (threads := self.build.options["num_warps"] * _WARP_SIZE) > _MAX_THREADS:
-            raise OutOfResources(threads, _MAX_THREADS, "threads")
+        if self.build.needs_more_shared_memory_than(limit := models.current().shared_memory):
+            raise OutOfResources(self.build.lowered.shared_memory, limit, "shared memory")
+        if (threads := self.build.options["num_warps"] * models.WARP_SIZE) > models.MAX_THREADS:
+            raise OutOfResources(threads, models.MAX_THREADS, "threads")
 
     def _init_handles(self) -> None:
         """Nothing is loaded onto a device."""
@@ -165,10 +181,25 @@ def _leaves(name: str, kind: Any, value: Any) -> Iterator[tuple[str, str, Any]]:
     if isinstance(kind, tuple):
         for position, (own, item) in enumerate(zip(kind, value)):
             yield from _leaves(f"{name}[{position}]", own, item)
+    elif kind.startswith("tensordesc"):
+        yield from _fields_of_descriptor(name, value)
+    elif type(value) is Address:
+        yield name, kind, value.as_number()
     elif kind != "constexpr":
         if not _is_of_type(value, kind):
             raise CaptureError(f"its argument {name} is a {type(value).__name__}, which it takes as {kind}")
         yield name, kind, value
+
+
+def _fields_of_descriptor(name: str, descriptor: Any) -> Iterator[tuple[str, str, Any]]:
+    """As Triton passes one to a kernel whose descriptors have been rewritten to pointers."""
+    flags = [descriptor.padding == "nan"]
+    if hasattr(descriptor, "round_f32_to_tf32"):  # from Triton 3.7
+        flags.append(descriptor.round_f32_to_tf32)
+    sizes = [("i64", number) for number in (*descriptor.shape, *descriptor.strides)]
+    yield name, "*", descriptor.base
+    for position, (kind, value) in enumerate([*sizes, *(("u1", flag) for flag in flags), *sizes]):
+        yield f"{name}[{position}]", kind, value
 
 
 def _is_of_type(value: Any, kind: str) -> bool:

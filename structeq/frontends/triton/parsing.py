@@ -104,6 +104,8 @@ class _Reader:
         text, signature = _split_signature(text)
         op.types = [_type(found) for found in _TYPE.finditer(signature)]
         _read_tokens(op, text)
+        if op.name == "tt.elementwise_inline_asm" and (assembly := re.search(_STRING, text)):
+            op.attributes["assembly"] = _string(assembly[0])
         if op.name == "arith.constant":
             op.attributes["value"] = _constant(text, op.types[-1].dtype if op.types else None)
 

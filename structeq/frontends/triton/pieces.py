@@ -19,6 +19,10 @@ MAX_PIECES = 256
 Step = tuple[int, int, int]  # a size, and the strides in the block and in memory
 
 
+class TooManyPieces(CaptureError):
+    pass
+
+
 class Piece(NamedTuple):
     lanes: Box  # in a contiguous tensor of the access's shape
     memory: Box
@@ -58,7 +62,7 @@ def pieces_of(shape: Sequence[int], addresses: Sequence[Lanes], masks: Sequence[
         points = np.stack([strides @ np.array(active), restricted(addresses, group, shape, 0)[active]], axis=1)
         choices.append(_compressed(points))
     if math.prod(map(len, choices)) > MAX_PIECES:
-        raise CaptureError(f"one access needs more than {MAX_PIECES} strided boxes")
+        raise TooManyPieces(f"one access needs more than {MAX_PIECES} strided boxes")
     start, pieces = sum(int(table.item()) for table in addresses if table.size == 1), []
     for runs in itertools.product(*choices):
         sizes, lane_steps, memory_steps = list(zip(*(step for run in runs for step in run.steps))) or [(), (), ()]

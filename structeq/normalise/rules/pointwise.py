@@ -213,9 +213,28 @@ def _logical(op: str, c: Context, *operands: Operand) -> Value:
 
 
 def _bitwise(op: str, c: Context, *operands: Operand) -> Value:
-    if c.dtype != torch.bool:
-        raise NoRule
-    return _logical(op, c, *operands)
+    if c.dtype == torch.bool:
+        return _logical(op, c, *operands)
+    first, *rest = (c.operand(operand) for operand in operands)
+    if op == "not":
+        return -first + (-1 if c.dtype.is_signed else torch.iinfo(c.dtype).max)
+    for value, mask in ((first, rest[0].number), (rest[0], first.number)):
+        if op == "and" and isinstance(mask, int) and 0 <= mask < torch.iinfo(c.dtype).max and not mask & (mask + 1):
+            return value.apply("remainder", mask + 1)
+    return first.apply(f"bitwise_{op}", *rest)
+
+
+def _shift(direction: str, c: Context, x: Operand, count: Operand) -> Value:
+    x, count = c.operand(x), c.operand(count)
+    if isinstance(count.number, int) and 0 <= count.number < 8 * c.dtype.itemsize - 1:
+        return x.apply("mul" if direction == "left" else "floordiv", 2**count.number)
+    raise NoRule
+
+
+for _name, _method in (("left", "__lshift__"), ("right", "__rshift__")):
+    rule(f"bitwise_{_name}_shift.Tensor bitwise_{_name}_shift.Tensor_Scalar {_method}.Tensor {_method}.Scalar")(
+        functools.partial(_shift, _name)
+    )
 
 
 for _name in ("and", "or", "xor", "not"):

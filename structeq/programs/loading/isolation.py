@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from structeq.errors import LoadError
+from structeq.gpu import libraries
 from structeq.programs.loading.dispatcher import Override, ReplacedKernels
 from structeq.programs.loading.holders import (
     ABSENT,
@@ -62,6 +63,7 @@ class Isolation:
         self._before_construction: Changes = {}
         self._adopted: list[Effects] = []
         self._libraries_begun: set[str] | None = None  # during the import of a library
+        self.library_asked_for = ""  # the package whose import began that
 
     def before_import(self, name: str) -> None:
         """Code of the user's is about to import this module."""
@@ -197,11 +199,11 @@ class Isolation:
     def _library_effects_noted(self, name: str) -> Iterator[None]:
         with self._effects_noted() as effects:
             begun: set[str] = set()
-            self._libraries_begun = begun
+            self._libraries_begun, self.library_asked_for = begun, package_of(name)
             try:
                 yield
             finally:
-                self._libraries_begun = None
+                self._libraries_begun, self.library_asked_for = None, ""
                 self.watch.poll(lambda place, old, new: self._is_a_patch(name, begun, place, old, new))
         if effects.changes or effects.overrides:
             authors = {_author_of(value) for value in effects.changes.values()} & begun
@@ -265,6 +267,8 @@ def _imports_followed() -> AbstractContextManager[Any]:
         if not _active or not isinstance(file, str) or not is_users(file):
             return plain_import(name, globals, locals, fromlist, level)
         full = importlib.util.resolve_name("." * level + name, globals.get("__package__")) if level else name
+        if is_installed(file) and (asked_for := _active[-1].library_asked_for):
+            libraries.note_import(full, (globals or {}).get("__name__", ""), asked_for)
         with _importing(full, fromlist or (), is_own=not is_installed(file)):
             return plain_import(name, globals, locals, fromlist, level)
 

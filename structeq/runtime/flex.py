@@ -1,0 +1,82 @@
+"""`flex_attention` as torch's own unfused formula, which autograd differentiates and capture can follow."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import torch
+from torch._higher_order_ops.flex_attention import math_attention
+from torch.nn.attention import flex_attention as frontend
+
+from structeq.runtime import private
+from structeq.runtime.patching import patched
+
+_MAX_COMPARED = 1 << 26  # elements of a mask
+
+
+class Watcher(NamedTuple):
+    """What tracing knows, and wants to know."""
+
+    varies: Callable[[torch.Tensor], bool] = lambda tensor: False
+    assume: Callable[[str], object] = lambda words: None
+
+
+def unfused(watcher: Watcher) -> AbstractContextManager[None]:
+    op = type(torch.ops.higher_order.flex_attention)
+    return patched(op, __call__=staticmethod(functools.partial(_attention, watcher)))
+
+
+def backward_allowed() -> AbstractContextManager[None]:
+    """Torch refuses it for tensors on the CPU."""
+    return patched(frontend, _validate_device=lambda *tensors: None)
+
+
+def _attention(watcher: Watcher, query: Any, key: Any, value: Any, score_mod: Any, blocks: Any, *rest: Any) -> Any:
+    for device in ("cpu", "cuda"):
+        if torch.is_autocast_enabled(device) and query.dtype != torch.float64:
+            query, key, value = (tensor.to(torch.get_autocast_dtype(device)) for tensor in (query, key, value))
+    with torch.autocast("cpu", enabled=False), private.without_cuda_autocast():
+        if _is_compiled():
+            blocks = (*blocks[:-1], _mask_of_the_kernel(watcher, blocks, (*query.shape[:3], key.shape[2])))
+        return math_attention(query, key, value, score_mod, blocks, *rest)
+
+
+def is_its_own_call() -> bool:
+    """`flex_attention` goes through `torch.compile` once by itself, with a backend that compiles nothing."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(frame.f_code.co_filename == frontend.__file__ for frame in frames)
+
+
+def _is_compiled() -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return sum(frame.f_code.co_name == "compile_wrapper" for frame in frames) > 1
+
+
+def _mask_of_the_kernel(watcher: Watcher, blocks: Any, shape: tuple[int, ...]) -> Any:
+    """The fused kernel skips the blocks that are not listed, and asks `mask_mod` only in those that are not full."""
+    counts, indices, full_counts, full_indices, (height, width, mask_mod) = *blocks[2:6], blocks[-3:]
+    if height == frontend._LARGE_SPARSE_BLOCK_SIZE:  # the call has no block mask
+        return mask_mod
+    tables = [table for table in blocks[2:6] if table is not None]
+    sizes = (*counts.shape[:2], *shape[2:])
+    if any(map(watcher.varies, tables)) or torch.Size(shape).numel() > _MAX_COMPARED:
+        watcher.assume("the blocks of flex_attention's mask are those that its mask_mod gives")
+        return mask_mod
+
+    def dense(own_counts: Any, own_indices: Any) -> torch.Tensor:
+        listed: torch.Tensor = frontend._ordered_to_dense(own_counts, own_indices).bool()
+        listed = listed.repeat_interleave(height, 2).repeat_interleave(width, 3)
+        return listed[..., : sizes[2], : sizes[3]].expand(shape)
+
+    asked = frontend.create_mask(mask_mod, *shape, device="cpu")
+    applied = dense(counts, indices) & asked
+    if full_counts is not None:
+        applied = applied | dense(full_counts, full_indices)
+    if not watcher.varies(asked) and torch.equal(applied, asked):
+        return mask_mod
+    return lambda batch, head, row, column: applied[batch, head, row, column]
