@@ -87,16 +87,11 @@ class Launches:
     def _check_descriptors(self, compiled: Compiled) -> None:
         if not compiled.build.front.makes_descriptors:
             return
-        text = (
-            f"the descriptors that {compiled.kernel.__name__} makes have bases and strides that are aligned to 16 bytes"
-        )
+        text = f"the bases and strides of {compiled.kernel.__name__}'s descriptors are multiples of 16 bytes"
         self._assume(Assumption(Topic.HARDWARE, text))
-        allocator = _allocation._allocator.get()  # which is set for a thread, and so for no rank's
-        if (
-            isinstance(allocator, _allocation.NullAllocator)
-            and models.current().has_tma
-            and self._recorder.provenance.rank is None
-        ):
+        is_a_rank = self._recorder.provenance.rank is not None  # whose thread does not see the allocator that it set
+        allocator = _allocation._allocator.get()
+        if isinstance(allocator, _allocation.NullAllocator) and models.current().has_tma and not is_a_rank:
             self.seen.has_failed = True
             allocator(0, 0, None)  # which raises
 

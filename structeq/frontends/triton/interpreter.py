@@ -20,8 +20,7 @@ from structeq.frontends.triton.locks import Holder, Locks, Target
 from structeq.frontends.triton.races import Grid, Kind
 from structeq.frontends.triton.ttir import BARRIERS, BasicBlock, Body, Op, Place, entry_of
 from structeq.ir.assumptions import Topic
-from structeq.ir.evaluate import UNINITIALISED, constant_value
-from structeq.ir.graph import ancestors
+from structeq.ir.fixed import fixed_value
 from structeq.runtime import private
 from structeq.runtime.patching import patched
 from structeq.runtime.source import Frame, Site, Span, is_users
@@ -340,11 +339,9 @@ class Interpreter:
 
     def _is_a_count(self, tensor: torch.Tensor) -> bool:
         """Whether it is fixed and never negative, as the weights of Welford's algorithm and positions are."""
-        node = self._recorder.read(tensor)
-        if node.varies or any(source.op in UNINITIALISED for source in ancestors([node])):
-            return False
+        fixed = fixed_value(self._recorder.read(tensor))
         with private.outside_modes():
-            return bool((constant_value(node) >= 0).all())
+            return fixed is not None and bool((fixed >= 0).all())
 
     def _operand(self, name: str, scope: Scope) -> KernelValue:
         """Triton shares equal constants among lines. Each use gets its own, so that a wrong one has the right line."""
@@ -417,15 +414,11 @@ class Interpreter:
         if isinstance(value, Known) and not isinstance(value, _Unusable):
             return value
         tensor = self._as_tensor(value)
-        node = self._recorder.read(tensor)
-        if (
-            node.varies
-            or tensor.numel() > known.MAX_ENUMERATED
-            or any(n.op in UNINITIALISED for n in ancestors([node]))
-        ):
+        fixed = fixed_value(self._recorder.read(tensor)) if tensor.numel() <= known.MAX_ENUMERATED else None
+        if fixed is None:
             return known.from_data(tensor)
         with private.outside_modes():
-            table = constant_value(node).numpy()
+            table = known.compact(fixed.numpy())
         return Known((table if tensor.dtype == torch.bool else table.astype(np.int64),), lambda: tensor)
 
     def _here(self, compute: Callable[[], Any]) -> Callable[[], Any]:

@@ -22,6 +22,7 @@ from structeq.frontends.triton.known import GRID_RANK, Known, Lanes
 from structeq.frontends.triton.pieces import overlap
 from structeq.frontends.triton.races import Grid, Kind, Touch
 from structeq.frontends.triton.ttir import Op, ops_in
+from structeq.ir.fixed import fixed_value
 from structeq.ir.graph import Meta, Node, Variable, ancestors, substitute
 from structeq.runtime.source import Site
 from structeq.tracing.recorder import Recorder
@@ -80,7 +81,7 @@ class Holder:
         if any(store.target.pointer.buffer is target.pointer.buffer for store in self.stores):
             refuse(f"it loads from {target.pointer.buffer.name} after it has stored there")
         node = self._recorder.read(value)
-        if value.is_floating_point() or node.varies:
+        if value.is_floating_point() or value.dim() > GRID_RANK or fixed_value(node) is None:
             meta = Meta.contiguous(value.shape, value.dtype)
             unknown = Node(Variable("a guarded value", "stale", meta), (), {}, meta, node.site)
             self.loads[unknown] = _Load(target, node)
