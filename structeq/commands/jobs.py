@@ -133,8 +133,10 @@ def _run(job: Callable[[Worker], T], allowance: Allowance, listener: Listener | 
         importlib.import_module("structeq.frontends.triton.interception")
     try:
         return run_in_worker(partial(_as_a_worker, job, False), allowance, listener, is_quiet)
-    except libraries.NeedsANewProcess:
-        return run_in_worker(partial(_as_a_worker, job, True), allowance, listener, is_quiet)
+    except Stopped as stop:
+        if not isinstance(stop.error, libraries.NeedsANewProcess):
+            raise
+    return run_in_worker(partial(_as_a_worker, job, True), allowance, listener, is_quiet)
 
 
 def _as_a_worker(job: Callable[[Worker], T], starts_on_a_gpu: bool, worker: Worker) -> T:

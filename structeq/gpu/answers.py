@@ -132,7 +132,7 @@ def questions_answered(note: Note) -> Iterator[None]:
         return None
 
     commands = dict.fromkeys(_COMMANDS, do_nothing) | {"current_stream": _Stream}
-    of_cuda = {
+    of_cuda: dict[str, Any] = {
         **dict.fromkeys(("set_device", "init"), do_nothing),
         **dict.fromkeys(("Stream", "stream"), OtherStream),
         **dict.fromkeys(("Event", "default_stream"), _Stream),

@@ -118,7 +118,8 @@ class Tuner(NamedTuple):
 
 
 def _subclasses_of(cls: type) -> set[type]:
-    return {below for child in cls.__subclasses__() for below in (child, *_subclasses_of(child))}
+    children: list[type] = cls.__subclasses__()
+    return {below for child in children for below in (child, *_subclasses_of(child))}
 
 
 def _tuned_by(tune: Callable[..., Any], run: Callable[..., Any]) -> Callable[..., Any]:

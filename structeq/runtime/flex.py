@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import sys
 import traceback
 from collections.abc import Callable
@@ -57,26 +58,27 @@ def _is_compiled() -> bool:
     return sum(frame.f_code.co_name == "compile_wrapper" for frame in frames) > 1
 
 
-def _mask_of_the_kernel(watcher: Watcher, blocks: Any, shape: tuple[int, ...]) -> Any:
+def _mask_of_the_kernel(watcher: Watcher, blocks: Any, shape: tuple[int, int, int, int]) -> Any:
     """The fused kernel skips the blocks that are not listed, and asks `mask_mod` only in those that are not full."""
-    counts, indices, full_counts, full_indices, (height, width, mask_mod) = *blocks[2:6], blocks[-3:]
+    counts, indices, full_counts, full_indices = blocks[2:6]
+    height, width, mask_mod = blocks[-3:]
     if height == frontend._LARGE_SPARSE_BLOCK_SIZE:  # the call has no block mask
         return mask_mod
     tables = [table for table in blocks[2:6] if table is not None]
-    sizes = (*counts.shape[:2], *shape[2:])
-    if any(map(watcher.varies, tables)) or torch.Size(shape).numel() > _MAX_COMPARED:
+    if any(map(watcher.varies, tables)) or math.prod(shape) > _MAX_COMPARED:
         watcher.assume("the blocks of flex_attention's mask are those that its mask_mod gives")
         return mask_mod
+    block_of_row, block_of_column = torch.arange(shape[2]) // height, torch.arange(shape[3]) // width
 
-    def dense(own_counts: Any, own_indices: Any) -> torch.Tensor:
-        listed: torch.Tensor = frontend._ordered_to_dense(own_counts, own_indices).bool()
-        listed = listed.repeat_interleave(height, 2).repeat_interleave(width, 3)
-        return listed[..., : sizes[2], : sizes[3]].expand(shape)
+    def is_listed(own_counts: torch.Tensor, own_indices: torch.Tensor) -> torch.Tensor:
+        is_in_use = torch.arange(own_indices.shape[-1]) < own_counts[..., None]
+        hits = (own_indices[..., None] == torch.arange(math.ceil(shape[3] / width))) & is_in_use[..., None]
+        return hits.any(-2)[:, :, block_of_row][..., block_of_column].expand(shape)
 
-    asked = frontend.create_mask(mask_mod, *shape, device="cpu")
-    applied = dense(counts, indices) & asked
+    asked = frontend.create_mask(mask_mod, *shape, "cpu")
+    applied = is_listed(counts, indices) & asked
     if full_counts is not None:
-        applied = applied | dense(full_counts, full_indices)
+        applied = applied | is_listed(full_counts, full_indices)
     if not watcher.varies(asked) and torch.equal(applied, asked):
         return mask_mod
     return lambda batch, head, row, column: applied[batch, head, row, column]

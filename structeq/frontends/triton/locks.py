@@ -168,7 +168,7 @@ class Locks:
             if adds:
                 self.effects.append(_Effect(other._replace(value=total), lock, grid, is_kept))
             else:  # the last holder wins, as if there were no lock
-                self._buffers.store("writes", *one.target, total, one.op, one.site)
+                self._buffers.store("writes", one.target.pointer, one.target.mask, total, one.op, one.site)
 
     def finish(self) -> None:
         by_buffer: dict[Buffer, list[_Effect]] = {}
