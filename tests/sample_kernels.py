@@ -5,6 +5,7 @@ import sys
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 LAUNCHERS = {}
 
@@ -240,6 +241,121 @@ def atomic_extremes(x):
     high, low = x.new_full((4,), -torch.inf), x.new_full((4,), 0.25)
     _extremes[(5,)](x, high, low, BLOCK=8)
     return torch.cat([high, low])
+
+
+@triton.jit
+def _bits(X, Y, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    x = tl.load(X + at)
+    signed, unsigned = x.to(tl.int32, bitcast=True), x.to(tl.uint32, bitcast=True)
+    power_of_two = (signed & 0x7F800000).to(tl.float32, bitcast=True)
+    fields = (signed >> 28) + (unsigned >> 28).to(tl.int32) + (unsigned % 7).to(tl.int32) + (unsigned > 2**30)
+    low_byte = tl.load(X.to(tl.pointer_type(tl.int32)) + at).to(tl.uint8)
+    tl.store(Y + at, power_of_two + fields + (low_byte >> 1) + ((signed << 9) ^ signed) % 5)
+
+
+@launcher((512,))
+def bits(x):
+    y = torch.empty_like(x)
+    _bits[(1,)](x, y, BLOCK=512)
+    return y
+
+
+@triton.jit
+def _permutations(X, Y, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    at = tl.arange(0, ROWS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    x = tl.load(X + at)
+    tl.store(Y + at, tl.flip(x, 0) + 2 * tl.flip(x, 1) + 3 * tl.sort(x) + 5 * tl.sort(x, descending=True))
+
+
+@launcher((2, 8))
+def permutations(x):
+    y = torch.empty_like(x)
+    _permutations[(1,)](x, y, *x.shape)
+    return y
+
+
+@triton.jit
+def _counts_and_ties(X, Y, BLOCK: tl.constexpr):
+    bins = tl.minimum(tl.abs(tl.load(X + tl.arange(0, BLOCK)) * 2).to(tl.int32), 3)
+    first = tl.argmax(bins, 0) + 1000 * tl.argmin(bins, 0)
+    tl.store(Y + tl.arange(0, 4), tl.histogram(bins, 4) + first)
+
+
+@launcher((512,))
+def counts_and_ties(x):
+    y = x.new_empty(4)
+    _counts_and_ties[(1,)](x, y, BLOCK=512)
+    return y
+
+
+@triton.jit
+def _shift_tiles(source, target, TILE: tl.constexpr):
+    corner = [tl.program_id(0) * TILE, tl.program_id(1) * TILE]
+    target.store(corner, source.load([corner[0] + 1, corner[1] + 4]) + 1)
+
+
+@launcher((12, 20))
+def host_descriptors(x):
+    y = torch.empty_like(x)
+    _shift_tiles[(2, 3)](TensorDescriptor.from_tensor(x, [8, 8]), TensorDescriptor.from_tensor(y, [8, 8]), TILE=8)
+    return y
+
+
+@triton.jit
+def _segment_sums(X, ENDS, Y):
+    segment = tl.program_id(0)
+    at, end = tl.load(ENDS + segment), tl.load(ENDS + segment + 1)
+    if at == end:
+        return
+    total = 0.0
+    while at < end:
+        total += tl.load(X + at)
+        at += 1
+    tl.store(Y + segment, total)
+
+
+@launcher((9,))
+def bounds_from_a_table(x):
+    y = x.new_full((4,), -1.0)
+    _segment_sums[(4,)](x, torch.tensor([0, 2, 2, 8, 9], dtype=torch.int32), y)
+    return y
+
+
+@triton.jit
+def _through_addresses(ADDRESSES, Y, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    source = tl.load(ADDRESSES + tl.program_id(0)).to(tl.pointer_type(tl.float32))
+    tl.store(Y + tl.program_id(0) * BLOCK + at, tl.load(source + at))
+
+
+@launcher((2, 8), (8,))
+def table_of_addresses(x, z):
+    y = x.new_empty(3, 8)
+    _through_addresses[(3,)](torch.tensor([x[1].data_ptr(), z.data_ptr(), x.data_ptr() + 12]), y, BLOCK=8)
+    return y
+
+
+@triton.jit
+def _partial_sums(X, SUMS, LOCKS, GROUPS: tl.constexpr, BLOCK: tl.constexpr):
+    at, group = tl.arange(0, BLOCK), tl.program_id(0) % GROUPS
+    term = tl.load(X + tl.program_id(0) * BLOCK + at)
+    while tl.atomic_cas(LOCKS + group, 0, 1) == 1:
+        pass
+    if tl.load(LOCKS + GROUPS + group) == 0:
+        tl.atomic_xchg(LOCKS + GROUPS + group, 1)
+    else:
+        term += tl.load(SUMS + group * BLOCK + at)
+    tl.store(SUMS + group * BLOCK + at, term)
+    tl.debug_barrier()
+    tl.atomic_xchg(LOCKS + group, 0)
+
+
+@launcher((11, 8))
+def locks(x):
+    sums, locks = x.new_empty(3, 8), torch.zeros(6, dtype=torch.int32)
+    _partial_sums[(11,)](x, sums, locks, GROUPS=3, BLOCK=8)
+    return sums + locks.sum()
 
 
 if __name__ == "__main__":

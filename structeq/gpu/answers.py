@@ -106,6 +106,8 @@ class _Stream(nullcontext[None]):
 class _OnlyDevice(nullcontext[None]):
     """Selects a device, of which there is one."""
 
+    idx, prev_idx = CUDA.index, -1
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
 

@@ -145,7 +145,7 @@ class _Call:
         return tensor.float().repeat_interleave(self.query.shape[1] // tensor.shape[1], 1)
 
     def scores(self) -> Tensor:
-        scores = self.query.float() @ self.for_each_query_head(self.key).mT * self.scale
+        scores: Tensor = self.query.float() @ self.for_each_query_head(self.key).mT * self.scale
         if (bias := self.given.get("attn_bias")) is not None:
             scores = scores + bias
         if self.given.get("is_causal"):

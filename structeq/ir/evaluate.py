@@ -79,6 +79,9 @@ def _apply(node: Node, args: Any, kwargs: Any, values: Mapping[Variable, torch.T
         return generator.state_at(op.label, op.state)
     if isinstance(op, Draw):
         return generator.draw(op, args, kwargs, chained=node.varies)
+    if op is aten.view.dtype and (source := node.inputs[0].meta.dtype).itemsize == node.meta.dtype.itemsize:
+        with private.outside_modes():  # a run in float64 has widened the value whose bits are meant
+            return args[0].to(source).view(node.meta.dtype)
     if trusts_its_caller(op):
         args = [argument.contiguous() if isinstance(argument, torch.Tensor) else argument for argument in args]
     result = op(*args, **kwargs)

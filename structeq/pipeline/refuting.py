@@ -9,7 +9,7 @@ from structeq.diagnose.blame import blame
 from structeq.diagnose.refute import Search, simplified
 from structeq.diagnose.refute.confirming import RealPrograms
 from structeq.diagnose.refute.footprint import can_evaluate
-from structeq.errors import CaptureError, Fault, ProgramError, StructeqError
+from structeq.errors import CaptureError, Fault, ProgramError, StructeqError, is_lacking_on_the_cpu
 from structeq.gpu.cuda import is_pretended
 from structeq.ir.findings import Counterexample, Divergence, Obstacle
 from structeq.ir.ways import Way
@@ -125,9 +125,9 @@ def uncaptured(capture: Capture, search: Search) -> Difference | Doubt:
     if search.can_run:
         try:
             reference, production = search.run_examples()
-        except ProgramError:
+        except ProgramError as error:
             if not isinstance(failure, CaptureError):
-                raise
+                raise (failure if is_lacking_on_the_cpu(error.__cause__ or error) else error) from failure.__cause__
         else:
             if divergences := interface_differences((reference.outcome, production.outcome), capture.instances, None):
                 return Difference(divergences)

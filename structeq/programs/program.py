@@ -11,6 +11,7 @@ from typing import Any, Literal
 import torch
 
 from structeq.errors import LoadError, ProgramError, StructeqError
+from structeq.gpu.answers import is_pretended
 from structeq.ir.mesh import Mesh
 from structeq.programs import calling
 from structeq.programs.snapshot import Snapshot
@@ -210,8 +211,9 @@ def running_users_code(activity: str) -> Iterator[None]:
             fix='put code that runs as a script under `if __name__ == "__main__":`',
         ) from error
     except Exception as error:
+        place = "on a GPU" if is_pretended() else "without structeq"
         raise ProgramError(
             f"{activity} raised {type(error).__name__}: {error}",
             where=users_line(error),
-            fix="make the program run on the example inputs without structeq",
+            fix=f"if it raises {place} too, mend the program. If not, this is a gap in structeq: please report it",
         ) from error

@@ -134,7 +134,8 @@ def _scope(page: Page, result: Result) -> None:
         if result.kernels:
             kernels = f", reading the {plural('kernel', len(result.kernels))} {listed(result.kernels)}"
         page.field("checked", f"{result.objects[1]} against {result.objects[0]}{kernels}")
-    page.field("shapes", shapes or "no tensor arguments")
+    if result.signature is not None:
+        page.field("shapes", shapes or "no tensor arguments")
     if result.verdict == "equivalent":
         page.field("compared", listed([name for name in result.compared if name != GENERATOR], 10) or "nothing")
     elif proved := [name for name in result.proved if name != GENERATOR]:

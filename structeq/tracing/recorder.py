@@ -143,6 +143,9 @@ class Recorder(private.DispatchMode):
                 check(*args)
         if op in _ASSERTS:
             return self.requirements.append(self._cast(self.read(args[0]), torch.bool))
+        if op is aten._to_copy.default and not isinstance(args[0], torch.Tensor):  # vmap casts a wrapped number
+            with self:
+                return torch.full((), args[0], dtype=kwargs.get("dtype"))
         if op is aten._local_scalar_dense.default and args[0].dtype == torch.bool and self.read(args[0]).varies:
             condition = self.emit(aten.reshape.default, (self.read(args[0]), []), {}, Meta((), (), 0, torch.bool))
             return self.path.decide(condition)

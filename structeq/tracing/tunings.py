@@ -8,16 +8,18 @@ import math
 from structeq.ir.assumptions import Assumption, Topic
 from structeq.tracing.kernel_use import KernelUse, Tuning
 
-MAX_COMBINATIONS = 12
+MAX_CONFIGURATIONS = 256  # of one kernel
+MAX_MIXED = 12  # combinations of several kernels' configurations, where checking each once takes fewer
 
 
 def other_tunings(kernels: KernelUse) -> tuple[dict[str, Tuning], list[Assumption]]:
     """Each with its description, and what is assumed about those that are left out."""
     tuned = kernels.configurations
     counts = [len(own) for own in tuned.values()]
-    in_step = (tuple(number % count for count in counts) for number in range(max(counts, default=0)))
-    mixed = itertools.islice(itertools.product(*map(range, counts)), MAX_COMBINATIONS)
-    checked = list(dict.fromkeys([*in_step, *mixed]))[:MAX_COMBINATIONS]
+    rounds = min(max(counts, default=0), MAX_CONFIGURATIONS)
+    in_step = [tuple(number % count for count in counts) for number in range(rounds)]
+    mixed = itertools.islice(itertools.product(*map(range, counts)), MAX_MIXED)
+    checked = list(dict.fromkeys([*in_step, *mixed]))[: max(rounds, MAX_MIXED)]
 
     def described(numbers: tuple[int, ...]) -> str:
         return ", ".join(f"{name} takes {own[number]}" for (name, own), number in zip(tuned.items(), numbers))
@@ -27,8 +29,11 @@ def other_tunings(kernels: KernelUse) -> tuple[dict[str, Tuning], list[Assumptio
         tunings["the autotuner times its kernels, as on the first call"] = Tuning(times_first=True)
     if len(checked) == math.prod(counts):
         return tunings, []
-    return tunings, [
-        Assumption(
-            Topic.SURROUNDINGS, f"autotuning makes one of the choices checked: {'; '.join(map(described, checked))}"
-        )
+    texts = [
+        f"autotuning gives {name} one of its first {rounds} configurations that differ in meaning"
+        for name, own in tuned.items()
+        if len(own) > rounds
     ]
+    if len(names := [name for name, own in tuned.items() if len(own) > 1]) > 1:
+        texts.append(f"the configurations of {', '.join(names)} do not interact: each is checked, but not in every mix")
+    return tunings, [Assumption(Topic.SURROUNDINGS, text) for text in texts]

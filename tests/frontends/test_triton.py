@@ -148,7 +148,7 @@ def test_every_autotune_configuration_is_checked():
     assert tuned(2, 2, 2).verdict == "equivalent"
     report = tuned(2, 2, 3)
     assert report.verdict == "different" and "'BLOCK': 8" in str(report)
-    assert "choices checked" in str(tuned(*[2] * 14))
+    assert tuned(*[2] * 13, 3).verdict == "different"
 
 
 def test_heuristics():

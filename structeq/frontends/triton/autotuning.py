@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.errors import OutOfResources
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from structeq.frontends.triton.compiling import Build
 from structeq.frontends.triton.launcher import Compiled
@@ -16,9 +18,10 @@ from structeq.ir.assumptions import Assumption, Topic
 from structeq.runtime import private
 from structeq.runtime.patching import patched
 from structeq.tracing.kernel_use import KernelUse, Tuning
-from structeq.tracing.tunings import MAX_COMBINATIONS
+from structeq.tracing.tunings import MAX_CONFIGURATIONS
 
 _SKIPPED = (OutOfResources, CompileTimeAssertionFailure)  # by Triton's autotuner; any other error ends the call
+_MAX_TIMED = 12  # configurations whose timing runs are followed
 _PLAIN = (bool, int, float, str, type(None))
 
 
@@ -50,10 +53,7 @@ class Autotuning:
         if len(configurations) == 1:
             return tuner.launch(configurations[0], args, kwargs)
         self._seen.is_timed, name = True, self._name_of(tuner.owner)
-        candidates = [
-            _Candidate(own, tuner.owner.fn.run(*args, **kwargs | {"warmup": True}, **own.all_kwargs()))
-            for own in configurations
-        ]
+        candidates = [_candidate(tuner.owner, own, args, kwargs) for own in configurations]
         is_registered = id(kernel_in(tuner.owner)) in self._registered
         groups = [candidates[:1]] if is_registered else _usable(_grouped(candidates)) or [candidates[:1]]
         if not is_registered:
@@ -62,7 +62,7 @@ class Autotuning:
         choice = self._tuning.choices.get(name, 0) % len(groups)
         if self._tuning.times_first:
             if (key := (name, _key_of(tuner.owner, kwargs))) not in self._winners:
-                self._winners[key] = self._time(tuner.owner, groups[:MAX_COMBINATIONS], args, kwargs)
+                self._winners[key] = self._time(tuner.owner, groups[:_MAX_TIMED], args, kwargs)
             choice = self._winners[key] % len(groups)
         with patched(self, _others=groups[choice][1:]):
             return tuner.launch(groups[choice][0].configuration, args, kwargs)
@@ -92,6 +92,29 @@ class Autotuning:
         return name
 
 
+def _candidate(tuner: Any, configuration: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Candidate:
+    """Nothing is launched. A hook that sizes descriptors' blocks decides what is compiled, and runs on stand-ins."""
+    given, chosen = tuner.nargs | kwargs, configuration.all_kwargs()
+    descriptors = {name: value for name, value in given.items() if isinstance(value, TensorDescriptor)}
+    if descriptors and configuration.pre_hook is not None:
+        with private.outside_modes():
+            stand_ins = {name: _without_data(value) for name, value in given.items()}
+            configuration.pre_hook(stand_ins | chosen)
+        for name, descriptor in descriptors.items():
+            given[name], stand_ins[name].base = stand_ins[name], descriptor.base
+    positional, named = [given[name] for name in tuner.nargs], {name: given[name] for name in kwargs}
+    return _Candidate(configuration, tuner.fn.run(*positional, **named | {"warmup": True}, **chosen))
+
+
+def _without_data(value: Any) -> Any:
+    if isinstance(value, TensorDescriptor):
+        value = copy.copy(value)
+        value.base = _without_data(value.base)
+    elif isinstance(value, torch.Tensor):
+        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+    return value
+
+
 def _grouped(candidates: Sequence[_Candidate]) -> list[Group]:
     groups: dict[tuple[str, Any], Group] = {}
     for candidate in candidates:
@@ -105,7 +128,7 @@ def _usable(groups: Sequence[Group]) -> list[Group]:
     """Without what cannot be loaded, and split where the kernel reads an option. Unchecked ones are not compiled."""
     usable: list[Group] = []
     for group in groups:
-        if len(usable) >= MAX_COMBINATIONS:
+        if len(usable) >= MAX_CONFIGURATIONS:
             usable.append(group)
             continue
         by_body: dict[Any, Group] = {}

@@ -81,19 +81,17 @@ class Launches:
                 values = {name: self._unversioned(value) for name, value in arguments.items()}
                 self._references.run(entry, *arguments_for(entry.reference, values))
             else:
-                self._check_descriptors(compiled)
+                self._note_descriptors(compiled)
                 self._lift(compiled, arguments, sizes)
 
-    def _check_descriptors(self, compiled: Compiled) -> None:
+    def _note_descriptors(self, compiled: Compiled) -> None:
         if not compiled.build.front.makes_descriptors:
             return
         text = f"the bases and strides of {compiled.kernel.__name__}'s descriptors are multiples of 16 bytes"
         self._assume(Assumption(Topic.HARDWARE, text))
-        is_a_rank = self._recorder.provenance.rank is not None  # whose thread does not see the allocator that it set
-        allocator = _allocation._allocator.get()
-        if isinstance(allocator, _allocation.NullAllocator) and models.current().has_tma and not is_a_rank:
-            self.seen.has_failed = True
-            allocator(0, 0, None)  # which raises
+        if isinstance(_allocation._allocator.get(), _allocation.NullAllocator) and models.current().has_tma:
+            text = f"triton.set_allocator has been called, or else the launch of {compiled.kernel.__name__} raises"
+            self._assume(Assumption(Topic.CALLER, text))
 
     def _unversioned(self, value: Any) -> Any:
         """A real launch does not tell autograd what it overwrites."""
@@ -120,7 +118,7 @@ class Launches:
         except Fault as fault:
             raise recorder.refuse(fault) from None
         except CaptureError as error:
-            frame = interpreter.site.frame
+            frame = interpreter.ops.site.frame
             reason, line = f"{kernel.__name__} cannot be lifted: {error.cause}", frame.excerpt() if frame else None
             raise recorder.refuse(
                 CaptureError(reason, where=line, fix=error.fix or _registration_for(kernel))
@@ -158,7 +156,7 @@ def _run(interpreter: Interpreter, buffers: Buffers, body: Body, arguments: list
         buffers.check_races()
     except NotAffine as refusal:
         has_written = any(access.kind != "reads" for buffer in buffers.all for access in buffer.accesses)
-        width, site = refusal.divisor or 0, interpreter.site
+        width, site = refusal.divisor or 0, interpreter.ops.site
         parts = retiling.retiled(body, buffers.sizes, width) if width > 0 and not has_written else None
         if parts is None:
             raise
@@ -170,7 +168,7 @@ def _run(interpreter: Interpreter, buffers: Buffers, body: Body, arguments: list
             buffers.check_races()
             retiling.check_lanes_are_apart(buffers, parts)
         except CaptureError:  # it would name programs that the real launch does not have
-            interpreter.site = site
+            interpreter.ops.site = site
             raise refusal from None
         return True
     return False

@@ -40,7 +40,7 @@ class Device(NamedTuple):
 
 def launch(device: Device, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Compiled:
     """The kernel's own caches are set aside, so that a real run finds nothing of this."""
-    target, backend, _ = _binder_of(kernel)
+    source_class, target, backend, _ = _binder_of(kernel)
     arguments: dict[str, Any] = {}
 
     def bind(*args: Any, **kwargs: Any) -> tuple[dict[str, Any], Any, Any]:
@@ -52,7 +52,7 @@ def launch(device: Device, kernel: Any, args: tuple[Any, ...], kwargs: dict[str,
         return Compiled(device, Build(source, target, options), arguments)
 
     with (
-        patched(kernel, device_caches={0: ({}, {}, target, backend, bind)}, compile=compile),
+        patched(kernel, device_caches={0: ({}, {}, target, backend, bind)}, compile=compile, ASTSource=source_class),
         driver_pretended(lambda: device.assume(Assumption(Topic.SURROUNDINGS, driver_assumption()))),
         warnings.catch_warnings(action="ignore"),
     ):
@@ -61,11 +61,12 @@ def launch(device: Device, kernel: Any, args: tuple[Any, ...], kwargs: dict[str,
 
 
 def _binder_of(kernel: Any) -> tuple[Any, ...]:
-    """The target, the backend, and the function that specialises a call."""
+    """The class of its source, the target, the backend, and the function that specialises a call."""
     binders, model = _binders.setdefault(kernel, {}), models.current()
     if model not in binders:
         with driver_pretended(lambda: None):
-            binders[model] = kernel.create_binder()[2:]
+            binder = kernel.create_binder()[2:]
+        binders[model] = kernel.ASTSource, *binder
     return binders[model]
 
 
