@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from triton.runtime.interpreter import TensorHandle
 from triton.runtime.interpreter import interpreter_builder as builder
 
 from structeq.errors import NotReplayable
+from structeq.gpu import ptx
 from structeq.gpu.libdevice import LIBDEVICE
 from structeq.runtime.patching import patched
 
@@ -59,6 +61,7 @@ def ops_mended(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
             create_fp_to_fp=_cast,
             get_bf16=lambda value: _cast(builder.get_fp32(value), tl.bfloat16),
             create_dot=lambda left, right, *rest: dot(_widened(left), _widened(right), *rest),
+            create_inline_asm=_assembled,
             create_print=lambda *args: None,
             create_masked_load=lambda at, mask, *rest, **named: load(checked(at, mask), mask, *rest, **named),
             create_masked_store=lambda at, value, mask, *rest: store(checked(at, mask), value, mask, *rest),
@@ -123,6 +126,14 @@ def _combining(apply: Function) -> Function:
         return tuple(out.to(block.dtype) if _is_encoded(block.handle) else out for block, out in zip(blocks, results))
 
     return combined
+
+
+def _assembled(assembly: str, constraints: str, values: Any, types: Any, is_pure: bool, pack: int) -> Any:
+    if pack != 1 or not values or any(value.dtype.scalar != tl.float32 for value in values):
+        raise NotReplayable("it uses inline assembly that is not on one float32 at a time")
+    operands = torch.broadcast_tensors(*(torch.tensor(value.data.copy()) for value in values))
+    result = ptx.result_of(assembly, constraints, operands).expand(operands[0].shape)
+    return SimpleNamespace(get_result=lambda position: TensorHandle(result.numpy().copy(), tl.float32))
 
 
 def _elementwise(function: Function) -> Function:

@@ -20,7 +20,7 @@ from triton.runtime import interpreter
 
 from structeq.errors import NotReplayable
 from structeq.gpu.emulated_ops import LIBDEVICE_ON_BLOCKS, ops_mended
-from structeq.gpu.jitted import Tuner, arguments_of, launches_replaced
+from structeq.gpu.jitted import Tuner, arguments_of, driver_pretended, launches_replaced
 from structeq.runtime import private
 from structeq.runtime.patching import patched
 
@@ -63,7 +63,8 @@ class Interpreted:
         return _Uncompiled(lambda: self._refuse(f"the program uses what {kernel.__name__} compiles to"))
 
     def _interpret(self, kernel: Any, arguments: dict[str, Any], sizes: list[int]) -> None:
-        with self._language_interpreted(), ops_mended(list(_tensors_in(tuple(arguments.values())))):
+        tensors = list(_tensors_in(tuple(arguments.values())))
+        with self._language_interpreted(), ops_mended(tensors), driver_pretended(lambda: None):
             values = {parameter.name: _passed(parameter, arguments[parameter.name]) for parameter in kernel.params}
             interpreter.interpreter_builder.set_grid_dim(*sizes)
             self._spend(0, to_come=np.prod(sizes, dtype=float))

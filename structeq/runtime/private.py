@@ -102,6 +102,11 @@ def outside_modes() -> Iterator[None]:
         yield
 
 
+def without_function_modes() -> AbstractContextManager[None]:
+    """Ops are still recorded, but the pretended GPU does not take them for the user's."""
+    return DisableTorchFunction()  # type: ignore[no-any-return]
+
+
 def set_layout(tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int, span: int) -> None:
     """Change a wrapper tensor's own sizes and strides."""
     storage = _construct_storage_from_data_pointer(0, _CPU, span * tensor.element_size())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import bisect
 import functools
 import linecache
 from collections.abc import Iterator
@@ -72,7 +73,11 @@ def _parsed(file: str, text: str) -> list[Statement]:
 
 
 def statement_at(frame: Frame | None) -> Statement | None:
-    return next((s for s in reversed(statements_in(frame.file)) if s.covers(frame)), None) if frame else None
+    if frame is None:
+        return None
+    statements = statements_in(frame.file)
+    started = bisect.bisect_right(statements, frame.line, key=lambda statement: statement.frame.line)
+    return next((s for s in reversed(statements[:started]) if s.covers(frame)), None)
 
 
 def loop_around(frame: Frame | None) -> Statement | None:

@@ -15,6 +15,7 @@ from structeq.errors import CaptureError, Fault
 from structeq.gpu import library_ops
 from structeq.ir.assumptions import Assumption, Topic
 from structeq.ir.evaluate import UNINITIALISED, constant_value, elements_in, reads_uninitialised_memory
+from structeq.ir.fixed import fixed_value
 from structeq.ir.graph import (
     History,
     Meta,
@@ -35,7 +36,7 @@ from structeq.runtime.moving import CPU
 from structeq.runtime.patching import patched
 from structeq.runtime.source import Site
 from structeq.runtime.switches import PRODUCTS, switches_on
-from structeq.tracing import conditions, draws
+from structeq.tracing import conditions, draws, fixed_masks
 from structeq.tracing.addresses import RAW_MEMORY_FIX, Addresses
 from structeq.tracing.logs import is_only_logged
 from structeq.tracing.memory import Lock, Memory, Window, fills, same_window
@@ -118,6 +119,10 @@ class Recorder(private.DispatchMode):
             self._site = self.provenance.site()
             with self:
                 return self.communicate(op, args, kwargs)
+        if op in fixed_masks.OPS:
+            with self:
+                if call := fixed_masks.by_positions(op, args, lambda mask: fixed_value(self.read(mask))):
+                    return call[0](*call[1], **kwargs)
         info = info_of(op)
         if info.is_library and (opened := self._through_its_kernel(op, args, kwargs)):
             return opened[0]
@@ -423,6 +428,8 @@ class Recorder(private.DispatchMode):
         if node.varies and tensor.numel() <= _MAX_COPIED and is_only_logged():
             with private.outside_modes():
                 return torch.full(tensor.shape, torch.nan if tensor.is_floating_point() else 0, dtype=tensor.dtype)
+        if node.varies and (fixed := fixed_value(node)) is not None:
+            return fixed
         if node.varies:
             fix = "use tensor operations such as torch.where, or register a reference for the function that does this"
             raise self.refuse(NeedsData(f"{use} depends on a tensor's data, which a graph cannot follow", fix=fix))

@@ -195,7 +195,7 @@ def locking(X, Y, n, BLOCK: tl.constexpr):
 @triton.jit
 def assembling(X, Y, n, BLOCK: tl.constexpr):
     x = tl.load(X + tl.arange(0, BLOCK))
-    y = tl.inline_asm_elementwise("add.f32 $0, $1, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1)
+    y = tl.inline_asm_elementwise("add.sat.f32 $0, $1, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1)
     tl.store(Y + tl.arange(0, BLOCK), y)
 
 

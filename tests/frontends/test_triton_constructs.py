@@ -207,6 +207,45 @@ def test_a_combining_function_on_more_lanes_than_are_taken_in_turn():
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
+@triton.jit
+def assemble(X, Y, TEXT: tl.constexpr):
+    at = tl.arange(0, 256)
+    tl.store(Y + at, tl.inline_asm_elementwise(TEXT, "=r,r", [tl.load(X + at)], tl.float32, is_pure=True, pack=1))
+
+
+LEAKY_EXPONENTIAL = """{
+    .reg .pred p; .reg .f32 t;
+    setp.gt.f32 p, $1, 1.;
+    mul.f32 t, $1, 0f3F000000;  // a half
+    @p mov.f32 $0, t;
+    @!p ex2.approx.ftz.f32 $0, $1;
+    @!p fma.rn.f32 $0, $0, t, -2.0;
+}"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "verdict"),
+    [
+        ("", "", "equivalent"),
+        ("@p mov.f32 $0, t;", "selp.f32 $0, t, $1, p;", "equivalent"),
+        ("@!p fma", "fma", "different"),
+        ("@!p fma", "setp.gt.f32 p, $1, 0.; @!p fma", "different"),
+        ("@p mov.f32 $0, t;", "", "unknown"),
+        ("mul.f32", "mul.sat.f32", "unknown"),
+    ],
+)
+def test_inline_assembly(old, new, verdict):
+    def production(x):
+        y = torch.empty_like(x)
+        assemble[(1,)](x, y, LEAKY_EXPONENTIAL.replace(old, new))
+        return y
+
+    def reference(x):
+        return torch.where(x > 1, x / 2, x.exp2() * x / 2 - 2)
+
+    assert structeq.compare(reference, production, [torch.randn(256)]).verdict == verdict
+
+
 # Subclasses.
 
 
@@ -273,3 +312,18 @@ def test_a_configurations_hook_sizes_the_descriptors(stretch, verdict):
         return torch.nn.functional.pad(x[1:, 4:], (0, 4, 0, 1)) + 1
 
     assert structeq.compare(reference, production, [torch.randn(32, 32)]).verdict == verdict
+
+
+def test_a_kernel_on_the_pretended_gpu_is_replayed_for_that_target_and_makes_no_host_tensor():
+    @triton.jit
+    def kernel(X, Y):
+        at = tl.arange(0, 16)
+        tl.store(Y + at, tl.where(at < 99, tl.load(X + at) * (2.0 if tl.target_info.is_cuda() else 3.0), 0.0) + at)
+
+    def production(x):
+        y = torch.empty(16, device="cuda")
+        kernel[(1,)](x, y)
+        return y
+
+    report = structeq.compare(lambda x: 2 * x + torch.arange(16, device="cuda"), production, [torch.randn(16)])
+    assert report.verdict == "equivalent" and "on the CPU" not in assumed(report)

@@ -276,3 +276,12 @@ def test_a_refusal_cannot_be_swallowed():
 
     with pytest.raises(structeq.StructeqError, match=r"\.data = "):
         structeq.capture(program, [torch.randn(3)])
+
+
+@pytest.mark.parametrize(("step", "verdict"), [(3, "equivalent"), (2, "different")])
+@pytest.mark.parametrize("select", [lambda x, mask: x[mask], lambda x, mask: x.masked_select(mask)])
+def test_a_fixed_mask_selects_known_positions(select, step, verdict):
+    def production(x):
+        return select(x, (torch.ones_like(x).cumsum(0) - 1) % step == 0)[:100]
+
+    assert structeq.compare(lambda x: x[::3], production, [torch.randn(300)]).verdict == verdict

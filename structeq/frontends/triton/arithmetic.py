@@ -55,13 +55,6 @@ _SPELLINGS = {
     **{"isnand": "isnan", "isinfd": "isinf", "isfinited": "finite", "powi": "pow"},
     **{"fabs": "abs", "fmax": "max", "fmin": "min", "divide": "div", "fdivide": "div", "fast_fdividef": "div"},
 }
-_ONE_INSTRUCTION = re.compile(r"\s*(\w+)\.(?:approx|rn)(?:\.ftz)?\.f32\s+\$0,\s*\$1;\s*")
-_INSTRUCTIONS = {
-    "ex2": "exp2",
-    "lg2": "log2",
-    "rcp": "rcp_rn",
-    **{n: n for n in ("tanh", "sqrt", "rsqrt", "sin", "cos")},
-}
 _CASTS = frozenset({"extf", "truncf", "extsi", "extui", "trunci", "sitofp", "uitofp", "fptosi", "fptoui", "fp_to_fp"})
 _ON_ONE_BIT = {"add": "xor", "sub": "xor", "mul": "and"}
 _ON_BITS = frozenset({"and", "or", "xor", "shl", "shr"})
@@ -77,9 +70,6 @@ def function_name(op: Op) -> str | None:
         name = op.word if op.word in ("eq", "ne", "uno") else op.word[1:]
         if op.name == "arith.cmpf" and op.word[0] == "u" and name not in ("ne", "uno"):
             return None
-    elif name == "elementwise_inline_asm":
-        instruction = _ONE_INSTRUCTION.fullmatch(op.attributes.get("assembly", ""))
-        name = _INSTRUCTIONS.get(instruction[1], name) if instruction and len(op.operands) == 1 else name
     elif name == "extern_elementwise":
         symbol = op.attributes["symbol"].removeprefix("__nv_")
         spellings = symbol, symbol.removesuffix("f"), re.sub(r"^[fd](?=\w+_rn$)", "", symbol)

@@ -82,7 +82,8 @@ class Launches:
                 self._references.run(entry, *arguments_for(entry.reference, values))
             else:
                 self._note_descriptors(compiled)
-                self._lift(compiled, arguments, sizes)
+                with private.without_function_modes():
+                    self._lift(compiled, arguments, sizes)
 
     def _note_descriptors(self, compiled: Compiled) -> None:
         if not compiled.build.front.makes_descriptors:

@@ -19,6 +19,7 @@ from structeq.frontends.triton.known import GRID_RANK, Known
 from structeq.frontends.triton.locks import Holder, Target
 from structeq.frontends.triton.races import Grid, Kind
 from structeq.frontends.triton.ttir import BARRIERS, Body, Op, Place, entry_of
+from structeq.gpu import ptx
 from structeq.ir.assumptions import Topic
 from structeq.ir.fixed import fixed_value
 from structeq.runtime import private
@@ -31,7 +32,8 @@ _CONSTRUCTS = {
     "tt.mulhiui": "tl.rand or tl.umulhi",
     "tt.atomic_cas": "an atomic compare-and-swap other than to wait for a lock",
     "tt.ptr_to_int": "a pointer as an integer",
-    "tt.elementwise_inline_asm": "inline assembly",
+    "tt.elementwise_inline_asm": "inline assembly that is not on one float32 at a time",
+    "tt.cat": "tl.cat with can_reorder",
     "tt.call": "a call that is not inlined",
 }
 _ATOMICS: dict[str, Kind | None] = {"fadd": "adds to", "add": "adds to", "exch": None}
@@ -123,6 +125,10 @@ class Operations:
             case "tt.elementwise_inline_asm", [] if op.attributes["assembly"].startswith("griddepcontrol"):
                 self.assume("a kernel that is launched early waits for the one before it, before it touches memory")
                 return [_FROM_ASSEMBLY]
+            case "tt.elementwise_inline_asm", _ if _is_on_single_floats(op):
+                assembly, constraints = op.attributes["assembly"], op.attributes["constraints"]
+                blocks = torch.broadcast_tensors(*map(tensor, operands))
+                return [ptx.result_of(assembly, constraints, blocks).expand(blocks[0].shape)]
             case "tt.gather", [source, positions]:
                 return [block_ops.gathered(op, tensor(source), tensor(positions))]
             case "tt.dot", [left, right, accumulator]:
@@ -271,10 +277,19 @@ def _frame_at(place: Place) -> Frame:
     return frame._replace(function=statement.frame.function) if statement else frame
 
 
+def _is_on_single_floats(op: Op) -> bool:
+    is_single = op.attributes["packed_element"] == len(op.results) == 1
+    return is_single and bool(op.operands) and all(kind.dtype == torch.float32 for kind in op.types)
+
+
 def _construct(op: Op) -> str:
     if op.name == "tt.extern_elementwise":
         return f"libdevice's {op.attributes['symbol']}"
-    return f"an atomic {op.word}" if op.name == "tt.atomic_rmw" else _CONSTRUCTS.get(op.name, op.name)
+    return (
+        f"an atomic {op.word}"
+        if op.name == "tt.atomic_rmw"
+        else _CONSTRUCTS.get(op.name, op.name.replace("tt.", "tl."))
+    )
 
 
 class Unusable(Known):
