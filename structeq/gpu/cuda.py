@@ -110,6 +110,7 @@ class Gpu:
                 devices.is_the_default = True
 
         with (
+            private.compilers_stock_kept(),
             patched(self, _is_active=True),
             patched(sys.modules[__name__], _modes=[devices]),
             patched(torch, set_default_device=set_default_device),

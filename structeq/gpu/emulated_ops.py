@@ -29,10 +29,9 @@ _ARITHMETIC = ("binary_op", "unary_op", "create_clampf", "create_fma", "create_r
 
 
 @contextmanager
-def ops_mended(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
-    """For one launch, which may touch the storages of these tensors."""
-    storages = [tensor.untyped_storage() for tensor in tensors if tensor.is_cpu]
-    extents = [(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages]
+def ops_mended(storages: Sequence[torch.UntypedStorage]) -> Iterator[None]:
+    """For one launch, which may touch these."""
+    extents = [(own.data_ptr(), own.data_ptr() + own.nbytes()) for own in storages if own.device.type == "cpu"]
     load, store, dot = builder.create_masked_load, builder.create_masked_store, builder.create_dot
     update, swap = builder.create_atomic_rmw, builder.create_atomic_cas
 

@@ -7,6 +7,7 @@ import functools
 import importlib
 import itertools
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import MethodType, SimpleNamespace
@@ -32,11 +33,17 @@ class Interpreted:
         self._steps_left = float(steps)
         self._functions: dict[Any, Callable[..., Any]] = {}
         self._refusal: NotReplayable | None = None
+        self._addressed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # a table may point into these
 
     @contextmanager
     def launches(self) -> Iterator[None]:
+        def data_ptr(tensor: torch.Tensor) -> int:
+            self._addressed.add(tensor.untyped_storage())
+            return plain_data_ptr(tensor)
+
+        plain_data_ptr = torch.Tensor.data_ptr
         try:
-            with launches_replaced(self._run, _run_first_configuration):
+            with launches_replaced(self._run, _run_first_configuration), patched(torch.Tensor, data_ptr=data_ptr):
                 yield
         except Exception:
             if self._refusal is None:
@@ -63,8 +70,8 @@ class Interpreted:
         return _Uncompiled(lambda: self._refuse(f"the program uses what {kernel.__name__} compiles to"))
 
     def _interpret(self, kernel: Any, arguments: dict[str, Any], sizes: list[int]) -> None:
-        tensors = list(_tensors_in(tuple(arguments.values())))
-        with self._language_interpreted(), ops_mended(tensors), driver_pretended(lambda: None):
+        storages = [*self._addressed, *(own.untyped_storage() for own in _tensors_in(tuple(arguments.values())))]
+        with self._language_interpreted(), ops_mended(storages), driver_pretended(lambda: None):
             values = {parameter.name: _passed(parameter, arguments[parameter.name]) for parameter in kernel.params}
             interpreter.interpreter_builder.set_grid_dim(*sizes)
             self._spend(0, to_come=np.prod(sizes, dtype=float))

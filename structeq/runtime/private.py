@@ -9,7 +9,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import FunctionType
 from typing import Any, Literal, Self, TypeAlias
 
@@ -217,6 +217,15 @@ def triton_calls_unwrapped() -> AbstractContextManager[None]:
 
 def raw_stream_answered(stream: int) -> AbstractContextManager[None]:
     return patched(torch._C, _cuda_getCurrentRawStream=lambda device: stream)
+
+
+@contextmanager
+def compilers_stock_kept() -> Iterator[None]:
+    """Dynamo takes stock of torch again once a process group has started. That must wait until torch is unpatched."""
+    rules = torch._dynamo.trace_rules
+    rules.get_torch_obj_rule_map()
+    with ExitStack() as later, patched(rules, clear_lru_cache=functools.partial(later.callback, rules.clear_lru_cache)):
+        yield
 
 
 def torch_decomposition(op: Op) -> Callable[..., Any] | None:

@@ -29,6 +29,13 @@ def test_all_answers_describe_one_device(name):
     assert not x.is_cuda
 
 
+def test_the_compiler_can_be_called_after_a_process_group_has_started():
+    torch._dynamo.trace_rules.clear_lru_cache()
+    with Gpu().pretended():
+        torch._dynamo.trace_rules.clear_lru_cache()  # as `init_process_group` does
+        assert callable(torch.compile(lambda x: x, backend="eager"))
+
+
 # CUDA's attention ops, against the CPU's own.
 
 

@@ -1,6 +1,7 @@
 """Captured graphs, replayed against eager runs."""
 
 import copy
+import ctypes
 import inspect
 
 import pytest
@@ -250,7 +251,7 @@ def assigns_data(x):
 
 def takes_a_pointer(x):
     out = torch.zeros_like(x)
-    out.data_ptr()
+    ctypes.memset(out.data_ptr(), 0, 0)
     return out
 
 

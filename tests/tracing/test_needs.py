@@ -48,7 +48,7 @@ def test_a_move_to_the_cpu_makes_a_copy(on_a_gpu):
 
 @pytest.mark.parametrize("fallback", ["", ", SDPBackend.MATH"])
 def test_attention_with_fused_kernels_only(on_a_gpu, fallback):
-    call = "return F.scaled_dot_product_attention(x[None], x[None], x[None])"
+    call = "return F.scaled_dot_product_attention(*[x.reshape(1, 1, 2, -1).half()] * 3)"
     report = on_a_gpu(call, f"with sdpa_kernel([SDPBackend.FLASH_ATTENTION{fallback}]):\n        {call}")
     assert ("fused attention kernels" in assumptions(report)) == (not fallback)
 
