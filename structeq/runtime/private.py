@@ -104,7 +104,7 @@ def outside_modes() -> Iterator[None]:
 
 def without_function_modes() -> AbstractContextManager[None]:
     """Ops are still recorded, but the pretended GPU does not take them for the user's."""
-    return DisableTorchFunction()  # type: ignore[no-any-return]
+    return DisableTorchFunction()
 
 
 def set_layout(tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int, span: int) -> None:

@@ -207,7 +207,7 @@ def test_a_kernel_for_a_shared_op_is_productions_alone(write, compare, device):
         def op(x: torch.Tensor) -> torch.Tensor:
             return x * 2
         op.register_fake(torch.empty_like)
-        op.register_kernel("cuda")(lambda x: x + x)
+        op.register_kernel("xpu")(lambda x: x + x)
     """
     write("ops.py", definition)
     reference, top = model("Model", "op(x.detach())", top="from ops import op"), "from ops import op\n"
