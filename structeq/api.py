@@ -35,6 +35,7 @@ def compare(
     inputs: Arguments = None,
     *,
     ranges: Mapping[str, Bounds] | None = None,
+    pin: Sequence[str] = (),
     convert_inputs: Callable[..., Any] | None = None,
     convert_state_dict: Callable[[dict[str, torch.Tensor]], Mapping[str, torch.Tensor]] | None = None,
     convert_outputs: Callable[[Any], Any] | None = None,
@@ -47,6 +48,7 @@ def compare(
     ignore_kinks: bool = False,
     strict_numerics: bool = False,
     timeout: float | None = None,
+    gpu: str | None = None,
 ) -> Report:
     """Compare two programs: functions, modules, GraphModules, ExportedPrograms, or objects with an explicit backward.
 
@@ -57,7 +59,8 @@ def compare(
     hooks = checked_hooks(convert_inputs, convert_state_dict, convert_outputs, donated)
     grid = None if mesh is None and placements is None else checked_mesh(mesh, placements or {})
     pair = ObjectPair(reference, production, inputs, hooks, ranges, grid)
-    return Report(compare_pair(pair, Options(level, forward_only, eval, ignore_kinks, strict_numerics, timeout)))
+    options = Options(level, forward_only, eval, ignore_kinks, strict_numerics, timeout, pin=pin, gpu=gpu)
+    return Report(compare_pair(pair, options))
 
 
 def compare_files(
@@ -74,12 +77,14 @@ def compare_files(
     timeout: float | None = None,
     untrusted: bool = False,
     memory: float | None = None,
+    pin: Sequence[str] = (),
+    gpu: str | None = None,
 ) -> Report:
     """Compare two files in a worker process, as `structeq compare` does.
 
     `with_files` is `--with`, and `overrides` is `--set`.
     """
-    options = Options(level, forward_only, eval, ignore_kinks, strict_numerics, timeout, untrusted)
+    options = Options(level, forward_only, eval, ignore_kinks, strict_numerics, timeout, untrusted, pin, gpu)
     return jobs.compare(_file_pair(reference, production, with_files, overrides), options, memory)
 
 
@@ -114,6 +119,8 @@ def capture(
     forward_only: bool = False,
     eval: bool = False,
     timeout: float | None = None,
+    pin: Sequence[str] = (),
+    gpu: str | None = None,
 ) -> torch.fx.GraphModule:
     """The program's functional joint graph.
 
@@ -121,7 +128,7 @@ def capture(
     outputs, the gradients and the final values of whatever the program mutates.
     """
     pair = ObjectPair(program, program, inputs, Hooks(), None)
-    options = Options(forward_only=forward_only, evaluation_mode=eval, timeout=timeout)
+    options = Options(forward_only=forward_only, evaluation_mode=eval, timeout=timeout, pin=pin, gpu=gpu)
     with limited(timeout):
         graph, signature = capture_one(pair, options)
     cotangents = [] if signature.loss_only else signature.cotangents.values()

@@ -52,6 +52,10 @@ _set_option = click.option(
     callback=_parse_overrides,
     help="Override a constant, such as a size, or the default of a dataclass field.",
 )
+_pin_option = click.option(
+    "--pin", multiple=True, metavar="NAME", help="Keep an input, parameter or buffer at its example's value."
+)
+_gpu_option = click.option("--gpu", metavar="NAME", help="Run as if on this GPU, such as A100.")
 _json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print the report as JSON, alone on standard output."
 )
@@ -77,6 +81,8 @@ _memory_option = click.option(
 @_json_option
 @_with_option
 @_set_option
+@_pin_option
+@_gpu_option
 @click.option(
     "--level",
     type=click.Choice(["structural", "algebraic"]),
@@ -139,6 +145,8 @@ def compare(
 @click.option("--reference", metavar="FILE", help="For a production file: the file that gives its inputs.")
 @_with_option
 @_set_option
+@_pin_option
+@_gpu_option
 @_forward_only_option
 @_eval_option
 @_timeout_option

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -19,11 +20,17 @@ class Options:
     strict_numerics: bool = False
     timeout: float | None = None  # in seconds
     untrusted: bool = False  # production may not excuse itself, and numerics are strict
+    pin: Sequence[str] = ()  # globs of the tensors that keep their example's value, beside the reference's PINNED
+    gpu: str | None = None  # the device to pretend, whatever the files say
     blames: bool = True  # finding the line takes longer than the verdict, which is all that some benchmarks need
     checks_proofs: bool = True  # on one sample; the fuzzer turns this off, so that it hides no false proof
 
     def __post_init__(self) -> None:
         if self.level not in ("structural", "algebraic"):
             raise LoadError(f"there is no level {self.level!r}", fix='use "structural" or "algebraic"')
+        pin = [self.pin] if isinstance(self.pin, str) else self.pin
+        if not isinstance(pin, list | tuple | set) or not all(isinstance(name, str) for name in pin):
+            raise LoadError(f"pin is {self.pin!r}", fix='list names of tensors, as in pin=["cu_seqlens", "norm.*"]')
+        object.__setattr__(self, "pin", tuple(pin))
         if self.timeout is not None and not (isinstance(self.timeout, int | float) and 0 < self.timeout < 1e9):
             raise LoadError(f"the timeout is {self.timeout!r}", fix="give a positive number of seconds")

@@ -16,14 +16,14 @@ from structeq.errors import CaptureError, Fault, ProgramError
 from structeq.gpu import host_tensors
 from structeq.gpu.cuda import require_pretence
 from structeq.ir.assumptions import Assumption, Topic
-from structeq.ir.graph import GENERATOR, Graph, History, Variable, ancestors
+from structeq.ir.graph import GENERATOR, Graph, History, Node, Variable, ancestors
 from structeq.ir.ways import ORDINARY, Way
 from structeq.options import Options
 from structeq.programs.forms import definition_site
 from structeq.programs.program import Inputs, Instance, Program
 from structeq.programs.signature import Signature, Tensors, convert, expected_finals, final_name
 from structeq.programs.snapshot import Snapshot
-from structeq.programs.step import Outcome, run_step
+from structeq.programs.step import Outcome, StepAgain, run_step
 from structeq.runtime.compiler import compiled_calls_noted, eager_compiler
 from structeq.runtime.flex import Watcher
 from structeq.runtime.patching import patched
@@ -37,13 +37,15 @@ from structeq.tracing.fused import References
 from structeq.tracing.hidden import HiddenState, objects_unchanged
 from structeq.tracing.kernel_use import KernelUse, Tuning
 from structeq.tracing.memory import Memory
+from structeq.tracing.pairing import pair_state
 from structeq.tracing.paths import Explored, Path, explore, join
+from structeq.tracing.pins import WorldWithPins
 from structeq.tracing.recorder import Recorder
 from structeq.tracing.trace import Trace
 from structeq.tracing.tunings import other_tunings
 from structeq.tracing.usage import Usage, surprises, surprises_on_a_gpu
-from structeq.tracing.variables import declare_signature, pair_state
-from structeq.tracing.world import TracedWorld, zeros
+from structeq.tracing.variables import declare_signature
+from structeq.tracing.world import zeros
 
 T = TypeVar("T")
 
@@ -56,7 +58,8 @@ class Tracer:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._recorder = Recorder(on_meeting_a_gpu=require_pretence)
-        self.world = TracedWorld(self._recorder)
+        self.world = WorldWithPins(self._recorder)
+        self._setup_draws: dict[str, Node] = {}
         self._trained: dict[str, torch.Tensor] = {}  # fixed tensors that get gradients
         self._code: dict[Instance, Code] = {}
         self._way, self._tuning = ORDINARY, Tuning()
@@ -93,12 +96,13 @@ class Tracer:
     def _set_up(self, program: Program, make: Callable[[], T]) -> T:
         """Run a constructor without allocating. One that cannot be traced runs for real, if it is small."""
         self.world.enter("setup")
-        self._recorder.elements_made = 0
+        self._recorder.elements_made, self._recorder.draws.nodes = 0, []
         try:
             with self._recording(program):
                 made = make()
                 if self._recorder.has_written_real_tensors:
                     raise CaptureError("a constructor writes to a tensor that existed before it")
+                self._setup_draws |= {node.op.after: node for node in self._recorder.draws.nodes}
                 return made
         except (CaptureError, ProgramError):
             if self._recorder.elements_made > _MAX_ALLOCATED:
@@ -132,7 +136,7 @@ class Tracer:
     def signature(self, reference: Instance, inputs: Inputs) -> Signature:
         examples = self._set_up(reference.program, inputs.examples)
         with self._recording(reference.program):
-            return declare_signature(self._recorder, reference, examples, inputs.ranges, self._options)
+            return declare_signature(self._recorder, reference, inputs, examples, self._options, self._setup_draws)
 
     def paired(self, production: Instance, signature: Signature) -> Signature:
         self.world.enter("setup")
@@ -140,7 +144,7 @@ class Tracer:
             if production.program.hooks.convert_state_dict:
                 _, state = convert(production, signature, {v: self.world.tensor_for(v) for v in signature.variables})
                 return replace(signature, pairing=dict.fromkeys(state, ""))
-            return pair_state(self._recorder, production, signature)
+            return pair_state(self._recorder, production, signature, self._setup_draws)
 
     def code_of(self, instance: Instance) -> Code:
         if instance not in self._code:
@@ -151,7 +155,10 @@ class Tracer:
     def trace(self, instance: Instance, signature: Signature, way: Way = ORDINARY) -> Trace:
         """A call's graph, with variants for later calls and for autotuning."""
         self._signature, self.world.loss_only = signature, signature.loss_only
-        trace = self._trace_calls(instance, way)
+        try:
+            trace = self._trace_calls(instance, way)
+        except StepAgain:
+            trace = self._trace_calls(instance, way)
         for op, frame in instance.program.replaced_kernels():
             raise CaptureError(
                 f"the {instance.program.role} replaces the kernel of {op}, below the level at which capture looks",
@@ -208,7 +215,8 @@ class Tracer:
     ) -> tuple[Trace, list[Path]]:
         """All paths of one call, which may follow an earlier one, and those of them that change hidden state."""
         recorder, code = self._recorder, self.code_of(instance)
-        bound = self._signature.pairing if instance.program.role == "production" else self._signature.state
+        paired = {*self._signature.pairing, *self._signature.moves}
+        bound = paired if instance.program.role == "production" else self._signature.state
 
         def unreached() -> dict[str, Any]:
             """The globals of a file are all watched. Those of an object's module are watched where code names them."""

@@ -34,6 +34,7 @@ class GpuModel:
 MODELS = {
     "A100": GpuModel("NVIDIA A100", (8, 0), 108, 2048, 80, 40, 166_912, 1410, 1593, 5120),
     "RTX4090": GpuModel("NVIDIA GeForce RTX 4090", (8, 9), 128, 1536, 24, 72, 101_376, 2520, 10_501, 384),
+    "L40S": GpuModel("NVIDIA L40S", (8, 9), 142, 1536, 48, 96, 101_376, 2520, 9001, 384),
     "H100": GpuModel("NVIDIA H100", (9, 0), 132, 2048, 80, 50, 232_448, 1980, 2619, 5120),
     "B200": GpuModel("NVIDIA B200", (10, 0), 148, 2048, 180, 126, 232_448, 1965, 3996, 7680),
 }
@@ -47,7 +48,7 @@ def current() -> GpuModel:
 
 @contextmanager
 def chosen(name: str) -> Iterator[None]:
-    if (model := MODELS.get(str(name).upper())) is None:
+    if (model := MODELS.get(str(name).upper().replace(" ", ""))) is None:
         raise LoadError(f"there is no GPU named {name!r}", fix=f"use one of {', '.join(MODELS)}")
     _chosen.append(model)
     try:

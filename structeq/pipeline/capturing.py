@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TypeVar
 
 from structeq.errors import CaptureError, ProgramError
 from structeq.frontends.tracer import Tracer
 from structeq.frontends.variation import Subject, Variation
-from structeq.gpu import libraries
+from structeq.gpu import libraries, models
 from structeq.gpu.cuda import Gpu, asks_for_a_gpu, require_pretence
 from structeq.ir.graph import Graph, Opaque
 from structeq.normalise import Constants, NormalGraph, normalise
@@ -102,11 +103,13 @@ def on_the_cpu(pair: Pair, job: Callable[[Gpu | None], T], is_patient: bool = Fa
         return job(None)
 
 
-def on_a_suitable_device(pair: Pair, job: Callable[[Gpu | None], T], is_patient: bool = False) -> T:
-    """Run the job as if on a GPU, where the source asks for one or the code turns out to."""
+def on_a_suitable_device(
+    pair: Pair, job: Callable[[Gpu | None], T], model: str | None = None, is_patient: bool = False
+) -> T:
+    """Run the job as if on a GPU, where the user names a model, the source asks for one or the code turns out to."""
     watches_idling = not is_patient and not has_deadline()
     on_the_gpu = pair.tensors_on_a_gpu()
-    if not (pair.is_for_gpu or on_the_gpu or libraries.process.starts_on_a_gpu):
+    if model is None and not (pair.is_for_gpu or on_the_gpu or libraries.process.starts_on_a_gpu):
         try:
             with patched(libraries.process, is_trying_the_cpu=True):
                 return on_the_cpu(pair, job, is_patient)
@@ -116,7 +119,14 @@ def on_a_suitable_device(pair: Pair, job: Callable[[Gpu | None], T], is_patient:
             if not asks_for_a_gpu(error):
                 raise
     gpu = Gpu()
-    with preserved_settings(), moved(on_the_gpu), limits.enforced(watches_idling), pair.opened(), gpu.pretended():
+    with (
+        nullcontext() if model is None else models.chosen(model),
+        preserved_settings(),
+        moved(on_the_gpu),
+        limits.enforced(watches_idling),
+        pair.opened(),
+        gpu.pretended(),
+    ):
         return job(gpu)
 
 
@@ -190,7 +200,7 @@ def capture_one(pair: Pair, options: Options) -> tuple[Graph, Signature]:
         signature.loss_only = instance.form == "loss"
         return tracer.trace(instance, signature).graph, signature
 
-    return on_a_suitable_device(pair, job)
+    return on_a_suitable_device(pair, job, options.gpu)
 
 
 def normal_form_of(pair: Pair, options: Options, is_production: bool) -> tuple[NormalGraph, Graph]:
@@ -201,5 +211,5 @@ def normal_form_of(pair: Pair, options: Options, is_production: bool) -> tuple[N
             raise capture.failure
         return capture.traces[1].graph
 
-    graph = on_a_suitable_device(pair, production) if is_production else capture_one(pair, options)[0]
+    graph = on_a_suitable_device(pair, production, options.gpu) if is_production else capture_one(pair, options)[0]
     return normalise(graph, Constants()), graph

@@ -19,6 +19,7 @@ from structeq.pipeline.capturing import Capture, Pair, capture_pair, on_a_suitab
 from structeq.pipeline.cases import first_case, other_cases
 from structeq.pipeline.interface import another_interface, incomparable_output
 from structeq.pipeline.on_a_gpu import generator_of_the_cpu, kernel_that_cuda_lacks
+from structeq.pipeline.pairing_hints import pairing_hints
 from structeq.pipeline.proving import Attempt, attempt_proof
 from structeq.pipeline.replaying import Replayed, replayed, replayed_at_smaller_sizes
 from structeq.pipeline.smaller_sizes import try_smaller_sizes
@@ -27,7 +28,7 @@ from structeq.pipeline.trust import assumptions_in, assumptions_of
 from structeq.pipeline.untrusted import check_capture, check_source
 from structeq.pipeline.verdict import Difference, Doubt, Finding, Proved, concluded
 from structeq.programs.loading import FilePair
-from structeq.report.result import Result, Sources
+from structeq.report.result import Result, Sources, Verdict
 from structeq.runtime.progress import Listener, Progress, TimeIsUp, report, watched
 
 _BUG = "structeq proved these graphs equal and then saw them disagree. That is a bug in structeq: please report it"
@@ -67,6 +68,7 @@ class _Comparison:
         self._pair, self._options, self._on_verdict = pair, options, on_verdict
         self._scope = Result(strict_numerics=options.strict_numerics or options.untrusted)
         self._standing: list[Assumption] = []  # whichever way the proof goes
+        self._hints: dict[Verdict, list[str]] = {}
         self._replayed: Replayed | None = None
         self._has_a_way_for_the_cpu = False
         self.findings: list[Finding] = []
@@ -75,13 +77,15 @@ class _Comparison:
         pair, sources = self._pair, None
         if isinstance(pair, FilePair) and not self._scope.is_sharded and pair.scripts.keys() == pair.paths.keys():
             sources = Sources(pair.paths["reference"], pair.paths["production"], pair.settings.by_file)
-        return concluded(dataclasses.replace(self._scope, input_files=pair.files, sources=sources), self.findings)
+        result = concluded(dataclasses.replace(self._scope, input_files=pair.files, sources=sources), self.findings)
+        result.hints += self._hints.get(result.verdict, [])
+        return result
 
     def run(self) -> Result:
         pair, options = self._pair, self._options
         if options.untrusted and isinstance(pair, FilePair):
             check_source(pair)
-        on_a_suitable_device(pair, self._compare)
+        on_a_suitable_device(pair, self._compare, options.gpu)
         if self._replayed and self._replayed.needs_smaller_sizes:
             self._take(replayed_at_smaller_sizes(pair, options, self._replayed))
         result = self.result()
@@ -192,8 +196,10 @@ class _Comparison:
         scope.reference, scope.production = reference.name, production.name
         scope.objects = reference.title, production.title
         scope.signature, scope.is_sharded = capture.signature, production.mesh is not None
+        scope.explicit = [instance.program.role for instance in capture.instances if instance.form == "explicit"]
         if capture.traces is None:
             return
+        self._hints = pairing_hints(capture)
         scope.kernels = list({name: None for trace in capture.traces for name in trace.kernels.read})
         self._standing = [*assumptions_of(capture), *(gpu.assumptions if gpu else [])]
         self._has_a_way_for_the_cpu = gpu is not None and asks_for_its_device(capture.code)

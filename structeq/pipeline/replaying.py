@@ -73,7 +73,7 @@ def replayed_at_smaller_sizes(pair: Pair, options: Options, at_full_size: Replay
         return replayed(capture, gpu, options)
 
     try:
-        replay, objection, _ = on_a_suitable_device(smaller, job)
+        replay, objection, _ = on_a_suitable_device(smaller, job, options.gpu)
     except StructeqError as error:
         reason = f"{at_full_size.replay.limitation}, and with {flags}, {error.cause.splitlines()[0]}"
         return Replayed(Replay(limitation=reason))

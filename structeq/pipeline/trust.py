@@ -8,19 +8,21 @@ import torch
 
 from structeq.ir.assumptions import Assumption, Topic
 from structeq.ir.globs import matches_any
-from structeq.ir.graph import Node, Opaque
+from structeq.ir.graph import Meta, Node, Opaque
 from structeq.ir.moves import only_rearranges
 from structeq.normalise.zeros import about_zeros
 from structeq.pipeline.capturing import Capture
 from structeq.pipeline.proving import Attempt
 from structeq.pipeline.surroundings import never_ran, unfollowed
+from structeq.programs.pins import Pinned
 from structeq.programs.signature import Signature
 from structeq.runtime import private
-from structeq.runtime.source import is_installed
+from structeq.runtime.source import definition_of, is_installed
 from structeq.runtime.statements import is_guarded
 from structeq.tracing import Trace
 
 _INDEX_TYPES = (torch.int32, torch.int64)
+_MAX_LISTED = 16  # elements of a pinned tensor
 
 
 def assumptions_of(capture: Capture) -> list[Assumption]:
@@ -29,6 +31,9 @@ def assumptions_of(capture: Capture) -> list[Assumption]:
         *(Assumption(Topic.REFERENCE, text) for text in _about_references(*capture.traces)),
         *(Assumption(Topic.OPAQUE, text) for text in _about_opaque_ops(*capture.traces)),
         *(Assumption(Topic.DOMAIN, text) for text in _about_ranges(capture.signature)),
+        *(Assumption(Topic.DOMAIN, text) for text in _about_pins(capture.signature)),
+        *(Assumption(Topic.REFERENCE, text) for text in capture.signature.guesses),
+        *(Assumption(Topic.UNREAD, text) for text in about_unrelated_backwards(capture)),
         *(Assumption(Topic.CALLER, text) for text in _about_the_caller(capture)),
         *(Assumption(Topic.SURROUNDINGS, text) for text in _about_exceptions(*capture.traces)),
         *unfollowed(capture.code, capture.traces[1], capture.programs[1].mesh is not None),
@@ -69,6 +74,26 @@ def _about_ranges(signature: Signature) -> Iterator[str]:
         if variable.bounds != (None, None):
             low, high = variable.bounds
             yield f"{variable.name} lies in [{'-inf' if low is None else low}, {'inf' if high is None else high}]"
+
+
+def _about_pins(signature: Signature) -> Iterator[str]:
+    for variable in signature.variables:
+        if isinstance(variable, Pinned):
+            kept = "one value that is drawn as its example is" if variable.is_redrawn else "its example's value"
+            numbers = f", {variable.value().tolist()}" if _is_worth_listing(variable.meta) else ""
+            yield f"{variable.name} is pinned: it keeps {kept}{numbers}"
+
+
+def _is_worth_listing(meta: Meta) -> bool:
+    return meta.numel <= _MAX_LISTED and meta.dtype in _INDEX_TYPES
+
+
+def about_unrelated_backwards(capture: Capture) -> Iterator[str]:
+    for instance in capture.instances:
+        if (role := instance.program.role) in capture.signature.unrelated_backwards:
+            frame = definition_of(instance.target.backward)
+            method = f"the {role}'s method `backward`{f', at {frame},' if frame else ''}"
+            yield f"{method} is not its backward pass, since `forward` does not return (outputs, saved)"
 
 
 def _about_the_caller(capture: Capture) -> Iterator[str]:

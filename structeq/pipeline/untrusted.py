@@ -20,6 +20,7 @@ from structeq.runtime.source import Frame, Site, is_installed
 _DECLARATIONS = {
     "DONATED": "leave the inputs as they are",
     "PLACEMENTS": "return whole tensors",
+    "PINNED": "leave it to the reference's file, or to --pin",
 }
 _OWN_CODE = "write the whole computation in the file itself"
 

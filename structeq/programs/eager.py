@@ -18,7 +18,7 @@ from structeq.ir.precision import Float64, Noise, widened
 from structeq.ir.ways import ORDINARY, Way
 from structeq.programs.program import Instance, Program
 from structeq.programs.signature import Signature, Tensors, expected_finals, final_name
-from structeq.programs.step import Outcome, run_step
+from structeq.programs.step import Outcome, StepAgain, run_step
 from structeq.runtime import private
 from structeq.runtime.compiler import eager_compiler
 from structeq.runtime.moving import CPU, moved
@@ -81,6 +81,12 @@ class Runner:
 
     def run(self, calls: Sequence[Values], seed: int, way: Way = ORDINARY, noise: Noise | None = None) -> Run:
         """Call the program once for each set of values, and return what the last call gave."""
+        try:
+            return self._run(calls, seed, way, noise)
+        except StepAgain:
+            return self._run(calls, seed, way, noise)
+
+    def _run(self, calls: Sequence[Values], seed: int, way: Way, noise: Noise | None) -> Run:
         with self._running(noise) as (instance, mode):
             outcome = None
             for number, values in enumerate(calls, start=1):
@@ -103,7 +109,7 @@ class Runner:
     def expected_finals(self, reference: Run) -> Tensors:
         """The reference's final values in this program's layout, which is production's."""
         converts = self.program.hooks.convert_inputs or self.program.hooks.convert_state_dict
-        if converts or self._instance is None:
+        if converts or self.signature.moves or self._instance is None:
             with self._running() as (instance, _):
                 expected = expected_finals(instance, self.signature, reference.outcome.finals)
         else:

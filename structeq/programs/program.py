@@ -67,6 +67,7 @@ class Inputs:
 
     make: Callable[[], Examples]
     ranges: Mapping[str, Bounds] = field(default_factory=dict)
+    pinned: Sequence[str] = ()
 
     def examples(self) -> Examples:
         seed_generators(BUILD_SEED + 1)
@@ -88,11 +89,13 @@ class Instance:
         self.module = target if isinstance(target, torch.nn.Module) else None
         self.form: Form = "autograd"
         self.entry: Callable[..., Any]
+        self.has_returned_a_pair = False
         if callable(getattr(target, "forward_backward", None)):
             self.form, self.entry = "loss", target.forward_backward
         elif callable(target) or callable(getattr(target, "forward", None)):
             self.entry = target if callable(target) else target.forward
-            if callable(getattr(target, "backward", None)):
+            backward = getattr(target, "backward", None)
+            if callable(backward) and not isinstance(backward, torch.nn.Module):  # as in a bidirectional RNN
                 self.form = "explicit"
         else:
             raise LoadError(
@@ -103,6 +106,13 @@ class Instance:
     @property
     def uses_autograd(self) -> bool:
         return self.form == "autograd"
+
+    @property
+    def backward_may_be_unrelated(self) -> bool:
+        """A module may have a method of that name for another reason, which only its forward's result shows."""
+        if self.module is None or self.form != "explicit" or self.has_returned_a_pair:
+            return False
+        return calling.positional_names(self.target.backward, 1) != ["saved"]
 
     @property
     def function(self) -> Callable[..., Any]:

@@ -13,7 +13,9 @@ from structeq.errors import LoadError
 from structeq.ir.graph import Meta, Variable
 from structeq.ir.ways import FINAL, Way
 from structeq.programs import calling, trees
-from structeq.programs.program import Instance, running_users_code
+from structeq.programs.moves import Move
+from structeq.programs.pins import Pinned
+from structeq.programs.program import Instance, Role, running_users_code
 from structeq.runtime.source import excerpt_of
 
 Tensors = dict[str, torch.Tensor]
@@ -33,6 +35,10 @@ class Signature:
     extras: dict[str, Variable] = field(default_factory=dict)  # that only some ways of calling need
     new_state: set[str] = field(default_factory=set)  # buffers that the reference's call creates
     pairing: dict[str, str] = field(default_factory=dict)  # production's state names to the reference's
+    moves: dict[str, Move] = field(default_factory=dict)  # likewise, where its constructor moves the elements
+    guesses: list[str] = field(default_factory=list)  # what the pairing takes on trust
+    outputs: list[str] = field(default_factory=list)  # the reference's first step fills it
+    unrelated_backwards: set[Role] = field(default_factory=set)  # sides whose `backward` is no part of their form
     keywords: tuple[str, ...] | None = None  # the last arguments, if the examples give some by name
 
     @property
@@ -49,6 +55,8 @@ class Signature:
         return self.further_cotangents if way.differentiated else self.cotangents
 
     def of_the_other_forward(self, variable: Variable) -> Variable:
+        if isinstance(variable, Pinned):
+            return variable
         name = f"{variable.name} (of the other forward)"
         return self.extras.setdefault(name, dataclasses.replace(variable, name=name))
 
@@ -79,7 +87,8 @@ def convert(instance: Instance, signature: Signature, values: Mapping[Variable, 
         with running_users_code("convert_state_dict"):
             state = _checked_state(hooks.convert_state_dict(state), instance)
     elif instance.program.role == "production":
-        state = {own: state[name] for own, name in signature.pairing.items()}
+        moved = {own: move.apply(state) for own, move in signature.moves.items()}
+        state = {own: state[name] for own, name in signature.pairing.items()} | moved
     return calling.by_name(instance.function, arguments, keywords), state
 
 

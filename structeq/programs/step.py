@@ -24,6 +24,10 @@ from structeq.runtime.source import Phase
 OTHER_FORWARDS = 3
 
 
+class StepAgain(Exception):
+    """The step has found that the program has another form. Its caller restores the program, and runs it again."""
+
+
 class World(Protocol):
     """What differs between tracing and running."""
 
@@ -79,6 +83,8 @@ def run_step(
     instance: Instance, signature: Signature, world: World, way: Way = ORDINARY, earlier: Outcome | None = None
 ) -> Outcome:
     """`earlier` is the outcome of the call before."""
+    if instance.program.role in signature.unrelated_backwards:
+        instance.form = "autograd"
     with ExitStack() as stack:
         stack.enter_context(forms.anomalies_ignored())
         if way.question:
@@ -202,10 +208,21 @@ class _Step:
         before = settings.of_a_caller()
         returned = self.instance.call(self.arguments)
         self.outcome.settings_left = [name for name, value in settings.of_a_caller().items() if value != before[name]]
+        if self.instance.backward_may_be_unrelated and self._are_outputs_alone(returned):
+            self.signature.unrelated_backwards.add(self.role)
+            raise StepAgain
         if self.instance.form != "autograd":
-            returned = forms.as_pair(self.instance, returned)
+            returned, self.instance.has_returned_a_pair = forms.as_pair(self.instance, returned), True
         self.outcome.returned = forms.named_outputs(returned if self.instance.form == "autograd" else returned[0])
         return returned
+
+    def _are_outputs_alone(self, returned: Any) -> bool:
+        """As opposed to the pair of outputs and `saved`."""
+        if not isinstance(returned, tuple | list) or len(returned) != 2:
+            return True
+        if self.role == "reference" or self.instance.program.hooks.convert_outputs:
+            return False
+        return list(forms.named_outputs(returned)) == self.signature.outputs
 
     def _publish(self, outputs: Any) -> dict[str, Any]:
         """Note the outputs in the reference's layout, before the backward can overwrite them."""
@@ -214,6 +231,8 @@ class _Step:
             with running_users_code("convert_outputs"), torch.enable_grad():
                 outputs = hook(outputs)
         named = forms.named_outputs(outputs)
+        if self.role == "reference" and not self.signature.outputs:
+            self.signature.outputs += named
         self.outcome.outputs = {
             name: self.world.copy(leaf) if isinstance(leaf, torch.Tensor) else leaf for name, leaf in named.items()
         }
@@ -342,7 +361,8 @@ class _Step:
             pairing = self.signature.pairing if self.role == "production" else {}
             for name in converted.keys() - inputs.keys():
                 own = name.removeprefix("self.")
-                direct[name] = names[pairing.get(own, own)]
+                if self.role == "reference" or own not in self.signature.moves:
+                    direct[name] = names[pairing.get(own, own)]
         return direct
 
 

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 Tensors = dict[str, torch.Tensor]
+Paired = Callable[[Tensors], Tensors]  # from the reference's state to production's
 
 
 class Float64(TorchDispatchMode):
@@ -141,9 +142,11 @@ def seed(number: int) -> None:
 
 
 class Side:
-    def __init__(self, case: dict[str, Any], file: dict[str, Any], reference: dict[str, Any]) -> None:
+    def __init__(
+        self, case: dict[str, Any], file: dict[str, Any], reference: dict[str, Any], paired: Paired | None = None
+    ) -> None:
         self.case, self.file, self.hooks = case, file, {} if file is reference else file
-        self.pairing = case["pairing"] if self.hooks else None
+        self.paired, self.role = paired, "production" if self.hooks else "reference"
         seed(0)
         cls = self.hooks.get("ModelNew") or file.get("Model")
         is_imported = cls is not None and cls.__module__ != file["__name__"] and "ModelNew" not in self.hooks
@@ -170,8 +173,8 @@ class Side:
             arguments = list(converted) if isinstance(converted, list | tuple) else [converted]
         if "convert_state_dict" in self.hooks:
             state = self.hooks["convert_state_dict"](state)
-        elif self.pairing is not None:
-            state = {own: state[name] for own, name in self.pairing.items()}
+        elif self.paired is not None:
+            state = self.paired(state)
         function = getattr(self.program, "forward_backward", None) or self.program.forward
         return by_name(function, arguments, keywords), state
 
@@ -203,11 +206,12 @@ class Side:
 
     def forward_and_backward(self, arguments: dict[str, Any], own: Tensors, values: Tensors) -> tuple[Tensors, Tensors]:
         program, publish = self.program, self.hooks.get("convert_outputs", lambda outputs: outputs)
+        is_explicit = self.role in self.case["explicit"]
         if hasattr(program, "forward_backward"):
             with torch.no_grad():
                 returned, gradients = call(program.forward_backward, arguments)
             outputs = outputs_of(publish(returned))
-        elif hasattr(program, "backward"):
+        elif is_explicit:
             with torch.no_grad():
                 returned, saved = call(program.forward, arguments)
             returned = mapped(returned, "", lambda _, t: t.detach().clone().requires_grad_(t.is_floating_point()))
@@ -233,7 +237,7 @@ class Side:
         return bool(chosen)
 
 
-def main(case: dict[str, Any], calls: list[Tensors], folder: Path) -> int:
+def main(case: dict[str, Any], calls: list[Tensors], folder: Path, paired: Paired) -> int:
     registry = types.SimpleNamespace(reference_for=lambda target: lambda reference: reference)
     sys.modules["structeq"] = registry  # type: ignore[assignment]
     torch.set_default_dtype(torch.float64 if case["float64"] else torch.float32)
@@ -245,7 +249,7 @@ def main(case: dict[str, Any], calls: list[Tensors], folder: Path) -> int:
         file = load((folder / case["reference"]).resolve(), overrides)
         reference = Side(case, file, file)
         expected, expected_finals = [reference.step(values) for values in calls][-1]
-        production = Side(case, load((folder / case["production"]).resolve(), overrides), file)
+        production = Side(case, load((folder / case["production"]).resolve(), overrides), file, paired)
         actual, finals = [production.step(values) for values in calls][-1]
         arguments, state = production.convert(expected_finals)
     expected |= {f"{name} (final value)": value for name, value in (named(arguments, "") | state).items()}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import math
+import operator
 import os
 import pprint
 import textwrap
@@ -16,6 +17,7 @@ from structeq.errors import OutputError
 from structeq.ir.findings import Counterexample
 from structeq.ir.graph import Meta
 from structeq.ir.ways import laid_out
+from structeq.programs.moves import Move, Source, Step
 from structeq.programs.signature import Signature
 from structeq.report import harness
 from structeq.report.result import Result, Sources
@@ -54,6 +56,8 @@ def save(result: Result, path: Path) -> Path:
 def obstacle_to(result: Result) -> str | None:
     if result.counterexample is None or result.signature is None:
         return "there is no counterexample"
+    if not result.counterexample.calls[-1] and result.signature.variables:
+        return "the inputs are too large to write down: shrink them with --set"
     way = result.counterexample.way
     if way.other_forward or way.accumulates or way.reuses_tensors or way.question or way.choice:
         return f"the difference shows when {way.description}, which a repro script cannot bring about"
@@ -63,12 +67,12 @@ def obstacle_to(result: Result) -> str | None:
 def script(result: Result, folder: Path) -> str:
     assert result.counterexample is not None and result.signature is not None and result.sources is not None
     found = result.shrink() if result.shrink else result.counterexample
-    case = _description(found, result.signature, result.sources, folder)
+    case = _description(found, result.signature, result.sources, folder) | {"explicit": result.explicit}
     body = Path(harness.__file__).read_text(encoding="utf-8").partition("\n")[2].rstrip()
     calls = "".join(_call(found, number, result.signature) for number in range(len(found.calls)))
     data = f"CASE = {pprint.pformat(case, width=110, sort_dicts=False)}\n\nCALLS = [\n{calls}]\n"
-    ending = '\nif __name__ == "__main__":\n    sys.exit(main(CASE, CALLS, Path(__file__).resolve().parent))\n'
-    return f"{_HEADER}{body}\n{_HELPERS}{data}{ending}"
+    ending = '\nif __name__ == "__main__":\n    sys.exit(main(CASE, CALLS, Path(__file__).resolve().parent, paired))\n'
+    return f"{_HEADER}{body}\n{_HELPERS}{_pairing(result.signature)}{data}{ending}"
 
 
 def _description(found: Counterexample, signature: Signature, sources: Sources, folder: Path) -> dict[str, object]:
@@ -95,10 +99,39 @@ def _description(found: Counterexample, signature: Signature, sources: Sources, 
             for variable in signature.variables
         },
         "state": {name: variable.name for name, variable in signature.state.items()},
-        "pairing": signature.pairing,
         "results": [gap.result for gap in found.gaps],
         "smallest gap": min([size for size in sizes if math.isfinite(size)], default=1.0) / 2,
     }
+
+
+def _pairing(signature: Signature) -> str:
+    """The source of a function from the reference's state to production's."""
+    lines = [f"own[{own!r}] = state[{name!r}]" for own, name in signature.pairing.items() if name]
+    for own, move in signature.moves.items():
+        lines += _steps(move, f"own[{own!r}]")
+    return "\n\ndef paired(state):\n" + "".join(f"    {line}\n" for line in ("own = {}", *lines, "return own")) + "\n\n"
+
+
+def _steps(move: Move, target: str) -> list[str]:
+    names = {step: f"t{number}" for number, step in enumerate(move.steps)}
+
+    def text(argument: object) -> str:
+        if isinstance(argument, list | tuple):
+            return f"[{', '.join(map(text, argument))}]"
+        if isinstance(argument, torch.Tensor):
+            return f"torch.tensor({argument.tolist()}, dtype={argument.dtype})"
+        if isinstance(argument, Source):
+            return f"state[{argument.name!r}]"
+        return names[argument] if isinstance(argument, Step) else repr(argument)
+
+    lines = []
+    for step, name in names.items():
+        arguments = [*map(text, step.args), *(f"{key}={text(value)}" for key, value in step.kwargs.items())]
+        if step.op is operator.getitem:
+            lines.append(f"{name} = {arguments[0]}[{arguments[1]}]")
+        else:
+            lines.append(f"{name} = torch.ops.{step.op}({', '.join(arguments)})")
+    return [*lines, f"{target} = {text(move.result)}"]
 
 
 def _place(window: Meta, size: int) -> tuple[tuple[int, ...], int, int]:

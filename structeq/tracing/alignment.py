@@ -38,12 +38,12 @@ def add_finals(
     """`converted` takes the reference's final values, and gives those that production's tensors should have."""
     reference, production = traces
     initials = {name: recorder.read(tensor) for name, tensor in production.outcome.initials.items()}
-    written = {signature.named_variables[name] for name in reference.changed}
-    sources = {name: {n.op for n in ancestors([node])} for name, node in initials.items()} if written else {}
+    written = {leaf(signature.named_variables[name]) for name in reference.changed}
+    sources = {name: set(ancestors([node])) for name, node in initials.items()} if written else {}
     affected = {name: initials[name] for name in sources if written & sources[name]}
     overwritten = [name for name in production.changed if not matches_any(name, hooks.donated)]
     compared = [name for name in initials if name in affected or name in overwritten]
-    lost = {v.name: leaf(v) for v in signature.variables if v in written.difference(*sources.values())}
+    lost = {v.name: leaf(v) for v in signature.variables if leaf(v) in written.difference(*sources.values())}
 
     for call in production.every_call:
         own = _split_off_finals(call.graph)

@@ -1,11 +1,9 @@
-"""Which tensors are variables, and how production's state pairs with the reference's."""
+"""Which tensors are variables, and what is known of their examples."""
 
 from __future__ import annotations
 
-import collections
-import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
@@ -16,19 +14,21 @@ from structeq.ir.globs import matches_any
 from structeq.ir.graph import Draw, Meta, Node, Table, Variable, ancestors, digest_of, map_nodes, op_label
 from structeq.options import Options
 from structeq.programs import calling, trees
-from structeq.programs.program import Bounds, Examples, Instance
+from structeq.programs.program import Examples, Inputs, Instance
 from structeq.programs.signature import Signature
 from structeq.runtime import private
 from structeq.tracing.memory import Window, box_of
+from structeq.tracing.pins import SetupDraws, pinned
 from structeq.tracing.recorder import Recorder
 
 _MAX_INSPECTED = 1 << 24  # elements
 
 
 def declare_signature(
-    recorder: Recorder, reference: Instance, inputs: Examples, ranges: Mapping[str, Bounds], options: Options
+    recorder: Recorder, reference: Instance, inputs: Inputs, examples: Examples, options: Options, draws: SetupDraws
 ) -> Signature:
-    def declare(name: str, kind: Literal["input", "parameter", "buffer"], tensor: torch.Tensor) -> Variable:
+    def declare(names: Sequence[str], kind: Literal["input", "parameter", "buffer"], tensor: torch.Tensor) -> Variable:
+        name = names[0]
         example, meta = recorder.read(tensor), Meta.of(tensor)._replace(offset=0)
         if not box_of(meta).canonical().is_nested:
             meta = Meta.contiguous(meta.shape, meta.dtype)
@@ -36,29 +36,38 @@ def declare_signature(
         unused.difference_update(patterns)
         bounds = ranges[patterns[-1]] if patterns else (None, None)
         margins = _margins(recorder.window(tensor)) if kind == "input" and meta.strides == tensor.stride() else (0, 0)
-        return Variable(name, kind, meta, tensor.requires_grad, example, bounds, _infinities_in(example), margins)
+        variable = Variable(name, kind, meta, tensor.requires_grad, example, bounds, _infinities_in(example), margins)
+        own_pins = [pin for pin in pins if any(matches_any(alias, [pin]) for alias in names)]
+        unused_pins.difference_update(own_pins)
+        return pinned(variable, draws) if own_pins else variable
 
     def declare_input(name: str, leaf: Any) -> Any:
-        return declare(name, "input", leaf) if isinstance(leaf, torch.Tensor) else leaf
+        return declare([name], "input", leaf) if isinstance(leaf, torch.Tensor) else leaf
 
-    unused = set(ranges)
-    args, kwargs = calling.split_arguments(reference.function, inputs)
+    ranges, pins = inputs.ranges, (*inputs.pinned, *options.pin)
+    unused, unused_pins = set(ranges), set(pins)
+    args, kwargs = calling.split_arguments(reference.function, examples)
     named = calling.by_name(reference.function, args, kwargs or {})
     arguments = {name: trees.map_named_leaves(tree, name, declare_input) for name, tree in named.items()}
+    tensors, state = reference.state(), {}
+    aliases: dict[int, list[str]] = {}
+    for name, tensor in tensors.items():
+        aliases.setdefault(id(tensor), []).append(f"self.{name}" if name in arguments else name)
     by_tensor: dict[int, Variable] = {}
-    state = {}
-    for name, tensor in reference.state().items():
+    for name, tensor in tensors.items():
         if id(tensor) not in by_tensor:
             kind: Any = "parameter" if isinstance(tensor, torch.nn.Parameter) else "buffer"
-            by_tensor[id(tensor)] = declare(f"self.{name}" if name in arguments else name, kind, tensor)
+            by_tensor[id(tensor)] = declare(aliases[id(tensor)], kind, tensor)
         state[name] = by_tensor[id(tensor)]
     signature = Signature(arguments, state, options.forward_only, options.evaluation_mode)
     signature.keywords = None if kwargs is None else tuple(arguments)[len(args) :]
-    if unused:
-        raise LoadError(
-            f"RANGES names {', '.join(sorted(unused))}, which is no tensor of the reference",
-            fix=f"use its argument and parameter names: {', '.join(list(signature.named_variables)[:8])}",
-        )
+    strays = {"RANGES": unused, "PINNED": unused_pins.intersection(inputs.pinned), "--pin": unused_pins}
+    for setting, patterns in strays.items():
+        if patterns:
+            raise LoadError(
+                f"{setting} names {', '.join(sorted(patterns))}, which is no tensor of the reference",
+                fix=f"use its argument and parameter names: {', '.join(list(signature.named_variables)[:8])}",
+            )
     return signature
 
 
@@ -109,38 +118,3 @@ def value_digest(root: Node) -> str:
     if len(recipe) == 1 and not isinstance(root.op, Table):
         is_cheap = root.meta.numel <= _MAX_INSPECTED
     return Table(constant_value(root)).digest if is_cheap else recipe_digest(root)
-
-
-def pair_state(recorder: Recorder, production: Instance, signature: Signature) -> Signature:
-    """Pair by name, and where names differ, by initial value."""
-    own, fix = production.state(), "rename them, or define convert_state_dict(state) for production"
-    pairing = {name: name for name in own if name in signature.state}
-    paired_tensors, paired_variables = {id(own[name]) for name in pairing}, {signature.state[name] for name in pairing}
-    wanted = {v: name for name, v in reversed(signature.state.items()) if v not in paired_variables}
-    offered = {id(t): name for name, t in reversed(own.items()) if id(t) not in paired_tensors}
-    candidates = collections.defaultdict(list)
-    if wanted:
-        for name in reversed(offered.values()):
-            candidates[value_digest(recorder.read(own[name]))].append(name)
-    unpaired = []
-    for variable, name in reversed(wanted.items()):
-        assert variable.example is not None
-        names = candidates[value_digest(variable.example)]
-        if len(names) > 1 or (names and names[0] in pairing):
-            tied = ", ".join(names) if len(names) > 1 else f"{names[0]}, which {pairing[names[0]]} matches too"
-            raise LoadError(f"{name} cannot be paired by its initial value: production has it in {tied}", fix=fix)
-        if names:
-            pairing[names[0]] = name
-        else:
-            unpaired.append(name)
-    if unpaired:
-        more = f" and {len(unpaired) - 5} more" if len(unpaired) > 5 else ""
-        raise LoadError(f"nothing in production pairs with the reference's {', '.join(unpaired[:5])}{more}", fix=fix)
-    for own_name, name in pairing.items():
-        if tuple(own[own_name].shape) != signature.state[name].meta.shape:
-            raise LoadError(
-                f"{own_name} has shape {list(own[own_name].shape)} in production, "
-                f"and {list(signature.state[name].meta.shape)} in the reference",
-                fix="define convert_state_dict(state) for production",
-            )
-    return dataclasses.replace(signature, pairing=pairing)

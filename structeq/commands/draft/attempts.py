@@ -58,12 +58,13 @@ def _drafted(pair: FilePair, options: Options, style: _Style) -> str:
     def job(gpu: Gpu | None) -> str:
         (program, inputs), tracer = pair.reference(), Tracer(options)
         instance = tracer.build(program)
-        if instance.form != "autograd":
-            raise LoadError(f"{program.name} has an explicit backward already", fix="give the autograd reference")
         signature = tracer.signature(instance, inputs)
+        signature.loss_only = instance.form == "loss"
         attention = sdpa_kernel(SDPBackend.MATH) if style.opens_attention else contextlib.nullcontext()
         with attention, labels_watched() as labels:
             trace = tracer.trace(instance, signature)
+        if instance.form != "autograd":
+            raise LoadError(f"{program.name} has an explicit backward already", fix="give the autograd reference")
         if trace.graph.path_count > 1:
             raise CaptureError("the reference branches on data, and a draft has one path", fix="use torch.where")
         if trace.drifting_state:

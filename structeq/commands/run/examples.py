@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from typing import Any
 
 import torch
 
-from structeq.errors import LoadError
+from structeq.errors import CaptureError, LoadError
+from structeq.frontends.tracer import Tracer
 from structeq.ir.evaluate import constant_value
 from structeq.ir.graph import Variable
 from structeq.options import Options
@@ -15,8 +17,9 @@ from structeq.programs.program import Inputs, Program
 from structeq.programs.signature import Signature
 from structeq.runtime import private
 from structeq.runtime.limits import physical_memory
+from structeq.tracing.pairing import pair_state
 from structeq.tracing.recorder import Recorder
-from structeq.tracing.variables import declare_signature, pair_state
+from structeq.tracing.variables import declare_signature
 
 _COPIES = 12  # of the variables that a run holds, with gradients and float64
 
@@ -43,16 +46,25 @@ class _MemoryGuard(private.DispatchMode):
 def signature_of(reference: Program, inputs: Inputs, options: Options) -> Signature:
     with reference.environment(), _MemoryGuard():
         instance, examples = reference.build(options.evaluation_mode), inputs.examples()
-    return declare_signature(Recorder(), instance, examples, inputs.ranges, options)
+    return declare_signature(Recorder(), instance, inputs, examples, options, {})
 
 
-def paired(production: Program, signature: Signature) -> Signature:
+def paired(reference: Program, inputs: Inputs, production: Program, signature: Signature) -> Signature:
     if production.mesh is not None:
         raise LoadError("production has a MESH, and `run` executes one process", fix="use `structeq compare`")
     if production.hooks.convert_state_dict:
         return dataclasses.replace(signature)
     with production.environment():
-        return pair_state(Recorder(), production.build(signature.evaluation_mode), signature)
+        instance = production.build(signature.evaluation_mode)
+    shapes = {name: tensor.shape for name, tensor in instance.state().items()}
+    if any(shapes.get(name) != variable.meta.shape for name, variable in signature.state.items()):
+        with contextlib.suppress(CaptureError):  # on a real GPU, the values must do without the constructors' ops
+            tracer = Tracer(Options(evaluation_mode=signature.evaluation_mode))
+            traced = tracer.signature(tracer.build(reference), inputs)
+            traced = tracer.paired(tracer.build(production), traced)
+            return dataclasses.replace(signature, pairing=traced.pairing, moves=traced.moves)
+    with production.environment():
+        return pair_state(Recorder(), instance, signature, {})
 
 
 class RealExamples(dict[Variable, torch.Tensor]):

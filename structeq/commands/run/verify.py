@@ -75,7 +75,7 @@ class _Verification:
         shared = Options(forward_only=options.forward_only, evaluation_mode=options.evaluation_mode)
         signature = signature_of(self._reference, inputs, shared)
         self._production = pair.production()
-        self._signature = paired(self._production, signature)
+        self._signature = paired(self._reference, inputs, self._production, signature)
         self._signature.loss_only = "loss" in (self._form_of(self._reference), self._form_of(self._production))
         self._result = RunResult(options.device, options.within)
         if gpu is not None:

@@ -12,6 +12,7 @@ import torch
 from structeq.ir.evaluate import constant_value
 from structeq.ir.graph import Node, Variable, digest_of, op_names
 from structeq.ir.precision import widened
+from structeq.programs.pins import Pinned
 from structeq.runtime import private
 
 _SCALES = (1e-3, 8.0, 1e-7, 100.0, 0.05, 1e5, 1e-12, 1e3)
@@ -99,8 +100,12 @@ class Examples(dict[Variable, torch.Tensor | None]):
     """The user's example values, computed when first needed."""
 
     def __missing__(self, variable: Variable) -> torch.Tensor | None:
+        value: torch.Tensor | None
         try:
-            value = None if variable.example is None else constant_value(variable.example)
+            if isinstance(variable, Pinned):
+                value = variable.value()
+            else:
+                value = None if variable.example is None else constant_value(variable.example)
         except Exception:  # on the meta device, say
             value = None
         self[variable] = value if value is None or value.is_complex() else value.to(widened(value.dtype))
@@ -117,6 +122,8 @@ class Sample(dict[Variable, torch.Tensor]):
     jitter: float = 0.0
 
     def __missing__(self, variable: Variable) -> torch.Tensor:
+        if isinstance(variable, Pinned) and (value := self.examples[variable]) is not None:
+            return self.setdefault(variable, value)
         chance = random.Random(digest_of(self.seed, variable.name))
         generator = torch.Generator().manual_seed(chance.getrandbits(62))
         with private.outside_modes():

@@ -9,6 +9,7 @@ import torch
 
 from structeq.ir.findings import Counterexample, Gap
 from structeq.ir.graph import Variable
+from structeq.programs.pins import Pinned
 
 Values = dict[Variable, torch.Tensor]
 
@@ -18,7 +19,7 @@ _HALVINGS = 5
 def shrunk(found: Counterexample, gaps_on: Callable[[Values], list[Gap]], trials: int) -> Counterexample:
     values, first = found.calls[-1], found.gaps[0]
     floats = [v for v, value in values.items() if value.dtype == torch.float64 and not v.meta.is_expanded]
-    steps = [(simplify, v) for simplify in (_uniform, _rounded, _sparse) for v in floats]
+    steps = [(step, v) for step in (_uniform, _rounded, _sparse) for v in floats if not isinstance(v, Pinned)]
     for simplify, variable in steps:
         for simpler in simplify(lambda: values[variable]):  # noqa: B023
             if torch.equal(simpler, values[variable]) or not _is_allowed(variable, simpler):

@@ -28,6 +28,7 @@ from structeq.programs.loading.reach import objects_reached
 from structeq.programs.loading.script import Script, existing_file
 from structeq.programs.loading.sharded import checked_mesh, on_a_rank, rank_contexts, together
 from structeq.programs.loading.watch import Watch
+from structeq.programs.pins import checked_pins
 from structeq.programs.program import Inputs, Program, Role, running_users_code
 from structeq.programs.references import Registration, registrations, scoped_registrations
 from structeq.runtime import private
@@ -127,7 +128,8 @@ class FilePair:
                 fix="add `def get_inputs(): return [...]`, with an example of each argument of the program",
             )
         self._init_inputs = getattr(module, "get_init_inputs", None)
-        inputs = Inputs(module.get_inputs, checked_ranges(getattr(module, "RANGES", {})))
+        pinned = checked_pins(getattr(module, "PINNED", ()))
+        inputs = Inputs(module.get_inputs, checked_ranges(getattr(module, "RANGES", {})), pinned)
         return self._program(module, environment, "reference"), inputs
 
     def production(self) -> Program:
