@@ -9,6 +9,7 @@ from structeq.diagnose.blame import blame
 from structeq.diagnose.refute import Search, simplified
 from structeq.diagnose.refute.confirming import RealPrograms
 from structeq.diagnose.refute.footprint import can_evaluate
+from structeq.diagnose.refute.full_size import at_some_elements
 from structeq.errors import CaptureError, Fault, ProgramError, StructeqError, is_lacking_on_the_cpu
 from structeq.gpu.cuda import is_pretended
 from structeq.ir.findings import Counterexample, Divergence, Obstacle
@@ -50,6 +51,8 @@ def unproved(attempt: Attempt, search: Search, blames: bool) -> Difference | Dou
     found = search.in_graphs(attempt.case)
     if found.counterexample is not None:
         return shown_on_graphs(attempt, found.counterexample)
+    if found.too_large and (few := at_some_elements(attempt.case, attempt.reference, attempt.production, attempt.proved)):
+        return dataclasses.replace(shown_by(few, attempt.case.description), is_too_large=True)
     stale = [variable.name for variable in attempt.case.production.variables if variable.kind == "stale"]
     if attempt.case.calls > 1 and stale:
         fix = "make it a persistent buffer on both sides, so that it is compared, or take it out of the program"
