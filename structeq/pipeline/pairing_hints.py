@@ -15,6 +15,9 @@ def pairing_hints(capture: Capture) -> dict[Verdict, list[str]]:
     """The report of a difference lists no assumptions, so these are among its hints."""
     stale = list(_stale_copies(capture))
     guesses = [f"{guess}. If that is wrong, define convert_state_dict" for guess in capture.signature.guesses]
+    for name in capture.signature.moved_namesakes[:1]:
+        fix = "rename it, or define convert_state_dict"
+        guesses.append(f"{name} pairs by name, although production's constructor moves its elements: {fix}")
     return {"unknown": stale, "different": [*stale, *guesses, *about_unrelated_backwards(capture)]}
 
 

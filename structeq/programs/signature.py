@@ -37,6 +37,7 @@ class Signature:
     pairing: dict[str, str] = field(default_factory=dict)  # production's state names to the reference's
     moves: dict[str, Move] = field(default_factory=dict)  # likewise, where its constructor moves the elements
     guesses: list[str] = field(default_factory=list)  # what the pairing takes on trust
+    moved_namesakes: list[str] = field(default_factory=list)  # they pair by name, although they start out moved
     outputs: list[str] = field(default_factory=list)  # the reference's first step fills it
     unrelated_backwards: set[Role] = field(default_factory=set)  # sides whose `backward` is no part of their form
     keywords: tuple[str, ...] | None = None  # the last arguments, if the examples give some by name

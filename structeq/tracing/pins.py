@@ -17,7 +17,7 @@ from structeq.runtime.source import Site
 from structeq.tracing.world import TracedWorld
 
 _MAX_TABLE = 1 << 24  # elements
-_MAX_DRAWN = 1 << 28  # elements, of the draws that lead up to an example's own
+_MAX_DRAWN = 1 << 26  # elements, of the draws that lead up to an example's own
 
 SetupDraws = Mapping[str, Node]
 """What constructors and `get_inputs` drew, by the generator's position afterwards."""

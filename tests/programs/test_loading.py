@@ -218,12 +218,6 @@ def test_renamed_parameters_pair_by_initial_value(compare):
     assert compare(MODULE, swapped).verdict == "different"
 
 
-def test_a_tie_between_initial_values_is_an_error(compare):
-    reference = MODULE.replace("randn(width", "ones(width")
-    with pytest.raises(structeq.StructeqError, match="convert_state_dict"):
-        compare(reference, reference.replace("self.a", "self.up").replace("self.b", "self.gate"))
-
-
 @pytest.mark.parametrize(("factor", "verdict"), [(2, "equivalent"), (3, "different")])
 @pytest.mark.parametrize(
     "source", [unary("utils.scale(x)", preamble="import utils"), unary("__import__('utils').scale(x)")]

@@ -100,12 +100,8 @@ class Examples(dict[Variable, torch.Tensor | None]):
     """The user's example values, computed when first needed."""
 
     def __missing__(self, variable: Variable) -> torch.Tensor | None:
-        value: torch.Tensor | None
         try:
-            if isinstance(variable, Pinned):
-                value = variable.value()
-            else:
-                value = None if variable.example is None else constant_value(variable.example)
+            value = None if variable.example is None else constant_value(variable.example)
         except Exception:  # on the meta device, say
             value = None
         self[variable] = value if value is None or value.is_complex() else value.to(widened(value.dtype))
@@ -122,8 +118,9 @@ class Sample(dict[Variable, torch.Tensor]):
     jitter: float = 0.0
 
     def __missing__(self, variable: Variable) -> torch.Tensor:
-        if isinstance(variable, Pinned) and (value := self.examples[variable]) is not None:
-            return self.setdefault(variable, value)
+        if isinstance(variable, Pinned):
+            with private.outside_modes():
+                return self.setdefault(variable, variable.value().to(widened(variable.meta.dtype)).contiguous())
         chance = random.Random(digest_of(self.seed, variable.name))
         generator = torch.Generator().manual_seed(chance.getrandbits(62))
         with private.outside_modes():

@@ -25,6 +25,7 @@ from structeq.tracing.pairing.recipes import MAX_EVALUATED, Recipes, move_to, or
 from structeq.tracing.pairing.values import move_found_in
 from structeq.tracing.pins import SetupDraws
 from structeq.tracing.recorder import Recorder
+from structeq.tracing.symbolic import Symbolic
 
 T = TypeVar("T")
 
@@ -41,6 +42,8 @@ class _Piece(NamedTuple):
 def pair_state(recorder: Recorder, production: Instance, signature: Signature, draws: SetupDraws) -> Signature:
     own, state = production.state(), signature.state
     by_name = [name for name in own if name in state and own[name].shape == state[name].meta.shape]
+    moved = [name for name in by_name if type(own[name]) is Symbolic and _is_moved(recorder.read(own[name]), state[name])]
+    signature = dataclasses.replace(signature, moved_namesakes=moved)
     if {state[name] for name in by_name} >= set(state.values()):
         return dataclasses.replace(signature, pairing={name: name for name in by_name})
     recipes, nodes = Recipes(draws), {name: recorder.read(tensor) for name, tensor in own.items()}
@@ -142,6 +145,11 @@ class _Pairing:
 def _example(variable: Variable) -> Node:
     assert variable.example is not None
     return variable.example
+
+
+def _is_moved(own: Node, variable: Variable) -> bool:
+    """Whether production's constructor ends with a view, such as a square's transpose, that the reference's lacks."""
+    return origin_of(own).is_view and not origin_of(_example(variable)).is_view
 
 
 def _value_of(node: Node) -> torch.Tensor | None:
