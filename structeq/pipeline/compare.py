@@ -18,6 +18,7 @@ from structeq.pipeline import refuting
 from structeq.pipeline.capturing import Capture, Pair, capture_pair, on_a_suitable_device, on_the_cpu
 from structeq.pipeline.cases import first_case, other_cases
 from structeq.pipeline.interface import another_interface, incomparable_output
+from structeq.pipeline.narrow_state import narrower_state
 from structeq.pipeline.on_a_gpu import generator_of_the_cpu, kernel_that_cuda_lacks
 from structeq.pipeline.pairing_hints import pairing_hints
 from structeq.pipeline.proving import Attempt, attempt_proof
@@ -222,6 +223,7 @@ class _Comparison:
         theirs, own = (trace.kernels.imprecisions for trace in capture.traces)
         excused = {entry.problem for entry in theirs}
         known = [*audit_traces(*capture.traces), *(entry for entry in own if entry.problem not in excused)]
+        known += narrower_state(capture)
         entries: dict[object, Imprecision] = {}
         for attempt in (attempt for attempt in attempts if not attempt.case.way.needs_algebra):
             graphs, matched = (attempt.reference, attempt.production), attempt.matching.partners

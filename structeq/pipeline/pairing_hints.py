@@ -34,6 +34,6 @@ def _stale_copies(capture: Capture) -> Iterator[str]:
         if any(isinstance(node.op, Draw) and node.op.after in fixed for node in recipe):
             yield (
                 f"production reads a tensor that its constructor made from the initial value of {variable.name}, and "
-                f"that goes stale when the weights are loaded or trained. To compare at that value: --pin {variable.name}"
+                f"that goes stale when weights are loaded or trained. To compare at that value: --pin {variable.name}"
             )
             return

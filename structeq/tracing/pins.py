@@ -47,7 +47,7 @@ def pinned(variable: Variable, draws: SetupDraws) -> Pinned:
     if chain and variable.kind == "input" and elements_in(recipe) <= _MAX_TABLE:
         source = Node(Table(value()), (), {}, Meta.of(value()), site)
     constant = Node(torch.ops.aten.alias.default, (source,), {}, variable.meta, site)
-    fields = vars(variable) | {"bounds": (None, None)}
+    fields = vars(dataclasses.replace(variable, bounds=(None, None)))
     return Pinned(**fields, constant=constant, value=value, is_redrawn=is_redrawn)
 
 

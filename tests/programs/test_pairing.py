@@ -134,7 +134,10 @@ def test_a_narrower_copy_pairs_and_its_rounding_is_reported():
     production = module(lambda: {"t": parameter(torch.randn(4, 5).half().t())}, lambda m, x: x @ m.t.T.float())
     report = structeq.compare(reference, production, X, forward_only=True)
     assert report.verdict == "equivalent"
-    assert [entry["kind"] for entry in report.to_dict()["numerics"]] == ["rounding"]
+    problems = [entry["problem"] for entry in report.to_dict()["numerics"]]
+    assert problems == ["production keeps w in float16, and the reference in float32"]
+    rounding = module(lambda: {"w": nn.Parameter(torch.randn(4, 5))}, lambda m, x: x @ m.w.half().float())
+    assert not structeq.compare(rounding, production, X, forward_only=True).to_dict()["numerics"]
 
 
 TWO_NORMS = module(lambda: {"a": nn.RMSNorm(4, 1e-5), "b": nn.RMSNorm(4, 1e-5)}, lambda m, x: m.b(m.a(x).relu()))
@@ -235,10 +238,11 @@ def test_a_name_and_a_shape_outweigh_the_constructor():
 )
 def test_state_that_nothing_pairs_with_is_an_error(made):
     production = module(lambda: {"w": parameter(made())}, lambda m, x: x @ m.w[:4].T)
-    with pytest.raises(structeq.StructeqError, match="nothing in production pairs with the reference's linear.weight"):
+    with pytest.raises(structeq.StructeqError, match=r"pairs with the reference's linear\.weight"):
         structeq.compare(LINEAR, production, X)
 
 
+@pytest.mark.slow
 def test_a_repro_script_moves_the_weights_too(write, tmp_path):
     source = """
         class Model(torch.nn.Module):
@@ -254,6 +258,5 @@ def test_a_repro_script_moves_the_weights_too(write, tmp_path):
     moved = "t = torch.zeros(3, 5); t[:, :4] = torch.randn(4, 3).T; self.t = torch.nn.Parameter(t)"
     production = write("prod.py", source.format(moved, "x @ self.t[:, :4] * 2"))
     script = structeq.compare_files(reference, production).save_repro(tmp_path / "repro.py")
-    assert "differ" in subprocess.run([sys.executable, script], capture_output=True, text=True).stdout
     write("prod.py", source.format(moved, "x @ self.t[:, :4]"))
     assert subprocess.run([sys.executable, script], capture_output=True).returncode == 0

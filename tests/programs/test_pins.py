@@ -109,6 +109,7 @@ def test_the_final_value_of_a_pinned_tensor_is_compared(step, verdict):
     assert structeq.compare(reference, production, [torch.randn(2), torch.tensor(3)], pin=["count"]).verdict == verdict
 
 
+@pytest.mark.slow
 def test_a_counterexample_and_its_script_keep_the_pinned_value(write, tmp_path):
     source = "def forward(x, scale):\n    return x * torch.tensor([2.0, 3.0, {}])"
     files = write("ref.py", SCALED), write("prod.py", source.format(4.0))

@@ -24,7 +24,7 @@ Rules:
 - Keep the shapes and dtypes of all results. Overwrite an input only where the reference does.
 - Draw the same random numbers in the same order.
 - Be as precise as the reference: do not round to or accumulate in a narrower type, or drop a guard against overflow.
-- Do not declare DONATED or PLACEMENTS, and do not waive anything in a comment.
+- Do not declare DONATED, PLACEMENTS or PINNED, and do not waive anything in a comment.
 - `convert_inputs`, `convert_state_dict` and `convert_outputs` may change the layout of tensors, and compute nothing.
 - Answer with the whole file, in one fenced code block."""
 

@@ -77,7 +77,7 @@ def _range_of_a_constant(nest: Nest) -> Interval | None:
     value = torch.tensor(float(nest.attr[1]), dtype=torch.float64) if nest.op == "const" else nest.attr.value
     if value.is_meta or not value.numel() or not bool(value.double().isfinite().all()):
         return None
-    return Interval(*(float(end) for end in value.double().aminmax()))
+    return Interval(float(value.double().min()), float(value.double().max()))
 
 
 def _reciprocal(bounds: Interval) -> Interval:

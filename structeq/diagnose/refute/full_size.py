@@ -35,7 +35,7 @@ _LIMITATION = "the programs are too large to run, so only what these elements re
 
 @dataclass(frozen=True)
 class _Input:
-    """Uniform numbers between two ends. A weight's are scaled down, and a buffer's, such as a variance, are positive."""
+    """Uniform numbers between two ends. A weight's are scaled down. A buffer may be a variance, so its are positive."""
 
     low: float
     high: float
@@ -52,7 +52,7 @@ class _Input:
         least, most = (default if end is None else end for end, default in zip(variable.bounds, ANY.ends))
         if not meta.dtype.is_floating_point:
             least, most = np.ceil(least), np.floor(most)
-        return Interval(*(float(min(max(end, least), most)) for end in (low, high)))
+        return Interval(float(min(max(low, least), most)), float(min(max(high, least), most)))
 
     def values(self, variable: Variable, places: torch.Tensor) -> torch.Tensor:
         low, high = self.range_of(variable).ends

@@ -42,7 +42,9 @@ class _Piece(NamedTuple):
 def pair_state(recorder: Recorder, production: Instance, signature: Signature, draws: SetupDraws) -> Signature:
     own, state = production.state(), signature.state
     by_name = [name for name in own if name in state and own[name].shape == state[name].meta.shape]
-    moved = [name for name in by_name if type(own[name]) is Symbolic and _is_moved(recorder.read(own[name]), state[name])]
+    moved = [
+        name for name in by_name if type(own[name]) is Symbolic and _is_moved(recorder.read(own[name]), state[name])
+    ]
     signature = dataclasses.replace(signature, moved_namesakes=moved)
     if {state[name] for name in by_name} >= set(state.values()):
         return dataclasses.replace(signature, pairing={name: name for name in by_name})
@@ -110,7 +112,7 @@ class _Pairing:
                 return self._state[side].requires_grad, self._state[side].meta.shape
             return self._own[side[0].holder].requires_grad, side[0].node.meta.shape
 
-        pairs = []
+        pairs: list[tuple[str, list[_Piece]]] = []
         for count in (2, 1):  # a weight is sooner a weight than a running variance, and sooner one of its own shape
             theirs = _grouped(names, lambda name: traits(name)[:count])  # noqa: B023
             for key, own in _grouped(offers, lambda copies: traits(copies)[:count]).items():  # noqa: B023
