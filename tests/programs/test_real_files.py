@@ -143,7 +143,7 @@ def test_an_endless_loop_is_an_error_with_its_line(write, monkeypatch, productio
 
 def test_a_search_that_would_not_fit_is_not_begun():
     report = structeq.compare(lambda x: x[:, None] * x, lambda x: x[:, None] + x, [torch.randn(1 << 20)])
-    assert report.verdict == "unknown" and "too large" in str(report)
+    assert report.verdict == "different" and "too large" in str(report)
 
 
 def test_a_program_without_a_graph_does_not_exhaust_memory():
@@ -154,9 +154,9 @@ def test_a_program_without_a_graph_does_not_exhaust_memory():
     assert report.verdict == "unknown" and "too large" in str(report)
 
 
-def test_a_short_program_on_a_huge_tensor_is_not_searched():
+def test_a_short_program_on_a_huge_tensor_is_not_run():
     report = structeq.compare(lambda x: x * 2, lambda x: x * 3, lambda: [torch.randn(100_000_000)])
-    assert report.verdict == "unknown" and "too large" in str(report)
+    assert report.verdict == "different" and "too large" in str(report)
 
 
 def python(*arguments, **variables):
