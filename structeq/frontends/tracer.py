@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 from structeq.errors import CaptureError, Fault, ProgramError
+from structeq.frontends.helion import TracedCalls
 from structeq.gpu import host_tensors
 from structeq.gpu.cuda import require_pretence
 from structeq.ir.assumptions import Assumption, Topic
@@ -289,7 +290,7 @@ class Tracer:
         self.world.before_backward = (lambda: midway.append(hidden.has_changed())) if way == ORDINARY else None
         with (
             references.installed(),
-            self._kernels_caught(references) as kernels,
+            self._kernels_caught(instance.program, references) as kernels,
             compiled_calls_noted(backends.__setitem__),
             host_tensors.followed() as on_the_host,
         ):
@@ -325,7 +326,7 @@ class Tracer:
         return trace
 
     @contextmanager
-    def _kernels_caught(self, references: References) -> Iterator[KernelUse]:
+    def _kernels_caught(self, program: Program, references: References) -> Iterator[KernelUse]:
         """Triton is optional, and a program that has not imported it has no kernel."""
         if "triton.runtime.jit" not in sys.modules:
             yield KernelUse()
@@ -333,8 +334,9 @@ class Tracer:
         from structeq.frontends.triton.interception import Launches
 
         launches = Launches(self._recorder, references, self._tuning)
+        of_helion = TracedCalls(program.generated, self._recorder, references, self._tuning, launches.seen)
         try:
-            with launches.caught():
+            with launches.caught(), of_helion.caught():
                 yield launches.seen
         finally:
             self.saw_kernels |= launches.seen.were_launched

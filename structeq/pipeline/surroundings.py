@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from structeq.gpu.helion.calls import is_a_helion_kernel
 from structeq.gpu.jitted import kernel_in
 from structeq.ir.assumptions import Assumption, Topic
 from structeq.ir.findings import Obstacle
@@ -91,6 +92,7 @@ def never_ran(code: Code, trace: Trace) -> Iterator[Assumption]:
         if name in function.code.co_names
     }
     kernels = {kernel for value in named.values() if (kernel := kernel_in(value)) is not None}
+    kernels |= set(filter(is_a_helion_kernel, named.values()))
     used = _with_helpers({*trace.kernels.launched, *(kernel for kernel in kernels if _has_a_line_in(kernel, frames))})
     for kernel in sorted(kernels - used, key=lambda kernel: kernel.fn.__code__.co_firstlineno):
         yield Assumption(Topic.UNREAD, f"the kernel {kernel.__name__} at {definition_of(kernel.fn)} never runs")

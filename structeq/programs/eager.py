@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from structeq.gpu.cuda import is_pretended
+from structeq.gpu.helion.calls import Calls
 from structeq.gpu.jitted import forget_interpreted_kernels, kernels_interpreted
 from structeq.gpu.library_ops import OpsOpened
 from structeq.ir.evaluate import poison_
@@ -76,6 +77,7 @@ class Runner:
                 _restored(self._instance),
                 mode if self.in_float64 else nullcontext(),
                 OpsOpened() if self._opens_ops else nullcontext(),
+                Calls(self.program.generated).caught() if is_pretended() else nullcontext(),
             ):
                 yield self._instance, mode
 

@@ -12,6 +12,7 @@ import torch
 
 from structeq.errors import LoadError, ProgramError, StructeqError
 from structeq.gpu.answers import is_pretended
+from structeq.gpu.helion.calls import Generated
 from structeq.ir.mesh import Mesh
 from structeq.programs import calling
 from structeq.programs.snapshot import Snapshot
@@ -51,6 +52,7 @@ class Program:
     title: str = ""  # the name of the class or function that was chosen, as in `ModelNew`
     replaced_kernels: Callable[[], Sequence[tuple[str, Frame | None]]] = tuple  # ops whose own it has overridden
     misspelt_backward: Callable[..., Any] | None = None  # a function that may have been meant as `backward`
+    generated: Generated = field(default_factory=Generated, compare=False)  # by Helion, from its kernels
 
     def build(self, evaluation_mode: bool) -> Instance:
         seed_generators(BUILD_SEED)

@@ -78,6 +78,8 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _TRITON = re.compile(r"[/\\]triton[/\\](runtime|language|compiler|backends|tools)[/\\]")
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
 
+_origins: dict[str, list[Frame]] = {}
+
 
 def is_installed(file: str) -> bool:
     return "site-packages" in file or "dist-packages" in file
@@ -98,6 +100,15 @@ def is_own(file: str | None) -> bool:
 
 def is_ours(file: str) -> bool:
     return file.startswith(_PACKAGE)
+
+
+def note_origins(file: str, origins: list[Frame]) -> None:
+    """For a generated file: the user's line from which each of its lines was made."""
+    _origins[file] = origins
+
+
+def origin_of_line(file: str, line: int) -> Frame | None:
+    return _origins[file][line - 1] if file in _origins else None
 
 
 def short_path(file: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -23,6 +24,7 @@ from structeq.frontends.triton.rounding import imprecisions_in
 from structeq.frontends.triton.ttir import Body
 from structeq.gpu import host_tensors, models
 from structeq.gpu.cuda import is_pretended
+from structeq.gpu.helion.loading import written_as
 from structeq.gpu.jitted import arguments_for, driver_assumption, kernel_in, launches_replaced
 from structeq.ir.assumptions import Assumption, Topic
 from structeq.programs.references import registrations
@@ -181,7 +183,8 @@ def _coverage(buffers: Buffers, arguments: dict[str, Any], values: dict[str, Ker
 
 
 def _registration_for(kernel: Any) -> str:
+    names = inspect.signature(written_as(kernel) or kernel.fn).parameters
     return (
         f"say what one launch does, in plain PyTorch:\n\n    @structeq.reference_for({kernel.__name__})\n"
-        f"    def _({', '.join(kernel.arg_names)}):\n        ..."
+        f"    def _({', '.join(names)}):\n        ..."
     )

@@ -23,7 +23,7 @@ from structeq.gpu import ptx
 from structeq.ir.assumptions import Topic
 from structeq.ir.fixed import fixed_value
 from structeq.runtime import private
-from structeq.runtime.source import Frame, Site, Span, is_users
+from structeq.runtime.source import Frame, Site, Span, is_users, origin_of_line
 from structeq.runtime.statements import statement_at
 from structeq.tracing.recorder import Recorder
 
@@ -265,14 +265,16 @@ class Operations:
     def site_of(self, op: Op) -> Site:
         if id(op) not in self._sites:
             places = [place for place in op.places if is_users(place.file)]
-            frames = [_frame_at(place) for place in places]
+            frames, callers = [_frame_at(place) for place in places], self._launch.stack
+            if places and origin_of_line(places[-1].file, places[-1].line):  # the launch is in the same function
+                places, callers = [], callers[1:]
             span = Span(places[0].line, places[0].line, places[0].column, places[0].column) if places else None
-            self._sites[id(op)] = self._launch._replace(stack=(*frames, *self._launch.stack), expression=span)
+            self._sites[id(op)] = self._launch._replace(stack=(*frames, *callers), expression=span)
         return self._sites[id(op)]
 
 
 def _frame_at(place: Place) -> Frame:
-    frame = Frame(place.file, place.line, "")
+    frame = origin_of_line(place.file, place.line) or Frame(place.file, place.line, "")
     statement = statement_at(frame)
     return frame._replace(function=statement.frame.function) if statement else frame
 
