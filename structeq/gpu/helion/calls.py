@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import copy
 import functools
 import sys
 from collections.abc import Callable, Iterator
@@ -34,11 +35,13 @@ class Generated:
     def twin_of(self, kernel: Any) -> Any:
         """A copy of the kernel, whose cache of bindings is Helion's own. So code is reused just as it really is."""
         if kernel not in self._twins:
-            twin = _classes().Kernel(kernel.fn, configs=kernel.configs, settings=kernel.settings, key=kernel._key_fn)
+            settings = copy.copy(kernel.settings)
+            settings.ignore_warnings = [sys.modules["helion.exc"].BaseWarning]  # each binding would print them again
+            twin = _classes().Kernel(kernel.fn, configs=kernel.configs, settings=settings, key=kernel._key_fn)
             self._twins[kernel] = self._twins[twin] = twin
         return self._twins[kernel]
 
-    def host_function(self, bound: Any, configuration: Any = None, **_: Any) -> Callable[..., Any]:
+    def host_function(self, bound: Any, configuration: Any) -> Callable[..., Any]:
         if (key := (bound, repr(configuration))) not in self._hosts:
 
             def generate() -> Callable[..., Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 import math
 import sys
@@ -19,6 +20,9 @@ from structeq.gpu.helion.stand_ins import StandIns
 from structeq.runtime.patching import patched
 
 T = TypeVar("T")
+
+_DEVICE_GUARDS = "_ZN3c104impl26device_guard_impl_registryE"  # c10::impl::device_guard_impl_registry, by device type
+_CPU_TYPE, _CUDA_TYPE = 0, 1
 
 # Capture replaces some of these, and Helion recognises them by their identity, or asks them about itself.
 _ORIGINALS: dict[Any, dict[str, Any]] = {
@@ -40,7 +44,7 @@ def in_the_compiler(work: Callable[[], T]) -> T:
         except BaseException as error:
             outcome.set_exception(error)
 
-    with _originals_restored(), _device_described(), _answers_forgotten(), _fakes_on_the_gpu():
+    with _originals_restored(), _device_described(), _answers_forgotten(), _fakes_on_the_gpu(), _guard_for_cuda():
         threading.Thread(target=run, daemon=True).start()
         return outcome.result()
 
@@ -106,3 +110,20 @@ def _fakes_on_the_gpu() -> Iterator[None]:
 
     with patched(environment, _to_fake_tensor=fake_on_the_gpu):
         yield
+
+
+@contextmanager
+def _guard_for_cuda() -> Iterator[None]:
+    """Indexing a tensor, even a fake one, selects its device. A torch without CUDA has no guard that could.
+
+    For a build with CUDA and no GPU, torch itself puts in a guard that does nothing. The CPU's is such a one.
+    """
+    guards = (ctypes.c_void_p * 2).in_dll(ctypes.CDLL(torch._C.__file__), _DEVICE_GUARDS)
+    if guards[_CUDA_TYPE] is not None:
+        yield
+        return
+    guards[_CUDA_TYPE] = guards[_CPU_TYPE]
+    try:
+        yield
+    finally:
+        guards[_CUDA_TYPE] = None

@@ -9,9 +9,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from structeq.runtime.source import Frame, note_origins
+from structeq.runtime.source import Frame, Site, note_origins
 
 _ORIGIN = re.compile(r"\s*# src\[(?:.*?:(\d+)(?:-\d+)?|unknown)\]: ")
+_RUNTIME = re.compile(r"-packages[/\\]helion[/\\]runtime[/\\]")
 _WRITTEN_AS = "_structeq_written_as"
 
 
@@ -38,6 +39,11 @@ def written_as(jitted: Any) -> Callable[..., Any] | None:
     """The user's function from which Helion generated a Triton kernel, if it did."""
     written: Callable[..., Any] | None = jitted.fn.__globals__.get(_WRITTEN_AS)
     return written
+
+
+def without_the_launcher(site: Site) -> Site:
+    """Helion's own lines between a kernel and its launch tell the user nothing."""
+    return site._replace(stack=tuple(frame for frame in site.stack if not _RUNTIME.search(frame.file)))
 
 
 def _origins(source: str, written: Callable[..., Any]) -> list[Frame]:
