@@ -24,7 +24,7 @@ from structeq.frontends.triton.rounding import imprecisions_in
 from structeq.frontends.triton.ttir import Body
 from structeq.gpu import host_tensors, models
 from structeq.gpu.cuda import is_pretended
-from structeq.gpu.helion.loading import written_as
+from structeq.gpu.helion.loading import without_the_launcher, written_as
 from structeq.gpu.jitted import arguments_for, driver_assumption, kernel_in, launches_replaced
 from structeq.ir.assumptions import Assumption, Topic
 from structeq.programs.references import registrations
@@ -105,7 +105,8 @@ class Launches:
 
     def _lift(self, compiled: Compiled, arguments: dict[str, Any], sizes: list[int]) -> None:
         recorder, kernel, front = self._recorder, compiled.kernel, compiled.build.front
-        site, buffers = recorder.provenance.site()._replace(in_kernel=True), Buffers(sizes, recorder.read)
+        site = without_the_launcher(recorder.provenance.site())._replace(in_kernel=True)
+        buffers = Buffers(sizes, recorder.read)
         interpreter = Interpreter(recorder, buffers, site)
         values: dict[str, KernelValue] = {}
         try:
