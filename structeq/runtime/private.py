@@ -38,10 +38,12 @@ from torch._C import (
     _get_math_sdp_enabled,
     _get_mkldnn_enabled,
     _IncludeDispatchKeyGuard,
+    _PreserveDispatchKeyGuard,
     _set_cudnn_allow_tf32,
     _set_cudnn_benchmark,
     _set_cudnn_deterministic,
     _set_fp32_precision_setter,
+    _set_meta_in_tls_dispatch_include,
     _set_mkldnn_enabled,
     _set_sdp_use_flash,
     _set_sdp_use_math,
@@ -98,7 +100,9 @@ def outside_modes() -> Iterator[None]:
         _python_dispatch._disable_current_modes(),
         DisableTorchFunction(),
         _DisableAutocast(),
+        _PreserveDispatchKeyGuard(),
     ):
+        _set_meta_in_tls_dispatch_include(False)  # as it is inside an op on fake tensors, which may import a module
         yield
 
 
