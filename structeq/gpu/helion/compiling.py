@@ -83,7 +83,7 @@ def _device_described() -> Iterator[None]:
 
 @contextmanager
 def _answers_forgotten() -> Iterator[None]:
-    """Helion remembers what it hears of the device. Neither the real one nor the pretended must answer for the other."""
+    """Helion remembers what it hears of the device. Answers must not pass between the real and the pretended."""
 
     def forget() -> None:
         for value in vars(sys.modules["helion._compat"]).values():

@@ -5,14 +5,15 @@ from __future__ import annotations
 import ast
 import hashlib
 import linecache
+import os
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from structeq.runtime.source import Frame, Site, note_origins
 
 _ORIGIN = re.compile(r"\s*# src\[(?:.*?:(\d+)(?:-\d+)?|unknown)\]: ")
-_RUNTIME = re.compile(r"-packages[/\\]helion[/\\]runtime[/\\]")
 _WRITTEN_AS = "_structeq_written_as"
 
 
@@ -43,7 +44,8 @@ def written_as(jitted: Any) -> Callable[..., Any] | None:
 
 def without_the_launcher(site: Site) -> Site:
     """Helion's own lines between a kernel and its launch tell the user nothing."""
-    return site._replace(stack=tuple(frame for frame in site.stack if not _RUNTIME.search(frame.file)))
+    folders = tuple(os.path.join(path, "") for path in getattr(sys.modules.get("helion.runtime"), "__path__", ()))
+    return site._replace(stack=tuple(frame for frame in site.stack if not frame.file.startswith(folders)))
 
 
 def _origins(source: str, written: Callable[..., Any]) -> list[Frame]:
