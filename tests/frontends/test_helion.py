@@ -16,7 +16,7 @@ import helion.language as hl  # noqa: E402
 
 def blamed_line(report):
     place = report.to_dict()["divergences"][0]["production"]
-    assert place["file"] == __file__
+    assert os.path.samefile(place["file"], __file__)
     return linecache.getline(__file__, place["line"]).strip()
 
 
@@ -112,5 +112,6 @@ def test_no_example_of_a_number_that_depends_on_data_is_built_into_the_code():
 
 
 def test_helions_own_error_is_the_cause():
-    with pytest.raises(structeq.StructeqError, match=r"(?s)RankMismatch.*x\[tile\] = x\[tile\] - "):
-        structeq.compare(lambda x: None, lambda x: centre_in_place(x), [torch.randn(32, 2)])
+    kernel = helion.kernel(centre_in_place.fn, config=helion.Config(block_sizes=[24]))
+    with pytest.raises(structeq.StructeqError, match=r"InvalidConfig.*power of two"):
+        structeq.compare(lambda x: None, lambda x: kernel(x), [torch.randn(32)])

@@ -29,7 +29,8 @@ def host_function(source: str, written: Callable[..., Any], name: str) -> Callab
         if is_the_host:
             _move_to_origins(statement, origins)
         exec(compile(ast.Module([statement], []), written.__code__.co_filename if is_the_host else file, "exec"), scope)
-    if jitted := scope.get(f"_helion_{name}"):
+    jitted = scope.get(f"_helion_{name}")
+    if isinstance(jitted, sys.modules["triton"].JITFunction):  # under TRITON_INTERPRET=1 it is not, and needs its name
         jitted.__name__ = name
     host: Callable[..., Any] = scope[name]
     host.__defaults__ = written.__defaults__
