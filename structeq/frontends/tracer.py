@@ -59,6 +59,7 @@ class Tracer:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._recorder = Recorder(on_meeting_a_gpu=require_pretence)
+        self._autotuners_groups: dict[object, Any] = {}
         self.world = WorldWithPins(self._recorder)
         self._setup_draws: dict[str, Node] = {}
         self._trained: dict[str, torch.Tensor] = {}  # fixed tensors that get gradients
@@ -333,7 +334,7 @@ class Tracer:
             return
         from structeq.frontends.triton.interception import Launches
 
-        launches = Launches(self._recorder, references, self._tuning)
+        launches = Launches(self._recorder, references, self._tuning, self._autotuners_groups)
         of_helion = TracedCalls(program.generated, self._recorder, references, self._tuning, launches.seen)
         try:
             with launches.caught(), of_helion.caught():

@@ -63,6 +63,7 @@ from structeq.runtime.source import is_installed
 Op: TypeAlias = OpOverload
 Schema: TypeAlias = FunctionSchema
 dynamo = torch._dynamo
+tree_flatten = _pytree.tree_flatten
 tree_leaves = _pytree.tree_leaves
 tree_map = _pytree.tree_map
 no_torch_function: Any = _disabled_torch_function_impl

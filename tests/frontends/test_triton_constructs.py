@@ -208,6 +208,28 @@ def test_a_combining_function_on_more_lanes_than_are_taken_in_turn():
 
 
 @triton.jit
+def first_greatest_or_nan(value, index, other, other_index):
+    is_nan, other_is_nan = value != value, other != other
+    wins = (value > other) | (is_nan & (not other_is_nan)) | ((value == other) & (index < other_index))
+    return tl.where(wins, value, other), tl.where(wins, index, other_index)
+
+
+@pytest.mark.parametrize(("reference", "verdict"), [(torch.argmax, "equivalent"), (torch.argmin, "different")])
+def test_an_argmax_with_a_combining_function_of_its_own(reference, verdict):
+    @triton.jit
+    def kernel(X, Y):
+        at = tl.arange(0, 512)
+        tl.store(Y, tl.reduce((tl.load(X + at), at), 0, first_greatest_or_nan)[1])
+
+    def production(x):
+        y = x.new_empty((), dtype=torch.int64)
+        kernel[(1,)](x, y)
+        return y
+
+    assert unchecked(lambda x: reference(x), production, [torch.randn(512)]).verdict == verdict
+
+
+@triton.jit
 def assemble(X, Y, TEXT: tl.constexpr):
     at = tl.arange(0, 256)
     tl.store(Y + at, tl.inline_asm_elementwise(TEXT, "=r,r", [tl.load(X + at)], tl.float32, is_pure=True, pack=1))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import copy
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from structeq.frontends.triton.compiling import Build
 from structeq.frontends.triton.launcher import Compiled
 from structeq.gpu.jitted import Tuner, kernel_in
 from structeq.ir.assumptions import Assumption, Topic
+from structeq.ir.graph import Meta
 from structeq.runtime import private
 from structeq.runtime.patching import patched
 from structeq.tracing.kernel_use import KernelUse, Tuning
@@ -28,6 +30,17 @@ _PLAIN = (bool, int, float, str, type(None))
 class _Candidate(NamedTuple):
     configuration: Any
     compiled: Compiled
+    hook: object  # equal where two configurations' hooks do the same
+
+
+class _Watched(collections.UserDict[str, Any]):
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        super().__init__(arguments)
+        self.read: set[str] = set()
+
+    def __getitem__(self, name: str) -> Any:
+        self.read.add(name)
+        return super().__getitem__(name)
 
 
 Group = list[_Candidate]
@@ -35,8 +48,11 @@ Group = list[_Candidate]
 
 
 class Autotuning:
-    def __init__(self, tuning: Tuning, seen: KernelUse, registered: Container[int]) -> None:
-        self._tuning, self._seen, self._registered = tuning, seen, registered
+    def __init__(
+        self, tuning: Tuning, seen: KernelUse, registered: Container[int], known: dict[object, list[Group]]
+    ) -> None:
+        """`known` has the groups that earlier traces of the program have found, by tuner and call."""
+        self._tuning, self._seen, self._registered, self._known = tuning, seen, registered, known
         self._tuners: dict[str, Any] = {}
         self._winners: dict[tuple[str, str], int] = {}  # by the tuner's name and its key
         self._others: Group = []
@@ -53,9 +69,8 @@ class Autotuning:
         if len(configurations) == 1:
             return tuner.launch(configurations[0], args, kwargs)
         self._seen.is_timed, name = True, self._name_of(tuner.owner)
-        candidates = [_candidate(tuner.owner, own, args, kwargs) for own in configurations]
         is_registered = id(kernel_in(tuner.owner)) in self._registered
-        groups = [candidates[:1]] if is_registered else _usable(_grouped(candidates)) or [candidates[:1]]
+        groups = self._groups_of(tuner.owner, configurations[: 1 if is_registered else None], args, kwargs)
         if not is_registered:
             known = self._seen.configurations.get(name, [])
             self._seen.configurations[name] = max(_described(groups), known, key=len)
@@ -66,6 +81,16 @@ class Autotuning:
             choice = self._winners[key] % len(groups)
         with patched(self, _others=groups[choice][1:]):
             return tuner.launch(groups[choice][0].configuration, args, kwargs)
+
+    def _groups_of(
+        self, tuner: Any, configurations: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> list[Group]:
+        given = {name: value for name, value in (tuner.nargs | kwargs).items() if name != "grid"}
+        key = tuner, _spelled(given, Meta.of), _spelled([(id(own), own.all_kwargs()) for own in configurations])
+        if key not in self._known:
+            candidates = [_candidate(tuner, own, args, kwargs) for own in configurations]
+            self._known[key] = (_usable(_grouped(candidates)) if len(candidates) > 1 else []) or [candidates[:1]]
+        return self._known[key]
 
     def _time(self, tuner: Any, groups: Sequence[Group], args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
         """Returns the winner: the one that writes least, and so leaves most of what the others wrote."""
@@ -96,14 +121,16 @@ def _candidate(tuner: Any, configuration: Any, args: tuple[Any, ...], kwargs: di
     """Nothing is launched. A hook that sizes descriptors' blocks decides what is compiled, and runs on stand-ins."""
     given, chosen = tuner.nargs | kwargs, configuration.all_kwargs()
     descriptors = {name: value for name, value in given.items() if isinstance(value, TensorDescriptor)}
-    if descriptors and configuration.pre_hook is not None:
+    hook = configuration.pre_hook and (configuration.pre_hook, repr(chosen))
+    if descriptors and hook:
         with private.outside_modes():
             stand_ins = {name: _without_data(value) for name, value in given.items()}
-            configuration.pre_hook(stand_ins | chosen)
+            configuration.pre_hook(watched := _Watched(stand_ins | chosen))
+        hook = configuration.pre_hook, repr({name: chosen[name] for name in chosen if name in watched.read})
         for name, descriptor in descriptors.items():
             given[name], stand_ins[name].base = stand_ins[name], descriptor.base
     positional, named = [given[name] for name in tuner.nargs], {name: given[name] for name in kwargs}
-    return _Candidate(configuration, tuner.fn.run(*positional, **named | {"warmup": True}, **chosen))
+    return _Candidate(configuration, tuner.fn.run(*positional, **named | {"warmup": True}, **chosen), hook)
 
 
 def _without_data(value: Any) -> Any:
@@ -118,9 +145,7 @@ def _without_data(value: Any) -> Any:
 def _grouped(candidates: Sequence[_Candidate]) -> list[Group]:
     groups: dict[tuple[str, Any], Group] = {}
     for candidate in candidates:
-        configuration = candidate.configuration
-        hook = configuration.pre_hook and (configuration.pre_hook, repr(configuration.all_kwargs()))
-        groups.setdefault((_spelled(candidate.compiled.arguments), hook), []).append(candidate)
+        groups.setdefault((_spelled(candidate.compiled.arguments), candidate.hook), []).append(candidate)
     return list(groups.values())
 
 
@@ -156,6 +181,13 @@ def _key_of(tuner: Any, kwargs: dict[str, Any]) -> str:
     return _spelled([arguments.get(name) for name in tuner.keys]) + repr(dtypes)
 
 
-def _spelled(values: Any) -> str:
-    leaves = private.tree_leaves(values)
-    return repr([leaf if type(leaf) in _PLAIN else id(leaf) for leaf in leaves])
+def _spelled(values: Any, of_a_tensor: Callable[[torch.Tensor], object] = id) -> str:
+    def spelling(leaf: Any) -> object:
+        if isinstance(leaf, TensorDescriptor):
+            return _spelled(vars(leaf), of_a_tensor)
+        if isinstance(leaf, torch.Tensor):
+            return of_a_tensor(leaf)
+        return leaf if type(leaf) in _PLAIN else id(leaf)
+
+    leaves, structure = private.tree_flatten(values)
+    return repr(([*map(spelling, leaves)], structure))

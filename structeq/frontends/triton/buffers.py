@@ -195,7 +195,8 @@ class Buffers:
             return list(access.pieces)
         values = access.at_active_lanes(self.stored(access))
         if not access.is_certain or (values != values[firsts][groups]).any():
-            raise CaptureError(f"several lanes of one program store to the same element of {buffer.name}")
+            verb = "store" if access.is_certain else "may, depending on data, store"
+            raise CaptureError(f"several lanes of one program {verb} to the same element of {buffer.name}")
         self._assume_harmless(access)
         is_kept = np.zeros(access.shape, dtype=bool)
         is_kept.flat[access.at_active_lanes(np.arange(is_kept.size).reshape(access.shape))[firsts]] = True

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 
@@ -48,12 +48,14 @@ def as_torchs(op: Op, operands: Tensors) -> list[torch.Tensor] | None:
     return results
 
 
-def as_an_argmax(op: Op, combine: Combine, operands: Tensors, labels_rise: bool) -> list[torch.Tensor] | None:
+def as_an_argmax(
+    op: Op, combine: Combine, operands: Tensors, labels_rise: bool, constants: Collection[str]
+) -> list[torch.Tensor] | None:
     """None unless the function keeps the extreme value, with the least or the greatest label among its ties.
 
     A function that only compares like with like, and selects, is decided by two values and two labels.
     """
-    if op.name != "tt.reduce" or len(operands) != 2 or (comparison := _comparison_of_values(op)) is None:
+    if op.name != "tt.reduce" or len(operands) != 2 or (comparison := _comparison_of_values(op, constants)) is None:
         return None
     with private.outside_modes():
         bits = torch.cartesian_prod(*[torch.arange(2)] * 4).T
@@ -79,7 +81,7 @@ def as_an_argmax(op: Op, combine: Combine, operands: Tensors, labels_rise: bool)
     return [best, tied.amin(axis) if leftmost else tied.amax(axis)]
 
 
-def _comparison_of_values(op: Op) -> Op | None:
+def _comparison_of_values(op: Op, constants: Collection[str]) -> Op | None:
     """One that orders the two values, if the function does nothing but compare its operands and select among them."""
     block = entry_of(op.regions[0])
     values, labels = set(block.parameters[::2]), set(block.parameters[1::2])
@@ -87,12 +89,13 @@ def _comparison_of_values(op: Op) -> Op | None:
     for step in block.ops[:-1]:
         if step.name.startswith("arith.cmp") and values.issuperset(step.operands):
             orderings += [step] if function_name(step) in ("lt", "le", "gt", "ge") else []
-        elif step.name.startswith("arith.cmp"):
+        elif step.name.startswith("arith.cmp") and step.types[0].dtype != torch.bool:
             if not labels.issuperset(step.operands) or step.word.startswith("u"):
                 return None
         elif step.name != "arith.select" and step.types and step.types[-1].dtype != torch.bool:
             return None
-        if step.name != "arith.constant" and not (step.operands and _are_local(step.operands, block)):
+        read = [name for name in step.operands if step.name == "arith.select" or name not in constants]
+        if step.name != "arith.constant" and not (read and _are_local(read, block)):
             return None
     return orderings[0] if len({step.word[0] for step in orderings}) == 1 else None
 

@@ -13,7 +13,7 @@ from triton.runtime import _allocation
 
 from structeq.errors import CaptureError, Fault
 from structeq.frontends.triton import known, retiling, warps
-from structeq.frontends.triton.autotuning import Autotuning
+from structeq.frontends.triton.autotuning import Autotuning, Group
 from structeq.frontends.triton.block_ops import KernelValue
 from structeq.frontends.triton.buffers import Buffers, OutOfBounds, Pointer
 from structeq.frontends.triton.coverage import Coverage
@@ -41,11 +41,13 @@ _FLOATS = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32,
 
 
 class Launches:
-    def __init__(self, recorder: Recorder, references: References, tuning: Tuning) -> None:
+    def __init__(
+        self, recorder: Recorder, references: References, tuning: Tuning, known_groups: dict[object, list[Group]]
+    ) -> None:
         self._recorder, self._references = recorder, references
         self._registered = {id(kernel): entry for entry in registrations() if (kernel := kernel_in(entry.target))}
         self.seen = KernelUse()
-        self._autotuning = Autotuning(tuning, self.seen, self._registered)
+        self._autotuning = Autotuning(tuning, self.seen, self._registered, known_groups)
         self._device = Device(self._execute, self._assume)
 
     @contextmanager

@@ -158,7 +158,9 @@ class Operations:
             return [self.as_tensor(self.operand(name, values)) for name in body.ops[-1].operands]
 
         labels_rise = isinstance(given[-1], Known) and known.rises_along(given[-1], GRID_RANK + op.axis)
-        if results := combiners.as_torchs(op, operands) or combiners.as_an_argmax(op, combine, operands, labels_rise):
+        if results := combiners.as_torchs(op, operands):
+            return results
+        if results := combiners.as_an_argmax(op, combine, operands, labels_rise, self._constants):
             return results
         laws = combiners.laws_of(op, combine, operands, [self._is_a_count(operand) for operand in operands])
         self.assume(f"the combining function at {site.frame} is {laws}, as Triton requires")
