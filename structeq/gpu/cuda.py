@@ -72,6 +72,9 @@ class _Devices(torch.overrides.TorchFunctionMode):
         if name in ("backward", "grad") and hasattr(function, "__code__"):
             with self:  # a mode is off inside the functions that it handles, and a custom backward needs it
                 return private.redispatch(function, types, args, kwargs)
+        for op in filter(private.is_dispatched_otherwise_on_cuda, private.overloads_of(function)):
+            fix = "call that kernel directly, or register it with torch.library.custom_op"
+            raise CaptureError(f"{op} has a kernel for CUDA at a level where capture cannot choose it", fix=fix)
         if version := cuda_ops.version_of(function):
             return version(function, *args, **kwargs)
         if "device" in kwargs:

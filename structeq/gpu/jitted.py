@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -20,6 +21,7 @@ Launch = Callable[[Any, dict[str, Any], Callable[[dict[str, Any]], Any]], Any]
 """Receives a kernel, its arguments by name, and a function that really launches it on such arguments."""
 
 _CLASSES = {"triton.runtime.jit": "JITFunction", "triton.runtime.interpreter": "InterpretedFunction"}
+_ABOUT_TIMING = re.compile(r"bench|(?<![a-z])time|perf_counter")
 NO_DRIVER = "0 active drivers"  # Triton's words
 
 
@@ -95,7 +97,7 @@ def launches_replaced(launch: Callable[..., Any], tune: Callable[..., Any]) -> I
             run = vars(cls).get("run")
             if not inspect.isfunction(run) or issubclass(cls, runtime.JITFunction):
                 continue
-            if issubclass(cls, runtime.Autotuner) and "super" not in run.__code__.co_names:
+            if issubclass(cls, runtime.Autotuner) and "super" not in run.__code__.co_names and _times(cls):
                 stack.enter_context(patched(cls, run=_tuned_by(tune, run)))
             elif is_users(file := run.__code__.co_filename) and is_installed(file):
                 stack.enter_context(patched(cls, run=_forgetting(run, stack)))
@@ -120,6 +122,14 @@ class Tuner(NamedTuple):
 def _subclasses_of(cls: type) -> set[type]:
     children: list[type] = cls.__subclasses__()
     return {below for child in children for below in (child, *_subclasses_of(child))}
+
+
+def _times(tuner: type) -> bool:
+    """Whether an autotuner's own methods mention timing. One that chooses by a rule is ordinary code."""
+    pending = [method.__code__ for method in vars(tuner).values() if inspect.isfunction(method)]
+    for code in pending:
+        pending += filter(inspect.iscode, code.co_consts)
+    return any(_ABOUT_TIMING.search(name) for code in pending for name in code.co_names)
 
 
 def _tuned_by(tune: Callable[..., Any], run: Callable[..., Any]) -> Callable[..., Any]:

@@ -22,6 +22,11 @@ def kernel_of(op: private.Op) -> Callable[..., Any] | None:
     return kernel and functools.partial(_run, kernel)
 
 
+def has_another_for_the_cpu(op: private.Op) -> bool:
+    runs_on_the_cpu = any(private.has_kernel(op.name(), key) for key in ("CPU", "CompositeExplicitAutograd"))
+    return runs_on_the_cpu and is_pretended() and private.python_kernel(op, "CUDA") is not None
+
+
 def _run(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with inside_an_op(), private.triton_calls_unwrapped():
         return kernel(*args, **kwargs)

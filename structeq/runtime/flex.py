@@ -17,6 +17,8 @@ from torch.nn.attention import flex_attention as frontend
 from structeq.runtime import private
 from structeq.runtime.patching import patched
 
+_PROMISES = ("BLOCKS_ARE_CONTIGUOUS", "ROWS_GUARANTEED_SAFE")  # among the kernel's options
+_LEAST_WIDTH = 16  # of a head, in Inductor's kernel
 _MAX_COMPARED = 1 << 26  # elements of a mask
 
 
@@ -43,6 +45,10 @@ def _attention(watcher: Watcher, query: Any, key: Any, value: Any, score_mod: An
             query, key, value = (tensor.to(torch.get_autocast_dtype(device)) for tensor in (query, key, value))
     with torch.autocast("cpu", enabled=False), private.without_cuda_autocast():
         if _is_compiled():
+            for promise in filter(rest[1].get, _PROMISES):
+                watcher.assume(f"flex_attention's mask is as its option {promise} says")
+            if min(query.shape[-1], value.shape[-1]) < _LEAST_WIDTH:
+                watcher.assume(f"torch.compile takes flex_attention with heads of fewer than {_LEAST_WIDTH} elements")
             blocks = (*blocks[:-1], _mask_of_the_kernel(watcher, blocks, (*query.shape[:3], key.shape[2])))
         return math_attention(query, key, value, score_mod, blocks, *rest)
 

@@ -198,6 +198,16 @@ def python_kernel(op: Op, key: Literal["CUDA"] | None) -> Callable[..., Any] | N
     return functools.partial(torch.library.get_kernel(op, key).call_boxed, DispatchKeySet(DispatchKey.CUDA))
 
 
+def is_dispatched_otherwise_on_cuda(op: Op) -> bool:
+    """Whether a library's op takes another way there before any dispatch mode sees it."""
+    if op.namespace in ("aten", "prims"):
+        return False
+    name = op.name()
+    return has_kernel(name, "AutogradCUDA") or (
+        has_kernel(name, "CUDA") and has_kernel(name, "CompositeImplicitAutograd")
+    )
+
+
 def launches_kernels(op: Op) -> bool:
     """Whether it is a `triton_op`, or a `custom_op` that names a Triton kernel or stands in a module of them."""
     name = op.name()

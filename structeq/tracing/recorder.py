@@ -160,6 +160,8 @@ class Recorder(private.DispatchMode):
         """None if the op stays whole. So does one that only passes its arguments on to compiled code."""
         if (kernel := library_ops.kernel_of(op)) is None:
             return None
+        if library_ops.has_another_for_the_cpu(op):
+            self.assume(f"{op.overloadpacket} runs its kernel for CUDA: the one for the CPU is not checked")
         tensors = [leaf for leaf in private.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         refusal, versions = self.refusal, [self.window(tensor).memory.version for tensor in tensors]
         try:

@@ -67,6 +67,14 @@ def test_the_flash_backward_op_gives_autograds_gradients():
     torch.testing.assert_close(actual, torch.autograd.grad(expected, tensors, gradient.float()), rtol=1e-2, atol=1e-2)
 
 
+def test_a_fused_op_has_no_backward_without_its_logsumexp():
+    def program(q):
+        return aten._scaled_dot_product_efficient_attention(q.cuda(), q, q, None, False)[0]
+
+    with pytest.raises(structeq.StructeqError, match="needs the logsumexp"):
+        structeq.capture(program, [heads(4, requires_grad=True)])
+
+
 def test_a_forced_backend_takes_only_its_dtypes():
     def production(q, k, v):
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
@@ -115,11 +123,13 @@ def test_compiled_flex_attention_visits_only_the_listed_blocks(reach, is_proved)
 
         mask = create_block_mask(listed, None, None, 384, 384, device="cuda")
         mask.mask_mod = lambda batch, head, row, column: row >= column
-        return torch.compile(flex_attention)(q, k, v, lambda score, *place: 5 * torch.tanh(score / 5), mask)
+        compiled, options = torch.compile(flex_attention), {"ROWS_GUARANTEED_SAFE": True}
+        return compiled(q, k, v, lambda score, *place: 5 * torch.tanh(score / 5), mask, kernel_options=options)
 
     inputs = [heads(384, torch.float32) for _ in range(3)]
     report = structeq.compare(capped_causal_attention, production, inputs)
     assert (report.verdict == "equivalent") == is_proved
+    assert "ROWS_GUARANTEED_SAFE" in " ".join(report.to_dict()["assumptions"])
 
 
 # Libraries.
@@ -138,6 +148,30 @@ def test_an_op_that_is_registered_for_cuda_alone(factor, verdict, write):
             return scale(x)
     """
     assert structeq.compare_files(reference, write("prod.py", source), forward_only=True).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("usual", "key", "words"),
+    [
+        ("CompositeImplicitAutograd", "CUDA", "capture cannot choose it"),
+        ("CompositeImplicitAutograd", "AutogradCUDA", "capture cannot choose it"),
+        ("CPU", "CUDA", "the one for the CPU is not checked"),
+    ],
+)
+def test_an_op_with_two_kernels_is_not_proved_by_one_in_silence(usual, key, words, write):
+    reference = write("ref.py", "def forward(x): return 2 * x\ndef get_inputs(): return [torch.randn(4)]")
+    source = f"""
+        library = torch.library.Library("two_kernels", "DEF")
+        library.define("scale(Tensor x) -> Tensor")
+        library.impl("scale", lambda x: 2 * x, "{usual}")
+        library.impl("scale", lambda x: x + x, "{key}")
+
+        def forward(x):
+            return torch.ops.two_kernels.scale(x.cuda())
+    """
+    assert words in " ".join(
+        str(structeq.compare_files(reference, write("prod.py", source), forward_only=True)).split()
+    )
 
 
 @pytest.mark.parametrize(("factor", "verdict"), [(2, "equivalent"), (3, "different")])

@@ -40,6 +40,8 @@ def locked_sum(X, SUMS, LOCKS, SLIP: tl.constexpr):
     if SLIP == "releases early":
         tl.atomic_xchg(lock, 0)
     tl.store(SUMS + at, old + term)
+    if SLIP == "stores twice":
+        tl.store(SUMS + at, old + 0 * term)
     if SLIP != "no barrier":
         tl.debug_barrier()
     if SLIP != "never releases" and SLIP != "releases early":
@@ -62,7 +64,8 @@ def test_a_sum_under_a_lock():
 
 
 @pytest.mark.parametrize(
-    "slip", ["two locks", "loads before the lock", "relaxed", "decays", "releases early", "never releases"]
+    "slip",
+    ["two locks", "loads before the lock", "relaxed", "decays", "stores twice", "releases early", "never releases"],
 )
 def test_a_lock_that_does_not_guard_a_sum(slip):
     assert summed_under_a_lock(slip).verdict != "equivalent"
@@ -141,7 +144,8 @@ def test_a_host_descriptor_pads_loads_and_clips_stores(padding, verdict):
     def reference(x):
         return torch.nn.functional.pad(x[1:, 4:], (0, 4, 0, 1)) + 1
 
-    assert structeq.compare(reference, production, [torch.randn(130, 200)]).verdict == verdict
+    report = structeq.compare(reference, production, [torch.randn(130, 200)])
+    assert report.verdict == verdict and "offsets that TMA takes" in assumed(report)
 
 
 @pytest.mark.parametrize(("ends", "verdict"), [([0, 2, 9, 12], "equivalent"), ([0, 2, 8, 12], "different")])
@@ -277,9 +281,17 @@ def scale(X, Y, FACTOR: tl.constexpr):
     tl.store(Y + at, FACTOR * tl.load(X + at))
 
 
-class ChoosingByItself(triton.runtime.Autotuner):
+class TakingTheFirst(triton.runtime.Autotuner):
     def run(self, *args, **kwargs):
         return self.fn.run(*args, **kwargs, **self.configs[0].all_kwargs())
+
+
+class TimingByItself(triton.runtime.Autotuner):
+    def run(self, *args, **kwargs):
+        best = self.configs[0]
+        if len(self.configs) > 1:
+            best = min(self.configs, key=lambda own: self._bench(*args, config=own, **kwargs))
+        return self.fn.run(*args, **kwargs, **best.all_kwargs())
 
 
 class Delegating(triton.runtime.Autotuner):
@@ -287,17 +299,52 @@ class Delegating(triton.runtime.Autotuner):
         return super().run(*args, **kwargs)
 
 
-@pytest.mark.parametrize("tuner", [ChoosingByItself, Delegating])
-@pytest.mark.parametrize(("factors", "verdict"), [((2, 2.0), "equivalent"), ((3, 2), "different")])
+class TimingWithoutHooks(triton.runtime.Autotuner):
+    def _bench(self, *args, config, **kwargs):
+        return self.do_bench(lambda: self.fn.run(*args, **kwargs, **config.all_kwargs()), quantiles=[0.5])
+
+
+@pytest.mark.parametrize(
+    ("tuner", "factors", "verdict"),
+    [
+        *((tuner, (2, 2.0), "equivalent") for tuner in (TimingByItself, Delegating)),
+        *((tuner, (2, 3), "different") for tuner in (TimingByItself, Delegating)),
+        (TakingTheFirst, (2, 3), "equivalent"),
+        (TakingTheFirst, (3, 2), "different"),
+        (TimingWithoutHooks, (2, 2.0), "different"),
+    ],
+)
 def test_a_subclass_of_the_autotuner(tuner, factors, verdict):
-    kernel = tuner(scale, scale.arg_names, [triton.Config({"FACTOR": f}) for f in factors], [], None, None)
+    kernel = tuner(scale, scale.arg_names, [triton.Config({"FACTOR": f}) for f in factors], [], None, ["X"])
 
     def production(x):
-        y = torch.empty_like(x)
-        kernel[(1,)](x, y)
+        y = x.clone()
+        kernel[(1,)](y, y)
         return y
 
     assert structeq.compare(lambda x: 2 * x, production, [torch.randn(16)]).verdict == verdict
+
+
+@pytest.mark.parametrize(("key", "verdict"), [(["n"], "equivalent"), ([], "different")])
+def test_a_choice_holds_for_every_launch_with_its_key(key, verdict):
+    def covering(configurations, arguments, **keywords):
+        return [own for own in configurations if own.kwargs["BLOCK"] >= arguments["n"]]
+
+    configurations = [triton.Config({"BLOCK": size}) for size in (8, 32)]
+
+    @triton.autotune(configurations, key, prune_configs_by={"early_config_prune": covering})
+    @triton.jit
+    def copy(X, Y, n, BLOCK: tl.constexpr):
+        at = tl.arange(0, BLOCK)
+        tl.store(Y + at, tl.load(X + at, at < n), at < n)
+
+    def production(x):
+        y = torch.zeros_like(x)
+        copy[(1,)](x, y, 8)
+        copy[(1,)](x[8:], y[8:], 32)
+        return y
+
+    assert structeq.compare(lambda x: x.clone(), production, [torch.randn(40)]).verdict == verdict
 
 
 @pytest.mark.parametrize(("factor", "verdict"), [(2, "equivalent"), (3, "different")])

@@ -8,6 +8,7 @@ from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import triton.testing
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.errors import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -54,7 +55,7 @@ class Autotuning:
         """`known` has the groups that earlier traces of the program have found, by tuner and call."""
         self._tuning, self._seen, self._registered, self._known = tuning, seen, registered, known
         self._tuners: dict[str, Any] = {}
-        self._winners: dict[tuple[str, str], int] = {}  # by the tuner's name and its key
+        self._winners: dict[tuple[str, str], Any] = {}  # configurations, by the tuner's name and its key
         self._others: Group = []
         self.elements_written = 0  # by the latest launch
 
@@ -65,22 +66,28 @@ class Autotuning:
         return list(builds.values())
 
     def run(self, tuner: Tuner, /, *args: Any, **kwargs: Any) -> Any:
-        configurations = tuner.configurations(kwargs)
-        if len(configurations) == 1:
+        """The choice holds for every launch with the same key, even one for which pruning would drop it."""
+        owner, configurations = tuner.owner, tuner.configurations(kwargs)
+        if len(owner.configs) == 1:
             return tuner.launch(configurations[0], args, kwargs)
-        self._seen.is_timed, name = True, self._name_of(tuner.owner)
-        is_registered = id(kernel_in(tuner.owner)) in self._registered
-        groups = self._groups_of(tuner.owner, configurations[: 1 if is_registered else None], args, kwargs)
-        if not is_registered:
+        is_registered = id(kernel_in(owner)) in self._registered
+        groups = self._groups_of(owner, configurations[: 1 if is_registered else None], args, kwargs)
+        if (key := (self._name_of(owner), _key_of(owner, kwargs))) not in self._winners:
+            self._winners[key] = self._choice(owner, groups, args, kwargs)[0].configuration
+        winner = self._winners[key]
+        others = next((group[1:] for group in groups if group[0].configuration is winner), [])
+        with patched(self, _others=others):
+            return tuner.launch(winner, args, kwargs)
+
+    def _choice(self, tuner: Any, groups: list[Group], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Group:
+        name = self._name_of(tuner)
+        if id(kernel_in(tuner)) not in self._registered:
             known = self._seen.configurations.get(name, [])
             self._seen.configurations[name] = max(_described(groups), known, key=len)
-        choice = self._tuning.choices.get(name, 0) % len(groups)
+        self._seen.is_timed = True
         if self._tuning.times_first:
-            if (key := (name, _key_of(tuner.owner, kwargs))) not in self._winners:
-                self._winners[key] = self._time(tuner.owner, groups[:_MAX_TIMED], args, kwargs)
-            choice = self._winners[key] % len(groups)
-        with patched(self, _others=groups[choice][1:]):
-            return tuner.launch(groups[choice][0].configuration, args, kwargs)
+            return self._time(tuner, groups[:_MAX_TIMED], args, kwargs)
+        return groups[self._tuning.choices.get(name, 0) % len(groups)]
 
     def _groups_of(
         self, tuner: Any, configurations: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -92,20 +99,17 @@ class Autotuning:
             self._known[key] = (_usable(_grouped(candidates)) if len(candidates) > 1 else []) or [candidates[:1]]
         return self._known[key]
 
-    def _time(self, tuner: Any, groups: Sequence[Group], args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    def _time(self, tuner: Any, groups: Sequence[Group], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Group:
         """Returns the winner: the one that writes least, and so leaves most of what the others wrote."""
         written = []
-        for configuration in (group[0].configuration for group in groups):
-            self.elements_written, arguments = 0, tuner.nargs | kwargs | configuration.all_kwargs()
-            if configuration.pre_hook is not None:
-                configuration.pre_hook(arguments)
-            tuner.pre_hook(arguments)
-            tuner.fn.run(*args, **kwargs, **configuration.all_kwargs())
-            tuner.post_hook(arguments, exception=None)
+        for group in groups:
+            self.elements_written = 0
+            with patched(tuner, do_bench=_run_once), patched(triton.testing, do_bench=_run_once):
+                tuner._bench(*args, config=group[0].configuration, **kwargs)
             written.append(self.elements_written)
-        winner = written.index(min(written))
-        tuner.pre_hook(tuner.nargs | kwargs | groups[winner][0].configuration.all_kwargs(), reset_only=True)
-        if len(set(written) - {written[winner]}) > 1:
+        winner = groups[written.index(min(written))]
+        tuner.pre_hook(tuner.nargs | kwargs | winner[0].configuration.all_kwargs(), reset_only=True)
+        if len(set(written)) > 2:
             text = f"what timing {self._name_of(tuner)} leaves in memory matters most to the choice that writes least"
             self._seen.assumptions.append(Assumption(Topic.SURROUNDINGS, text))
         return winner
@@ -115,6 +119,11 @@ class Autotuning:
         while self._tuners.setdefault(name, tuner) is not tuner:
             name += "'"
         return name
+
+
+def _run_once(launch: Callable[[], object], *settings: Any, quantiles: Any = None, **named: Any) -> Any:
+    launch()
+    return 1.0 if quantiles is None else [1.0] * len(quantiles)
 
 
 def _candidate(tuner: Any, configuration: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Candidate:

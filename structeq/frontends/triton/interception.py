@@ -90,6 +90,12 @@ class Launches:
                     self._lift(compiled, arguments, sizes)
 
     def _note_descriptors(self, compiled: Compiled) -> None:
+        kinds = private.tree_leaves(compiled.build.source.signature)
+        if compiled.build.front.makes_descriptors or any(kind.startswith("tensordesc") for kind in kinds):
+            text = f"{compiled.kernel.__name__}'s descriptors get offsets that TMA takes"
+            self._assume(
+                Assumption(Topic.HARDWARE, f"{text}: the last a multiple of 16 bytes, and a store's not negative")
+            )
         if not compiled.build.front.makes_descriptors:
             return
         text = f"the bases and strides of {compiled.kernel.__name__}'s descriptors are multiples of 16 bytes"

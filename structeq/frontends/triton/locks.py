@@ -95,6 +95,8 @@ class Holder:
 
     def store(self, target: Target, value: Known | torch.Tensor, op: Op, site: Site) -> None:
         self._check(target)
+        if any(store.target.pointer.buffer is target.pointer.buffer for store in self.stores):
+            refuse(f"it stores to {target.pointer.buffer.name} twice")
         self.stores.append(_Store(target, value, op, site))
 
     @staticmethod

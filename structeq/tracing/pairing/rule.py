@@ -88,8 +88,14 @@ class _Pairing:
         for holder, own_sources in sources.items():
             if move := move_to(self._nodes[holder], own_sources):
                 self.moves[holder] = move
-                for name in dict.fromkeys(source.name for source in own_sources.values()):
+                names = list(dict.fromkeys(source.name for source in own_sources.values()))
+                for name in names:
                     self._holders[name].append(holder)
+                tensor = self._own[holder]
+                if tensor.requires_grad and tensor.numel() > sum(self._state[name].meta.numel for name in names):
+                    self.guesses.append(
+                        f"training keeps the padding or the copies in {holder}, which is larger than {_listed(names)}"
+                    )
         for name, (holder, *others) in self._holders.items():
             is_whole = self._nodes[holder] in sources[holder]
             if is_whole and not others and self._own[holder].shape == self._state[name].meta.shape:
