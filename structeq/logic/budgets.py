@@ -15,7 +15,7 @@ class Budget(NamedTuple):
 
 class Budgets(NamedTuple):
     # Lowering.
-    pieces: Budget = Budget(4096, "pieces for one result or reduction")
+    pieces: Budget = Budget(8192, "pieces for one result or reduction")
     blocks: Budget = Budget(150_000, "blocks")
     blocks_per_node: int = 200  # where that comes to more
 
@@ -28,6 +28,8 @@ class Budgets(NamedTuple):
     window: Budget = Budget(600, "blocks in the window of one lemma")
     power: Budget = Budget(16, "factors in a power of a sum that is multiplied out")
     orders: Budget = Budget(720, "orders of the indices of one atom")
+    nesting: Budget = Budget(64, "levels of nested functions and cases")
+    blocks_per_piece: int = 4  # of the widest reduction, where that comes to more than the window's budget
     windows: int = 5  # ever wider ones
     candidates: int = 3  # earlier blocks that one block is tried against
 

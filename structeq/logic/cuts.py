@@ -27,24 +27,31 @@ class Cut:
 
     @functools.cached_property
     def _boxes(self) -> list[Box]:
-        if not self.parts:
-            return [Box(0, (self.size,), (1,)) if self.size > 1 else Box(0, (), ())]
-        if self.is_product:
-            rows, columns = self.parts
-            self._check(rows.size * columns.size)
-            return [_by_rows(row, column, columns.size) for row in rows._boxes for column in columns._boxes]
-        *starts, end = itertools.accumulate([0, *(part.size for part in self.parts)])
-        self._check(end)
-        return [box._replace(offset=box.offset + at) for at, part in zip(starts, self.parts) for box in part._boxes]
+        """Parts nest as deep as a loop is long. Products do not, since each factor at least halves the size."""
+        boxes, pending = [], [(0, self)]
+        while pending:
+            start, cut = pending.pop()
+            if not cut.parts:
+                boxes.append(Box(start, (cut.size,), (1,)) if cut.size > 1 else Box(start, (), ()))
+            elif cut.is_product:
+                rows, columns = cut.parts
+                cut._check(rows.size * columns.size)
+                pairs = itertools.product(rows._boxes, columns._boxes)
+                boxes += [_by_rows(start, row, column, columns.size) for row, column in pairs]
+            else:
+                *starts, end = itertools.accumulate([start, *(part.size for part in cut.parts)])
+                cut._check(end - start)
+                pending += reversed(list(zip(starts, cut.parts)))
+        return boxes
 
     def _check(self, covered: int) -> None:
         if covered != self.size:
             raise AssertionError(f"the parts of a cut hold {covered} positions of {self.size}")
 
 
-def _by_rows(rows: Box, columns: Box, width: int) -> Box:
+def _by_rows(start: int, rows: Box, columns: Box, width: int) -> Box:
     strides = (*(stride * width for stride in rows.strides), *columns.strides)
-    return Box(rows.offset * width + columns.offset, rows.sizes + columns.sizes, strides)
+    return Box(start + rows.offset * width + columns.offset, rows.sizes + columns.sizes, strides)
 
 
 class Cutter(Protocol):

@@ -90,6 +90,7 @@ class Lowering:
         self.done: dict[tuple[Nest, Box], Lowered] = {}
         self._calls: dict[Nest, tuple[Ref, tuple[object, ...]]] = {}
         self.rankings: list[tuple[Block, Nest, tuple[object, ...]]] = []  # with the rising functions that were dropped
+        self.most_pieces = 0  # of one reduction
         self._limit = BUDGETS.blocks._replace(amount=max(BUDGETS.blocks_per_node * size, BUDGETS.blocks.amount))
 
     def regions(self, *regions: Region) -> list[list[Extended]]:
@@ -174,7 +175,7 @@ class Lowering:
         return self.real_ops.apply(node, operands)
 
     def _overlay(self, node: Nest, box: Box) -> Task:
-        for piece, operand in zip(reversed(node.attr), reversed(node.operands)):
+        for piece, operand in node.writes_near(box):
             coordinates = locate(box, piece)
             if isinstance(coordinates, Split):
                 return coordinates
@@ -202,6 +203,7 @@ class Lowering:
                 operands.append(value)
             else:
                 pieces.append((boxes, operands, dict(enumerate(all_sizes[len(sizes) :], len(sizes)))))
+        self.most_pieces = max(self.most_pieces, len(pieces))
         if node.op == "row":
             return self._row(node, pieces, len(sizes))
         return self._combine(node, [(operands, bound) for _, operands, bound in pieces])

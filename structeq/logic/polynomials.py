@@ -36,15 +36,13 @@ class Polynomials:
 
     def decide(self, condition: Block) -> bool | None:
         """The truth of a condition on integers alone, if it is the same for all of them."""
-        outer, self.algebra.budget = self.algebra.budget, BUDGETS.decision.amount
         try:
-            self.translate([condition], (), self._fixed)
-            truth = as_number(self._fixed[condition])
-            return None if truth is None else bool(truth)
+            with self.algebra.within(BUDGETS.decision):
+                self.translate([condition], (), self._fixed)
         except OutOfBudget:
             return None
-        finally:
-            self.algebra.budget = outer
+        truth = as_number(self._fixed[condition])
+        return None if truth is None else bool(truth)
 
     def unknown(self, block: Block) -> Unknown:
         bounds, domain = block.range, tuple[tuple[float, float], ...]()

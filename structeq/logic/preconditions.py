@@ -92,34 +92,39 @@ def _solve(polynomials: Polynomials, condition: Block) -> tuple[Block, Domain] |
         return None
     if any(block.op == "require" or block.may_be_undefined for block in blocks):
         return None
-    algebra, terms = polynomials.algebra, dict[Block, Poly]()
-    algebra.budget = BUDGETS.decision.amount
     try:
-        polynomials.translate([condition], (), terms)
-        conditions = set(algebra.conditions_in([terms[condition]]))
-        steps = sorted({int(algebra.heads[index].payload[1]) for index, _ in conditions})
-        targets = {
-            factor[:2]
-            for index, args in conditions
-            for m in algebra.difference(algebra.heads[index], args)
-            for factor in m
-        }
-        if len(targets) != 1 or any(algebra.heads[index].kind != "gt" for index, _ in conditions):
-            return None
-        (target,) = targets
-        if algebra.heads[target[0]].kind != "leaf" or any(
-            len(algebra.heads[i].payload[0].bodies[0]) != 1
-            or next(iter(algebra.heads[i].payload[0].bodies[0]))[0][2] != 1
-            for i, _ in conditions
-        ):
-            return None
-        if any(algebra.heads[index].kind != "gt" for monomial in terms[condition] for index, _, _ in monomial):
-            return None
-        allowed: list[tuple[float, float]] = []
-        for low, high in zip([-math.inf, *(step + 1 for step in steps)], [*steps, math.inf]):
-            if algebra.substitute(terms[condition], target, number(int(high if high < math.inf else low))) == ONE:
-                is_adjacent = bool(allowed) and allowed[-1][1] + 1 == low
-                allowed.append((allowed.pop()[0] if is_adjacent else low, high))
+        with polynomials.algebra.within(BUDGETS.decision):
+            allowed = _values_that_meet(polynomials, condition)
     except OutOfBudget:
         return None
     return (leaves[0], allowed) if allowed else None
+
+
+def _values_that_meet(polynomials: Polynomials, condition: Block) -> Domain | None:
+    algebra, terms = polynomials.algebra, dict[Block, Poly]()
+    polynomials.translate([condition], (), terms)
+    conditions = set(algebra.conditions_in([terms[condition]]))
+    steps = sorted({int(algebra.heads[index].payload[1]) for index, _ in conditions})
+    targets = {
+        factor[:2]
+        for index, args in conditions
+        for m in algebra.difference(algebra.heads[index], args)
+        for factor in m
+    }
+    if len(targets) != 1 or any(algebra.heads[index].kind != "gt" for index, _ in conditions):
+        return None
+    (target,) = targets
+    if algebra.heads[target[0]].kind != "leaf" or any(
+        len(algebra.heads[i].payload[0].bodies[0]) != 1
+        or next(iter(algebra.heads[i].payload[0].bodies[0]))[0][2] != 1
+        for i, _ in conditions
+    ):
+        return None
+    if any(algebra.heads[index].kind != "gt" for monomial in terms[condition] for index, _, _ in monomial):
+        return None
+    allowed: list[tuple[float, float]] = []
+    for low, high in zip([-math.inf, *(step + 1 for step in steps)], [*steps, math.inf]):
+        if algebra.substitute(terms[condition], target, number(int(high if high < math.inf else low))) == ONE:
+            is_adjacent = bool(allowed) and allowed[-1][1] + 1 == low
+            allowed.append((allowed.pop()[0] if is_adjacent else low, high))
+    return allowed

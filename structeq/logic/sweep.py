@@ -7,7 +7,7 @@ takes nothing from it but equations that `Lemmas` vouches for.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -42,6 +42,18 @@ class Strategy(Protocol):
     def for_a_condition(self, condition: Ref, true: Ref) -> Equation | None: ...
 
     def for_a_result(self, actual: Ref, expected: Ref) -> Equation | None: ...
+
+
+def _conjuncts(condition: Block, known: Container[Block]) -> Iterator[Block]:
+    """The condition, and the operands of each `and` among these, short of those that are `known`."""
+    pending, seen = [condition], set[Block]()
+    while pending:
+        block = pending.pop()
+        if block not in seen and block not in known:
+            seen.add(block)
+            yield block
+            if block.op == "and":
+                pending += [operand for operand, _ in reversed(block.operands)]
 
 
 class Sweep:
@@ -82,23 +94,16 @@ class Sweep:
 
     def holds(self, condition: Ref) -> bool:
         """Whether a merged condition is true throughout the domain."""
-        block = condition[0]
-        if condition == self._blocks.one or block in self._facts:
-            return True
-        if block.op == "and":
-            return all(map(self.holds, block.operands))
-        if block.op == "or" and any(operand in self._facts for operand, _ in block.operands):
-            return True
+        return all(block.op == "and" or self._is_true(block) for block in _conjuncts(condition[0], self._facts))
+
+    def _is_true(self, block: Block) -> bool:
         left, right = whole(block), self._blocks.one
+        if left == right or (block.op == "or" and any(operand in self._facts for operand, _ in block.operands)):
+            return True
         return bool(block.operands) and self._says(self._strategy.for_a_condition(left, right), left, right)
 
     def _learn(self, condition: Ref) -> None:
-        block = condition[0]
-        if block.op != "const":
-            self._facts.add(block)
-        if block.op == "and":
-            for operand in block.operands:
-                self._learn(operand)
+        self._facts.update([block for block in _conjuncts(condition[0], self._facts) if block.op != "const"])
 
     def _visit(self, block: Block, shows: Gives | None) -> None:
         """`shows` is the least that an undefined value here must give for the reference's results to show it."""

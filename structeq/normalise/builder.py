@@ -11,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from structeq.index.overlaps import Overlaps
 from structeq.index.strided import Box, are_disjoint, locate
 from structeq.ir.graph import Node, Table, Variable, contiguous_strides
 from structeq.normalise import folding, loops
@@ -217,9 +218,7 @@ class Builder:
             pieces = list(zip(base.node.attr, base.node.operands))
         else:
             pieces = [_piece(base, contiguous_strides(base.shape), 0)]
-        for value, strides, offset in writes:
-            if value.numel:
-                _add_piece(pieces, _piece(value, strides, offset))
+        pieces = _stacked(pieces, [_piece(*write) for write in writes if write[0].numel])
         upper = [box for box, _ in pieces[1:]]
         if sum(box.numel for box in upper) == base.numel and _are_all_disjoint(upper):
             del pieces[0]
@@ -251,15 +250,28 @@ def _piece(value: Value, strides: Sequence[int], offset: int) -> tuple[Box, Acce
     return box, Access(value.node, value.offset, tuple(loop.strides[1] for loop in merged))
 
 
-def _add_piece(pieces: list[tuple[Box, Access]], piece: tuple[Box, Access]) -> None:
-    """Drop what the new piece hides, and keep pieces that do not overlap in the order of their offsets."""
-    box = piece[0]
-    pieces[:] = [old for old in pieces if old[0] != box and type(locate(old[0], box)) is not tuple]
-    position = len(pieces)
-    while position and pieces[position - 1][0] > box and are_disjoint(pieces[position - 1][0], box):
-        position -= 1
-    pieces.insert(position, piece)
+def _stacked(lower: list[tuple[Box, Access]], upper: list[tuple[Box, Access]]) -> list[tuple[Box, Access]]:
+    """Drop what each new piece hides, and keep pieces that do not overlap in the order of their offsets."""
+    pieces = lower + upper
+    boxes = [box for box, _ in pieces]
+    overlaps, order, hidden = Overlaps(boxes), list(range(len(lower))), set[int]()
+    for number, box in enumerate(boxes[len(lower) :], len(lower)):
+        near = {old for old in overlaps.near(box) if old < number and old not in hidden}
+        if covered := {old for old in near if boxes[old] == box or type(locate(boxes[old], box)) is tuple}:
+            hidden |= covered
+            order = [old for old in order if old not in covered]
+        place = len(order)
+        while place and boxes[old := order[place - 1]] > box and (old not in near or are_disjoint(boxes[old], box)):
+            place -= 1
+        order.insert(place, number)
+    return [pieces[number] for number in order]
 
 
 def _are_all_disjoint(boxes: Sequence[Box]) -> bool:
-    return all(are_disjoint(box, other) for position, box in enumerate(boxes) for other in boxes[:position])
+    overlaps = Overlaps(boxes)
+    return all(
+        are_disjoint(box, boxes[other])
+        for number, box in enumerate(boxes)
+        for other in overlaps.near(box)
+        if other < number
+    )

@@ -24,12 +24,13 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
+from structeq.index.overlaps import Overlaps
 from structeq.index.strided import Box
 from structeq.ir.graph import Meta, Node, contiguous_strides
 from structeq.ir.primitives import names_where
@@ -56,7 +57,7 @@ _serials = itertools.count()
 
 
 class Nest:
-    __slots__ = ("attr", "dtype", "inner", "label", "op", "operands", "origins", "serial", "sizes", "varies")
+    __slots__ = ("_overlaps", "attr", "dtype", "inner", "label", "op", "operands", "origins", "serial", "sizes", "varies")
 
     def __init__(
         self,
@@ -73,6 +74,7 @@ class Nest:
         self.serial = next(_serials)
         self.varies: bool = op in ("variable", "blank", "call") or any(operand.node.varies for operand in operands)
         self.origins: list[Node] = []
+        self._overlaps: Overlaps | None = None
 
     @property
     def numel(self) -> int:
@@ -89,6 +91,14 @@ class Nest:
             return operand.node.box
         loops = self.attr[position].sizes if self.op == "overlay" else self.sizes + self.inner
         return Box(operand.offset, loops, operand.strides)
+
+    def writes_near(self, box: Box) -> Iterator[tuple[Box, Access]]:
+        """Of an op in `MOVES`: the boxes that may meet this one, each with what is written there, the topmost first."""
+        top = len(self.operands) - 1
+        yield self.box if self.op == "copy" else self.attr[top], self.operands[top]
+        if top:  # most overlays are only written over, and are not worth an index
+            self._overlaps = self._overlaps or Overlaps(self.attr[:top])
+            yield from ((self.attr[below], self.operands[below]) for below in reversed(self._overlaps.near(box)))
 
     def __repr__(self) -> str:
         return f"<{self.op} {list(self.sizes)}>"

@@ -139,9 +139,7 @@ class Value:
         """Read from the source, where all these elements were copied from one."""
         value = self
         while value.node.op in MOVES:
-            node = value.node
-            boxes = node.attr if node.op == "overlay" else (node.box,)
-            for box, source in zip(reversed(boxes), reversed(node.operands)):
+            for box, source in value.node.writes_near(loops.box_of(value.offset, value.dims)):
                 if found := loops.readdress(value.offset, value.dims, box, Affine(source.offset, source.strides)):
                     break
             if not isinstance(found, loops.View):

@@ -3,6 +3,8 @@
 One union-find relates the axes of both graphs. An axis is a leaf, a product of rows and columns, or a concatenation.
 Reshapes factor axes, slices cut them, and unifying two axes refines each by the other. Any split is sound, so nothing
 here is trusted: a relation that cannot be met is dropped, and lowering makes the splits that it must.
+
+A loop over tiles nests concatenations as deep as it is long, so no walk recurses through those without a bound.
 """
 
 from __future__ import annotations
@@ -10,7 +12,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from structeq.index.strided import Box
 from structeq.logic.cuts import Cut
@@ -19,6 +21,8 @@ from structeq.normalise.nest import Nest, Region
 _THIN = 16  # a piece this small, cut off a leaf
 _MAX_THIN_PIECES = 40  # for one relation: a tensor added to its own shift would be cut into single elements
 _MAX_THIN_INDEX_PIECES = 6  # labels that are shifted tokens need no relation to them at all
+_MAX_DEPTH = 256  # of one unification: a tensor added to its own shift nests once for each piece
+_MAX_GROUPED_DEPTH = 24  # below that, concatenations are unified piece by piece, however they are grouped
 
 
 class _GiveUp(Exception):
@@ -31,6 +35,10 @@ class Axis:
     def __init__(self, size: int, parts: Sequence[Axis] = (), is_product: bool = False) -> None:
         self.size, self.parts, self.is_product = size, tuple(parts), is_product
         self.link: Axis | None = None
+
+    @property
+    def is_joined(self) -> bool:
+        return bool(self.parts) and not self.is_product
 
 
 def _find(axis: Axis) -> Axis:
@@ -50,13 +58,34 @@ def _joined(parts: Sequence[Axis]) -> Axis:
     return parts[0] if len(parts) == 1 else Axis(sum(part.size for part in parts), parts)
 
 
+def _pieces(axis: Axis) -> Iterator[Axis]:
+    """The leaves and products that lie end to end in the axis."""
+    pending = [axis]
+    while pending:
+        axis = _find(pending.pop())
+        if axis.is_joined:
+            pending += reversed(axis.parts)
+        else:
+            yield axis
+
+
+def _part_at(axis: Axis, at: int) -> tuple[int, int]:
+    """Which part of a concatenation holds a position, and where in that part it lies."""
+    for number, part in enumerate(axis.parts):
+        if at < part.size:
+            return number, at
+        at -= part.size
+    raise AssertionError("the position lies outside the axis")
+
+
 def _edges(axis: Axis) -> set[int]:
     """Where the axis begins, ends and has been cut, not counting cuts within rows."""
-    axis = _find(axis)
-    if axis.is_product:
-        return {edge * axis.parts[1].size for edge in _edges(axis.parts[0])}
-    starts = itertools.accumulate([0, *(part.size for part in axis.parts)])
-    return {0, axis.size}.union(*({start + edge for edge in _edges(part)} for start, part in zip(starts, axis.parts)))
+    edges, start = {axis.size}, 0
+    for piece in _pieces(axis):
+        inner = [edge * piece.parts[1].size for edge in _edges(piece.parts[0])] if piece.is_product else [0]
+        edges.update(start + edge for edge in inner)
+        start += piece.size
+    return edges
 
 
 def _start_of_rows(axis: Axis, offset: int, length: int, slack: int) -> int | None:
@@ -84,7 +113,8 @@ class Axes:
             self._loops: dict[Nest, list[Axis]] = {}
             self._buffers: dict[Nest, Axis] = {}
             self._results: dict[Region, Axis] = {}
-            self._allowance, self._shredded = 0, False
+            self._paths: dict[Axis, list[tuple[Axis, int]]] = {}  # nested parts, and where each starts
+            self._allowance, self._depth, self._shredded = 0, 0, False
             self._relate(nodes, pairs)
             if not self._shredded:
                 break
@@ -98,11 +128,18 @@ class Axes:
     def cut_of_result(self, region: Region) -> Cut:
         return self._as_cut(self._results.get(region) or Axis(region.box.numel))
 
-    def _as_cut(self, axis: Axis) -> Cut:
-        axis = _find(axis)
-        if axis not in self._cuts:
-            self._cuts[axis] = Cut(axis.size, tuple(map(self._as_cut, axis.parts)), axis.is_product)
-        return self._cuts[axis]
+    def _as_cut(self, root: Axis) -> Cut:
+        pending = [_find(root)]
+        while pending:
+            axis = pending.pop()
+            if axis in self._cuts:
+                continue
+            parts = [_find(part) for part in axis.parts]
+            if missing := [part for part in parts if part not in self._cuts]:
+                pending += [axis, *missing]
+            else:
+                self._cuts[axis] = Cut(axis.size, tuple(self._cuts[part] for part in parts), axis.is_product)
+        return self._cuts[_find(root)]
 
     # Relations.
 
@@ -143,10 +180,11 @@ class Axes:
 
     def _attempt(self, allowance: int, relate: Callable[..., None], *args: object) -> bool:
         self._trail.clear()
-        self._allowance = allowance
+        self._allowance, self._depth = allowance, 0
         try:
             relate(*args)
-        except (_GiveUp, RecursionError):
+        except _GiveUp:
+            self._paths.clear()
             for axis, parts, is_product in reversed(self._trail):
                 axis.link, axis.parts, axis.is_product = None, parts, is_product
             return self._allowance >= 0
@@ -216,7 +254,7 @@ class Axes:
         (size, stride), rest = loops[0], loops[1:]
         reach = sum((count - 1) * step for count, step in rest)
         if axis.size % stride == 0 and offset % stride + reach < stride:
-            if size * stride < axis.size and _find(axis).parts and not _find(axis).is_product:
+            if size * stride < axis.size and _find(axis).is_joined:
                 # The other parts of a concatenation, such as flattened weights, may have rows of other lengths.
                 return self._walk(self._slice(axis, offset - offset % stride, size * stride), offset % stride, loops)
             rows, columns = self._factor(axis, stride)
@@ -236,34 +274,61 @@ class Axes:
         axis.parts, axis.is_product = tuple(parts), is_product
 
     def _slice(self, axis: Axis, start: int, length: int) -> Axis:
+        axis, start = self._part_around(axis, start, length)
         if start:
             axis = self._cut(axis, start)[1]
         return self._cut(axis, length)[0] if length < axis.size else axis
 
+    def _part_around(self, root: Axis, start: int, length: int) -> tuple[Axis, int]:
+        """The innermost part that holds a slice, and where that starts in it.
+
+        A loop's next tile lies near its last, so a long way down is remembered.
+        """
+        root = _find(root)
+        path = self._paths.pop(root, [(root, 0)])
+        while len(path) > 1 and not path[-1][1] <= start <= path[-1][1] + path[-1][0].size - length:
+            path.pop()
+        axis, at = path[-1][0], start - path[-1][1]
+        while length < axis.size and (axis := _find(axis)).is_joined:
+            number, within = _part_at(axis, at)
+            if within + length > axis.parts[number].size:
+                break
+            axis, at = axis.parts[number], within
+            path.append((axis, start - at))
+        if len(path) > _MAX_GROUPED_DEPTH:
+            self._paths[root] = path
+        return axis, at
+
     def _cut(self, axis: Axis, at: int) -> tuple[Axis, Axis]:
-        axis = _find(axis)
-        if not axis.parts:
-            if min(at, axis.size - at) <= _THIN:
-                if self._ignores_margins and axis.size > 2 * _THIN:
-                    raise _GiveUp
-                self._allowance -= 1
-                if self._allowance < 0:
-                    raise _GiveUp
-            self._refine(axis, (Axis(at), Axis(axis.size - at)), is_product=False)
-        if axis.is_product:
-            rows, columns = axis.parts
-            row, column = divmod(at, columns.size)
-            before = [_product([self._slice(rows, 0, row), columns])] if row else []
-            start = row + bool(column)
-            after = [_product([self._slice(rows, start, rows.size - start), columns])] if start < rows.size else []
-            left, right = ([part] for part in self._cut(columns, column)) if column else ([], [])
-            return _joined(before + left), _joined(right + after)
-        for position, part in enumerate(axis.parts):
-            if at < part.size:
-                left, right = ([piece] for piece in self._cut(part, at)) if at else ([], [part])
-                return _joined([*axis.parts[:position], *left]), _joined([*right, *axis.parts[position + 1 :]])
-            at -= part.size
-        raise AssertionError("the cut lies outside the axis")
+        path = []
+        while at and not (axis := _find(axis)).is_product:
+            if not axis.parts:
+                self._cut_leaf(axis, at)
+            number, at = _part_at(axis, at)
+            path.append((axis.parts, number))
+            axis = axis.parts[number]
+        left, right = ([piece] for piece in self._cut_product(axis, at)) if at else ([], [axis])
+        for parts, number in reversed(path):
+            left, right = [_joined([*parts[:number], *left])], [_joined([*right, *parts[number + 1 :]])]
+        return left[0], right[0]
+
+    def _cut_leaf(self, axis: Axis, at: int) -> None:
+        if min(at, axis.size - at) <= _THIN:
+            if self._ignores_margins and axis.size > 2 * _THIN:
+                raise _GiveUp
+            self._allowance -= 1
+            if self._allowance < 0:
+                raise _GiveUp
+        self._refine(axis, (Axis(at), Axis(axis.size - at)), is_product=False)
+
+    def _cut_product(self, axis: Axis, at: int) -> tuple[Axis, Axis]:
+        rows, columns = axis.parts
+        row, column = divmod(at, columns.size)
+        before = [_product([self._slice(rows, 0, row), columns])] if row else []
+        start = row + bool(column)
+        after = [_product([self._slice(rows, start, rows.size - start), columns])] if start < rows.size else []
+        left, right = ([part] for part in self._cut(columns, column)) if column else ([], [])
+        return _joined(before + left), _joined(right + after)
 
     def _factor(self, axis: Axis, width: int) -> tuple[Axis, Axis]:
         """Rows, and columns of the given width."""
@@ -286,16 +351,25 @@ class Axes:
                 return top, _product([middle, lower])
             if axis.size // width > _MAX_THIN_PIECES:
                 raise _GiveUp
-            edges = list(range(0, axis.size + 1, width))  # 6 x 4 seen as 4 x 6: take each row alone
+            groups = [self._slice(axis, at, width) for at in range(0, axis.size, width)]  # 6 x 4 seen as 4 x 6
         else:
-            inner = itertools.accumulate(part.size for part in axis.parts)
-            edges = sorted({0, *(rounded * width for edge in inner for rounded in (edge // width, -(-edge // width)))})
-        factored = [
-            self._factor(self._slice(axis, start, end - start), width) for start, end in itertools.pairwise(edges)
-        ]
+            groups = list(self._groups_of_rows(axis, width))
+        factored = [self._factor(group, width) for group in groups]
         for _, columns in factored[1:]:
             self._unify(factored[0][1], columns)
         return _joined([rows for rows, _ in factored]), factored[0][1]
+
+    def _groups_of_rows(self, axis: Axis, width: int) -> Iterator[Axis]:
+        """Slices of a concatenation, each of which is a single row, or whole rows of one leaf or product."""
+        pending = [axis]
+        while pending:
+            axis = _find(pending.pop())
+            if axis.size == width or not axis.is_joined:
+                yield axis
+                continue
+            inner = itertools.accumulate(part.size for part in axis.parts)
+            edges = sorted({0, *(rounded * width for edge in inner for rounded in (edge // width, -(-edge // width)))})
+            pending += reversed([self._slice(axis, start, end - start) for start, end in itertools.pairwise(edges)])
 
     def _unify(self, first: Axis, second: Axis) -> None:
         first, second = _find(first), _find(second)
@@ -303,14 +377,18 @@ class Axes:
             return
         if first.parts and (not second.parts or (second.is_product and not first.is_product)):
             first, second = second, first
+        self._depth += 1
+        if self._depth > _MAX_DEPTH:
+            raise _GiveUp
         if first.parts and second.is_product:
             for own, theirs in zip(self._factor(first, second.parts[1].size), second.parts):
                 self._unify(own, theirs)
         elif first.parts:
             start = 0
-            for part in second.parts:
+            for part in second.parts if self._depth <= _MAX_GROUPED_DEPTH else list(_pieces(second)):
                 self._unify(self._slice(first, start, part.size), part)
                 start += part.size
+        self._depth -= 1
         first, second = _find(first), _find(second)
         if first is not second and not (first.is_product and not second.is_product):
             self._trail.append((first, first.parts, first.is_product))

@@ -57,7 +57,7 @@ class _Guide:
     def strategy(self, lowering: Lowering, lemmas: Lemmas, domains: Domains, results: list[Block]) -> Merges:
         self._lowering: Lowering = lowering
         self._fingerprints = Fingerprints(self._nodes, blocks_under(results), domains)
-        self._merges = Merges(lowering.blocks, lemmas, self._fingerprints)
+        self._merges = Merges(lowering.blocks, lemmas, self._fingerprints, lowering.most_pieces)
         return self._merges
 
     def partners(self, sweep: Sweep) -> dict[Nest, Nest]:

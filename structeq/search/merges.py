@@ -16,9 +16,9 @@ from structeq.search.windows import Windows
 
 
 class Merges:
-    def __init__(self, blocks: Blocks, lemmas: Lemmas, fingerprints: Fingerprints) -> None:
+    def __init__(self, blocks: Blocks, lemmas: Lemmas, fingerprints: Fingerprints, pieces: int) -> None:
         self._blocks, self._lemmas, self._fingerprints = blocks, lemmas, fingerprints
-        self._candidates, self._windows = Candidates(fingerprints), Windows(lemmas, fingerprints)
+        self._candidates, self._windows = Candidates(fingerprints), Windows(lemmas, fingerprints, pieces)
         self._last_tries = BUDGETS.last_tries
         self.open_pairs: list[OpenPair] = []
 

@@ -51,24 +51,25 @@ def _may_be_cut(block: Block) -> bool:
 
 
 class Windows:
-    def __init__(self, lemmas: Lemmas, fingerprints: Fingerprints) -> None:
+    def __init__(self, lemmas: Lemmas, fingerprints: Fingerprints, pieces: int) -> None:
+        """`pieces` are those of the widest reduction. A loop that accumulates them must fit in one window."""
         self._lemmas, self._algebra, self._fingerprints = lemmas, lemmas.algebra, fingerprints
+        self._limit = BUDGETS.window._replace(amount=max(BUDGETS.window.amount, BUDGETS.blocks_per_piece * pieces))
         self.wasted = 0  # steps, on attempts that failed
         self.ran_out: Budget | None = None  # in the last attempt
 
     def prove(self, left: Ref, right: Ref, budget: Budget, scale: float = 1.0, probe: bool = True) -> Equation | None:
         """With `probe`, the fingerprints are trusted to say where a window may end."""
-        self._algebra.budget, self.ran_out = budget.amount, None
+        self.ran_out, spent = None, self._algebra.spent
         try:
-            for window in self._windows(left, right, scale, probe):
-                for splits_maxima in window.ways_to_take_maxima():
-                    if equation := self._lemmas.prove(left, right, scale, window.cuts, splits_maxima):
-                        return equation
+            with self._algebra.within(budget):
+                for window in self._windows(left, right, scale, probe):
+                    for splits_maxima in window.ways_to_take_maxima():
+                        if equation := self._lemmas.prove(left, right, scale, window.cuts, splits_maxima):
+                            return equation
         except OutOfBudget as error:
             self.ran_out = error.budget or budget
-        except RecursionError:
-            self.ran_out = budget
-        self.wasted += budget.amount - int(self._algebra.budget)
+        self.wasted += self._algebra.spent - spent
         return None
 
     def _windows(self, left: Ref, right: Ref, scale: float, probe: bool) -> Iterator[_Window]:
@@ -103,8 +104,8 @@ class Windows:
                 continue
             window.opened.append(block)
             self._algebra.spend(5)
-            if len(window.opened) > BUDGETS.window.amount:
-                raise OutOfBudget(BUDGETS.window)
+            if len(window.opened) > self._limit.amount:
+                raise OutOfBudget(self._limit)
             for operand, _ in block.operands:
                 if operand not in sides:
                     heapq.heappush(heap, (-operand.serial, operand))

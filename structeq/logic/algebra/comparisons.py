@@ -121,6 +121,7 @@ class Comparisons(Functions):
             is_integer=True,
             symmetries=tuple(sorted(symmetries)),
             contains=subject.contains,
+            depth=subject.depth,
         )
         return atom(head, self.canonical_args(head.id, args))
 

@@ -100,13 +100,15 @@ class Functions(Ring):
 
     # Shared steps.
 
-    def by_cases(self, function: Callable[..., Poly], *polys: Poly) -> Poly:
+    def by_cases(self, function: Callable[..., Poly], *polys: Poly, depth: int = 0) -> Poly:
         """f(p) = b * f(p where b) + (1 - b) * f(p where not b), so no function's argument holds a comparison."""
         condition = next(self.conditions_in(polys), None)
         if condition is None:
             return function(*polys)
+        if depth == BUDGETS.nesting.amount:
+            raise OutOfBudget(BUDGETS.nesting)
         chosen, other = (
-            self.by_cases(function, *(self.assuming(poly, condition, truth) for poly in polys))
+            self.by_cases(function, *(self.assuming(poly, condition, truth) for poly in polys), depth=depth + 1)
             for truth in (True, False)
         )
         return self.choose({((*condition, 1),): 1}, chosen, other)

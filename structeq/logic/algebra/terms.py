@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -77,6 +78,7 @@ class Head:
     is_integer: bool = False
     is_constant: bool = False
     contains: frozenset[int] = frozenset()
+    depth: int = 0  # how many heads are nested in it
     mirror: tuple[int, ...] | None = None  # for a subject: the permutation of the arguments that negates it
     negation: int | None = None  # for a base: the base of the negated polynomial
 
@@ -92,6 +94,7 @@ class Heads:
     def __init__(self) -> None:
         self.heads: list[Head] = []
         self.budget = math.inf
+        self.spent = 0  # steps, within all the budgets so far
         self._by_key: dict[Hashable, Head] = {}
         self._closed: dict[Hashable, tuple[Head, tuple[int, ...]]] = {}
         self._ordinals = itertools.count(1 << 10)
@@ -100,6 +103,18 @@ class Heads:
         self.budget -= work
         if self.budget < 0:
             raise OutOfBudget
+
+    @contextmanager
+    def within(self, budget: Budget) -> Iterator[None]:
+        """Allow this many steps. Work that outgrows them, or Python's stack, raises `OutOfBudget`."""
+        outer, self.budget = self.budget, budget.amount
+        try:
+            yield
+        except RecursionError:
+            raise OutOfBudget(BUDGETS.nesting) from None
+        finally:
+            self.spent += budget.amount - int(self.budget)
+            self.budget = outer
 
     def fresh(self, size: int) -> Var:
         return variable(size, next(self._ordinals))
@@ -175,6 +190,9 @@ class Heads:
             head.symmetries = tuple(sorted(symmetries)) if len(symmetries) > 1 else ()
             inner = [self.heads[h] for h in {h for body in bodies for monomial in body for h, _, _ in monomial}]
             head.contains = frozenset(h.id for h in inner).union(*(h.contains for h in inner))
+            head.depth = 1 + max((h.depth for h in inner), default=0)
+            if head.depth > BUDGETS.nesting.amount:
+                raise OutOfBudget(BUDGETS.nesting)
             self.heads.append(head)
             self._by_key[key] = head
             self.describe(head)
