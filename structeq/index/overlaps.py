@@ -30,7 +30,9 @@ class _Residues:
             return self._numbers
         low = (box.bounds[0] - self._reach) % self._period
         first, end = bisect.bisect_left(self._starts, low), bisect.bisect_right(self._starts, low + length)
-        return self._numbers[first:end] + self._numbers[: bisect.bisect_right(self._starts, low + length - self._period)]
+        return (
+            self._numbers[first:end] + self._numbers[: bisect.bisect_right(self._starts, low + length - self._period)]
+        )
 
 
 class Overlaps:

@@ -196,12 +196,19 @@ class Blocks:
                 return second
             if first == self.zero and not second[0].may_be_undefined:
                 return first
+            if first == self.minus_one and (negated := self._negated(second)):
+                return negated
         if left[0].op == right[0].op == "const":
             return self.constant(left[0].attr.times(right[0].attr))
         return self.make("mul", None, (left, right))
 
     def negative(self, value: Ref) -> Ref:
         return self.mul(self.minus_one, value)
+
+    def _negated(self, value: Ref) -> Ref | None:
+        """The `x` of `-x`."""
+        block, args = value
+        return renamed(block.operands[1], args) if block.op == "mul" and block.operands[0] == self.minus_one else None
 
     def power(self, base: Ref, exponent: int | Fraction) -> Ref:
         if base[0].op == "const" and exponent == -1 and base != self.zero:
@@ -267,6 +274,8 @@ class Blocks:
         return self.make(op, None, kept) if len(kept) > 1 else kept[0] if kept else neutral
 
     def greater(self, left: Ref, right: Ref) -> Ref:
+        if any(negated and negated[0].op in ("max", "greatest") for negated in map(self._negated, (left, right))):
+            left, right = self.negative(right), self.negative(left)  # a minimum is compared as the maximum that it is
         gap = intervals.plus(left[0].range, right[0].range.negated())
         if (gap.is_positive or gap.high <= 0) and not (left[0].may_be_undefined or right[0].may_be_undefined):
             return self.one if gap.is_positive else self.zero

@@ -60,3 +60,6 @@ class Cutter(Protocol):
     def cut_of_buffer(self, node: Nest) -> Cut: ...
 
     def cuts_of_inner_loops(self, node: Nest) -> list[Cut]: ...
+
+    def tiles_of_row(self, node: Nest) -> list[int]:
+        """For an `argmax`: the positions at which a loop that carries it would begin another tile."""

@@ -98,7 +98,8 @@ class Infinities:
     def where(self, condition: Ref, chosen: Extended, other: Extended) -> Extended:
         blocks = self.blocks
         if self.is_finite(chosen) and self.is_finite(other):
-            return self.real(blocks.where(condition, chosen.finite, other.finite))
+            extreme = self._as_an_extreme(condition, chosen.finite, other.finite)
+            return self.real(extreme or blocks.where(condition, chosen.finite, other.finite))
         minus, plus = (
             blocks.or_(blocks.and_(condition, a), blocks.and_(blocks.not_(condition), b))
             for a, b in zip(chosen[1:], other[1:])
@@ -109,6 +110,23 @@ class Infinities:
             ):
                 return Extended(usual.finite, minus, plus)
         return Extended(blocks.where(condition, chosen.finite, other.finite), minus, plus)
+
+    def _as_an_extreme(self, condition: Ref, chosen: Ref, other: Ref) -> Ref | None:
+        """`where(a > b, a, b)` is how a loop over tiles keeps a maximum, and `where(-a > -b, a, b)` a minimum."""
+        blocks = self.blocks
+        if condition[0].op == "not":
+            condition, chosen, other = blocks.not_(condition), other, chosen
+        are_plain = all(b.varies and not (b.may_be_nan or b.may_be_undefined) for b, _ in (chosen, other))
+        if condition[0].op != "gt" or not are_plain:
+            return None
+        compared = [renamed(operand, condition[1]) for operand in condition[0].operands]
+        if not any(block.op in ("max", "greatest") for block, _ in compared):
+            return None
+        if compared == [chosen, other]:
+            return blocks.make("greatest", None, compared)
+        if compared == [blocks.negative(chosen), blocks.negative(other)]:
+            return blocks.negative(blocks.make("greatest", None, compared))
+        return None
 
     def function(self, name: str, value: Extended, on_reals: Callable[[Ref], Ref]) -> Extended:
         if self.is_finite(value):

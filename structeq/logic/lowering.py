@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import itertools
 import math
@@ -23,6 +24,7 @@ from structeq.normalise.nest import Access, Nest, Region
 from structeq.runtime import private
 
 Lowered = Extended | Split
+Candidate = tuple[Box, Extended]  # some positions in a row, and the values there
 Task = Generator[tuple[Nest, Box], Lowered, Lowered]
 
 
@@ -228,19 +230,39 @@ class Lowering:
         self, node: Nest, pieces: list[tuple[tuple[Box, ...], list[Extended], dict[int, int]]], rank: int
     ) -> Extended:
         candidates = [(boxes[0], operands[0]) for boxes, operands, _ in pieces]
-        if node.attr == ("argmax",) and any(self._is_an_ordinary_number(value) for _, value in candidates):
-            candidates = [(box, value) for box, value in candidates if not self._is_padding(value)]
+        position = pieces[0][1][1].finite
+        if node.attr != ("argmax",):
+            return self._ranking(node, candidates, position, rank)
+        tiles = _in_tiles(candidates, self._cutter.tiles_of_row(node))
+        if len(tiles) < 2 or any(_may_be_nan(value) for _, value in candidates):  # which wins, but is never greater
+            return self._argmax(node, candidates, position, rank)
+        blocks, infinities = self.blocks, self._infinities
+        best, index = Extended(blocks.zero, blocks.one, blocks.zero), blocks.zero
+        for start, tile in tiles.items():  # a later tile wins only if it is greater, so the first of equals stays
+            top = infinities.maximum([infinities.max(value, dict(enumerate(box.sizes, rank))) for box, value in tile])
+            own = blocks.add(self._argmax(node, tile, position, rank).finite, blocks.number(start))
+            index = blocks.where(infinities.compare("gt", top, best), own, index)
+            best = infinities.maximum([best, top])
+        return infinities.real(index)
+
+    def _argmax(self, node: Nest, candidates: list[Candidate], position: Ref, rank: int) -> Extended:
+        """Padding with -inf never wins, unless it comes first and nothing need be greater."""
+        has_a_number = any(self._is_an_ordinary_number(value) for _, value in candidates)
+        kept = [(box, v) for box, v in candidates if not (self._is_padding(v) and (has_a_number or box.bounds[0]))]
+        if len(kept) == 1 and not kept[0][0].sizes and not _may_be_nan(kept[0][1]):
+            return self._infinities.real(self.blocks.number(kept[0][0].offset))
+        return self._ranking(node, kept, position, rank)
+
+    def _ranking(self, node: Nest, candidates: list[Candidate], position: Ref, rank: int) -> Extended:
         ranked, dropped = self._ranked_alike(candidates, rank)
         layout, parts = self._whole_operands(ranked, rank)
         traits = Traits(INTEGER, Interval(0, max(box.bounds[1] for box, _ in candidates)))
         bound = [var for _, args in parts for var in args if var >= rank]
-        order = self.blocks.make("row", (node.attr, layout, traits), [pieces[0][1][1].finite, *parts], bound)
+        order = self.blocks.make("row", (node.attr, layout, traits), [position, *parts], bound)
         self.rankings.append((order[0], node, dropped))
         return self._infinities.real(order)
 
-    def _ranked_alike(
-        self, pieces: list[tuple[Box, Extended]], rank: int
-    ) -> tuple[list[tuple[Box, Extended]], tuple[object, ...]]:
+    def _ranked_alike(self, pieces: list[Candidate], rank: int) -> tuple[list[Candidate], tuple[object, ...]]:
         """A row's order survives a rising function, so the probabilities of a softmax rank as its logits do.
 
         Also returns the functions that it looked beneath.
@@ -256,9 +278,7 @@ class Lowering:
         return pieces, tuple(dropped)
 
     def _is_an_ordinary_number(self, value: Extended) -> bool:
-        return self._infinities.is_finite(value) and not (
-            value.finite[0].may_be_nan or value.finite[0].may_be_undefined
-        )
+        return self._infinities.is_finite(value) and not _may_be_nan(value)
 
     def _is_padding(self, value: Extended) -> bool:
         return value.minus == self.blocks.one and not value.finite[0].may_be_undefined
@@ -358,6 +378,21 @@ class Lowering:
         return self.real_ops.literal(
             value, self.blocks.constant(self._literals[value]) if math.isfinite(value) else self.blocks.zero
         )
+
+
+def _may_be_nan(value: Extended) -> bool:
+    return value.finite[0].may_be_nan or value.finite[0].may_be_undefined
+
+
+def _in_tiles(candidates: list[Candidate], edges: list[int]) -> dict[int, list[Candidate]]:
+    """By the start of each tile, in rising order, its part of the row. Nothing, if a box lies across an edge."""
+    starts, tiles = sorted({0, *edges}), dict[int, list[Candidate]]()
+    for box, value in sorted(candidates, key=lambda candidate: candidate[0].bounds):
+        first, last = (starts[bisect.bisect_right(starts, end) - 1] for end in box.bounds)
+        if first != last:
+            return {}
+        tiles.setdefault(first, []).append((box._replace(offset=box.offset - first), value))
+    return tiles
 
 
 def _under_rising_function(value: Ref, rank: int) -> tuple[object, Ref] | None:

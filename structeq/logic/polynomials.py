@@ -70,13 +70,16 @@ class Polynomials:
 
         A maximum that is split into cases can meet a `where`. One that is kept whole can be reordered and regrouped.
         """
-        stops = _Stops(cuts, terms)
         roots = list(roots)
-        for block in blocks_under(roots, stops):
+        opened = blocks_under(roots, _Stops(cuts, terms))
+        links = _inner_links(opened, roots, ("greatest",) if splits_maxima else ("greatest", "maximum"))
+        for block in opened:
+            if block in links:
+                continue
             if (exponent := _softplus_of(block, cuts)) is not None:
                 terms[block] = self.algebra.apply("softplus", self.term(exponent, block.sizes, terms))
                 continue
-            operands = [self.term(operand, block.sizes + block.inner, terms) for operand in block.operands]
+            operands = [self.term(ref, block.sizes + block.inner, terms) for ref in _through(links, block.operands)]
             if splits_maxima or not is_a_maximum(block):
                 terms[block] = self._open(block, operands)
             else:
@@ -153,6 +156,24 @@ class Polynomials:
 
 def is_a_maximum(block: Block) -> bool:
     return block.kind == REAL and (block.op == "maximum" or (block.op == "fn" and block.attr == "abs"))
+
+
+def _inner_links(opened: Sequence[Block], roots: Sequence[Block], ops: Container[str]) -> set[Block]:
+    """The maxima that only other maxima use. Taking a whole chain at once costs its length, and not the square."""
+    links = {block for block in opened if block.op in ops and block.kind == REAL}
+    return links.difference(roots, (operand for block in opened if block not in links for operand, _ in block.operands))
+
+
+def _through(links: Container[Block], operands: Sequence[Ref]) -> Sequence[Ref]:
+    """The operands, with each link replaced by its own."""
+    if not any(block in links for block, _ in operands):
+        return operands
+    pending, seen = list(operands), dict[Ref, None]()
+    while pending:
+        if (ref := pending.pop()) not in seen:
+            seen[ref] = None
+            pending += [renamed(operand, ref[1]) for operand in ref[0].operands if ref[0] in links]
+    return [ref for ref in seen if ref[0] not in links]
 
 
 def _softplus_of(block: Block, cuts: Container[Block]) -> Ref | None:

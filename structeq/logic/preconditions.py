@@ -106,17 +106,13 @@ def _values_that_meet(polynomials: Polynomials, condition: Block) -> Domain | No
     conditions = set(algebra.conditions_in([terms[condition]]))
     steps = sorted({int(algebra.heads[index].payload[1]) for index, _ in conditions})
     targets = {
-        factor[:2]
-        for index, args in conditions
-        for m in algebra.difference(algebra.heads[index], args)
-        for factor in m
+        factor[:2] for index, args in conditions for m in algebra.difference(algebra.heads[index], args) for factor in m
     }
     if len(targets) != 1 or any(algebra.heads[index].kind != "gt" for index, _ in conditions):
         return None
     (target,) = targets
     if algebra.heads[target[0]].kind != "leaf" or any(
-        len(algebra.heads[i].payload[0].bodies[0]) != 1
-        or next(iter(algebra.heads[i].payload[0].bodies[0]))[0][2] != 1
+        len(algebra.heads[i].payload[0].bodies[0]) != 1 or next(iter(algebra.heads[i].payload[0].bodies[0]))[0][2] != 1
         for i, _ in conditions
     ):
         return None

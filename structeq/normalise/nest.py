@@ -57,7 +57,19 @@ _serials = itertools.count()
 
 
 class Nest:
-    __slots__ = ("_overlaps", "attr", "dtype", "inner", "label", "op", "operands", "origins", "serial", "sizes", "varies")
+    __slots__ = (
+        "_overlaps",
+        "attr",
+        "dtype",
+        "inner",
+        "label",
+        "op",
+        "operands",
+        "origins",
+        "serial",
+        "sizes",
+        "varies",
+    )
 
     def __init__(
         self,

@@ -118,6 +118,8 @@ class Axes:
             self._relate(nodes, pairs)
             if not self._shredded:
                 break
+        rows = [self._loops[node][-1] for node in nodes if node.op == "row" and node.attr == ("argmax",)]
+        self._shortest_rows = {next(_pieces(row)): row.size for row in sorted(rows, key=lambda row: -row.size)}
 
     def cuts_of_inner_loops(self, node: Nest) -> list[Cut]:
         return [self._as_cut(axis) for axis in self._loops[node][len(node.sizes) :]]
@@ -127,6 +129,15 @@ class Axes:
 
     def cut_of_result(self, region: Region) -> Cut:
         return self._as_cut(self._results.get(region) or Axis(region.box.numel))
+
+    def tiles_of_row(self, node: Nest) -> list[int]:
+        """Where the row of a shorter `argmax` begins or ends in this one."""
+        row, edges, start = self._loops[node][-1], set[int](), 0
+        for piece in _pieces(row):
+            if (length := self._shortest_rows.get(piece, row.size)) < row.size:
+                edges |= {start, start + length}
+            start += piece.size
+        return sorted(edge for edge in edges if 0 < edge < row.size)
 
     def _as_cut(self, root: Axis) -> Cut:
         pending = [_find(root)]

@@ -10,6 +10,7 @@ import numpy as np
 
 from structeq.logic.blocks import REAL, Block, Ref
 from structeq.logic.budgets import BUDGETS
+from structeq.search.chains import Chains
 from structeq.search.fingerprints import SAMPLES, Array, Fingerprints, aligned
 
 _BUCKETS = 1e8  # per unit of a key's logarithm
@@ -43,6 +44,7 @@ class Candidates:
     def __init__(self, fingerprints: Fingerprints) -> None:
         self._fingerprints = fingerprints
         self._equal, self._proportional, self._scalars = _Index(), _Index(), _Index()
+        self._chains = Chains()
         self._last: tuple[Block, tuple[float, float] | None] | None = None
 
     def _keys(self, block: Block) -> tuple[float, float] | None:
@@ -60,6 +62,7 @@ class Candidates:
         return self._last[1]
 
     def add(self, block: Block, as_multiple: bool) -> None:
+        self._chains.add(block)
         if keys := self._keys(block):
             group = tuple(sorted(block.sizes))
             self._equal.add(group, keys[0], block)
@@ -94,7 +97,10 @@ class Candidates:
 
     def _orders(self, block: Block, index: _Index, key: float) -> Iterator[tuple[Ref, Array]]:
         """The blocks with this key, under each pairing of indices that keeps their sizes."""
-        for other in index.near(tuple(sorted(block.sizes)), key):
+        group, chains = tuple(sorted(block.sizes)), self._chains
+        for other in dict.fromkeys([*chains.twins(block), *index.near(group, key)]):
+            if chains.are_apart(block, other) or tuple(sorted(other.sizes)) != group:
+                continue
             choices = [[var for var, own in enumerate(block.sizes) if own == size] for size in other.sizes]
             for args in itertools.islice(itertools.product(*choices), 4096):
                 if len(set(args)) == len(args):

@@ -16,6 +16,7 @@ from structeq.search.candidates import agree
 from structeq.search.fingerprints import Array, Fingerprints, aligned
 
 _MAX_SPLIT_LINKS = 2
+_MAX_PROBED_LINKS = 64  # of a long accumulation. Each probe computes all the later ones again
 _LEFT, _RIGHT, _BOTH = 1, 2, 3
 
 
@@ -95,6 +96,8 @@ class Windows:
         uses: collections.Counter[Block] = collections.Counter()
         while heap:
             _, block = heapq.heappop(heap)
+            if self._limit != BUDGETS.window and len(window.opened) > _MAX_PROBED_LINKS:
+                accepts = None
             is_shared = sides[block] == _BOTH and block is not left
             is_candidate = (
                 _may_be_cut(block) and block not in opened and (is_shared or (accepts is not None and uses[block] > 1))
