@@ -39,6 +39,13 @@ class Exact(NamedTuple):
             symbols[symbol] = symbols.get(symbol, Fraction(0)) + power * exponent
         return Exact(self.rational * other.rational**exponent, tuple(sorted(s for s in symbols.items() if s[1])))
 
+    def root(self) -> Exact:
+        """The square root, of a positive number."""
+        parts = ((self.rational.numerator, 1), (self.rational.denominator, -1))
+        roots = tuple(sorted((("root", n), Fraction(sign, 2)) for n, sign in parts if n > 1))
+        halved = tuple((symbol, exponent / 2) for symbol, exponent in self.symbols)
+        return Exact(Fraction(1), roots).times(Exact(Fraction(1), halved))
+
     def __str__(self) -> str:
         rational = self.rational
         factors = [str(rational) if rational.denominator * abs(rational.numerator) < 10**6 else repr(float(rational))]
@@ -122,7 +129,7 @@ class Literals:
                 return
 
     def _products(self, value: float, effort: _Effort) -> Iterator[Exact]:
-        """A simple ratio times one or two known constants, or 1 minus a known constant."""
+        """A simple ratio times one or two known constants, 1 minus one of them, or the square root of one."""
         known = [*self._generators[-_MAX_GENERATORS:], *self._factors[-_MAX_GENERATORS:]]
         for number, meaning in known:
             if not meaning.symbols and math.isclose(
@@ -135,6 +142,9 @@ class Literals:
             if 1e-30 < number < 1e30
             for sign in (1, -1)
         ]
+        for number, meaning in signed:  # attention may scale both queries and keys, each by the root
+            if math.isclose(math.sqrt(number), value, rel_tol=min(effort.tolerance, _FOLDING_ERROR)):
+                yield meaning.root()
         for count in (1, 2):
             lesser = (
                 effort
@@ -167,14 +177,8 @@ def _alone(value: float, effort: _Effort) -> Iterator[Exact]:
         height = effort.root_height if not halves else max(effort.root_height // 100, 1)
         square = _simple(value * value / math.pi**halves, 2 * effort.tolerance, 0, height)
         if square is not None:
-            roots = [
-                (("root", n), Fraction(sign, 2))
-                for n, sign in ((square.numerator, 1), (square.denominator, -1))
-                if n > 1
-            ]
-            if halves:
-                roots.append((("pi", 0), Fraction(halves, 2)))
-            yield Exact(Fraction(1), tuple(sorted(roots)))
+            powers_of_pi = ((("pi", 0), Fraction(halves)),) if halves else ()
+            yield Exact(square, powers_of_pi).root()
 
 
 def _simple(value: float, tolerance: float, digits: int, height: int) -> Fraction | None:
