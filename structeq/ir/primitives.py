@@ -19,6 +19,7 @@ import torch
 
 from structeq.ir import intervals
 from structeq.ir.intervals import ANY, NONNEGATIVE, Interval
+from structeq.runtime import private
 
 
 class Result(enum.Enum):
@@ -90,6 +91,12 @@ class Primitive:
 
 def _open(low: float, high: float) -> Interval:
     return Interval(low, high, open_low=True, open_high=True)
+
+
+def _i1(x: Any) -> Any:
+    """NumPy has none."""
+    with private.outside_modes():
+        return torch.special.i1(torch.from_numpy(np.array(x, dtype=np.float64))).numpy()
 
 
 ROUNDED, OPERAND, TRUNCATION, DECISION = Result
@@ -172,6 +179,7 @@ PRIMITIVES: dict[str, Primitive] = {
 
     # Bessel functions.
     "i0": Primitive(torch.i0, sample=np.i0, domain=ANY, range=Interval(1, inf), trend=TURNING, hazards=OVERFLOWS),
+    "special_i1": Primitive(torch.special.i1, sample=_i1, domain=ANY, trend=RISING, hazards=OVERFLOWS),
 
     # Signs and whole numbers.
     "neg": Primitive(torch.neg, result=OPERAND, domain=ANY),
@@ -219,6 +227,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "bitwise_and": Primitive(torch.bitwise_and, arity=2, commutes=True, neutral=-1),
     "bitwise_or": Primitive(torch.bitwise_or, arity=2, commutes=True, neutral=0),
     "bitwise_xor": Primitive(torch.bitwise_xor, arity=2, commutes=True, neutral=0),
+    "bitwise_left_shift": Primitive(torch.bitwise_left_shift, arity=2),
+    "bitwise_right_shift": Primitive(torch.bitwise_right_shift, arity=2),
 }
 # fmt: on
 

@@ -282,6 +282,8 @@ class Blocks:
         return self.make("gt", None, (left, right))
 
     def equal(self, left: Ref, right: Ref) -> Ref:
+        if left == right and not (left[0].may_be_undefined or left[0].may_be_nan):
+            return self.one
         gap = intervals.plus(left[0].range, right[0].range.negated())
         if (gap.is_positive or gap.is_negative) and not (left[0].may_be_undefined or right[0].may_be_undefined):
             return self.zero

@@ -57,6 +57,8 @@ class Polynomials:
         elif block.op not in UNINTERPRETED and not bounds.lies_in(Interval(-1, 1)):  # so that layers look alike
             low, high = (0 if bounds.low >= 0 else -math.inf), (0 if bounds.high <= 0 else math.inf)
             bounds = Interval(low, high, low == 0 and bounds.is_positive, high == 0 and bounds.is_negative)
+            if block.kind != REAL and bounds.is_positive:
+                bounds = Interval(1, high)
         return Unknown(block.sizes, block.kind, bounds, domain)
 
     def relations(self, cuts: Sequence[Block]) -> Hashable:

@@ -13,6 +13,7 @@ from structeq.ir.intervals import UNIT, Interval
 from structeq.ir.primitives import PRIMITIVES, Trend
 from structeq.logic.blocks import BOOLEAN, INTEGER, REAL, Blocks, Ref, Traits, renamed
 from structeq.logic.infinities import Extended, Infinities
+from structeq.logic.integers import Integers, as_integer
 from structeq.logic.literals import logarithm
 from structeq.logic.masks import Masks
 from structeq.normalise.nest import Nest
@@ -47,7 +48,7 @@ def _hides_softplus_above(op: str, threshold: float) -> bool:
 class RealOps:
     def __init__(self, blocks: Blocks, smooths_softplus: bool) -> None:
         self.blocks, self.infinities = blocks, Infinities(blocks)
-        self.masks = Masks(blocks)
+        self.masks, self._integers = Masks(blocks), Integers(blocks)
         self.assumes_no_overflow = False
         self._smooths_softplus, self.smoothed_a_softplus = smooths_softplus, False
 
@@ -108,7 +109,7 @@ class RealOps:
         if dtype == torch.int64:
             self.assumes_no_overflow = True
             return value
-        return self.infinities.real(self.blocks.make("fn", ("wrap", dtype, traits), [value.finite]))
+        return self.infinities.real(self._integers.wrapped(value.finite, dtype))
 
     def _cast(self, node: Nest, value: Extended) -> Extended:
         """A cast to a float of 16 bits or more only rounds. Any other is an operation."""
@@ -242,6 +243,10 @@ class RealOps:
                     return self._power(x, exponent) if exponent else blocks.one
             is_positive = x[0].range.is_positive and dtype.is_floating_point
             return self._unary("exp", blocks.mul(y, self._unary("log", x))) if is_positive else None
+        if op.startswith("bitwise_"):
+            return self._on_bits(op, x, y, dtype)
+        if op == "remainder" and not dtype.is_floating_point and (period := as_integer(y) or 0) > 0:
+            return self._integers.modulo(x, period)
         if op in ("floordiv", "remainder"):
             quotient = blocks.make("fn", "floordiv", [x, y])
         elif op in ("truncdiv", "fmod") and not dtype.is_floating_point:
@@ -253,6 +258,15 @@ class RealOps:
         if dtype.is_floating_point:  # integers raise instead, which is a condition on the whole program
             quotient = blocks.require("nonzero", quotient, y)
         return quotient if op.endswith("div") else blocks.add(x, blocks.negative(blocks.mul(quotient, y)))
+
+    def _on_bits(self, op: str, x: Ref, y: Ref, dtype: torch.dtype) -> Ref | None:
+        if PRIMITIVES[op].commutes and as_integer(x) is not None:
+            x, y = y, x
+        if (number := as_integer(y)) is None:
+            return None
+        if op.endswith("shift"):
+            return self._integers.shifted(op, x, number, dtype)
+        return self._integers.masked(op, x, number)
 
     def literal(self, value: float, finite: Ref) -> Extended:
         blocks = self.blocks

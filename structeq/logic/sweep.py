@@ -19,6 +19,7 @@ from structeq.logic.budgets import Budget
 from structeq.logic.definedness import Failure, Gives, passes_on, what_it_gives, what_shows
 from structeq.logic.lemmas import Equation, Lemmas
 from structeq.logic.literals import exact
+from structeq.logic.quotients import divisor_of_zero_by_zero
 from structeq.runtime.progress import tracked
 
 _ONE = exact(1)
@@ -56,11 +57,22 @@ def _conjuncts(condition: Block, known: Container[Block]) -> Iterator[Block]:
                 pending += [operand for operand, _ in reversed(block.operands)]
 
 
+def _exclude_zero(root: Block) -> None:
+    """For a value that is nowhere 0 in the domain. Its factors, and what it is a root of, are not either."""
+    pending = [root]
+    while pending:
+        block = pending.pop()
+        if block.range.low == 0 and not block.range.open_low and block.range.high > 0:
+            block.range = block.range._replace(open_low=True) if block.kind == REAL else block.range._replace(low=1)
+            pending += [operand for operand, _ in block.operands if block.op in ("mul", "pow")]
+
+
 class Sweep:
     def __init__(self, blocks: Blocks, lemmas: Lemmas, strategy: Strategy, values: Iterable[Block]) -> None:
         """`values` are both programs' results, other than gradients."""
         self._blocks, self._lemmas, self._strategy = blocks, lemmas, strategy
-        self._in_values = set(blocks_under(values))
+        self._values = set(values)
+        self._in_values = set(blocks_under(self._values))
         self._ruled_out: set[Block] = set()
         self._merged: dict[Block, tuple[Ref, OpenPair | None]] = {}
         self._targets: set[Block] = set()
@@ -75,10 +87,12 @@ class Sweep:
         self.passed_poles: set[Block] = set()  # divisions by zero from which the reference goes on
 
     def add_reference(self, results: list[Block], requirements: list[Block]) -> None:
-        shows = what_shows(results)
+        shows, in_outputs = what_shows(results), what_shows(self._values.intersection(results))
         blocks = blocks_under([*requirements, *results], self.image)
         for block in tracked("proving: the reference", blocks, len(blocks)):
             self._visit(block, shows.get(block))
+            if block in in_outputs and block.may_be_undefined and (divisor := divisor_of_zero_by_zero(block)):
+                _exclude_zero(self.image[divisor][0])
         for block in requirements:
             self._learn(self.image[block])
         self.in_reference = set(self._merged)

@@ -31,6 +31,7 @@ _REPRESENTATIVES = 3
 _INDEXED_REPRESENTATIVES = 8  # for a size that data indexes into, so that tokens seldom coincide
 _MAX_REPRESENTATIVES = 64
 _CHOICES_OF_EACH_PIECE = 6  # on average
+_WIDEST = 2**31  # of a sample of packed bits
 _CANCELLED = 1e-12
 _MASKING = -1e4  # a constant this low would drown out whatever stands beside it
 _LOWEST = -37.3
@@ -147,6 +148,7 @@ class Fingerprints:
         routed = _routed_counts(blocks)
         self._counts = dict.fromkeys(indexed, _INDEXED_REPRESENTATIVES) | routed
         self._routed = routed.keys() - indexed
+        self._reads_high_bits = any(b.attr == "floordiv" and b.varies and not b.continuous for b in blocks)
         self._arrays: dict[Block, Array] = {}
         self._weights: dict[tuple[int, ...], Array] = {}
         self.cancelled: set[Block] = set()  # sums whose terms cancel
@@ -287,6 +289,8 @@ class Fingerprints:
         """An index names a representative that stands for itself alone. One label in each block is ignored."""
         low, high = max(domain[-1][0], block.range.ends[0]), min(domain[-1][1], block.range.ends[1])
         choices: list[float] = [t for t in self._targets if low <= t <= high] if high - low > 1 else []
+        if len(choices) < 2 and self._reads_high_bits and high - low > 2:
+            choices = np.unique(np.linspace(max(low, -_WIDEST), min(high, max(low, 0) + _WIDEST), 251).round()).tolist()
         if len(choices) < 2:
             start = max(low, min(0, high))
             choices = [min(start + step, high) for step in range(3)]

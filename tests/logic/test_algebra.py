@@ -121,7 +121,7 @@ def on_floats(function):
     }
     if function in listed:
         return listed[function]
-    in_torch = getattr(torch, function, None) or getattr(torch.special, function)
+    in_torch = getattr(torch, function, None) or getattr(torch.special, function.removeprefix("special_"))
     return lambda *values: in_torch(*torch.tensor(values, dtype=torch.float64)).item()
 
 
@@ -287,6 +287,9 @@ def random_arguments(algebra, identity, chance):
     atoms += [algebra.power(number(2), Fraction(1, 2))]
     calls = [node for node in ast.walk(identity.left) if isinstance(node, ast.Call) and node is not identity.left]
     atoms += [algebra.apply(call.func.id, *[y] * len(call.args)) for call in calls] * 4
+
+    if identity.function == "floor":  # most of its rows are about fractions of integers
+        atoms += [index, *(algebra.apply("floor", scaled(index, Fraction(k, 3))) for k in (2, 4))] * 3
 
     def term():
         powers = (algebra.power(chance.choice(atoms), chance.choice([1, 1, 1, 1, 2, 3, -1])) for _ in range(2))

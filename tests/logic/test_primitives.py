@@ -140,10 +140,12 @@ def test_the_kind_of_its_result(name):
 @each(lambda primitive: primitive.arity == 2)
 def test_whether_it_commutes_and_its_neutral_operand(name):
     primitive = PRIMITIVES[name]
-    x, y = POINTS, POINTS.roll(7)
+    is_on_bits = name.startswith("bitwise_")
+    x = (POINTS * 32).long() if is_on_bits else POINTS
+    y = x.roll(7)
     assert primitive.commutes == torch.equal(primitive.function(x, y), primitive.function(y, x))
     if primitive.neutral is not None:
-        x = x > 0 if isinstance(primitive.neutral, bool) else torch.cat([x, INFINITIES])
+        x = x > 0 if isinstance(primitive.neutral, bool) else x if is_on_bits else torch.cat([x, INFINITIES])
         neutral = torch.full_like(x, primitive.neutral)
         assert torch.equal(primitive.function(x, neutral), x) and torch.equal(primitive.function(neutral, x), x)
 

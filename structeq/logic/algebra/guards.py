@@ -5,11 +5,14 @@ Its arguments hold no comparison outside a sum or a maximum, since the algebra s
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
+from fractions import Fraction
 
 from structeq.ir import intervals
-from structeq.logic.algebra.ring import Ring, as_factor, atom, number, scaled, subtract, without
+from structeq.ir.intervals import Interval
+from structeq.logic.algebra.ring import Ring, accumulate, as_factor, atom, number, scaled, subtract, without
 from structeq.logic.algebra.rules import Bindings, Guard
 from structeq.logic.algebra.terms import Head, Poly
 
@@ -71,6 +74,18 @@ def small_multiple(ring: Ring, poly: Poly) -> Bindings | None:
     return {"n": number(n), "x": {m: c // n for m, c in poly.items()}} if 2 <= n <= _MAX_MULTIPLE else None
 
 
+def integer_terms(ring: Ring, poly: Poly) -> Bindings | None:
+    """`n + x`, where `n` is some of the terms."""
+    n = {monomial: coefficient for monomial, coefficient in poly.items() if ring.is_integer({monomial: coefficient})}
+    return {"n": n, "x": subtract(poly, n)} if n else None
+
+
+def integers_and_a_half(ring: Ring, poly: Poly) -> Bindings | None:
+    """`x + 1 / 2`, for an `x` that is made of integers. Signed integers wrap there."""
+    half = Fraction(1, 2)
+    return {"x": subtract(poly, number(half))} if poly.get(()) == half and ring.has_integer_atoms(poly) else None
+
+
 def integer_part(ring: Ring, poly: Poly) -> Bindings | None:
     """`n + x`, for an integer `n`."""
     n: Poly = {m: math.floor(c) for m, c in poly.items() if ring.has_integer_atoms({m: 1}) and math.floor(c)}
@@ -79,8 +94,33 @@ def integer_part(ring: Ring, poly: Poly) -> Bindings | None:
 
 def between_two_integers(ring: Ring, x: Poly) -> Bindings | None:
     """`n <= x < n + 1`, for an `x` that is made of integers."""
-    floors = intervals.floor(ring.range_of(x))
-    return {"x": x, "n": number(int(floors.low))} if floors.low == floors.high and ring.has_integer_atoms(x) else None
+    if not ring.has_integer_atoms(x):
+        return None
+    for bounds in (ring.range_of, functools.partial(_range_through_floors, ring)):
+        floors = intervals.floor(bounds(x))
+        if floors.low == floors.high:
+            return {"x": x, "n": number(int(floors.low))}
+    return None
+
+
+def _range_through_floors(ring: Ring, poly: Poly) -> Interval:
+    """With each floor as its argument less a fraction, `x - 8 * floor(x / 8)` is seen to lie in `[0, 7]`."""
+    rest, lost = dict(poly), intervals.point(0)
+    for monomial, coefficient in poly.items():
+        if (found := call_of("floor")(ring, {monomial: 1})) and ring.has_integer_atoms(found["x"]):
+            step = Fraction(1, math.lcm(*(c.denominator for c in found["x"].values())))
+            accumulate(rest, subtract(found["x"], {monomial: 1}), coefficient)
+            lost = intervals.plus(lost, intervals.times(intervals.point(-coefficient), Interval(0, 1 - step)))
+    return intervals.plus(ring.range_of(rest), lost)
+
+
+def fraction_of_a_floor(ring: Ring, poly: Poly) -> Bindings | None:
+    """`(floor(x) + k) / n`, for an integer `k` and a positive integer `n`."""
+    for monomial, coefficient in poly.items():
+        found = call_of("floor")(ring, {monomial: 1}) if coefficient.numerator == 1 else None
+        if found and ring.is_integer(k := subtract(scaled(poly, coefficient.denominator), {monomial: 1})):
+            return found | {"k": k, "n": number(coefficient.denominator)}
+    return None
 
 
 # Factors.
@@ -144,6 +184,13 @@ def power_as_a_base(ring: Ring, base: Poly, e: Poly) -> Bindings | None:
     if k == 1 or not (ring.is_integer(e) or k % 2 == 1 or head.range.low >= 0):
         return None
     return {"x": atom(head, args), "k": number(k), "e": e}
+
+
+def even_power_under_a_root(ring: Ring, base: Poly, e: Poly) -> Bindings | None:
+    """`x ** k`, for an even `k` that makes `k * e` whole."""
+    if (factor := as_factor(base)) is None or factor[2] % 2 or not ring.is_integer(scaled(e, factor[2])):
+        return None
+    return {"x": atom(ring.heads[factor[0]], factor[1]), "k": number(factor[2]), "e": e}
 
 
 # Functions of functions.

@@ -19,6 +19,7 @@ IDENTITIES = [
     # Powers with a negative or fractional exponent. The others are products.
     Identity("power of a product", "(a * p) ** e = a ** e * p ** e", guards.factor_of_a_base),
     Identity("power of a power", "(x ** k) ** e = x ** (k * e)", guards.power_as_a_base),
+    Identity("root of an even power", "(x ** k) ** e = abs(x) ** (k * e)", guards.even_power_under_a_root),
     # Exponentials. By these, a subtracted maximum cancels.
     Identity("exp of zero", "exp(0) = 1"),
     Identity("exp of a sum", "exp(a + b) = exp(a) * exp(b)", guards.several_terms),
@@ -52,13 +53,17 @@ IDENTITIES = [
     *_odd("erf"),
     *_odd("erfinv"),
     *_odd("round"),
+    *_odd("special_i1"),
     Identity("i0 is even", "i0(-x) = i0(x)", guards.leading_minus),
     # Steps and kinks. A tie goes to the first operand of `maximum`, which keeps a clamped index the index that it was.
     Identity("maximum", "maximum(x, y) = x + (y > x) * (y - x)"),
     Identity("abs", "abs(x) = maximum(x, -x)"),
     Identity("sign", "sign(x) = (x > 0) - (x < 0)"),
-    Identity("floor of a shift", "floor(n + x) = n + floor(x)", guards.integer_part),
+    Identity("floor of a shift", "floor(n + x) = n + floor(x)", guards.integer_terms),
     Identity("floor within one step", "floor(x) = n", guards.between_two_integers),
+    Identity("floor of a mixed number", "floor(n + x) = n + floor(x)", guards.integer_part),
+    Identity("floor past a half", "floor(x + 1 / 2) = floor(2 * x) - floor(x)", guards.integers_and_a_half),
+    Identity("floor of a floor", "floor((floor(x) + k) / n) = floor((x + k) / n)", guards.fraction_of_a_floor),
     Identity("floordiv", "floordiv(x, y) = floor(x / y)"),
     # Comparisons. By the last of each group, `a * r > a * c` asks about `r > c`, as a clamp of `r` does.
     Identity("sign of a positive multiple", "(a * p > 0) = (p > 0)", guards.positive_factor),

@@ -217,36 +217,49 @@ def _bitwise(op: str, c: Context, *operands: Operand) -> Value:
         return _logical(op, c, *operands)
     first, *rest = (c.operand(operand) for operand in operands)
     if op == "not":
-        return -first + (-1 if c.dtype.is_signed else torch.iinfo(c.dtype).max)
-    for value, mask in ((first, rest[0].number), (rest[0], first.number)):
-        if op == "and" and isinstance(mask, int) and 0 <= mask < torch.iinfo(c.dtype).max and not mask & (mask + 1):
+        return first.apply("bitwise_xor", -1)
+    for value, mask in ((first, rest[0]), (rest[0], first)):
+        ones = mask.number
+        if op == "and" and isinstance(ones, int) and 0 <= ones < torch.iinfo(c.dtype).max and not ones & (ones + 1):
             return value.apply("remainder", mask + 1)
     return first.apply(f"bitwise_{op}", *rest)
 
 
 def _shift(direction: str, c: Context, x: Operand, count: Operand) -> Value:
+    """A product in int64 is assumed not to overflow, but a shift is meant to drop bits."""
+    if c.dtype == torch.bool or c.dtype.is_floating_point:
+        raise NoRule
     x, count = c.operand(x), c.operand(count)
-    if isinstance(count.number, int) and 0 <= count.number < 8 * c.dtype.itemsize - 1:
-        return x.apply("mul" if direction == "left" else "floordiv", 2**count.number)
-    raise NoRule
+    is_plain = direction == "right" or c.dtype != torch.int64
+    if is_plain and isinstance(count.number, int) and 0 <= count.number < 8 * c.dtype.itemsize - 1:
+        return x.apply("mul" if direction == "left" else "floordiv", 2**count.number).expand(c.shape)
+    return x.apply(f"bitwise_{direction}_shift", count)
 
 
 for _name, _method in (("left", "__lshift__"), ("right", "__rshift__")):
-    rule(f"bitwise_{_name}_shift.Tensor bitwise_{_name}_shift.Tensor_Scalar {_method}.Tensor {_method}.Scalar")(
-        functools.partial(_shift, _name)
-    )
+    _names = [f"bitwise_{_name}_shift.{overload}" for overload in ("Tensor", "Tensor_Scalar", "Scalar_Tensor")]
+    rule(" ".join([*_names, f"{_method}.Tensor", f"{_method}.Scalar"]))(functools.partial(_shift, _name))
 
 
 for _name in ("and", "or", "xor", "not"):
     rule(f"logical_{_name}")(functools.partial(_logical, _name))
-    rule(f"bitwise_{_name} bitwise_{_name}.Tensor bitwise_{_name}.Scalar prims::bitwise_{_name}")(
-        functools.partial(_bitwise, _name)
-    )
+    rule(f"bitwise_{_name} bitwise_{_name}.Tensor bitwise_{_name}.Scalar")(functools.partial(_bitwise, _name))
+    rule(f"bitwise_{_name}.Scalar_Tensor prims::bitwise_{_name}")(functools.partial(_bitwise, _name))
 
 
 @rule("isnan")
 def isnan(c: Context, x: Value) -> Value:
     return ~x.equals(x)
+
+
+def _skipping_nan(op: str, c: Context, x: Value, y: Value) -> Value:
+    x, y = c.operand(x), c.operand(y)
+    extreme = _binary(op, c, x, y)
+    return x.equals(x).where(y.equals(y).where(extreme, x), y) if c.dtype.is_floating_point else extreme
+
+
+rule("fmax prims::fmax")(functools.partial(_skipping_nan, "maximum"))
+rule("fmin prims::fmin")(functools.partial(_skipping_nan, "minimum"))
 
 
 def _equals_infinity(ends: tuple[float, ...], c: Context, x: Value) -> Value:
