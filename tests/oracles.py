@@ -1,5 +1,6 @@
 """Executing each form of a program, so that tests can hold it against eager PyTorch."""
 
+import itertools
 import math
 from types import SimpleNamespace
 
@@ -79,6 +80,8 @@ def run_blocks(normal, names, values):
 def run_block(block, arrays, values):
     """The block's values, under a leading axis of size 1."""
     op, attr, rank = block.op, block.attr, len(block.sizes) + len(block.inner)
+    if op == "row" and attr[0] == ("argmax",):
+        return run_argmax(block, arrays)
     if op in ("call", "result", "row") or (op == "fn" and attr not in PRIMITIVES):
         raise Uninterpreted
     if op == "leaf":
@@ -110,3 +113,21 @@ def run_block(block, arrays, values):
             "any": lambda: operands[0].max(inner),
         }.get(op, lambda: np.max(operands, axis=0))()
     return np.asarray(result, dtype=float)
+
+
+def run_argmax(block, arrays):
+    """Each piece of the row has its positions, then its value, and then where that is infinite, if it may be."""
+    rank, parts = len(block.sizes), iter(block.operands[1:])
+    places, scores = [], []
+    for is_finite in block.attr[1]:
+        (where, inner), names = next(parts), dict(enumerate(range(rank)))
+        names |= {var: rank + k for k, var in enumerate(inner)}
+        value, *ends = (
+            aligned(arrays[part], tuple(names[var] for var in args), len(names))
+            for part, args in itertools.islice(parts, 1 if is_finite else 3)
+        )
+        value = value if is_finite else np.where(ends[0], -np.inf, np.where(ends[1], np.inf, value))
+        scores.append(np.broadcast_to(value, (1, *block.sizes, *where.sizes)).reshape(1, *block.sizes, -1))
+        places.append(arrays[where].reshape(-1))
+    order = np.concatenate(places).argsort()
+    return np.concatenate(places)[order][np.concatenate(scores, -1)[..., order].argmax(-1)]

@@ -98,6 +98,8 @@ class _Translator:
             return self._on_complex_values(node, args, kwargs)
         if isinstance(op, Draw):
             return self._draw(node, args, kwargs)
+        if isinstance(op, Opaque) and op.written and op.op in RULES:  # one of torch's, with no functional twin
+            op = op.op
         if not isinstance(op, Opaque) and _has_ordinary_dtypes(node):
             if rule := RULES.get(op):
                 with contextlib.suppress(NoRule):

@@ -296,7 +296,12 @@ def random_arguments(algebra, identity, chance):
         factors = itertools.islice(powers, chance.choice([0, 1, 1, 1, 2]))
         return scaled(algebra.multiply_all(factors), chance.choice(COEFFICIENTS))
 
+    def exponential():
+        return algebra.apply("exp", scaled(chance.choice([x, other_x, y, {}]), chance.choice(COEFFICIENTS)))
+
     def poly():
+        if identity.guard is guards.two_exponentials:
+            return scaled(subtract(exponential(), exponential()), chance.choice(COEFFICIENTS))
         terms = add(*(term() for _ in range(chance.choice([0, 1, 1, 1, 1, 2, 2, 3]))))
         return algebra.multiply(terms, term()) if chance.random() < 0.25 else terms
 

@@ -86,6 +86,28 @@ def entropy(logits):
     return logits.logsumexp(1) - (logits.softmax(1) * logits).sum(1)
 
 
+def kahans_expm1(x, at_zero=lambda x: x):
+    u = x.exp()
+    return torch.where(u == 1, at_zero(x), (u - 1) * (x / torch.where(u == 1, 2, u).log()))
+
+
+def masked_mean(guarded):
+    return lambda gx, y: guarded((gx * (y > 0)).sum(1), (y > 0).sum(1))
+
+
+def scaled_by_peak(instead_of_zero, up_to):
+    def program(x):
+        scale = x.abs().amax(1, keepdim=True) / 127
+        return x / torch.where(scale <= up_to, instead_of_zero, scale)
+
+    return program
+
+
+def attention(scale):
+    """Its values are narrower than its keys, so torch scales queries and keys by the root."""
+    return lambda gimage: F.scaled_dot_product_attention(gimage, gimage.flip(1), gimage[..., :3], scale=scale)
+
+
 # The reference, another spelling of it, and a near miss.
 TRIPLES = {
     "softplus_of_a_logarithm": (
@@ -126,6 +148,32 @@ TRIPLES = {
         lambda x: (7 * x).cos(),
         lambda x: (2 * x).cos() * (5 * x).cos() + (-2 * x).sin() * (5 * x).sin(),
         lambda x: (2 * x).cos() * (5 * x).cos() + (2 * x).sin() * (5 * x).sin(),
+    ),
+    "gradient_of_i0": (lambda gx: gx.i0(), lambda gx: (-gx).i0(), lambda gx: 2 * gx.i0().detach() - gx.i0()),
+    "root_of_a_square": (lambda x, y: (x - y).abs(), lambda x, y: (x - y).square().sqrt(), lambda x, y: x - y),
+    "expm1_by_hand": (lambda x: x.expm1(), kahans_expm1, lambda x: kahans_expm1(x, torch.ones_like)),
+    "sigmoid_above_a_half": (lambda x: x > 0, lambda x: x.sigmoid() > 0.5, lambda x: x.sigmoid() >= 0.5),
+    "fmax": (lambda x, y: x.maximum(y), lambda x, y: x.fmax(y), lambda x, y: x.fmin(y)),
+    "gradient_of_fmin": (
+        lambda gx, y: torch.where(gx <= y, gx, y),
+        lambda gx, y: gx.fmin(y),
+        lambda gx, y: y.fmin(gx),
+    ),
+    "count_that_is_clamped": (
+        masked_mean(torch.div),
+        masked_mean(lambda total, count: total / count.clamp(min=1)),
+        masked_mean(lambda total, count: total / count.clamp(min=2)),
+    ),
+    "count_that_is_tested": (
+        masked_mean(torch.div),
+        masked_mean(lambda total, count: total * torch.where(count == 0, 0, 1 / count)),
+        masked_mean(lambda total, count: total * torch.where(count <= 1, 0, 1 / count)),
+    ),
+    "scale_that_is_tested": (scaled_by_peak(0, up_to=-1), scaled_by_peak(1, up_to=0), scaled_by_peak(1, up_to=1e-9)),
+    "root_of_a_scale": (
+        lambda gimage: (gimage @ gimage.flip(1).mT * 24**-0.5).softmax(-1) @ gimage[..., :3],
+        attention(24**-0.5),
+        attention(24**-0.25),
     ),
     "i0_is_even": (lambda x, y: (x - y).i0(), lambda x, y: (y - x).i0(), lambda x, y: (x + y).i0()),
     "mish": (
@@ -263,6 +311,23 @@ LOOKALIKES = {
         lambda x, y: y[0, 0] * x.acos(),
     ),
     "guard_at_a_pole": (lambda x, y: x / y.sum(), lambda x, y: torch.where(y.sum() == 0, 0, x / y.sum())),
+    "count_of_other_elements": (
+        lambda x, y: x.sum() / (y > 0).sum(),
+        lambda x, y: x.sum() / (y > 0).sum().clamp(min=1),
+    ),
+    "count_of_another_row": (
+        lambda x, y: (x * (y > 0)).sum(1) / (y > 0).sum(1, keepdim=True),
+        lambda x, y: (x * (y > 0)).sum(1) / (y > 0).sum(1, keepdim=True).clamp(min=1),
+    ),
+    "terms_that_cancel": (
+        lambda x: x / x.sum().sqrt(),
+        lambda x: x / torch.where(x.sum() > 0, x.sum(), 1).sqrt(),
+    ),
+    "quotient_that_is_not_shown": (
+        lambda x: torch.where(x.abs().sum() > 0, x / x.abs().sum(), 0),
+        lambda x: torch.where(x.abs().sum() > 0, x / x.abs().sum(), 1),
+    ),
+    "fmax_skips_nan": (lambda x, y: x.log().fmax(y), lambda x, y: x.log().maximum(y)),
     "guard_that_a_gradient_has_too": (
         lambda gx: 1 / distances(gx),
         lambda gx: (1 / distances(gx)).masked_fill(distances(gx) == 0, 0),

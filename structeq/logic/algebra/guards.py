@@ -221,6 +221,14 @@ def multiple_of_a_logarithm(ring: Ring, poly: Poly) -> Bindings | None:
     return {"c": number(coefficient), "x": ring.body(head, monomial[0][1])} if head.kind == "log" else None
 
 
+def two_exponentials(ring: Ring, poly: Poly) -> Bindings | None:
+    """`c * (a - b)`, for a positive `c`, where `a` and `b` are products of exponentials, or 1."""
+    if len(poly) != 2 or sum(poly.values()) or any(ring.heads[f[0]].kind != "exp" for m in poly for f in m):
+        return None
+    b, a = sorted(poly, key=poly.__getitem__)
+    return {"c": number(poly[a]), "a": {a: 1}, "b": {b: 1}}
+
+
 def subtracts_its_logarithms(ring: Ring, x: Poly) -> Bindings | None:
     weights = [c for monomial, c in x.items() if len(monomial) == 1 and ring.heads[monomial[0][0]].kind == "log"]
     return {"x": x} if weights and max(weights) < 0 else None

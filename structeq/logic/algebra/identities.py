@@ -69,9 +69,11 @@ IDENTITIES = [
     Identity("sign of a positive multiple", "(a * p > 0) = (p > 0)", guards.positive_factor),
     Identity("always positive", "(x > 0) = 1", guards.always_positive),
     Identity("never positive", "(x > 0) = 0", guards.never_positive),
+    Identity("order of exponentials", "(c * (a - b) > 0) = (log(a) > log(b))", guards.two_exponentials),
     Identity("sign of a product", "(a * p > 0) = (a > 0) * (p > 0) + (a < 0) * (p < 0)", guards.real_factor),
     Identity("zero of a positive multiple", "(a * p == 0) = (p == 0)", guards.positive_factor),
     Identity("always zero", "(0 == 0) = 1"),
     Identity("never zero", "(x == 0) = 0", guards.never_zero),
+    Identity("equal exponentials", "(c * (a - b) == 0) = (log(a) == log(b))", guards.two_exponentials),
     Identity("zero of a product", "(a * p == 0) = 1 - (1 - (a == 0)) * (1 - (p == 0))", guards.real_factor),
 ]

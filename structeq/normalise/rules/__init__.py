@@ -1,6 +1,16 @@
 """What each ATen op means, in terms of the primitives. Importing a module adds its rules to the table."""
 
-from structeq.normalise.rules import attention, convolution, indexing, layout, norms, pointwise, reductions, resampling
+from structeq.normalise.rules import (
+    attention,
+    convolution,
+    indexing,
+    layout,
+    norms,
+    optimisers,
+    pointwise,
+    reductions,
+    resampling,
+)
 from structeq.normalise.rules.borrowed import decomposition_for
 from structeq.normalise.rules.registry import RULES, Context, NoRule
 
@@ -14,6 +24,7 @@ __all__ = [
     "indexing",
     "layout",
     "norms",
+    "optimisers",
     "pointwise",
     "reductions",
     "resampling",
