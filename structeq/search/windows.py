@@ -55,7 +55,9 @@ class Windows:
     def __init__(self, lemmas: Lemmas, fingerprints: Fingerprints, pieces: int) -> None:
         """`pieces` are those of the widest reduction. A loop that accumulates them must fit in one window."""
         self._lemmas, self._algebra, self._fingerprints = lemmas, lemmas.algebra, fingerprints
-        self._limit = BUDGETS.window._replace(amount=max(BUDGETS.window.amount, BUDGETS.blocks_per_piece * pieces))
+        self._limit = BUDGETS.window._replace(
+            amount=max(BUDGETS.window.amount, BUDGETS.blocks_per_piece * (pieces - 1))
+        )
         self.wasted = 0  # steps, on attempts that failed
         self.ran_out: Budget | None = None  # in the last attempt
 
