@@ -47,7 +47,8 @@ class Overlaps:
         """The numbers of some of the boxes, in rising order. The others certainly share no address with this one."""
         found = list(self._unsorted)
         for family in self._families:
-            found += min((residues.near(box) for residues in family), key=len)
+            fewest = min((residues.near(box) for residues in family), key=len)
+            found += fewest
         return sorted(found)
 
 

@@ -223,10 +223,10 @@ def multiple_of_a_logarithm(ring: Ring, poly: Poly) -> Bindings | None:
 
 def two_exponentials(ring: Ring, poly: Poly) -> Bindings | None:
     """`c * (a - b)`, for a positive `c`, where `a` and `b` are products of exponentials, or 1."""
-    if len(poly) != 2 or sum(poly.values()) or any(ring.heads[f[0]].kind != "exp" for m in poly for f in m):
+    if len(poly) != 2 or any(ring.heads[f[0]].kind != "exp" for m in poly for f in m):
         return None
     b, a = sorted(poly, key=poly.__getitem__)
-    return {"c": number(poly[a]), "a": {a: 1}, "b": {b: 1}}
+    return {"c": number(poly[a]), "a": {a: 1}, "b": {b: 1}} if poly[a] == -poly[b] else None
 
 
 def subtracts_its_logarithms(ring: Ring, x: Poly) -> Bindings | None:
