@@ -138,6 +138,8 @@ class _Call:
             raise RuntimeError(f"{self.name} does not take {self.query.dtype}")
         if given.get("dropout_p") or given.get("return_debug_mask") or given.get("cum_seq_q") is not None:
             raise CaptureError(f"{self.name} is called with dropout, a debug mask or packed sequences")
+        if (bias := given.get("attn_bias")) is not None and bias.dtype != self.query.dtype:
+            raise CaptureError(f"{self.name} is called with a bias of {bias.dtype}", fix="give it the query's dtype")
         has_gradients = torch.is_grad_enabled() and any(t.requires_grad for t in (self.query, self.key, self.value))
         if has_gradients and not given.get("compute_log_sumexp", True):
             raise CaptureError(f"the backward of {self.name} needs the logsumexp", fix="pass compute_log_sumexp=True")

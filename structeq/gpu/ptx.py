@@ -21,6 +21,7 @@ _FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "fma": lambda a, b, c: a * b + c,
     "selp": lambda chosen, other, condition: torch.where(condition, chosen, other),
 }
+_ARITIES = {**dict.fromkeys(("add", "sub", "mul", "div", "min", "max", "setp"), 2), "fma": 3, "selp": 3}
 _CONSTRAINTS = re.compile(r"=[rf](,[rf])+")
 _NOISE = re.compile(r"//[^\n]*|[{}]")
 _INSTRUCTION = re.compile(
@@ -58,6 +59,8 @@ def _parsed(statement: str) -> _Instruction:
     if found is None or found["name"] not in _FUNCTIONS:
         raise CaptureError(f"it uses inline assembly: `{statement}`")
     target, *sources = (operand.strip() for operand in found["operands"].split(","))
+    if re.fullmatch(r"\$[1-9]\d*", target) or len(sources) != _ARITIES.get(found["name"].partition(".")[0], 1):
+        raise CaptureError(f"its inline assembly writes to an input, or has a wrong count of operands: `{statement}`")
     return _Instruction(_FUNCTIONS[found["name"]], target, sources, found["predicate"], not found["negation"])
 
 

@@ -130,6 +130,8 @@ def uncaptured(capture: Capture, search: Search) -> Difference | Doubt:
     if search.can_run:
         try:
             reference, production = search.run_examples()
+        except CaptureError as error:  # the pretended GPU refuses it in a real run too
+            return Doubt([Obstacle(error.cause, error.fix, error.where)])
         except ProgramError as error:
             if not isinstance(failure, CaptureError):
                 raise (failure if is_lacking_on_the_cpu(error.__cause__ or error) else error) from failure.__cause__

@@ -203,9 +203,15 @@ def is_dispatched_otherwise_on_cuda(op: Op) -> bool:
     if op.namespace in ("aten", "prims"):
         return False
     name = op.name()
+    if torch.is_autocast_enabled("cuda") and has_kernel(name, "AutocastCUDA"):
+        return True
     return has_kernel(name, "AutogradCUDA") or (
         has_kernel(name, "CUDA") and has_kernel(name, "CompositeImplicitAutograd")
     )
+
+
+def is_a_custom_op(op: Op) -> bool:
+    return op.name() in OPDEFS
 
 
 def launches_kernels(op: Op) -> bool:

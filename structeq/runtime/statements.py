@@ -108,14 +108,3 @@ def parameters_of(scope: ast.AST) -> list[str]:
     if not isinstance(scope, _FUNCTIONS):
         return []
     return [parameter.arg for parameter in (*scope.args.posonlyargs, *scope.args.args, *scope.args.kwonlyargs)]
-
-
-def is_guarded(frame: Frame) -> bool:
-    """Whether the line is in a `try` that has an `except`, within its own function."""
-    return any(
-        statement.tree.lineno <= frame.line <= (statement.tree.body[-1].end_lineno or 0)
-        for statement in statements_in(frame.file)
-        if isinstance(statement.tree, ast.Try)
-        and statement.tree.handlers
-        and statement.frame.function == frame.function
-    )

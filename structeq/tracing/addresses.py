@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from structeq.errors import CaptureError
+from structeq.gpu import host_tensors
 from structeq.ir.graph import Meta
 from structeq.tracing.memory import Memory, Window
 
@@ -43,6 +44,8 @@ class Addresses:
     def of(self, tensor: torch.Tensor, window: Window, outlasts_calls: bool) -> Address:
         number = self.number_of(window, tensor if tensor._base is None else tensor._base, outlasts_calls)
         self.were_taken = True
+        if (on_the_host := host_tensors.current()) and (origin := on_the_host.origin_of(tensor)):
+            self.assume(f"no kernel gets the address of the tensor that {origin} puts on the CPU")
         return Address(self, number, window.meta.offset * window.meta.dtype.itemsize)
 
     def number_of(self, window: Window, owner: torch.Tensor, outlasts_calls: bool = False) -> int:

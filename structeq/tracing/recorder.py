@@ -166,14 +166,20 @@ class Recorder(private.DispatchMode):
         refusal, versions = self.refusal, [self.window(tensor).memory.version for tensor in tensors]
         try:
             with self:
-                return (kernel(*args, **kwargs),)
+                result = kernel(*args, **kwargs)
         except Exception as error:
             is_refused = isinstance(error, CaptureError) and error.fix != RAW_MEMORY_FIX
             has_written = versions != [self.window(tensor).memory.version for tensor in tensors]
             if is_refused or has_written or private.launches_kernels(op):
                 raise
-        self.refusal = refusal
-        return None
+            self.refusal = refusal
+            return None
+        outputs = [self.window(leaf).memory for leaf in private.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+        inputs = {self.window(tensor).memory for tensor in tensors}
+        if private.is_a_custom_op(op) and (len(set(outputs)) < len(outputs) or not inputs.isdisjoint(outputs)):
+            fix = "return a clone, or torch raises"
+            raise CaptureError(f"an output of {op.overloadpacket} aliases an input or another output", fix=fix)
+        return (result,)
 
     # Tensors and nodes.
 

@@ -135,17 +135,28 @@ def test_compiled_flex_attention_visits_only_the_listed_blocks(reach, is_proved)
 # Libraries.
 
 
-@pytest.mark.parametrize(("factor", "verdict"), [(2, "equivalent"), (3, "different")])
-def test_an_op_that_is_registered_for_cuda_alone(factor, verdict, write):
+@pytest.mark.parametrize(
+    ("body", "context", "verdict"),
+    [
+        ("x + 0", "no_grad()", "equivalent"),
+        ("x + 1", "no_grad()", "different"),
+        ("x.contiguous()", "no_grad()", "unknown"),
+        ("x + 0", "autocast('cuda')", "unknown"),
+    ],
+)
+def test_an_op_that_is_registered_for_cuda_alone(body, context, verdict, write):
     reference = write("ref.py", "def forward(x): return 2 * x\ndef get_inputs(): return [torch.randn(4)]")
     source = f"""
         @torch.library.custom_op("only_cuda::scale", mutates_args=(), device_types="cuda")
         def scale(x: torch.Tensor) -> torch.Tensor:
             assert x.is_cuda
-            return x * {factor}
+            return {body}
+
+        torch.library.register_autocast(scale, "cuda", torch.bfloat16)
 
         def forward(x):
-            return scale(x)
+            with torch.{context}:
+                return 2 * scale(x)
     """
     assert structeq.compare_files(reference, write("prod.py", source), forward_only=True).verdict == verdict
 

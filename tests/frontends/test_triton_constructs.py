@@ -257,6 +257,8 @@ LEAKY_EXPONENTIAL = """{
         ("@!p fma", "fma", "different"),
         ("@!p fma", "setp.gt.f32 p, $1, 0.; @!p fma", "different"),
         ("@p mov.f32 $0, t;", "", "unknown"),
+        ("mul.f32 t,", "mul.f32 $1,", "unknown"),
+        ("t, -2.0", "t", "unknown"),
         ("mul.f32", "mul.sat.f32", "unknown"),
     ],
 )
@@ -325,8 +327,8 @@ def test_a_subclass_of_the_autotuner(tuner, factors, verdict):
     assert structeq.compare(lambda x: 2 * x, production, [torch.randn(16)]).verdict == verdict
 
 
-@pytest.mark.parametrize(("key", "verdict"), [(["n"], "equivalent"), ([], "different")])
-def test_a_choice_holds_for_every_launch_with_its_key(key, verdict):
+@pytest.mark.parametrize(("key", "is_proved"), [(["n"], True), ([], False)])
+def test_a_choice_holds_for_every_launch_with_its_key(key, is_proved):
     def covering(configurations, arguments, **keywords):
         return [own for own in configurations if own.kwargs["BLOCK"] >= arguments["n"]]
 
@@ -344,7 +346,28 @@ def test_a_choice_holds_for_every_launch_with_its_key(key, verdict):
         copy[(1,)](x[8:], y[8:], 32)
         return y
 
-    assert structeq.compare(lambda x: x.clone(), production, [torch.randn(40)]).verdict == verdict
+    assert (unchecked(lambda x: x.clone(), production, [torch.randn(40)]).verdict == "equivalent") == is_proved
+
+
+@pytest.mark.parametrize(("has_a_hook", "is_proved"), [(True, True), (False, False)])
+def test_any_configuration_may_win_after_the_timing_runs(has_a_hook, is_proved):
+    def clear(arguments):
+        arguments["Y"].zero_()
+
+    @triton.autotune(
+        [triton.Config({"N": 1}, pre_hook=clear), triton.Config({"N": 2}, pre_hook=clear if has_a_hook else None)], []
+    )
+    @triton.jit
+    def add(X, Y, N: tl.constexpr):
+        tl.atomic_add(Y + tl.arange(0, 16), tl.load(X + tl.arange(0, 16)))
+
+    def production(x):
+        y = torch.zeros_like(x)
+        add[(1,)](x, y)
+        return y
+
+    report = unchecked(lambda x: x.clone(), production, [torch.randn(16)])
+    assert (report.verdict == "equivalent") == is_proved and "a kernel gets is on the GPU" in assumed(report)
 
 
 @pytest.mark.parametrize(("factor", "verdict"), [(2, "equivalent"), (3, "different")])

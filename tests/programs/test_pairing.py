@@ -91,6 +91,7 @@ def test_a_constructor_may_move_elements(layout):
     report = structeq.compare(GATED, fused(layout), X)
     assert report.verdict == "equivalent"
     assert {"gate.weight.grad", "up.weight.grad"} <= set(report.to_dict()["compared"])
+    assert ("training keeps the padding" in notes(report)) == ("padded" in layout)
     assert structeq.run(GATED, fused(layout), X, within=16).passed
 
 

@@ -100,16 +100,16 @@ class Autotuning:
         return self._known[key]
 
     def _time(self, tuner: Any, groups: Sequence[Group], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Group:
-        """Returns the winner: the one that writes least, and so leaves most of what the others wrote."""
+        """Returns the winner: the one with no hook that writes least, and so leaves most of what the others wrote."""
         written = []
         for group in groups:
             self.elements_written = 0
             with patched(tuner, do_bench=_run_once), patched(triton.testing, do_bench=_run_once):
                 tuner._bench(*args, config=group[0].configuration, **kwargs)
-            written.append(self.elements_written)
+            written.append((group[0].configuration.pre_hook is not None, self.elements_written))
         winner = groups[written.index(min(written))]
         tuner.pre_hook(tuner.nargs | kwargs | winner[0].configuration.all_kwargs(), reset_only=True)
-        if len(set(written)) > 2:
+        if len(set(written)) > 2 or len({group[0].configuration.pre_hook for group in groups} - {None}) > 1:
             text = f"what timing {self._name_of(tuner)} leaves in memory matters most to the choice that writes least"
             self._seen.assumptions.append(Assumption(Topic.SURROUNDINGS, text))
         return winner

@@ -75,6 +75,8 @@ class Launches:
 
     def _execute(self, compiled: Compiled, arguments: dict[str, Any], sizes: list[int]) -> None:
         self.seen.were_launched, self.seen.launched[compiled.kernel] = True, None
+        if not is_pretended():
+            self._assume(Assumption(Topic.SURROUNDINGS, "each tensor that a kernel gets is on the GPU"))
         on_the_host = host_tensors.current()
         for name, value in arguments.items():
             if on_the_host is not None and (origin := on_the_host.origin_of(getattr(value, "base", value))):

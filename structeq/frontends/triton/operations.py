@@ -181,6 +181,8 @@ class Operations:
             return operands[1 if operands[0].number else 2]
         if name == "select" and isinstance(operands[1], Pointer) and isinstance(operands[2], Pointer):
             return pointers.selected(self.as_known(operands[0]), operands[1], operands[2], self.agreed)
+        if op.name == "arith.fptoui":
+            self.assume(f"what {self.site.frame} casts to an unsigned type fits it: a GPU clamps, and torch wraps")
         are_integers = all(not isinstance(o, torch.Tensor) or not o.is_floating_point() for o in operands)
         if are_integers and any(isinstance(operand, Known) for operand in operands):
             integers = [self.as_known(operand) for operand in operands]

@@ -24,6 +24,8 @@ def imprecisions_in(executed: Iterable[tuple[Op, Site]], buffers: Buffers) -> It
                 yield Imprecision("rounding", site, _TF32, None, "multiplies in float32", 0.1)
             if op.types[-1].dtype in _HALVES:
                 yield _accumulation("tl.dot", op.types[-1].dtype, site)
+        elif "tanh.approx" in op.attributes.get("assembly", ""):
+            yield Imprecision("rounding", site, "tanh.approx has 11 bits of precision", None, "has all 24", 0.1)
         elif op.name in ("tt.reduce", "tt.scan") and op.types[0].shape[op.axis] > 2:
             steps = [inner for inner in ops_in(op.regions[0]) if inner.name in ("arith.addf", "arith.mulf")]
             halves = [step.types[-1].dtype for step in steps if step.types[-1].dtype in _HALVES]
