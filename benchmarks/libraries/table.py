@@ -1,0 +1,110 @@
+"""Reading a library's table of ops, and writing each op as a pair of files.
+
+A table has `modules` (where its public ops are), `sizes`, `inputs` (an expression for each usual argument) and `ops`.
+The keys of an op, of which only `call` and `reference` are needed:
+
+    call, reference   expressions of the arguments and of `op`. The reference can use all of `references.py`
+    naive             a function of the library's own, which the reference calls as `naive`
+    module            for a class, the arguments of its constructor. Both sides then see the instance as `op`
+    sizes, inputs     in place of the table's
+    ranges, donated, mesh, placements, forward_only   as in a pair of files
+    skip              why it has no pair
+"""
+
+import ast
+import importlib
+import shutil
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+
+_FUNCTION = """
+def forward({arguments}):
+    return {body}
+"""
+_MODULE = """
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.op = op({module})
+
+    def forward(self, {arguments}):
+        op = self.op
+        return {body}
+"""
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str  # `public_name`, or `public_name/variant`
+    home: str
+    spec: dict
+
+    @property
+    def public_name(self) -> str:
+        return self.name.partition("/")[0]
+
+    @property
+    def inputs(self) -> dict[str, str]:
+        trees = (ast.parse(self.spec[key]) for key in ("call", "reference"))
+        used = {node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)}
+        return {name: example for name, example in self.spec["inputs"].items() if name in used}
+
+    def write(self, folder: Path) -> tuple[Path, Path]:
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(HERE / "references.py", folder / "references.py")
+        (folder / "ref.py").write_text(self._reference())
+        (folder / "prod.py").write_text(self._production())
+        return folder / "ref.py", folder / "prod.py"
+
+    def _reference(self) -> str:
+        lines = ["from references import *"]
+        if "module" in self.spec:
+            lines.append(f"from {self.home} import {self.public_name} as op")
+        if "naive" in self.spec:
+            home, _, function = self.spec["naive"].rpartition(".")
+            lines.append(f"from {home} import {function} as naive")
+        ranges = (f"{name!r}: ({bounds})" for name, bounds in self.spec["ranges"].items() if name in self.inputs)
+        lines.append(f"RANGES = {{{', '.join(ranges)}}}")
+        examples = f"def get_inputs():\n    return [{', '.join(self.inputs.values())}]\n"
+        return self._source(lines, self.spec["reference"]) + "\n\n" + examples
+
+    def _production(self) -> str:
+        lines = ["import torch", f"from {self.home} import {self.public_name} as op"]
+        if "mesh" in self.spec:
+            lines += ["from torch.distributed.tensor import Partial, Replicate, Shard"]
+            lines += [f"MESH = {self.spec['mesh']}", f"PLACEMENTS = {self.spec['placements']}"]
+        if "donated" in self.spec:
+            lines.append(f"DONATED = {self.spec['donated']}")
+        return self._source(lines, self.spec["call"])
+
+    def _source(self, header: list[str], body: str) -> str:
+        sizes = [f"{name} = {size}" for name, size in self.spec["sizes"].items()]
+        template = _MODULE if "module" in self.spec else _FUNCTION
+        program = template.format(arguments=", ".join(self.inputs), body=body, module=self.spec.get("module"))
+        return "\n".join([*header, *sizes, "", program])
+
+
+class Table:
+    def __init__(self, library: str) -> None:
+        table = tomllib.loads((HERE / f"{library}.toml").read_text())
+        self._modules = table["modules"]
+        self.ops = []
+        for group, home in self._modules.items():
+            for name, spec in table.get(group, {}).items():
+                merged = {key: table[key] | spec.get(key, {}) for key in ("sizes", "inputs", "ranges")}
+                self.ops.append(Op(name, home, spec | merged))
+
+    def missing(self) -> list[str]:
+        """The public ops that have no entry. This imports the library, so nothing may be compared after it."""
+        public = []
+        for module in map(importlib.import_module, self._modules.values()):
+            own = [name for name, thing in vars(module).items() if _is_a_function_of(module.__name__, thing)]
+            public += getattr(module, "__all__", own)
+        return sorted(set(public) - {op.public_name for op in self.ops})
+
+
+def _is_a_function_of(module: str, thing: object) -> bool:
+    return callable(thing) and not isinstance(thing, type) and getattr(thing, "__module__", None) == module
