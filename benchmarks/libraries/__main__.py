@@ -34,7 +34,7 @@ def sweep(ops: list[Op], folder: Path, flags: argparse.Namespace) -> collections
             counts["skipped"] += 1
             continue
         start = time.perf_counter()
-        kind, reason, details = outcome_of(op, folder / op.name.replace("/", "_"), flags)
+        kind, reason, details = outcome_of(op, folder / op.name, flags)
         counts[kind] += 1
         print(f"{op.name}: {kind} in {time.perf_counter() - start:.0f} s: {reason.splitlines()[0]}", flush=True)
         if flags.reports and details and kind != outcomes.PROVED:

@@ -6,12 +6,16 @@ import torch.nn.functional as F
 # Examples
 
 
-def real(*shape, scale=1.0, dtype=torch.float32):
-    return (scale * torch.randn(shape, device="cuda", dtype=dtype)).requires_grad_()
+def real(*shape, scale=1.0):
+    return (scale * torch.randn(shape, device="cuda")).requires_grad_()
 
 
-def between(low, high, *shape, dtype=torch.float32):
-    return (low + (high - low) * torch.rand(shape, device="cuda", dtype=dtype)).requires_grad_()
+def between(low, high, *shape):
+    return (low + (high - low) * torch.rand(shape, device="cuda")).requires_grad_()
+
+
+def halved(example):
+    return example.detach().bfloat16().requires_grad_()
 
 
 def fixed(*shape):
@@ -121,3 +125,84 @@ def spread(streams, branch, post, mixing):
 
 def hyper_connection(streams, layer, pre, post, mixing):
     return spread(streams, layer(merged(streams, pre)), post, mixing)
+
+
+# Sequence mixers, on tensors of [batch, time, head, width]
+
+
+def heads_first(naive, *inputs, **options):
+    """Calls a function that has the head before the time, and returns its first output."""
+    output = naive(*(x.transpose(1, 2) for x in inputs), **options)
+    return (output[0] if isinstance(output, tuple) else output).transpose(1, 2)
+
+
+def unit(x, eps=1e-6):
+    return x * torch.rsqrt(x.pow(2).sum(-1, keepdim=True) + eps)
+
+
+def causal_attention(scores, v):
+    """`scores` is of [batch, head, query, key]."""
+    weights = scores.masked_fill(distances(v.shape[1]) < 0, -torch.inf).softmax(-1)
+    return (weights @ v.transpose(1, 2)).transpose(1, 2)
+
+
+def decayed_attention(q, k, v, log_decays):
+    """Linear attention, in which each head forgets at its own fixed rate."""
+    steps = distances(q.shape[1])
+    decay = (steps.clamp(min=0) * log_decays[:, None, None]).exp() * (steps >= 0)
+    return torch.einsum("bihk,bjhk,hij,bjhv->bihv", q * q.shape[-1] ** -0.5, k, decay, v)
+
+
+def wall_scores(q, k, g):
+    totals = g.cumsum(1)
+    return torch.einsum("bihk,bjhk->bhij", q * totals.exp(), k * (-totals).exp()) * q.shape[-1] ** -0.5
+
+
+def path_scores(q, k, w, beta):
+    """Each later step reflects a key once."""
+    length, keys, rows = q.shape[1], k[:, :0], []
+    for t in range(length):
+        normal = w[:, t, None]
+        keys = keys - beta[:, t, None, :, None] * (keys * normal).sum(-1, keepdim=True) * normal
+        keys = torch.cat([keys, k[:, t, None]], 1)
+        rows.append(F.pad(torch.einsum("bhk,bjhk->bhj", q[:, t], keys), (0, length - 1 - t)))
+    return torch.stack(rows, 2) * q.shape[-1] ** -0.5
+
+
+# Layers, on tensors of [batch, time, width]
+
+
+def layer_norm(x, norm):
+    return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
+
+
+def rms_norm(x, norm):
+    return rms(x, norm.eps) * norm.weight
+
+
+def group_norm(x, norm):
+    return F.group_norm(x.flatten(0, 1), norm.num_groups, norm.weight, norm.bias, norm.eps).view_as(x)
+
+
+def delayed(x, steps):
+    return F.pad(x, (0, 0, steps, 0))[:, : x.shape[1]]
+
+
+def causal_convolution(x, taps):
+    """The last axis of `taps` is the delay."""
+    return sum(delayed(x, steps) * tap for steps, tap in enumerate(taps.unbind(-1)))
+
+
+def rotary(x):
+    length, width = x.shape[1], x.shape[-1]
+    rates = 1 / 10000 ** (torch.arange(0, width, 2, device=x.device) / width)
+    angles = torch.outer(torch.arange(length, device=x.device).float(), rates)[:, None]
+    return rotated(x, angles.cos(), angles.sin())
+
+
+def bit_linear(x, layer):
+    """Inputs of 8 bits and ternary weights, with straight-through gradients."""
+    x, weight = rms_norm(x, layer.norm), layer.weight
+    up, gain = 127 / x.abs().amax(-1, keepdim=True).clamp(min=1e-5), 1 / weight.abs().mean().clamp(min=1e-5)
+    x = x + ((x * up).round().clamp(-128, 127) / up - x).detach()
+    return F.linear(x, weight + ((weight * gain).round().clamp(-1, 1) / gain - weight).detach())

@@ -6,8 +6,10 @@ The keys of an op, of which only `call` and `reference` are needed:
     call, reference   expressions of the arguments and of `op`. The reference can use all of `references.py`
     naive             a function of the library's own, which the reference calls as `naive`
     module            for a class, the arguments of its constructor. Both sides then see the instance as `op`
-    sizes, inputs     in place of the table's
-    ranges, donated, mesh, placements, forward_only   as in a pair of files
+    like              an earlier op, from which it takes the keys that it lacks
+    sizes, inputs, ranges   in place of the table's
+    half              inputs that the op takes only in 16 bits
+    donated, mesh, placements, forward_only   as in a pair of files
     skip              why it has no pair
 """
 
@@ -38,19 +40,16 @@ class Model(torch.nn.Module):
 
 @dataclass(frozen=True)
 class Op:
-    name: str  # `public_name`, or `public_name/variant`
+    name: str
     home: str
     spec: dict
-
-    @property
-    def public_name(self) -> str:
-        return self.name.partition("/")[0]
 
     @property
     def inputs(self) -> dict[str, str]:
         trees = (ast.parse(self.spec[key]) for key in ("call", "reference"))
         used = {node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)}
-        return {name: example for name, example in self.spec["inputs"].items() if name in used}
+        examples = {name: example for name, example in self.spec["inputs"].items() if name in used}
+        return examples | {name: f"halved({examples[name]})" for name in self.spec.get("half", ())}
 
     def write(self, folder: Path) -> tuple[Path, Path]:
         folder.mkdir(parents=True, exist_ok=True)
@@ -62,7 +61,7 @@ class Op:
     def _reference(self) -> str:
         lines = ["from references import *"]
         if "module" in self.spec:
-            lines.append(f"from {self.home} import {self.public_name} as op")
+            lines.append(f"from {self.home} import {self.name} as op")
         if "naive" in self.spec:
             home, _, function = self.spec["naive"].rpartition(".")
             lines.append(f"from {home} import {function} as naive")
@@ -72,7 +71,7 @@ class Op:
         return self._source(lines, self.spec["reference"]) + "\n\n" + examples
 
     def _production(self) -> str:
-        lines = ["import torch", f"from {self.home} import {self.public_name} as op"]
+        lines = ["import torch", f"from {self.home} import {self.name} as op"]
         if "mesh" in self.spec:
             lines += ["from torch.distributed.tensor import Partial, Replicate, Shard"]
             lines += [f"MESH = {self.spec['mesh']}", f"PLACEMENTS = {self.spec['placements']}"]
@@ -93,7 +92,9 @@ class Table:
         self._modules = table["modules"]
         self.ops = []
         for group, home in self._modules.items():
-            for name, spec in table.get(group, {}).items():
+            specs = table[group]
+            for name, own in specs.items():
+                spec = specs[name] = specs.get(own.get("like"), {}) | own
                 merged = {key: table[key] | spec.get(key, {}) for key in ("sizes", "inputs", "ranges")}
                 self.ops.append(Op(name, home, spec | merged))
 
@@ -103,7 +104,7 @@ class Table:
         for module in map(importlib.import_module, self._modules.values()):
             own = [name for name, thing in vars(module).items() if _is_a_function_of(module.__name__, thing)]
             public += getattr(module, "__all__", own)
-        return sorted(set(public) - {op.public_name for op in self.ops})
+        return sorted(set(public) - {op.name for op in self.ops})
 
 
 def _is_a_function_of(module: str, thing: object) -> bool:
