@@ -15,7 +15,7 @@ from structeq.options import Options
 from structeq.programs.loading import FilePair
 
 LIBRARIES = ("liger", "fla")
-_PRELOADED = ("torch._dynamo", "torch.distributed.tensor", "triton", "structeq.frontends.triton.interception")
+_PRELOADED = ("torch._inductor.compile_fx", "torch.distributed.tensor", "structeq.frontends.triton.interception")
 
 
 def outcome_of(op: Op, folder: Path, flags: argparse.Namespace) -> outcomes.Outcome:
