@@ -19,11 +19,9 @@ _PRELOADED = ("torch._inductor.compile_fx", "torch.distributed.tensor", "structe
 
 
 def outcome_of(op: Op, folder: Path, flags: argparse.Namespace) -> outcomes.Outcome:
-    pair = FilePair(*op.write(folder), [], {})
-    options = Options(forward_only=op.spec.get("forward_only", False), timeout=flags.timeout, blames=False)
-    if flags.capture_only:
-        return outcomes.captured(pair, options, flags.memory)
-    return outcomes.compared(pair, options, flags.memory, flags.proof_timeout)
+    pair = FilePair(*op.write(folder, flags.untuned), [], {})
+    options = Options(flags.level, op.spec.get("forward_only", False), timeout=flags.timeout, blames=False)
+    return outcomes.outcome_of(pair, options, flags.memory, 0 if flags.capture_only else flags.proof_seconds)
 
 
 def sweep(ops: list[Op], folder: Path, flags: argparse.Namespace) -> collections.Counter[str]:
@@ -47,8 +45,10 @@ def main() -> int:
     parser.add_argument("library", nargs="?", choices=LIBRARIES, help="both, if it is left out")
     parser.add_argument("names", nargs="*", help="of ops, or globs")
     parser.add_argument("--capture-only", action="store_true", help="trace each op, and try no proof")
+    parser.add_argument("--untuned", action="store_true", help="leave each autotuner its first configuration alone")
     parser.add_argument("--timeout", type=float, default=600, help="for one op, in seconds")
-    parser.add_argument("--proof-timeout", type=float, default=20, help="for what follows capture, in seconds")
+    parser.add_argument("--proof-seconds", type=float, default=20, help="of CPU time, for all that follows capture")
+    parser.add_argument("--level", choices=("structural", "algebraic"), default="algebraic")
     parser.add_argument("--memory", type=float, default=4, help="for one op, in gigabytes")
     parser.add_argument("--reports", action="store_true", help="print the report or traceback of each that falls short")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="leave each op's pair of files there")

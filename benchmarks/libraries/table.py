@@ -22,6 +22,12 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 
+_UNTUNED = """
+import gc, triton
+for thing in gc.get_objects():
+    if issubclass(type(thing), triton.runtime.Autotuner):
+        thing.configs = thing.configs[:1]
+"""
 _FUNCTION = """
 def forward({arguments}):
     return {body}
@@ -51,11 +57,11 @@ class Op:
         examples = {name: example for name, example in self.spec["inputs"].items() if name in used}
         return examples | {name: f"halved({examples[name]})" for name in self.spec.get("half", ())}
 
-    def write(self, folder: Path) -> tuple[Path, Path]:
+    def write(self, folder: Path, is_untuned: bool) -> tuple[Path, Path]:
         folder.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(HERE / "references.py", folder / "references.py")
         (folder / "ref.py").write_text(self._reference())
-        (folder / "prod.py").write_text(self._production())
+        (folder / "prod.py").write_text(self._production(is_untuned))
         return folder / "ref.py", folder / "prod.py"
 
     def _reference(self) -> str:
@@ -70,8 +76,10 @@ class Op:
         examples = f"def get_inputs():\n    return [{', '.join(self.inputs.values())}]\n"
         return self._source(lines, self.spec["reference"]) + "\n\n" + examples
 
-    def _production(self) -> str:
+    def _production(self, is_untuned: bool) -> str:
         lines = ["import torch", f"from {self.home} import {self.name} as op"]
+        if is_untuned:
+            lines.append(_UNTUNED)
         if "mesh" in self.spec:
             lines += ["from torch.distributed.tensor import Partial, Replicate, Shard"]
             lines += [f"MESH = {self.spec['mesh']}", f"PLACEMENTS = {self.spec['placements']}"]
