@@ -153,6 +153,16 @@ def decayed_attention(q, k, v, log_decays):
     return torch.einsum("bihk,bjhk,hij,bjhv->bihv", q * q.shape[-1] ** -0.5, k, decay, v)
 
 
+def kalman_gains(log_decays, process_noise, observation_noise):
+    """For keys of unit length, and a covariance that is a multiple of the identity."""
+    variance, gains = 1.0, []
+    for decay, added, noise in zip(*(x.unbind(1) for x in ((2 * log_decays).exp(), process_noise, observation_noise))):
+        prior = decay.mean(-1) * variance + added
+        gains.append(prior / (noise + prior))
+        variance = noise * gains[-1]
+    return torch.stack(gains, 1)
+
+
 def wall_scores(q, k, g):
     totals = g.cumsum(1)
     return torch.einsum("bihk,bjhk->bhij", q * totals.exp(), k * (-totals).exp()) * q.shape[-1] ** -0.5
