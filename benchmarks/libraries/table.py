@@ -1,6 +1,8 @@
 """Reading a library's table of ops, and writing each op as a pair of files.
 
-A table has `modules` (where its public ops are), `sizes`, `inputs` (an expression for each usual argument) and `ops`.
+A table has `sizes`, `inputs` (an expression for each usual argument), `ranges`, and groups of ops. `modules` says from
+where each group is imported.
+
 The keys of an op, of which only `call` and `reference` are needed:
 
     call, reference   expressions of the arguments and of `op`. The reference can use all of `references.py`
@@ -10,6 +12,7 @@ The keys of an op, of which only `call` and `reference` are needed:
     sizes, inputs, ranges   in place of the table's
     half              inputs that the op takes only in 16 bits
     donated, mesh, placements, forward_only   as in a pair of files
+    always_tuned      `--untuned` leaves it alone
     skip              why it has no pair
 """
 
@@ -78,7 +81,7 @@ class Op:
 
     def _production(self, is_untuned: bool) -> str:
         lines = ["import torch", f"from {self.home} import {self.name} as op"]
-        if is_untuned:
+        if is_untuned and not self.spec.get("always_tuned"):
             lines.append(_UNTUNED)
         if "mesh" in self.spec:
             lines += ["from torch.distributed.tensor import Partial, Replicate, Shard"]
