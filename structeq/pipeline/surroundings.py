@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import sys
 import types
 from collections.abc import Iterator
@@ -16,7 +15,7 @@ from structeq.ir.assumptions import Assumption, Topic
 from structeq.ir.findings import Obstacle
 from structeq.pipeline.verdict import Doubt
 from structeq.runtime.source import Frame, definition_of, is_own
-from structeq.runtime.statements import statement_at, statements_in
+from structeq.runtime.statements import catches, statement_at, statements_in
 from structeq.tracing import Trace
 from structeq.tracing.code import Code, Function, with_inner_functions
 
@@ -56,7 +55,7 @@ def _guards(code: Code) -> Iterator[Frame]:
         lines = {line for _, _, line in function.code.co_lines()}
         for statement in statements_in(function.file):
             is_here = statement.frame.line in lines and statement.frame.function == function.code.co_name
-            if is_here and isinstance(statement.tree, ast.Try) and statement.tree.handlers:
+            if is_here and catches(statement):
                 yield statement.frame
 
 

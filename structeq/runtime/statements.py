@@ -108,3 +108,20 @@ def parameters_of(scope: ast.AST) -> list[str]:
     if not isinstance(scope, _FUNCTIONS):
         return []
     return [parameter.arg for parameter in (*scope.args.posonlyargs, *scope.args.args, *scope.args.kwonlyargs)]
+
+
+def catches(statement: Statement) -> bool:
+    """Whether it is a `try` that has an `except`, or a `with suppress`."""
+    if isinstance(statement.tree, ast.Try):
+        return bool(statement.tree.handlers)
+    return isinstance(statement.tree, ast.With) and not {"suppress", ".suppress"}.isdisjoint(statement.names())
+
+
+def is_guarded(frame: Frame) -> bool:
+    """Whether a statement of the line's own function catches what it raises."""
+    return any(
+        statement.tree.lineno <= frame.line <= (statement.tree.body[-1].end_lineno or 0)
+        for statement in statements_in(frame.file)
+        if isinstance(statement.tree, ast.Try | ast.With) and statement.frame.function == frame.function
+        if catches(statement)
+    )

@@ -60,7 +60,7 @@ def as_an_argmax(
     with private.outside_modes():
         bits = torch.cartesian_prod(*[torch.arange(2)] * 4).T
         a, i, b, j = (column.to(operand.dtype) for column, operand in zip(bits, [*operands] * 2))
-        value, label = combine((a, i), (b, j))
+        value, label = (result.flatten() for result in combine((a, i), (b, j)))
         outcomes = {
             (largest, leftmost): torch.equal(value, extreme(a, b))
             and torch.equal(label, torch.where(a == b, tie(i, j), torch.where(extreme(a, b) == a, i, j)))
@@ -89,7 +89,7 @@ def _comparison_of_values(op: Op, constants: Collection[str]) -> Op | None:
     for step in block.ops[:-1]:
         if step.name.startswith("arith.cmp") and values.issuperset(step.operands):
             orderings += [step] if function_name(step) in ("lt", "le", "gt", "ge") else []
-        elif step.name.startswith("arith.cmp") and step.types[0].dtype != torch.bool:
+        elif step.name.startswith("arith.cmp"):
             if not labels.issuperset(step.operands) or step.word.startswith("u"):
                 return None
         elif step.name != "arith.select" and step.types and step.types[-1].dtype != torch.bool:
