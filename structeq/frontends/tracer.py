@@ -76,7 +76,7 @@ class Tracer:
             stack.enter_context(program.environment())
             stack.enter_context(eager_compiler(Watcher(lambda tensor: recorder.read(tensor).varies, recorder.assume)))
             stack.enter_context(bypasses_closed(recorder))
-            stack.callback(recorder.forget_real_tensors)
+            stack.callback(recorder.real_tensors.forget)
             stack.enter_context(recorder)
             try:
                 yield
@@ -102,7 +102,7 @@ class Tracer:
         try:
             with self._recording(program):
                 made = make()
-                if self._recorder.has_written_real_tensors:
+                if self._recorder.real_tensors.are_written:
                     raise CaptureError("a constructor writes to a tensor that existed before it")
                 self._setup_draws |= {node.op.after: node for node in self._recorder.draws.nodes}
                 return made

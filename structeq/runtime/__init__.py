@@ -4,4 +4,4 @@ from structeq.runtime import releases
 
 releases.warn_if_untested()
 with releases.importing_private_api():
-    from structeq.runtime import compiler, private  # noqa: F401
+    from structeq.runtime import backend_settings, compiler, private  # noqa: F401

@@ -1,6 +1,7 @@
 """torch's private API, behind names of ours. It is imported by name, so that a release that lacks some says so at once.
 
-That of `torch.compile` is in `compiler.py` and `flex.py`, and that of `torch.distributed` in `programs/ranks.py`.
+That of `torch.compile` is in `compiler.py` and `flex.py`, that of `torch.backends` in `backend_settings.py`, and
+that of `torch.distributed` in `programs/ranks.py`.
 """
 
 from __future__ import annotations
@@ -30,23 +31,9 @@ from torch._C import (
     _dispatch_has_kernel,
     _dispatch_has_kernel_for_dispatch_key,
     _ExcludeDispatchKeyGuard,
-    _get_cudnn_allow_tf32,
-    _get_cudnn_benchmark,
-    _get_cudnn_deterministic,
-    _get_flash_sdp_enabled,
-    _get_fp32_precision_getter,
-    _get_math_sdp_enabled,
-    _get_mkldnn_enabled,
     _IncludeDispatchKeyGuard,
     _PreserveDispatchKeyGuard,
-    _set_cudnn_allow_tf32,
-    _set_cudnn_benchmark,
-    _set_cudnn_deterministic,
-    _set_fp32_precision_setter,
     _set_meta_in_tls_dispatch_include,
-    _set_mkldnn_enabled,
-    _set_sdp_use_flash,
-    _set_sdp_use_math,
     _set_throw_on_mutable_data_ptr,
 )
 from torch._library import triton as library_triton
@@ -404,55 +391,6 @@ def default_device() -> torch.device | None:
     """What `torch.set_default_device` was last given."""
     context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
     return None if context is None else torch.device(context.device)
-
-
-def _precision_setting(backend: str, op: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
-    return (
-        functools.partial(_get_fp32_precision_getter, backend, op),
-        functools.partial(_set_fp32_precision_setter, backend, op),
-    )
-
-
-def _matmul_precision() -> str | None:
-    try:
-        return torch.get_float32_matmul_precision()
-    except RuntimeError:  # the per-backend settings contradict each other
-        return None
-
-
-def _cudnn_allows_tf32() -> bool | None:
-    try:
-        return _get_cudnn_allow_tf32()
-    except RuntimeError:  # likewise
-        return None
-
-
-def _cublas_setting(name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
-    matmul = torch.backends.cuda.matmul
-    return functools.partial(getattr, matmul, name), functools.partial(setattr, matmul, name)
-
-
-BACKEND_SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
-    (_matmul_precision, lambda value: torch.set_float32_matmul_precision(value) if value else None),
-    (_cudnn_allows_tf32, lambda value: None if value is None else _set_cudnn_allow_tf32(value)),
-    _precision_setting("generic", "all"),
-    _precision_setting("cuda", "all"),
-    _precision_setting("cuda", "conv"),
-    _precision_setting("cuda", "rnn"),
-    _precision_setting("mkldnn", "all"),
-    _precision_setting("mkldnn", "conv"),
-    _precision_setting("cuda", "matmul"),
-    _precision_setting("mkldnn", "matmul"),
-    _cublas_setting("allow_fp16_accumulation"),
-    _cublas_setting("allow_fp16_reduced_precision_reduction"),
-    _cublas_setting("allow_bf16_reduced_precision_reduction"),
-    (_get_cudnn_benchmark, _set_cudnn_benchmark),
-    (_get_cudnn_deterministic, _set_cudnn_deterministic),
-    (_get_flash_sdp_enabled, _set_sdp_use_flash),
-    (_get_math_sdp_enabled, _set_sdp_use_math),
-    (_get_mkldnn_enabled, _set_mkldnn_enabled),
-]
-"""Readers and writers of the backend switches that training scripts set."""
 
 
 def dtype_from_number(number: int) -> torch.dtype:

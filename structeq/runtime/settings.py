@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from structeq.runtime import private
+from structeq.runtime.backend_settings import BACKEND_SETTINGS
 
 _DEVICES = ("cpu", "cuda")
 _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
@@ -25,7 +26,7 @@ _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     *((partial(torch.is_autocast_enabled, kind), partial(torch.set_autocast_enabled, kind)) for kind in _DEVICES),
     *((partial(torch.get_autocast_dtype, kind), partial(torch.set_autocast_dtype, kind)) for kind in _DEVICES),
     (torch.get_num_threads, torch.set_num_threads),
-    *private.BACKEND_SETTINGS,
+    *BACKEND_SETTINGS,
 ]
 
 

@@ -106,7 +106,7 @@ class HiddenState:
 
         Both programs' tensors are named in `known`. One that they share has one name, and others pair by value.
         """
-        reached = [*self._first.tensors.values(), *(tensor for tensor, _ in self._recorder.real_gradients)]
+        reached = [*self._first.tensors.values(), *(tensor for tensor, _ in self._recorder.real_tensors.gradients)]
         trained = {id(t): t for t in reached if t.requires_grad and t.is_leaf and isinstance(t.grad, Symbolic)}
         variables = set(map(id, self._variables()))
         names = {id(tensor): name for name, tensor in known.items() if id(tensor) in trained}

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 
 from structeq.errors import CaptureError
-from structeq.index.strided import Box, are_disjoint
+from structeq.index.strided import Box
 from structeq.ir.graph import Meta, Node
-from structeq.runtime.source import Site
 
 aten = torch.ops.aten
 
@@ -95,19 +93,6 @@ def _scatter(flat: Node, value: Node, window: Meta, emit: Emit) -> Node:
         raise CaptureError("a write to a tensor whose elements overlap in memory cannot be captured")
     arguments = (flat, value, list(window.shape), list(window.strides), window.offset)
     return emit(aten.as_strided_scatter.default, arguments, {}, flat.meta)
-
-
-@dataclass(eq=False)
-class Lock:
-    """A claim on some memory by an operation that is still running."""
-
-    window: Window
-    owner: str
-    site: Site
-    is_for_writing: bool
-
-    def forbids(self, window: Window, writes: bool) -> bool:
-        return (writes or self.is_for_writing) and not are_disjoint(box_of(window.meta), box_of(self.window.meta))
 
 
 class Window:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from structeq.errors import CaptureError, Fault
+from structeq.errors import CaptureError
 from structeq.gpu import library_ops
 from structeq.ir.assumptions import Assumption, Topic
 from structeq.ir.evaluate import UNINITIALISED, constant_value, elements_in, reads_uninitialised_memory
@@ -32,17 +32,18 @@ from structeq.ir.graph import (
 from structeq.programs.references import registration_stub
 from structeq.runtime import private
 from structeq.runtime.limits import count_op
-from structeq.runtime.moving import CPU
 from structeq.runtime.patching import patched
 from structeq.runtime.source import Site
 from structeq.runtime.switches import PRODUCTS, switches_on
 from structeq.tracing import conditions, draws, fixed_masks
 from structeq.tracing.addresses import RAW_MEMORY_FIX, Addresses
+from structeq.tracing.claims import Claims
 from structeq.tracing.logs import is_only_logged
-from structeq.tracing.memory import Lock, Memory, Window, fills, same_window
+from structeq.tracing.memory import Window, same_window
 from structeq.tracing.mutations import Mutations
 from structeq.tracing.paths import Path
 from structeq.tracing.provenance import Provenance
+from structeq.tracing.real_tensors import MAX_COPIED, RealTensors
 from structeq.tracing.rewrites import rewrite_for
 from structeq.tracing.schemas import Kind, NeedsData, OpInfo, check_dtypes, infer, info_of
 from structeq.tracing.symbolic import Symbolic
@@ -51,7 +52,6 @@ from structeq.tracing.usage import Usage
 aten = torch.ops.aten
 
 _MAX_COMPUTED = 1 << 31  # elements, for a constant whose value the program asks for
-_MAX_COPIED = 1 << 22  # elements, for a real tensor that might change behind our back
 _REINTERPRETING = {aten.view.dtype, aten.view_as_real.default, aten.view_as_complex.default}
 _LAZY = {aten._conj.default: aten._conj_physical.default, aten._neg_view.default: aten.neg.default}
 _RESHAPES = {aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default}
@@ -79,10 +79,7 @@ class Recorder(private.DispatchMode):
         self.addresses = Addresses(self.refuse, self.assume)
         self.assumptions: dict[Assumption, None] = {}
         self.communicate: Callable[..., Any] = _refuse_collective
-        self.locks: dict[Memory, list[Lock]] = {}
-        self.real_gradients: list[tuple[torch.Tensor, torch.Tensor | None]] = []
-        self._real_windows: dict[int, tuple[torch.Tensor, Window]] = {}
-        self._real_memories: dict[int, Memory] = {}
+        self.claims, self.real_tensors = Claims(), RealTensors(self.emit, on_meeting_a_gpu)
         self._mutations = Mutations(self)
         self._site = Site()
 
@@ -141,7 +138,7 @@ class Recorder(private.DispatchMode):
             return self._mutations.reshape(op, info, args, kwargs)
         if info.kind is Kind.MUTATING:
             return self._mutations.apply(op, info, args, kwargs)
-        if self.locks and re.fullmatch("new_.*|.*_like", op.overloadpacket.__name__):
+        if self.claims and re.fullmatch("new_.*|.*_like", op.overloadpacket.__name__):
             args = (self.tensor(self.blank(self.window(args[0]).meta)), *args[1:])  # only its shape is read
         if check := conditions.CHECKS.get(op):
             with self, torch.no_grad():
@@ -189,23 +186,19 @@ class Recorder(private.DispatchMode):
         return node
 
     def window(self, tensor: torch.Tensor) -> Window:
-        if type(tensor) is Symbolic:
-            return tensor.window
-        if id(tensor) not in self._real_windows:
-            self._real_windows[id(tensor)] = tensor, self._lift(tensor)
-        return self._real_windows[id(tensor)][1]
+        return tensor.window if type(tensor) is Symbolic else self.real_tensors.window(tensor)
 
     def read(self, tensor: torch.Tensor) -> Node:
-        if self.locks:
-            self.check_locks(tensor, writes=False)
+        if self.claims:
+            self.check_claims(tensor, writes=False)
         window = self.window(tensor)
         if self._site.phase == "backward" and self._site.stack:
             self.usage.read_in_backward.setdefault(window.memory, self._site)
         return window.read(self.emit)
 
     def write(self, tensor: torch.Tensor, value: Node) -> None:
-        if self.locks:
-            self.check_locks(tensor, writes=True)
+        if self.claims:
+            self.check_claims(tensor, writes=True)
         window = self.window(tensor)
         if value.meta.shape != window.meta.shape:
             shape = window.meta.shape
@@ -227,31 +220,11 @@ class Recorder(private.DispatchMode):
         """The value of the tensor's memory. None for a real tensor that has not been written."""
         if type(tensor) is Symbolic:
             return tensor.window.memory.node
-        memory = self._real_memories.get(private.storage_identity(tensor)) if tensor.layout == torch.strided else None
-        return memory.node if memory and memory.version else None
+        return self.real_tensors.written_value(tensor)
 
-    def lock(self, tensor: torch.Tensor, owner: str, site: Site, writes: bool) -> Lock:
-        lock = Lock(self.window(tensor), owner, site, writes)
-        self.locks.setdefault(lock.window.memory, []).append(lock)
-        return lock
-
-    def unlock(self, locks: list[Lock]) -> None:
-        for lock in locks:
-            if others := [other for other in self.locks.pop(lock.window.memory, []) if other is not lock]:
-                self.locks[lock.window.memory] = others
-
-    def check_locks(self, tensor: torch.Tensor, writes: bool) -> None:
-        window = self.window(tensor)
-        for lock in self.locks.get(window.memory, ()):
-            if lock.forbids(window, writes) and self._site.frame:
-                use = "writes to" if writes else "reads"
-                raise self.refuse(
-                    Fault(f"rank {lock.site.rank} {use} a buffer before waiting for {lock.owner}", self._site)
-                )
-            if lock.forbids(window, writes):
-                raise self.refuse(
-                    Fault(f"rank {lock.site.rank} returns a buffer without waiting for {lock.owner}", lock.site)
-                )
+    def check_claims(self, tensor: torch.Tensor, writes: bool) -> None:
+        if fault := self.claims.fault_in_using(self.window(tensor), writes, self._site):
+            raise self.refuse(fault)
 
     @contextmanager
     def pinned(self, site: Site) -> Iterator[None]:
@@ -261,35 +234,6 @@ class Recorder(private.DispatchMode):
     def leave_site(self) -> None:
         """What is emitted from now until the next op belongs to no line of the user's."""
         self._site = Site(phase=self.provenance.phase, rank=self.provenance.rank)
-
-    @property
-    def has_written_real_tensors(self) -> bool:
-        return any(memory.version for memory in self._real_memories.values())
-
-    def forget_real_tensors(self) -> None:
-        for tensor, gradient in self.real_gradients:
-            tensor.grad = gradient
-        self.real_gradients, self._real_windows, self._real_memories = [], {}, {}
-
-    def _lift(self, tensor: torch.Tensor) -> Window:
-        """A real tensor is a table. Writes to it are recorded, and never reach it."""
-        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
-            raise CaptureError("sparse, nested and quantized tensors cannot be captured")
-        if tensor.is_cuda:
-            self._on_meeting_a_gpu()
-        with private.outside_modes():
-            if tensor.requires_grad and tensor.is_leaf:
-                self.real_gradients.append((tensor, tensor.grad))
-                tensor.grad = None
-            meta, storage = Meta.of(tensor), private.storage_identity(tensor)
-            memory = self._real_memories.get(storage)
-            if memory is None or memory.layout.dtype != meta.dtype:
-                size = tensor.untyped_storage().nbytes() // tensor.element_size()
-                whole = tensor.detach() if fills(meta, size) else tensor.detach().as_strided([size], [1], 0)
-                table = Table(whole if whole.is_meta else whole.to(CPU, copy=size <= _MAX_COPIED))
-                node = self.emit(table, (), {}, Meta.of(whole))
-                memory = self._real_memories[storage] = Memory(node, node.meta)
-        return Window(memory, meta, None)
 
     def _cast(self, node: Node, dtype: torch.dtype) -> Node:
         if node.meta.dtype == dtype:
@@ -433,7 +377,7 @@ class Recorder(private.DispatchMode):
 
     def value_of(self, tensor: torch.Tensor, use: str) -> torch.Tensor:
         node = self.read(tensor)
-        if node.varies and tensor.numel() <= _MAX_COPIED and is_only_logged():
+        if node.varies and tensor.numel() <= MAX_COPIED and is_only_logged():
             with private.outside_modes():
                 return torch.full(tensor.shape, torch.nan if tensor.is_floating_point() else 0, dtype=tensor.dtype)
         if node.varies and (fixed := fixed_value(node)) is not None:

@@ -1,5 +1,6 @@
 """Proofs and counterexamples are held against the real programs, in their own dtypes."""
 
+import contextlib
 import os
 from math import sqrt
 
@@ -149,6 +150,32 @@ def test_an_answer_that_is_not_followed_is_listed():
     assert any("`getenv`" in text for text in report.to_dict()["assumptions"])
 
 
+def with_a_try(x):
+    try:
+        return x * 2
+    except RuntimeError:
+        return x
+
+
+def with_a_suppress(x):
+    with contextlib.suppress(RuntimeError):
+        return x * 2
+    return x
+
+
+def with_a_finally(x):
+    try:
+        return x * 2
+    finally:
+        del x
+
+
+@pytest.mark.parametrize(("production", "listed"), [(with_a_try, 1), (with_a_suppress, 1), (with_a_finally, 0)])
+def test_what_catches_errors_is_listed(production, listed):
+    report = structeq.compare(lambda x: x * 2, production, X).to_dict()
+    assert sum("catches what it caught here" in text for text in report["assumptions"]) == listed
+
+
 def test_compiled_code_is_listed_and_a_backend_of_the_users_is_unknown():
     model = torch.nn.Linear(8, 2)
     report = structeq.compare(model, torch.compile(model), X)
@@ -193,7 +220,8 @@ def test_a_kernel_that_never_runs_is_listed_and_refused_if_untrusted(write):
     reference = write("ref.py", "def forward(x):\n    return x * 2\ndef get_inputs():\n    return [torch.randn(8)]")
     report = structeq.compare_files(reference, write("runs.py", UNUSED_KERNEL.format(8)), untrusted=True).to_dict()
     assert report["checked"] == {"reference": "forward", "production": "forward", "kernels": ["scale"]}
-    assert report["assumptions"] == [] and "interpreter" in report["replay"]["limitation"]
+    assert report["assumptions"] == ["each tensor that a kernel gets is on the GPU"]
+    assert "interpreter" in report["replay"]["limitation"]
     idle = write("idle.py", UNUSED_KERNEL.format(4))
     assert "the kernel scale" in " ".join(structeq.compare_files(reference, idle).to_dict()["assumptions"])
     with pytest.raises(structeq.StructeqError, match="never runs"):

@@ -21,7 +21,7 @@ from structeq.ir.graph import Arrival, Meta, Node, Reduction
 from structeq.ir.mesh import Mesh
 from structeq.runtime.patching import patched
 from structeq.runtime.source import Site
-from structeq.tracing.memory import Lock
+from structeq.tracing.claims import Claim
 from structeq.tracing.recorder import Recorder
 
 _SAME_FOR_ALL = ("all_reduce", "all_gather", "broadcast")
@@ -39,8 +39,8 @@ class Network(Calls[Operation]):
         self._events: dict[int, list[Event]] = collections.defaultdict(list)
         self._counts: collections.Counter[Hashable] = collections.Counter()
         self._shared: dict[Hashable, Arrival] = collections.defaultdict(Arrival)
-        self._in_flight: dict[Operation, tuple[Contribution, list[Lock]]] = {}
-        self._recorder.locks.clear()
+        self._in_flight: dict[Operation, tuple[Contribution, list[Claim]]] = {}
+        self._recorder.claims.clear()
 
     @contextmanager
     def connected(self) -> Iterator[None]:
@@ -51,8 +51,8 @@ class Network(Calls[Operation]):
         return self._recorder.provenance.site().stack
 
     def _using(self, tensor: torch.Tensor) -> list[Operation]:
-        locks = self._recorder.locks.get(self._recorder.window(tensor).memory, ())
-        return [operation for operation, (_, own) in self._in_flight.items() if set(own) & set(locks)]
+        claims = self._recorder.claims.on(self._recorder.window(tensor).memory)
+        return [operation for operation, (_, own) in self._in_flight.items() if set(own) & set(claims)]
 
     def _start(self, call: Contribution, is_batched: bool) -> Operation:
         recorder, rank, site = self._recorder, dist.get_rank(), self._recorder.provenance.site()
@@ -68,10 +68,12 @@ class Network(Calls[Operation]):
         owner = f"the {describe(operation, self._mesh)} at {site.frame}"
         self.assumptions |= dict.fromkeys(backends.needs_of(operation, call, self._mesh))
         for tensor in call.outputs:
-            recorder.check_locks(tensor, writes=True)
+            recorder.check_claims(tensor, writes=True)
         self._check_overlap(call, owner, site)
         buffers = [*((tensor, False) for tensor in call.inputs), *((tensor, True) for tensor in call.outputs)]
-        self._in_flight[operation] = call, [recorder.lock(tensor, owner, site, writes) for tensor, writes in buffers]
+        claims = [Claim(recorder.window(tensor), owner, site, writes) for tensor, writes in buffers]
+        recorder.claims.add(claims)
+        self._in_flight[operation] = call, claims
         return operation
 
     def _check_overlap(self, call: Contribution, owner: str, site: Site) -> None:
@@ -82,7 +84,7 @@ class Network(Calls[Operation]):
         own_part = (0, position) if call.kind == "all_gather" else (position, 0)
         inputs, outputs = ([self._recorder.window(t) for t in tensors] for tensors in (call.inputs, call.outputs))
         for (i, given), (j, out) in itertools.product(enumerate(inputs), enumerate(outputs)):
-            if given.memory is not out.memory or not Lock(given, owner, site, False).forbids(out, True):
+            if given.memory is not out.memory or not Claim(given, owner, site, False).forbids(out, True):
                 continue
             if call.kind == "all_to_all":
                 raise Fault(f"{owner} receives into the buffer that it sends", site)
@@ -94,8 +96,8 @@ class Network(Calls[Operation]):
 
     def _wait(self, operations: list[Operation], blocks: bool) -> None:
         for operation in (operation for operation in operations if operation in self._in_flight):
-            call, locks = self._in_flight.pop(operation)
-            self._recorder.unlock(locks)
+            call, claims = self._in_flight.pop(operation)
+            self._recorder.claims.release(claims)
             if blocks:
                 self._events[operation.rank].append(Event(operation, is_a_wait=True))
             with self._recorder.pinned(operation.site):
@@ -105,7 +107,7 @@ class Network(Calls[Operation]):
     def settle(self) -> None:
         """Once every rank has run, say what each stand-in is."""
         recorder, events = self._recorder, self._events
-        self._recorder.locks.clear()
+        self._recorder.claims.clear()
         backends.check_tags(events)
         self.assumptions |= dict.fromkeys(backends.crossing_transfers(events))
         for members in paired(events, self._mesh):

@@ -81,7 +81,7 @@ class TracedJob(Job):
             self._recorder.write(whole, self._recorder.read(self._whole(name, pieces)))
 
     def _check_readable(self, part: torch.Tensor) -> None:
-        self._recorder.check_locks(part, writes=False)
+        self._recorder.check_claims(part, writes=False)
 
     def _first_replica(self, wholes: dict[Ranks, torch.Tensor]) -> torch.Tensor:
         (_, first), *others = ((held, self._recorder.read(whole)) for held, whole in wholes.items())
