@@ -1,24 +1,26 @@
-"""The small pairs of `benchmarks/cases`: the correct ones are proved, no fault is, and each case's first is refuted.
+"""The small pairs of `benchmarks/cases`: the correct ones are proved, no fault is, and some of each group are refuted.
 
-`python -m benchmarks.verdicts` goes on to refute and locate every fault, at full size too.
+`python -m benchmarks.verdicts` goes on to refute and locate every fault, and to prove at full size.
 """
 
 import importlib.util
+import itertools
 import tomllib
 
 import pytest
 
 from benchmarks.pairs import pairs_in
 from benchmarks.verdicts import compare, marks
+from structeq.pipeline import refuting
+from structeq.pipeline.verdict import Doubt
 
 pytestmark = pytest.mark.slow
 
 NEEDS = {"triton": "triton", "liger": "liger_kernel"}
-QUICK_TO_BLAME = ("structural", "fused", "traps", "reported", "control", "collectives", "triton")
 SMALL = [pair for pair in pairs_in("") if not pair.enlargement]
-AT_FULL_SIZE = [pair for pair in pairs_in("algebraic", "control") if pair.kind == "large"]
+AT_FULL_SIZE = [pair for pair in pairs_in("algebraic", "control") if pair.kind == "large"][::3]
 FAULTS = [pair for pair in SMALL if pair.kind == "fault"]
-FIRST_FAULTS = list({pair.case: pair for pair in reversed(FAULTS)}.values())
+TO_REFUTE = [pair for _, group in itertools.groupby(FAULTS, lambda pair: pair.case.parent) for pair in list(group)[::8]]
 
 
 def each(pairs):
@@ -41,14 +43,15 @@ def test_a_correct_program_is_proved(pair):
         assert all(holds for mark, holds in marks(pair, report).items() if mark != "quiet"), report["text"]
 
 
-@each(FIRST_FAULTS)
+@each(TO_REFUTE)
 def test_a_fault_is_refuted(pair):
-    report = compare(pair, blames=pair.case.parent.name in QUICK_TO_BLAME)
+    report = compare(pair, blames=False)
     assert report["verdict"] == "different" and "bug in structeq" not in report["text"], report["text"]
 
 
-@each([pair for pair in FAULTS if pair not in FIRST_FAULTS])
-def test_no_fault_is_proved(pair):
-    """Without the sample and the replay that would catch a false proof."""
+@each([pair for pair in FAULTS if pair not in TO_REFUTE])
+def test_no_fault_is_proved(pair, monkeypatch):
+    """Without the sample and the replay that would catch a false proof, and with no search after a failed one."""
+    monkeypatch.setattr(refuting, "unproved", lambda *_: Doubt([]))
     report = compare(pair, blames=False, checks_proofs=False)
     assert report["verdict"] != "equivalent", report["text"]

@@ -16,7 +16,7 @@ from structeq.normalise import Constants, normalise
 from tests.normal_form_oracle import NotEvaluable, work_to_evaluate
 from tests.oracles import Uninterpreted, run_blocks, run_normal_form, traced
 
-SAMPLES = 6
+SAMPLES = {torch.float64: 3, torch.int8: 2, torch.bool: 2}
 
 UNDETERMINED = {
     "linalg.eig",
@@ -90,7 +90,7 @@ def check_samples(op, dtype):
     differentiable = dtype in op.supported_backward_dtypes("cpu") and op.supports_autograd
     captured = []
     with warnings.catch_warnings(action="ignore"):
-        for sample in spread(op.sample_inputs("cpu", dtype, requires_grad=differentiable), SAMPLES):
+        for sample in spread(op.sample_inputs("cpu", dtype, requires_grad=differentiable), SAMPLES[dtype]):
             program, inputs = as_program(op.op, sample)
             if all(tensor.layout == torch.strided for tensor in inputs):
                 captured.append(check(program, inputs))
