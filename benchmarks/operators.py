@@ -11,7 +11,7 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db, python_ref_db
 
 import structeq
-from benchmarks.samples import arguments_of, as_program, run_eagerly, spread
+from benchmarks.samples import arguments_of, as_program, run_eagerly, samples_of
 from structeq.options import Options
 from structeq.pipeline import compare_pair
 from structeq.programs.loading import ObjectPair
@@ -82,7 +82,7 @@ def changed_calls(op, sample, expected: dict) -> Iterator[Callable]:
 def outcomes(name: str) -> dict[str, list[str]]:
     op, found = OPS[name], collections.defaultdict(list)
     torch.manual_seed(0)
-    for sample in spread(op.sample_inputs("cpu", DTYPE, requires_grad=True), SAMPLES):
+    for sample in samples_of(op, DTYPE, SAMPLES, requires_grad=True):
         program, inputs = as_program(op.op, sample)
         found["against itself"].append(verdict(program, program, inputs))
         if found["against itself"][-1] == "refused":

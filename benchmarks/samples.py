@@ -1,14 +1,16 @@
 """PyTorch's operator samples as programs."""
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 
-def spread(samples: Iterable, count: int) -> list:
-    samples = list(itertools.islice(samples, 200))
+def samples_of(op, dtype: torch.dtype, count: int, requires_grad: bool = False) -> list:
+    """Evenly spread. `op.sample_inputs` gives the same kinds, but inspects the whole stack each time, which is slow."""
+    torch.manual_seed(0)
+    samples = list(itertools.islice(op.sample_inputs_func(op, "cpu", dtype, requires_grad), 200))
     return samples[:: len(samples) // count + 1]
 
 

@@ -7,14 +7,15 @@ import bisect
 import functools
 import linecache
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from structeq.runtime.source import Frame
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
-class Statement(NamedTuple):
+@dataclass(frozen=True)
+class Statement:
     """A simple statement, or the header of a compound one."""
 
     frame: Frame  # its first line
@@ -25,7 +26,7 @@ class Statement(NamedTuple):
     def covers(self, frame: Frame | None) -> bool:
         return frame is not None and frame.file == self.frame.file and self.frame.line <= frame.line <= self.last_line
 
-    @property
+    @functools.cached_property
     def parts(self) -> list[ast.AST]:
         children = (child for child in ast.iter_child_nodes(self.tree) if not isinstance(child, ast.stmt))
         return [part for child in children for part in ast.walk(child)]
@@ -37,9 +38,16 @@ class Statement(NamedTuple):
 
     def names(self, context: type[ast.expr_context] = ast.Load) -> list[str]:
         """The variables that it reads or assigns. An attribute counts as `.name`, whatever its owner."""
-        named = (part for part in self.parts if isinstance(part, ast.Name | ast.Attribute))
-        found = (p.id if isinstance(p, ast.Name) else f".{p.attr}" for p in named if isinstance(p.ctx, context))
-        return list(dict.fromkeys(found))
+        return list(self._names_by_context.get(context, ()))
+
+    @functools.cached_property
+    def _names_by_context(self) -> dict[type[ast.expr_context], dict[str, None]]:
+        found: dict[type[ast.expr_context], dict[str, None]] = {}
+        for part in self.parts:
+            if isinstance(part, ast.Name | ast.Attribute):
+                name = part.id if isinstance(part, ast.Name) else f".{part.attr}"
+                found.setdefault(type(part.ctx), {})[name] = None
+        return found
 
     @property
     def numbers(self) -> list[float]:

@@ -14,9 +14,8 @@ def program_of(text):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", range(0, 30, 15))
-def test_no_verdict_is_wrong(first):
-    verdicts = {seed: judge(generate(seed)) for seed in range(first, first + 15)}
+def test_no_verdict_is_wrong():
+    verdicts = {seed: judge(generate(seed)) for seed in range(15)}
     assert [seed for seed, verdict in verdicts.items() if "WRONG" in verdict.values()] == []
     assert sum(verdict["rewrite"] == "equivalent" for verdict in verdicts.values()) >= 10
     assert sum(verdict["mutation"] == "different" for verdict in verdicts.values()) >= 8

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 import structeq
 from benchmarks.pairs import pairs_in
-from benchmarks.samples import as_program, spread
+from benchmarks.samples import as_program, samples_of
 from structeq.gpu.cuda import Gpu
 
 if not torch.cuda.is_available():
@@ -48,7 +48,7 @@ def test_autocast_gives_the_dtypes_that_cuda_does(part):
     for op in op_db[part::8]:
         if single not in op.dtypes or op.name.startswith(("jiterator", "sparse", "to_sparse")) or op.name == "to":
             continue
-        for sample, mix in itertools.product(spread(op.sample_inputs("cpu", single), 2), mixes):
+        for sample, mix in itertools.product(samples_of(op, single, 2), mixes):
             program, inputs = as_program(op.op, sample)
             real, pretended = (dtypes_under_autocast(program, inputs, mix, device) for device in ("cuda", "cpu"))
             if real is not None and pretended is not None:

@@ -7,7 +7,7 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.samples import as_program, run_eagerly, spread
+from benchmarks.samples import as_program, run_eagerly, samples_of
 from structeq.errors import CaptureError
 from structeq.ir.evaluate import evaluate
 from structeq.ir.graph import GENERATOR
@@ -90,7 +90,7 @@ def check_samples(op, dtype):
     differentiable = dtype in op.supported_backward_dtypes("cpu") and op.supports_autograd
     captured = []
     with warnings.catch_warnings(action="ignore"):
-        for sample in spread(op.sample_inputs("cpu", dtype, requires_grad=differentiable), SAMPLES[dtype]):
+        for sample in samples_of(op, dtype, SAMPLES[dtype], differentiable):
             program, inputs = as_program(op.op, sample)
             if all(tensor.layout == torch.strided for tensor in inputs):
                 captured.append(check(program, inputs))

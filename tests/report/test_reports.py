@@ -24,7 +24,6 @@ def fault(name):
     ("name", "words"),
     [
         ("structural/mlp_manual_backward:mask_never_fires", "`lt` should be `le`"),
-        ("structural/aten_backward_ops:reshape_without_transpose", "permuted"),
         ("structural/inplace_decode_step:overwrites_input", "overwrites x"),
         ("algebraic/bias_gelu_tanh:coefficient_digit_dropped", "should be 0.04471"),
         ("algebraic/causal_conv1d_shifts:oldest_tap_skipped", "the loop covers"),
@@ -44,6 +43,14 @@ def test_the_edited_line_is_blamed_and_the_fault_is_named(name, words):
     (cause, *_) = compare(pair)["divergences"]
     assert line_of(cause) in pair.edited_lines
     assert words in cause["problem"]
+
+
+def test_a_reshape_in_place_of_a_transpose_is_named():
+    def production(x, w):
+        return (x @ w).reshape(5, 3).tanh()
+
+    report = structeq.compare(lambda x, w: (x @ w).T.tanh(), production, [torch.randn(3, 4), torch.randn(4, 5)])
+    assert "permuted" in report.to_dict()["divergences"][0]["problem"]
 
 
 STACK = """
