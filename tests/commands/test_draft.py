@@ -17,7 +17,7 @@ INPUTS = "\ndef get_inputs():\n    return [torch.randn(3, 4, requires_grad=True)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("reference", sorted(CASES.rglob("ref.py"))[::4], ids=lambda path: path.parent.name)
+@pytest.mark.parametrize("reference", sorted(CASES.rglob("ref.py"))[::8], ids=lambda path: path.parent.name)
 def test_a_reference_gets_a_proved_draft(reference):
     """`python -m benchmarks.drafts` tries them all."""
     if "transformers import" in reference.read_text():

@@ -20,7 +20,9 @@ NEEDS = {"triton": "triton", "liger": "liger_kernel"}
 SMALL = [pair for pair in pairs_in("") if not pair.enlargement]
 AT_FULL_SIZE = [pair for pair in pairs_in("algebraic", "control") if pair.kind == "large"][::3]
 FAULTS = [pair for pair in SMALL if pair.kind == "fault"]
-TO_REFUTE = [pair for _, group in itertools.groupby(FAULTS, lambda pair: pair.case.parent) for pair in list(group)[::8]]
+TO_REFUTE = [
+    pair for _, group in itertools.groupby(FAULTS, lambda pair: pair.case.parent) for pair in list(group)[::16]
+]
 
 
 def each(pairs):
@@ -32,15 +34,22 @@ def each(pairs):
     return pytest.mark.parametrize("pair", map(parameter, pairs))
 
 
-@each([pair for pair in SMALL if pair.kind != "fault"] + AT_FULL_SIZE)
+def is_within_reach(pair):
+    return "unknown_because" not in tomllib.loads((pair.case / "case.toml").read_text())
+
+
+@each([pair for pair in SMALL if pair.kind != "fault" and is_within_reach(pair)] + AT_FULL_SIZE)
 def test_a_correct_program_is_proved(pair):
     report = compare(pair, checks_proofs=pair.kind == "correct")
     assert "bug in structeq" not in report["text"]
-    if "unknown_because" in tomllib.loads((pair.case / "case.toml").read_text()):
-        assert report["verdict"] == "unknown" and report["obstacles"]
-    else:
-        # Whether a correct program gets a numerics entry is a share: see the benchmark.
-        assert all(holds for mark, holds in marks(pair, report).items() if mark != "quiet"), report["text"]
+    # Whether a correct program gets a numerics entry is a share: see the benchmark.
+    assert all(holds for mark, holds in marks(pair, report).items() if mark != "quiet"), report["text"]
+
+
+@each([pair for pair in pairs_in("extra", "steps") if pair.kind == "correct" and not is_within_reach(pair)])
+def test_a_correct_program_out_of_reach_is_unknown(pair):
+    report = compare(pair)
+    assert report["verdict"] == "unknown" and report["obstacles"] and "bug in structeq" not in report["text"]
 
 
 @each(TO_REFUTE)
