@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from typing import NamedTuple
 
 from structeq.errors import CaptureError, Fault, LoadError, ProgramError, StructeqError
@@ -13,6 +14,7 @@ from structeq.programs.program import Instance
 from structeq.programs.signature import Signature
 from structeq.runtime.private import implementation_of
 from structeq.runtime.questions import QUESTIONS
+from structeq.runtime.source import Frame, is_users
 from structeq.tracing.code import Code
 from structeq.tracing.paths import was_raised_by_a_statement
 from structeq.tracing.trace import Trace
@@ -24,6 +26,7 @@ _ABOUT_GRAD_MODE = _ABOUT_REQUIRES_GRAD | {"is_grad_enabled", "register_hook", "
 _ABOUT_STORED_GRADIENTS = frozenset({"grad", "register_post_accumulate_grad_hook"})
 _ABOUT_STORAGE = frozenset({"as_strided", "storage_offset", "untyped_storage"})
 _CUSTOM_BACKWARDS = frozenset({"apply", "register_hook", "register_full_backward_hook", "save_for_backward"})
+_LAYOUTS_OF_EVERY_CALLER = ("contiguous", "expanded")  # `.sum().backward()` gives the second
 _RARER_LAYOUTS: dict[Layout, int] = {  # with the least number of axes at which each is new
     "strided": 1,
     "at an offset": 1,
@@ -225,6 +228,8 @@ class Variation:
         except (CaptureError, ProgramError, LoadError) as error:
             if self._is_sharded and way.layout != "contiguous":  # what a backend does with such a tensor is up to it
                 self._assume(f"no output gradient arrives {way.layout}: see {error.where}")
+            elif way.layout not in _LAYOUTS_OF_EVERY_CALLER and (check := _own_check_behind(error)):
+                self._assume(f"no output gradient arrives {way.layout}: the check at {check} rejects it")
             else:
                 trace.failing_ways[way] = error
             return None
@@ -254,6 +259,15 @@ def _is_a_slip(error: StructeqError) -> bool:
     if not isinstance(error, ProgramError) or cause is None or isinstance(cause, NotImplementedError):
         return False
     return not was_raised_by_a_statement(cause)
+
+
+def _own_check_behind(error: StructeqError) -> Frame | None:
+    """The `raise` or `assert` by which production itself refuses a call, as opposed to an op of torch's that fails."""
+    cause = error.__cause__
+    if not isinstance(error, ProgramError) or cause is None or not was_raised_by_a_statement(cause):
+        return None
+    last = traceback.extract_tb(cause.__traceback__)[-1]
+    return Frame(last.filename, last.lineno or 0, last.name) if is_users(last.filename) else None
 
 
 def _first_line(text: str) -> str:

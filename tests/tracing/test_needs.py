@@ -126,3 +126,48 @@ def test_a_buffer_that_keeps_hold_of_an_input(keep, words):
     x = torch.randn(3, requires_grad=True)
     listed = assumptions(structeq.compare(Remembering(lambda x: x.detach().clone()), Remembering(keep), [x]))
     assert words in listed if words else not listed
+
+
+def rejects_a_gradient_with_gaps(grad):
+    if grad.stride(-1) > 1:
+        raise ValueError("the last axis must be dense")
+    return grad * 2
+
+
+def rejects_an_expanded_gradient(grad):
+    assert grad.is_contiguous()
+    return grad * 2
+
+
+def fails_on_a_transposed_gradient(grad):
+    return grad.view(-1).view(grad.shape) * 2
+
+
+def is_wrong_on_a_gradient_that_it_accepts(grad):
+    assert grad.stride(0) != 1
+    return grad * (3 if grad.stride(-1) == 2 else 2)
+
+
+@pytest.mark.parametrize(
+    ("backward", "verdict"),
+    [
+        (rejects_a_gradient_with_gaps, "equivalent"),
+        (rejects_an_expanded_gradient, "different"),
+        (fails_on_a_transposed_gradient, "different"),
+        (is_wrong_on_a_gradient_that_it_accepts, "different"),
+    ],
+)
+def test_a_layout_that_production_rejects_is_listed(backward, verdict):
+    class Twice(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            return backward(grad)
+
+    report = structeq.compare(lambda x: x * 2, Twice, [torch.randn(3, 4, requires_grad=True)])
+    assert report.verdict == verdict
+    if verdict == "equivalent":
+        assert "no output gradient arrives transposed: the check at" in assumptions(report)
