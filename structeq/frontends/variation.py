@@ -230,6 +230,7 @@ class Variation:
                 self._assume(f"no output gradient arrives {way.layout}: see {error.where}")
             elif way.layout not in _LAYOUTS_OF_EVERY_CALLER and (check := _own_check_behind(error)):
                 self._assume(f"no output gradient arrives {way.layout}: the check at {check} rejects it")
+                trace.rejected_layouts.add(way.layout)
             else:
                 trace.failing_ways[way] = error
             return None

@@ -104,7 +104,7 @@ def _cases(capture: Capture) -> Iterator[Case]:
     yield usual_case(
         capture,
         Way(
-            layout="sliced" if uses_autograd else "contiguous",
+            layout="sliced" if uses_autograd and "sliced" not in production.rejected_layouts else "contiguous",
             accumulates=uses_autograd and not any(variant.way.accumulates for variant in reference.variants),
             other_forward="after" if has_backward and not reference.keeps_state else "",
             calls=1 + repeats,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from structeq.errors import StructeqError
 from structeq.ir.assumptions import Assumption
 from structeq.ir.graph import Graph, History
-from structeq.ir.ways import ORDINARY, Way
+from structeq.ir.ways import ORDINARY, Layout, Way
 from structeq.programs.references import Registration
 from structeq.programs.step import Outcome
 from structeq.runtime.source import Site
@@ -43,6 +43,7 @@ class Trace:
     keeps_state: bool = False  # when its forward has run, hidden state is not as it was
     drifting_state: list[str] = field(default_factory=list)  # hidden state that the call changed
     failing_ways: dict[Way, StructeqError] = field(default_factory=dict)
+    rejected_layouts: set[Layout] = field(default_factory=set)  # of gradients, by a check of its own
     backends: dict[str, bool] = field(default_factory=dict)  # of `torch.compile`, and whether each is torch's own
     assumptions: list[Assumption] = field(default_factory=list)
 

@@ -129,8 +129,8 @@ def test_a_buffer_that_keeps_hold_of_an_input(keep, words):
 
 
 def rejects_a_gradient_with_gaps(grad):
-    if grad.stride(-1) > 1:
-        raise ValueError("the last axis must be dense")
+    if grad.stride(0) not in (0, grad.size(1)):
+        raise ValueError("the rows must follow each other")
     return grad * 2
 
 
