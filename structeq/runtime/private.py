@@ -372,9 +372,9 @@ def home_of(op: Op) -> str | None:
 def is_in_a_bad_fork() -> bool:
     """Whether the parent had touched an accelerator, after which a fork can use neither that nor autograd.
 
-    A CUDA build marks every fork once it has been asked for its devices, even if it has none.
+    That holds for a CUDA build with no device too: a comparison in the parent can start autograd's threads there.
     """
-    return bool((torch.cuda._is_in_bad_fork() and torch.cuda.is_available()) or torch.xpu._is_in_bad_fork())
+    return bool(torch.cuda._is_in_bad_fork() or torch.xpu._is_in_bad_fork())
 
 
 CustomOp = CustomOpDef
