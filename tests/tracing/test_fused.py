@@ -224,7 +224,13 @@ def test_the_printed_registration_unblocks_the_proof(namespace):
 
 @pytest.mark.parametrize("place", ["ref.py", "prod.py", "extra.py", "sibling.py"])
 def test_registrations_in_files_last_for_one_comparison(write, namespace, place):
-    op = define_double(namespace)
+    definition = f"""
+        @torch.library.custom_op("{namespace}::double", mutates_args=())
+        def double(x: torch.Tensor) -> torch.Tensor:
+            return torch.from_numpy(x.numpy() * 2)
+        double.register_fake(torch.empty_like)
+    """
+    write("library.py", definition)
     sources = {
         "ref.py": "def forward(x):\n    return x * 2\ndef get_inputs():\n    return [torch.randn(4)]\n",
         "prod.py": f"import sibling\ndef forward(x):\n    return torch.ops.{namespace}.double(x)\n",
@@ -232,11 +238,12 @@ def test_registrations_in_files_last_for_one_comparison(write, namespace, place)
         "sibling.py": "",
     }
     sources[place] += f"import structeq\nstructeq.reference_for(torch.ops.{namespace}.double)(lambda x: x * 2)\n"
-    reference, production, extra, _ = (write(name, source) for name, source in sources.items())
+    reference, production, extra, _ = (write(name, f"import library\n{text}") for name, text in sources.items())
     for _ in range(2):
         report = structeq.compare_files(reference, production, with_files=[extra])
         assert report.verdict == "equivalent"
         assert place in assumptions(report)
+    op = define_double(namespace)
     assert compare(lambda x: x * 2, lambda x: op(x)).verdict == "unknown"
 
 
