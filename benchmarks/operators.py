@@ -81,7 +81,6 @@ def changed_calls(op, sample, expected: dict) -> Iterator[Callable]:
 
 def outcomes(name: str) -> dict[str, list[str]]:
     op, found = OPS[name], collections.defaultdict(list)
-    torch.manual_seed(0)
     for sample in samples_of(op, DTYPE, SAMPLES, requires_grad=True):
         program, inputs = as_program(op.op, sample)
         found["against itself"].append(verdict(program, program, inputs))

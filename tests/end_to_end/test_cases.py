@@ -46,7 +46,7 @@ def test_a_correct_program_is_proved(pair):
     assert all(holds for mark, holds in marks(pair, report).items() if mark != "quiet"), report["text"]
 
 
-@each([pair for pair in pairs_in("extra", "steps") if pair.kind == "correct" and not is_within_reach(pair)])
+@each([pair for pair in SMALL if pair.kind != "fault" and not is_within_reach(pair)])
 def test_a_correct_program_out_of_reach_is_unknown(pair):
     report = compare(pair)
     assert report["verdict"] == "unknown" and report["obstacles"] and "bug in structeq" not in report["text"]
