@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from benchmarks.fuzzer import helpers
-from benchmarks.fuzzer.steps import KERNEL_STEPS, RANDOM_STEPS, SHARDED_STEPS, STEPS
+from tests.end_to_end.spellings import KERNEL_STEPS, RANDOM_STEPS, SHARDED_STEPS, STEPS
 
 SHORT, LONG = 4, 128  # lengths of every axis: the prover enumerates a short one
 SIGNATURE = "def forward(x, y, i, m, s):\n"
