@@ -110,6 +110,9 @@ class Replay:
     limitation: str = ""  # why they did not run, or what stood in for a part of them
 
 
+Check = Literal["checked", "checked_on_shorter_axes", "not_checked"]
+"""How far a lemma was evaluated, apart from the algebra that proved it."""
+
 Status = Literal["matched", "proved", "open"]
 
 

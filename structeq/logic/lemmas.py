@@ -1,21 +1,26 @@
 """Proving that one block is a multiple of another, inside a window whose edge is treated as unknown.
 
 Any window is sound, so the search chooses it. A proved window is kept as a pattern, and every later layer of a model is
-matched rather than proved.
+matched rather than proved. What the algebra proves counts only once a second opinion has not refuted it.
 """
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Container, Hashable
+from collections.abc import Container, Hashable, Mapping
 from typing import Any, NamedTuple
 
-from structeq.logic.algebra import Poly
-from structeq.logic.blocks import Block, Ref
+from structeq.logic.algebra import OutOfBudget, Poly
+from structeq.logic.blocks import Block, Blocks, Ref, whole
+from structeq.logic.budgets import BUDGETS
+from structeq.logic.domains import Domains
 from structeq.logic.literals import Exact, exact
 from structeq.logic.polynomials import Polynomials, Unknown
+from structeq.logic.second_opinion import Claim, SecondOpinion
 
 _ONE = exact(1)
+_TRUE = Blocks(lambda _: None).one
 
 
 class Equation(NamedTuple):
@@ -43,8 +48,8 @@ class _Pattern(NamedTuple):
 
 
 class Lemmas:
-    def __init__(self, polynomials: Polynomials) -> None:
-        self._polynomials = polynomials
+    def __init__(self, polynomials: Polynomials, second_opinion: SecondOpinion) -> None:
+        self._polynomials, self._second_opinion = polynomials, second_opinion
         self.algebra = polynomials.algebra
         self._patterns: dict[Any, list[_Pattern]] = {}
         self._last: Equation | None = None
@@ -68,14 +73,11 @@ class Lemmas:
         self, left: Ref, right: Ref, scale: float, cuts: Container[Block], splits_maxima: bool
     ) -> Equation | None:
         """By algebra, on the blocks above `cuts`. Raises `OutOfBudget`."""
-        polynomials, terms = self._polynomials, dict[Block, Poly]()
-        polynomials.translate([left[0], right[0]], cuts, terms, splits_maxima)
-        first, second = (polynomials.term(ref, (), terms) for ref in (left, right))
-        if scale == 1.0:
-            ratio = _ONE if self.algebra.are_equal(first, second) else None
-        else:
-            ratio = self.algebra.ratio(first, second, scale)
+        ratio = _ratio(self._polynomials, left, right, scale, cuts, splits_maxima)
         if ratio is None:
+            return None
+        claim = Claim.above(cuts, left, ratio, right, self._polynomials.unknown, self.algebra.ignore_kinks)
+        if not self._second_opinion.accepts(claim, functools.partial(_is_proved, splits_maxima=splits_maxima)):
             return None
         if left[0] is not right[0]:
             self._patterns.setdefault(_shape(left, right), []).insert(0, self._pattern(left, right, cuts, ratio))
@@ -125,6 +127,52 @@ class Lemmas:
             return True
         cuts = [block for entry, block in zip(pattern.entries, bound) if isinstance(entry, Unknown)]
         return self._polynomials.relations(cuts) == pattern.relations
+
+
+def decide(polynomials: Polynomials, second_opinion: SecondOpinion, condition: Block) -> bool | None:
+    """The truth of a condition on integers alone, if it is the same for all of them."""
+    truth = polynomials.decide(condition)
+    if truth is None:
+        return None
+    ratio, waives_ties = exact(int(truth)), polynomials.algebra.ignore_kinks
+    claim = Claim.above((), whole(condition), ratio, _TRUE, polynomials.unknown, waives_ties)
+    return truth if second_opinion.accepts(claim, _is_decided) else None
+
+
+def _ratio(
+    polynomials: Polynomials, left: Ref, right: Ref, scale: float, cuts: Container[Block], splits_maxima: bool
+) -> Exact | None:
+    terms = dict[Block, Poly]()
+    polynomials.translate([left[0], right[0]], cuts, terms, splits_maxima)
+    first, second = (polynomials.term(ref, (), terms) for ref in (left, right))
+    if scale == 1.0:
+        return _ONE if polynomials.algebra.are_equal(first, second) else None
+    return polynomials.algebra.ratio(first, second, scale)
+
+
+class _Afresh(Polynomials):
+    """For a window that is part of no program."""
+
+    def __init__(self, unknowns: Mapping[Block, Unknown], ignore_kinks: bool) -> None:
+        super().__init__(Domains(), ignore_kinks)
+        self._given = unknowns
+
+    def unknown(self, block: Block) -> Unknown:
+        return self._given.get(block) or super().unknown(block)
+
+
+def _is_proved(claim: Claim, splits_maxima: bool) -> bool:
+    polynomials = _Afresh(claim.unknowns, claim.waives_ties)
+    try:
+        with polynomials.algebra.within(BUDGETS.lemma):
+            ratio = _ratio(polynomials, claim.left, claim.right, float(claim.ratio), claim.unknowns, splits_maxima)
+    except OutOfBudget:
+        return False
+    return ratio == claim.ratio
+
+
+def _is_decided(claim: Claim) -> bool:
+    return _Afresh(claim.unknowns, claim.waives_ties).decide(claim.left[0]) == bool(claim.ratio.rational)
 
 
 def _shape(left: Ref, right: Ref) -> tuple[Any, ...]:

@@ -4,37 +4,43 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 import torch
 
 from structeq.ir.assumptions import Assumption, Topic
+from structeq.ir.findings import Check
 from structeq.logic import shortcuts
 from structeq.logic.blocks import Block, Blocks, Ref
 from structeq.logic.budgets import Budget
 from structeq.logic.cuts import Cutter
 from structeq.logic.domains import Domains
 from structeq.logic.infinities import Extended
-from structeq.logic.lemmas import Lemmas
+from structeq.logic.lemmas import Lemmas, decide
 from structeq.logic.literals import Literals
 from structeq.logic.lowering import Lowering
 from structeq.logic.polynomials import Polynomials
 from structeq.logic.preconditions import find_domains, preconditions
 from structeq.logic.real_ops import RealOps
+from structeq.logic.second_opinion import SecondOpinion
+from structeq.logic.second_opinion.origins import node_of
 from structeq.logic.sweep import Strategy, Sweep
 from structeq.normalise.isomorphism import Matching
 from structeq.normalise.nest import Nest, NormalGraph, Region, nests_under
 from structeq.runtime.progress import tracked
 
-Cause = Literal["unequal", "unproved", "undefined", "index", "assertion", "layout"]
+Cause = Literal["unequal", "unproved", "undefined", "index", "assertion", "layout", "disputed"]
 Pieces = dict[str, list[list[Extended]]]  # for each result and each box of it, both programs' values
 
 
 @dataclass
 class Open:
-    """Something that was not proved. `unequal` means that the samples disagree too."""
+    """Something that was not proved. `unequal` means that the samples disagree too.
+
+    `disputed` means that the algebra proved a lemma which the second opinion refuted.
+    """
 
     cause: Cause
     results: list[str]
@@ -50,6 +56,11 @@ class Proof:
     assumptions: list[Assumption] = field(default_factory=list)
     partners: dict[Nest, Nest] = field(default_factory=dict)  # production's nodes that equal one of the reference's
     excludes_poles: bool = False
+    lemmas: Mapping[Check, int] = field(default_factory=dict)  # how many
+
+    @property
+    def is_disputed(self) -> bool:
+        return any(entry.cause == "disputed" for entry in self.open)
 
 
 class Guide(Protocol):
@@ -93,13 +104,15 @@ class Prover:
         compared = [*self._pairs.values(), *((region, region) for region in conditions)]
         self._cutter = guide.cutter(self._nodes, self._same, compared)
         self._literals = read_literals(self._nodes)
+        self._second_opinion, self._lowerings = SecondOpinion(), list[Lowering]()
         self._domains, self._about_domains = find_domains(reference, production, self._new_lowering)
         self._polynomials = Polynomials(self._domains, ignore_kinks)
         self._lowering = self._new_lowering(self._polynomials, self._domains, smooths_softplus)
 
     def _new_lowering(self, polynomials: Polynomials, domains: Domains, smooths_softplus: bool = False) -> Lowering:
-        real_ops = RealOps(Blocks(polynomials.decide), smooths_softplus)
-        return Lowering(real_ops, self._cutter, self._same, self._literals, domains, len(self._nodes))
+        real_ops = RealOps(Blocks(functools.partial(decide, polynomials, self._second_opinion)), smooths_softplus)
+        self._lowerings.append(Lowering(real_ops, self._cutter, self._same, self._literals, domains, len(self._nodes)))
+        return self._lowerings[-1]
 
     def run(self) -> Proof:
         lowering, proof = self._lowering, Proof()
@@ -115,7 +128,7 @@ class Prover:
             expected += [values[0].finite[0] for piece in matched for values in piece]
         given, needed = (preconditions(lowering, graph) for graph in (self._reference, self._production))
 
-        lemmas = Lemmas(self._polynomials)
+        lemmas = Lemmas(self._polynomials, self._second_opinion)
         strategy = self._guide.strategy(lowering, lemmas, self._domains, [*expected, *actual])
         forward = (piece for name, piece in pieces.items() if not name.endswith(".grad"))
         values = [part[0] for piece in forward for pair in piece for value in pair for part in value]
@@ -134,6 +147,10 @@ class Prover:
                 _add_open(proof, failure)
         proof.partners, proof.excludes_poles = self._guide.partners(sweep), sweep.excludes_poles
         proof.assumptions = [*self._about_domains, *self._assumptions(sweep, pieces)]
+        proof.lemmas = self._second_opinion.counts
+        if (claim := self._second_opinion.disputed) is not None:
+            proof.proved = []
+            proof.open.append(Open("disputed", list(pieces), None, node_of(claim, self._lowerings, sweep.image)))
         return proof
 
     def _failures(self, name: str, piece: list[list[Extended]], sweep: Sweep) -> Iterator[Open]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable
 
 from structeq.diagnose.numerics import audit, audit_traces
 from structeq.diagnose.refute import Search
-from structeq.errors import ProgramError, StructeqError
+from structeq.errors import InternalError, ProgramError, StructeqError
 from structeq.gpu.cuda import Gpu
 from structeq.ir.assumptions import Assumption, Topic
 from structeq.ir.findings import Imprecision, Obstacle, Picture
@@ -19,6 +20,7 @@ from structeq.pipeline.capturing import Capture, Pair, capture_pair, on_a_suitab
 from structeq.pipeline.cases import first_case, other_cases
 from structeq.pipeline.interface import another_interface, incomparable_output
 from structeq.pipeline.narrow_state import narrower_state
+from structeq.pipeline.obstacles import dispute_in
 from structeq.pipeline.on_a_gpu import generator_of_the_cpu, kernel_that_cuda_lacks
 from structeq.pipeline.pairing_hints import pairing_hints
 from structeq.pipeline.proving import Attempt, attempt_proof
@@ -33,6 +35,7 @@ from structeq.report.result import Result, Sources, Verdict
 from structeq.runtime.progress import Listener, Progress, TimeIsUp, report, watched
 
 _BUG = "structeq proved these graphs equal and then saw them disagree. That is a bug in structeq: please report it"
+_BUG_IN_A_LEMMA = "the algebra proved a step that is false. That is a bug in structeq: please report it"
 
 
 def compare_pair(
@@ -146,6 +149,8 @@ class _Comparison:
         for case in (first_case(capture), *other_cases(capture)):
             attempt = attempt_proof(case, self._options, lambda matched: self._note([*attempts, matched]))
             self._note([*attempts, attempt])
+            if dispute := dispute_in(attempt):
+                return self._with_lines(self._disputed(dispute, attempt, search), attempt)
             is_left_out = case.way.is_optional and not attempt.level
             objection = None if is_left_out else self._objection_to(attempt, capture, search)
             if is_left_out or (isinstance(objection, Doubt) and case.way.question):
@@ -156,6 +161,14 @@ class _Comparison:
             else:
                 return self._with_lines(objection, attempt)
         return None
+
+    def _disputed(self, dispute: Obstacle, attempt: Attempt, search: Search) -> Difference | Doubt:
+        if not self._options.checks_proofs:  # whoever tests the prover must not take this for a sound refusal
+            raise InternalError(dispute.reason, where=dispute.where, fix=dispute.next_step)
+        found = refuting.unproved(attempt, search, self._options.blames)
+        if isinstance(found, Doubt):
+            return dataclasses.replace(found, obstacles=[dispute])
+        return dataclasses.replace(found, hints=[*found.hints, _BUG_IN_A_LEMMA])
 
     def _objection_to(self, attempt: Attempt, capture: Capture, search: Search) -> Difference | Doubt | None:
         blames = self._options.blames
@@ -214,6 +227,7 @@ class _Comparison:
         scope.proved = [name for name in scope.compared if name not in unproved]
         of_the_proofs = (assumption for attempt in attempts for assumption in assumptions_in(attempt))
         scope.assumptions = list(dict.fromkeys([*self._standing, *of_the_proofs]))
+        scope.lemmas = sum((collections.Counter(a.proof.lemmas) for a in attempts if a.proof), collections.Counter())
         shown = attempts[0] if attempts[-1].level else attempts[-1]
         scope.picture = Picture(shown.case.reference, shown.case.production, shown.status)
 

@@ -30,6 +30,7 @@ _REASONS = {
         "check the pair at smaller sizes, with --set",
     ),
 }
+_DISPUTED = "the algebra proved a step here that is false when it is evaluated. That is a bug in structeq"
 _RAN_OUT = {"unproved": "these two values were not shown equal"}
 _MAX_LISTED = 3
 
@@ -40,6 +41,8 @@ def raw_node(node: Nest | None) -> Node | None:
 
 def obstacles_of(attempt: Attempt, is_located: bool) -> list[Obstacle]:
     """`is_located` says that the results that seem to differ have an entry of their own in the report."""
+    if dispute := dispute_in(attempt):
+        return [dispute]
     case, unproved = attempt.case, [name for name in attempt.matching.unmatched if name not in attempt.proved]
     status = attempt.status()
     roots = [graph.results[name] for graph in (case.production, case.reference) for name in unproved]
@@ -63,6 +66,14 @@ def obstacles_of(attempt: Attempt, is_located: bool) -> list[Obstacle]:
     others = [entry for entry in attempt.proof.open if entry not in unequal or not is_located]
     distinct = {(o.reason, o.where): o for o in map(_obstacle, sorted(others, key=lambda e: not e.results)[:20][::-1])}
     return found or sorted(distinct.values(), key=lambda obstacle: -len(obstacle.outputs))[:_MAX_LISTED]
+
+
+def dispute_in(attempt: Attempt) -> Obstacle | None:
+    for entry in attempt.proof.open if attempt.proof else ():
+        if entry.cause == "disputed":
+            where = _where(raw_node(entry.production))
+            return Obstacle(_DISPUTED, "please report it, with both programs", where, outputs=entry.results)
+    return None
 
 
 def _obstacle(entry: Open) -> Obstacle:

@@ -37,6 +37,10 @@ class Attempt:
         return "algebraic" if self.proof is not None and not self.proof.open else None
 
     @property
+    def is_disputed(self) -> bool:
+        return self.proof is not None and self.proof.is_disputed
+
+    @property
     def proved(self) -> list[str]:
         return [*self.matching.matched, *(self.proof.proved if self.proof else ())]
 
@@ -89,7 +93,7 @@ def attempt_proof(case: Case, options: Options, on_match: Callable[[Attempt], No
     best = first
     for attempt in _forms(first):
         attempt.proof = prove(attempt.reference, attempt.production, attempt.matching, options.ignore_kinks)
-        if attempt.level:
+        if attempt.level or attempt.is_disputed:
             return attempt
         if best.proof is None or len(attempt.proved) > len(best.proved):
             best = attempt

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from rich.text import Text
 
-from structeq.ir.findings import Counterexample, Divergence, Imprecision, Obstacle, Replay
+from structeq.ir.findings import Check, Counterexample, Divergence, Imprecision, Obstacle, Replay
 from structeq.options import Level
 from structeq.report import repro, svg, terminal
 from structeq.report.result import Result, Verdict
@@ -56,6 +56,7 @@ class Report:
                 "kernels": list(result.kernels),
             },
             "replay": _replay(result.replay) if result.replay else None,
+            "lemmas": {check: result.lemmas.get(check, 0) for check in get_args(Check)},
             "shapes": {variable.name: str(variable.meta) for variable in result.variables},
             "compared": list(result.compared),
             "proved": list(result.proved),

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from structeq.ir.assumptions import Assumption
-from structeq.ir.findings import Counterexample, Divergence, Imprecision, Obstacle, Picture, Replay
+from structeq.ir.findings import Check, Counterexample, Divergence, Imprecision, Obstacle, Picture, Replay
 from structeq.ir.graph import Variable
 from structeq.options import Level
 from structeq.programs.signature import Signature
@@ -46,6 +46,7 @@ class Result:
     assumptions: list[Assumption] = field(default_factory=list)
     kernels: list[str] = field(default_factory=list)  # whose bodies were read
     replay: Replay | None = None
+    lemmas: Mapping[Check, int] = field(default_factory=dict)  # how many
     hints: list[str] = field(default_factory=list)
     picture: Picture | None = None
     input_files: list[Path] = field(default_factory=list)

@@ -37,7 +37,7 @@ def prove(reference: NormalGraph, production: NormalGraph, matching: Matching, i
             if SMOOTH_SOFTPLUS not in proof.assumptions or proof.open:
                 return proof
             exact = attempt(smooths_softplus=False)
-            return proof if exact.open else exact
+            return proof if exact.open and not exact.is_disputed else exact
     except TooManyBlocks as error:
         return Proof(open=[Open("layout", list(matching.unmatched), None, error.node, error.budget)])
 

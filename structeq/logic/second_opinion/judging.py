@@ -1,0 +1,123 @@
+"""Holding claims against their instances. Floats raise a suspicion, and only exact arithmetic confirms it."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable
+from typing import Literal
+
+import numpy as np
+
+from structeq.ir.findings import Check
+from structeq.logic.second_opinion.arithmetic import CoarseFloats, Floats
+from structeq.logic.second_opinion.axes import Axes
+from structeq.logic.second_opinion.claims import CannotEvaluate, Claim
+from structeq.logic.second_opinion.enclosures import Enclosures, exactly
+from structeq.logic.second_opinion.evaluation import Evaluation
+from structeq.logic.second_opinion.instances import Array, Drawing, Instances, allows
+from structeq.logic.second_opinion.shortening import shortened
+from structeq.logic.second_opinion.thresholds import thresholds_of
+
+Outcome = Literal["holds", "fails", "open"]
+
+# Elements that are computed for one claim.
+_USUAL_ELEMENTS = 40_000
+_MAX_ELEMENTS = 1_000_000  # for the fewest instances
+_MAX_EXACT_ELEMENTS = 20_000  # after the first suspect
+
+# Instances of one claim.
+_FEWEST = 8
+_WITHOUT_CASES = 16
+_WITH_CASES = 192
+_MAX_SUSPECTS = 6
+
+_TOLERANCE = 1e-11
+_STEADINESS = 30  # how many times greater a gap must be than what coarser floats do to it
+
+
+class SecondOpinion:
+    def __init__(self) -> None:
+        self.counts: collections.Counter[Check] = collections.Counter()
+        self.disputed: Claim | None = None
+        self._rng = np.random.default_rng(0)
+
+    def accepts(self, claim: Claim, is_proved: Callable[[Claim], bool]) -> bool:
+        """False if an instance refutes it, and from then on, since the algebra is then known to be wrong.
+
+        `is_proved` asks the algebra about another claim.
+        """
+        if self.disputed is None:
+            with np.errstate(all="ignore"):
+                check = self._check(claim, is_proved)
+            if check is None:
+                self.disputed = claim
+            else:
+                self.counts[check] += 1
+        return self.disputed is None
+
+    def _check(self, claim: Claim, is_proved: Callable[[Claim], bool]) -> Check | None:
+        axes = Axes(claim)
+        outcome = self._outcome(claim, axes)
+        if outcome == "fails":
+            return None
+        has_few_instances = axes.elements * _WITHOUT_CASES > _USUAL_ELEMENTS
+        if has_few_instances and any(axis.is_positional and axis.is_reduced for axis in axes.all):
+            try:
+                short = shortened(claim, axes)
+            except CannotEvaluate:
+                return "checked" if outcome == "holds" else "not_checked"
+            on_short_axes = self._outcome(short, Axes(short))
+            if on_short_axes == "fails" and is_proved(short):
+                return None
+            if on_short_axes == "holds" and outcome == "open":
+                return "checked_on_shorter_axes"
+        return "checked" if outcome == "holds" else "not_checked"
+
+    def _outcome(self, claim: Claim, axes: Axes) -> Outcome:
+        elements = axes.elements
+        if elements * _FEWEST > _MAX_ELEMENTS:
+            return "open"
+        thresholds = thresholds_of(claim)
+        count = max(_FEWEST, min(_USUAL_ELEMENTS // elements, _WITH_CASES if thresholds.has_cases else _WITHOUT_CASES))
+        instances = Drawing(claim, axes, thresholds, count, self._rng).instances()
+        try:
+            agreeing, suspects = _screened(claim, axes, instances)
+            examined = suspects[: min(_MAX_SUSPECTS, 1 + _MAX_EXACT_ELEMENTS // elements)]
+            if any(_refutes(claim, axes, instances.only(index)) for index in examined):
+                return "fails"
+        except CannotEvaluate:
+            return "open"
+        return "holds" if agreeing > len(suspects) - len(examined) else "open"
+
+
+def _screened(claim: Claim, axes: Axes, instances: Instances) -> tuple[int, list[int]]:
+    """In floats: on how many instances the sides are defined and agree, and on which they seem to differ."""
+
+    def in_each(truths: Array) -> Array:
+        found: Array = np.broadcast_to(truths.reshape(-1, truths.shape[-1]).any(0), instances.count)
+        return found
+
+    left, right = Evaluation(claim, axes, instances, Floats()).sides()
+    gap = np.abs(left - right)
+    is_defined, differs = in_each(np.isfinite(gap)), gap > _TOLERANCE * (np.abs(left) + np.abs(right))
+    if not differs.any():
+        return int(is_defined.sum()), []
+    coarse_left, coarse_right = Evaluation(claim, axes, instances, CoarseFloats()).sides()
+    noise = np.abs(coarse_left - left) + np.abs(coarse_right - right)
+    is_suspect = in_each(differs & (gap > _STEADINESS * noise))
+    return int((is_defined & ~is_suspect).sum()), np.flatnonzero(is_suspect).tolist()
+
+
+def _refutes(claim: Claim, axes: Axes, instance: Instances) -> bool:
+    """Whether the instance is one that the claim is about, and its sides are defined and certainly differ."""
+    values = {}
+    for block, floats in instance.values.items():
+        if not np.isfinite(floats).all():
+            return False
+        numbers = {value: instance.meanings.get(value) or exactly(value) for value in np.unique(floats).tolist()}
+        if not all(allows(claim.unknowns[block], number) for number in numbers.values()):
+            return False
+        values[block] = np.frompyfunc(numbers.__getitem__, 1, 1)(floats)
+    arithmetic = Enclosures()
+    left, right = Evaluation(claim, axes, instance._replace(values=values), arithmetic).sides()
+    return bool((np.abs(arithmetic.compare(left, right)) == 1).any())
