@@ -87,14 +87,14 @@ def locate(inner: Box, outer: Box) -> tuple[Affine, ...] | Split | None:
         low, high = rest.bounds
         start = low // stride
         if high // stride != start:
-            return _split_at_carry(rest, stride)
+            return split_at_carry(rest, stride)
         rest = rest._replace(offset=rest.offset - start * stride)
         coordinate = Box(start - origin, inner.sizes, steps)
         low, high = coordinate.bounds
         if high < 0 or low >= size:
             return None
         if straddle is None and (low < 0 or high >= size):  # a later coordinate may still rule the whole box out
-            straddle = _split_at_edge(coordinate, 0 if low < 0 else size)
+            straddle = split_at_edge(coordinate, 0 if low < 0 else size)
         coordinates.append(Affine(start - origin, steps))
     return straddle or tuple(coordinates[:-1])
 
@@ -119,7 +119,8 @@ def _widest_axis(box: Box) -> int:
     return max(moving, key=lambda axis: abs(box.strides[axis]))
 
 
-def _split_at_carry(box: Box, period: int) -> Split:
+def split_at_carry(box: Box, period: int) -> Split:
+    """A step towards parts that each lie within one period. The box does not."""
     axis = _widest_axis(box)
     size, stride = box.sizes[axis], box.strides[axis]
     row = period // math.gcd(period, stride)
@@ -128,10 +129,10 @@ def _split_at_carry(box: Box, period: int) -> Split:
     low, high = _first_slice(box, axis).bounds
     if stride > 0 and low % period < stride and size > 2 * row:
         return Split(axis, size // row * row, into_rows=False)
-    return _split_at_edge(box, (low // period + 1) * period if stride > 0 else high // period * period)
+    return split_at_edge(box, (low // period + 1) * period if stride > 0 else high // period * period)
 
 
-def _split_at_edge(box: Box, edge: int) -> Split:
+def split_at_edge(box: Box, edge: int) -> Split:
     """Cut where the addresses cross from below `edge` to at least `edge`, or back."""
     axis = _widest_axis(box)
     stride = box.strides[axis]

@@ -13,10 +13,12 @@ import numpy as np
 import torch
 
 from structeq.errors import CaptureError
-from structeq.frontends.triton import known
-from structeq.frontends.triton.known import Deferred, Known, Lanes, Widening
+from structeq.frontends.triton import digits, known, quasi_affine
+from structeq.frontends.triton.known import Deferred, Known, Widening
 from structeq.frontends.triton.ttir import Op
 from structeq.gpu.libdevice import LIBDEVICE
+from structeq.index import enumeration, solving
+from structeq.index.expressions import Array, Expression
 from structeq.runtime import private
 
 Function = Callable[..., Any]
@@ -59,8 +61,7 @@ _CASTS = frozenset({"extf", "truncf", "extsi", "extui", "trunci", "sitofp", "uit
 _ON_ONE_BIT = {"add": "xor", "sub": "xor", "mul": "and"}
 _ON_BITS = frozenset({"and", "or", "xor", "shl", "shr"})
 _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
-_MAX_EDGES = 4  # between stretches of programs that run together
-_COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
+_MAX_LENGTH = 48  # of an expression, beyond which a table is cheaper
 
 
 def function_name(op: Op) -> str | None:
@@ -149,7 +150,7 @@ def on_known(op: Op, name: str, operands: Sequence[Known], here: Callable[[Funct
     dtype = op.types[-1].dtype
     if dtype is None or dtype.is_floating_point or (name != "cast" and name not in _ON_TABLES):
         return None
-    if _is_unsigned(op) and any(operand.bounds[0] < 0 for operand in operands):
+    if _is_unsigned(op) and not _are_never_negative(operands):
         return None
     if any(operand.has_wrapped for operand in operands) and name not in ("add", "sub", "mul", "cast"):
         raise CaptureError("an integer overflows its 32 bits")
@@ -158,27 +159,63 @@ def on_known(op: Op, name: str, operands: Sequence[Known], here: Callable[[Funct
         tensors = [operand.as_tensor() for operand in operands]
         if any(operand.data is not None for operand in operands):
             return on_tensors(op, name, tensors)
-        if name in ("quotient", "rem") and all(operand.bounds[0] >= 0 for operand in operands):
+        if name in ("quotient", "rem") and _are_never_negative(operands):
             return tensors[0] // tensors[1] if name == "quotient" else tensors[0] % tensors[1]
         return tensors[0].long() if name == "cast" else _ON_TENSORS[name](*tensors)
 
-    result = _linear(op, name, operands) or _by_table(name, operands)
+    bits = 8 * dtype.itemsize
+    result = _linear(op, name, operands) or _without_data(name, operands, bits)
     if result is None:
         return None
-    limit = 2 ** (8 * dtype.itemsize - 1)
-    overflows = not result.is_mask and not -limit <= result.bounds[0] <= result.bounds[1] < limit
+    if result.data is None and result.as_an_integer.length > _MAX_LENGTH:
+        result = _shortened(result)
+    overflows = not _fits(result.expression, bits)
     if overflows and (dtype != torch.int32 or name == "cast"):
         return None
+    record, needs = as_tensor, operands
     if (number := result.number) is not None and not overflows:
-        as_tensor = known.constant(
-            bool(number) if result.is_mask else number, result.terms[0].ndim - known.GRID_RANK
-        ).as_tensor
-    needs = operands if number is None or overflows else ()
+        record, needs = known.constant(bool(number) if result.is_mask else number, result.rank).as_tensor, ()
+    elif _is_a_digit_of_many_lanes(name, operands, result):
+        record = functools.partial(_as_a_digit, result, as_tensor)
+        needs = ()
     has_wrapped = overflows or any(operand.has_wrapped for operand in operands)
-    return dataclasses.replace(result, as_tensor=Deferred(here(as_tensor), needs), has_wrapped=has_wrapped)
+    return dataclasses.replace(result, as_tensor=Deferred(here(record), needs), has_wrapped=has_wrapped)
+
+
+def _are_never_negative(operands: Sequence[Known]) -> bool:
+    return all(solving.is_never_negative(operand.expression) for operand in operands)
+
+
+def _fits(value: Expression, bits: int) -> bool:
+    limit, (low, high) = 2 ** (bits - 1), value.envelope
+    if low < -limit or high >= limit:
+        low, high = solving.extremes(value) or (low, high)
+    return -limit <= low and high < limit
+
+
+def _is_a_digit_of_many_lanes(name: str, operands: Sequence[Known], result: Known) -> bool:
+    if name not in ("quotient", "rem", "shr", "and") or result.is_mask or result.expression.has_tables:
+        return False
+    return not all(enumeration.can_enumerate(operand.expression.axes) for operand in operands)
+
+
+def _as_a_digit(value: Known, plainly: Callable[[], torch.Tensor]) -> torch.Tensor:
+    views = digits.as_views_of_a_range(value)
+    return plainly() if views is None else views
+
+
+def _shortened(value: Known) -> Known:
+    """A loop can make an expression grow without end."""
+    try:
+        return known.tabulated(lambda table: table, [value]) if _fits(value.expression, 64) else value
+    except enumeration.TooManyPoints:
+        if value.as_an_integer.length > 8 * _MAX_LENGTH:
+            raise
+        return value
 
 
 def _linear(op: Op, name: str, operands: Sequence[Known]) -> Known | None:
+    """The ops that may have data among their operands."""
     first, last = operands[0], operands[-1]
     if name == "cast":
         if first.is_mask or op.name == "arith.trunci":
@@ -189,42 +226,27 @@ def _linear(op: Op, name: str, operands: Sequence[Known]) -> Known | None:
     if name == "and" and first.is_mask:
         data = [operand.data for operand in operands if operand.data is not None]
         both = data[0] & data[1] if len(data) == 2 else next(iter(data), None)
-        return dataclasses.replace(first, terms=known.separated(first.terms + last.terms), data=both)
+        return dataclasses.replace(known.mask(first.conditions + last.conditions, first.rank), data=both)
     if name == "sub":
         return total(first, _scaled(last, -1))
     if name == "add":
         return total(first, last)
     if name == "mul" and (first.number, last.number) != (None, None):
         return _scaled(last, first.number) if first.number is not None else _scaled(first, last.number or 0)
-    if name in ("quotient", "rem") and first.data is None and not first.is_mask and (last.number or 0) > 0:
-        return _digits(first, last.number or 1, name)
-    if name in _COMPARISONS and (gap := total(first, _scaled(last, -1))).data is None and not first.is_mask:
-        ends = {bool(_SHARED[name](end, 0)) for end in gap.bounds}
-        if len(ends) == 1 and (name not in ("eq", "ne") or not gap.bounds[0] < 0 < gap.bounds[1]):
-            return known.constant(ends.pop(), first.terms[0].ndim - known.GRID_RANK)
     return None
 
 
-def _digits(value: Known, divisor: int, name: str) -> Known | None:
-    """Each term is divided alone where their remainders never carry, as when the block size divides the divisor."""
-    quotients, remainders = zip(*(np.divmod(term, divisor) for term in value.terms))
-    if value.bounds[0] < 0 or sum(int(remainder.max()) for remainder in remainders) >= divisor:
+def _without_data(name: str, operands: Sequence[Known], bits: int) -> Known | None:
+    if any(operand.data is not None for operand in operands):
         return None
-    terms = map(known.compact, quotients if name == "quotient" else remainders)
-    return dataclasses.replace(value, terms=known.separated(terms))
 
+    def on_tables(*tables: Array) -> Array:
+        if name in ("quotient", "rem") and not tables[1].all():
+            raise CaptureError("an integer is divided by zero")
+        table: Array = tables[0].astype(np.int64) if name == "cast" else _ON_TABLES[name](*tables)
+        return table
 
-def outcomes_by_program(name: str, operands: Sequence[Known]) -> Lanes | None:
-    """For an inequality with too many lanes to enumerate: for each program, in how many of its extremes it holds."""
-    if name not in ("lt", "le", "gt", "ge") or any(operand.data is not None or operand.is_mask for operand in operands):
-        return None
-    terms = total(operands[0], _scaled(operands[1], -1)).terms
-    if known.count_of(term.shape for term in terms) <= known.MAX_ENUMERATED:
-        return None
-    lanes = tuple(range(known.GRID_RANK, terms[0].ndim))
-    ends = (known.joined([end(term, lanes) for term in terms]) for end in (np.min, np.max))
-    outcomes: Lanes = np.sum([_SHARED[name](end, 0) for end in ends], axis=0)
-    return outcomes if np.count_nonzero(np.diff(outcomes.reshape(-1))) <= _MAX_EDGES else None
+    return quasi_affine.result_of(name, operands, bits) or known.tabulated(on_tables, operands)
 
 
 def widened(value: Known, dtype: torch.dtype | None, is_unsigned: bool = False) -> Known:
@@ -233,10 +255,10 @@ def widened(value: Known, dtype: torch.dtype | None, is_unsigned: bool = False) 
         return value
     bits, own = 8 * dtype.itemsize, torch.iinfo(value.data.dtype)
     low, high = (0, 2**bits - 1) if is_unsigned else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
-    ends = [term + value.scale * end for term in value.bounds for end in (own.min, own.max)]
+    ends = [term + value.scale * end for term in value.expression.envelope for end in (own.min, own.max)]
     if low <= min(ends) and max(ends) <= high:
         return value
-    widening = Widening(value.terms, value.scale, bits, (low, high))
+    widening = Widening(value.expression, value.scale, bits, (low, high))
     return dataclasses.replace(value, widenings=(*value.widenings, widening))
 
 
@@ -250,23 +272,16 @@ def total(first: Known, second: Known) -> Known:
             for part in (first, second)
             for own in part.widenings
         )
-    terms, has_wrapped = known.separated(first.terms + second.terms), first.has_wrapped or second.has_wrapped
-    as_tensor = Deferred(lambda: first.as_tensor() + second.as_tensor(), (first, second))
-    return Known(terms, as_tensor, data, scale, has_wrapped, widenings)
+    return Known(
+        max(first.rank, second.rank),
+        Deferred(lambda: first.as_tensor() + second.as_tensor(), (first, second)),
+        first.expression + second.expression,
+        data=data,
+        scale=scale,
+        has_wrapped=first.has_wrapped or second.has_wrapped,
+        widenings=widenings,
+    )
 
 
 def _scaled(value: Known, factor: int) -> Known:
-    terms = tuple(known.compact(term * factor) for term in value.terms)
-    return dataclasses.replace(value, terms=terms, scale=value.scale * factor)
-
-
-def _by_table(name: str, operands: Sequence[Known]) -> Known | None:
-    if any(operand.data is not None for operand in operands):
-        return None
-    divisor = operands[1].number if name in ("quotient", "rem") else None
-    known.check_size((term.shape for operand in operands for term in operand.terms), divisor)
-    tables: list[Lanes] = [operand.table for operand in operands]
-    if name in ("quotient", "rem") and not tables[1].all():
-        raise CaptureError("an integer is divided by zero")
-    table = tables[0].astype(np.int64) if name == "cast" else _ON_TABLES[name](*tables)
-    return dataclasses.replace(operands[0], terms=(known.compact(table),))
+    return dataclasses.replace(value, expression=value.expression * factor, scale=value.scale * factor)

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 
 from structeq.errors import CaptureError
 from structeq.frontends.triton.buffers import Pointer
-from structeq.frontends.triton.known import GRID_RANK, Deferred, Known, Lanes, joined
+from structeq.frontends.triton.known import GRID_RANK, Deferred, Known
 from structeq.frontends.triton.ttir import Op
+from structeq.index.expressions import Axis, Expression, all_of, axes_in, flat_position, position
 
 KernelValue = Known | Pointer | torch.Tensor
 
@@ -25,20 +25,37 @@ def reshaped(op: Op, value: KernelValue) -> KernelValue:
     if isinstance(value, Pointer):
         return dataclasses.replace(value, offsets=reshaped(op, value.offsets))  # type: ignore[arg-type]
     if isinstance(value, torch.Tensor):
-        result: torch.Tensor = _moved(op, value)
-        return result
-
-    def moved(terms: tuple[Lanes, ...]) -> tuple[Lanes, ...]:
-        whole = (joined(terms),) if op.name == "tt.reshape" and not _keeps_axes(op) else terms
-        return tuple(_moved(op, term) for term in whole)
-
+        return _moved(op, value)
+    starts = [own.start for own in value.widenings]
+    is_spread = any(axis.number >= GRID_RANK for axis in axes_in([value.expression, *value.conditions, *starts]))
+    moves = _positions_before(op) if is_spread else {}
     return dataclasses.replace(
         value,
-        terms=moved(value.terms),
+        rank=0 if op.name == "tt.unsplat" else len(op.types[-1].shape),
+        expression=value.expression.substituted(moves),
+        conditions=all_of(condition.substituted(moves) for condition in value.conditions),
         as_tensor=Deferred(lambda: _moved(op, value.as_tensor()), [value]),
         data=None if value.data is None else _moved(op, value.data),
-        widenings=tuple(own._replace(terms=moved(own.terms)) for own in value.widenings),
+        widenings=tuple(own._replace(start=own.start.substituted(moves)) for own in value.widenings),
     )
+
+
+def _positions_before(op: Op) -> dict[Axis, Expression]:
+    """Where each lane of the result comes from."""
+    before, after = op.types[0].shape, op.types[-1].shape
+    axes = [Axis(GRID_RANK + axis, size) for axis, size in enumerate(before)]
+    if op.name == "tt.trans":
+        return {axes[old]: position(GRID_RANK + new, before[old]) for new, old in enumerate(op.attributes["order"])}
+    _check_order(op)
+    flat, positions = flat_position(range(GRID_RANK, GRID_RANK + len(after)), after), {}
+    for axis in reversed(axes):
+        flat, positions[axis] = flat // axis.size, flat % axis.size
+    return positions
+
+
+def _check_order(op: Op) -> None:
+    if "allow_reorder" in op.keywords and not _keeps_axes(op):
+        raise CaptureError("a reshape may reorder its elements")
 
 
 def _keeps_axes(op: Op) -> bool:
@@ -46,24 +63,20 @@ def _keeps_axes(op: Op) -> bool:
     return before == after
 
 
-def _moved(op: Op, array: Any) -> Any:
-    """For a tensor or a table."""
-    grid, lanes = tuple(array.shape[:GRID_RANK]), tuple(array.shape[GRID_RANK:])
+def _moved(op: Op, tensor: torch.Tensor) -> torch.Tensor:
+    grid, lanes = tuple(tensor.shape[:GRID_RANK]), tuple(tensor.shape[GRID_RANK:])
     before, after = op.types[0].shape, op.types[-1].shape
     if op.name == "tt.trans":
-        order = [*range(GRID_RANK), *(GRID_RANK + axis for axis in op.attributes["order"])]
-        return array.permute(order) if isinstance(array, torch.Tensor) else array.transpose(order)
-    if op.name == "tt.expand_dims" and isinstance(array, torch.Tensor):
-        return array.unsqueeze(GRID_RANK + op.axis)
+        return tensor.permute([*range(GRID_RANK), *(GRID_RANK + axis for axis in op.attributes["order"])])
+    if op.name == "tt.expand_dims":
+        return tensor.unsqueeze(GRID_RANK + op.axis)
     if all(size == 1 for size in lanes):
-        return array.reshape(*grid, *[1] * (0 if op.name == "tt.unsplat" else len(after)))
+        return tensor.reshape(*grid, *[1] * (0 if op.name == "tt.unsplat" else len(after)))
     if _keeps_axes(op):
         own = iter([size for size, full in zip(lanes, before) if full > 1])
-        return array.reshape(*grid, *(next(own) if size > 1 else 1 for size in after))
-    if "allow_reorder" in op.keywords:
-        raise CaptureError("a reshape may reorder its elements")
-    whole = in_full(array, before) if isinstance(array, torch.Tensor) else np.broadcast_to(array, grid + before)
-    return whole.reshape(*grid, *after)
+        return tensor.reshape(*grid, *(next(own) if size > 1 else 1 for size in after))
+    _check_order(op)
+    return in_full(tensor, before).reshape(*grid, *after)
 
 
 def in_full(tensor: torch.Tensor, lanes: Sequence[int]) -> torch.Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,10 +13,15 @@ import torch
 from structeq.errors import CaptureError, Fault
 from structeq.frontends.triton import known, wrapping
 from structeq.frontends.triton.element_hashes import ElementHashes
-from structeq.frontends.triton.known import GRID_RANK, Known, Lanes
-from structeq.frontends.triton.pieces import Piece, TooManyPieces, are_distinct, pieces_of
-from structeq.frontends.triton.races import Grid, Kind, Race, Touch, find_race
+from structeq.frontends.triton.known import GRID_RANK, Known
+from structeq.frontends.triton.pieces import Piece, are_distinct, flipped, gathered, pieces_of, view_of
+from structeq.frontends.triton.races import Race, find_harmful_race, find_race
+from structeq.frontends.triton.touches import Grid, Kind, Touch
 from structeq.frontends.triton.ttir import Op
+from structeq.index import solving
+from structeq.index.enumeration import TooManyPoints, check_count, shape_of
+from structeq.index.expressions import Array, Axis, Bounds, position
+from structeq.index.runs import TooManyRuns
 from structeq.index.strided import Box
 from structeq.ir.assumptions import Assumption, Topic
 from structeq.ir.graph import Meta, Node
@@ -86,16 +90,10 @@ class Buffers:
         boxes = {(buffer, piece.memory.canonical()) for buffer, access in writes for piece in access.pieces}
         return sum(box.numel for _, box in boxes)
 
-    def stored(self, access: Touch) -> Lanes:
+    def stored(self, access: Touch) -> Array:
         """Lanes with the same number store the same value."""
         assert access.value is not None
         return self._fingerprints.of(access.value)
-
-    def restart(self, sizes: Sequence[int]) -> None:
-        """On another grid, before anything has been written."""
-        self.sizes = tuple(sizes)
-        for buffer in self.all:
-            buffer.accesses.clear()
 
     def pointer_to(self, window: Window, name: str) -> Pointer:
         own, stored = window.meta.dtype, window.memory.layout.dtype
@@ -124,32 +122,28 @@ class Buffers:
         fill = flat.new_zeros(()) if other is None else other.to(flat.dtype)
         try:
             plan = self._plan("reads", pointer, active, shapes, op, site)
-        except TooManyPieces:
+        except TooManyRuns:
             if pointer.offsets.data is not None or pointer.offsets.has_wrapped:
                 raise
             value = self._looked_up(pointer, active, op, site)
             return value if mask.number else torch.where(mask.as_tensor(), value, fill)
         if plan.position is None:
-            value = _gathered(flat, plan, fill)
+            value = gathered(flat, plan.shape, plan.pieces, fill)
         else:
-            rows = _gathered(flat, plan, flat.new_zeros(()))
+            rows = gathered(flat, plan.shape, plan.pieces, flat.new_zeros(()))
             shape = np.broadcast_shapes(rows.shape[:-1], plan.position.shape)
             picked = rows.expand(*shape, -1).gather(-1, plan.position.expand(shape)[..., None]).squeeze(-1)
             return picked if mask.number else torch.where(mask.as_tensor(), picked, fill)
         return value if mask.data is None else torch.where(mask.data, value, fill)
 
     def _looked_up(self, pointer: Pointer, active: Known, op: Op, site: Site) -> torch.Tensor:
-        """A load whose addresses are too irregular for strides, through a table of them."""
+        """A load whose addresses are too irregular for strides, through a table of them. They are within bounds."""
         offsets, is_active = np.broadcast_arrays(pointer.offsets.table, active.table)
         low, high = int(offsets[is_active].min()), int(offsets[is_active].max())
-        if low < 0 or high >= pointer.buffer.memory.size:
-            stray = is_active & (offsets == (low if low < 0 else high))
-            stray.flat[np.flatnonzero(stray)[1:]] = False
-            self._plan("reads", pointer, dataclasses.replace(active, terms=(stray,)), [], op, site)  # which raises
         span = [Piece(Box(0, (), ()), Box(low, (high - low + 1,), (1,)))]
-        terms, is_certain, moment = (pointer.offsets.terms, active.terms), active.data is None, len(self.timeline)
+        address, is_certain, moment = pointer.offsets.expression, active.data is None, len(self.timeline)
         pointer.buffer.accesses.append(
-            Touch("reads", self.grid, *terms, site, is_certain, offsets.shape, span, op, moment)
+            Touch("reads", self.grid, address, active.conditions, site, is_certain, offsets.shape, span, op, moment)
         )
         return pointer.buffer.flat[torch.from_numpy(np.where(is_active, offsets, low))]
 
@@ -166,7 +160,8 @@ class Buffers:
             hit = plan.position[..., None] == torch.arange(plan.shape[-1])
             value, guard = value[..., None], hit if guard is None else hit & guard[..., None]
         if guard is not None:
-            value = torch.where(guard, value, 0 if kind == "adds to" else _gathered(flat, plan, flat.new_zeros(())))
+            unchanged = 0 if kind == "adds to" else gathered(flat, plan.shape, plan.pieces, flat.new_zeros(()))
+            value = torch.where(guard, value, unchanged)
         if not atomic:
             pointer.buffer.accesses[-1] = pointer.buffer.accesses[-1]._replace(value=self._read(value))
             if not are_distinct([piece.memory for piece in plan.pieces]):
@@ -176,7 +171,7 @@ class Buffers:
             part = source.as_strided(
                 piece.lanes.sizes, piece.lanes.strides, source.storage_offset() + piece.lanes.offset
             )
-            part, target = _flipped(part, piece.memory), _view(flat, piece.memory)
+            part, target = flipped(part, piece.memory), view_of(flat, piece.memory)
             if atomic is None:
                 target.copy_(part)
                 continue
@@ -189,9 +184,12 @@ class Buffers:
         """The pieces of the latest store, with one lane for each address."""
         self.check_races()
         access = buffer.accesses[-1]
+        are_nested = all(piece.memory.is_nested for piece in access.pieces)
+        if are_nested and not access.may_repeat_an_address():
+            return list(access.pieces)
         addresses, _ = access.enumerated(self.sizes)
         _, firsts, groups = np.unique(addresses, return_index=True, return_inverse=True)
-        if len(firsts) == len(addresses) and all(piece.memory.is_nested for piece in access.pieces):
+        if len(firsts) == len(addresses) and are_nested:
             return list(access.pieces)
         values = access.at_active_lanes(self.stored(access))
         if not access.is_certain or (values != values[firsts][groups]).any():
@@ -200,7 +198,7 @@ class Buffers:
         self._assume_harmless(access)
         is_kept = np.zeros(access.shape, dtype=bool)
         is_kept.flat[access.at_active_lanes(np.arange(is_kept.size).reshape(access.shape))[firsts]] = True
-        return pieces_of(access.lanes, access.addresses, [known.compact(is_kept)])
+        return pieces_of(access.lanes, access.address, known.from_table(is_kept).conditions)
 
     def _assume_harmless(self, store: Touch) -> None:
         self.assume(Topic.HARDWARE, f"the stores at {store.site.frame} race, and do no harm, as their values are equal")
@@ -209,64 +207,65 @@ class Buffers:
         self, kind: Kind, pointer: Pointer, mask: Known, shapes: Sequence[Sequence[int]], op: Op, site: Site
     ) -> _Plan:
         offsets, index = pointer.offsets, None
-        addresses, masks = offsets.terms, mask.terms
+        address, conditions = offsets.expression, mask.conditions
         if kind != "reads":
             shapes = [*shapes, *(part.shape for part in (offsets.data, mask.data) if part is not None)]
-        shape = np.broadcast_shapes(*shapes, *(table.shape for table in (*addresses, *masks)))
+        shape = np.broadcast_shapes(*shapes, shape_of([address, *conditions], GRID_RANK + offsets.rank))
         if offsets.data is not None:
-            extent = self._extent(pointer, pieces_of(shape, addresses, masks))
-            indexing = wrapping.Indexing(offsets, mask, shape, extent, pointer.buffer.name, site)
+            extent = self._extent(pointer, mask)
+            indexing = wrapping.Indexing(offsets, mask, extent, pointer.buffer.name, site)
             if wrapping.may_wrap(indexing, self._read, self.assume):  # then the whole offset is the index
                 offsets, extent = known.from_data(offsets.as_tensor()), pointer.buffer.memory.size
-                addresses, shape = offsets.terms, np.broadcast_shapes(shape, offsets.as_tensor().shape)
-                known.check_size([(*shape, extent)])
+                address, shape = offsets.expression, np.broadcast_shapes(shape, offsets.as_tensor().shape)
+                check_count(math.prod(shape) * extent)
             assert offsets.data is not None
             index = offsets.data if mask.number else torch.where(mask.as_tensor(), offsets.data, 0)
             if kind != "reads":
                 torch._assert_async(((index >= 0) & (index < extent)).all())
-            steps = (np.arange(extent) * offsets.scale).reshape(*[1] * len(shape), extent)
-            addresses, masks = (*(t[..., None] for t in addresses), steps), tuple(t[..., None] for t in masks)
+            address += position(len(shape), extent) * offsets.scale
             shape, index = (*shape, extent), index.long()
         is_certain = mask.data is None and index is None
-        plan = _Plan(shape, pieces_of(shape, addresses, masks), mask.data, index)
-        access = Touch(kind, self.grid, addresses, masks, site, is_certain, shape, plan.pieces, op, len(self.timeline))
-        pointer.buffer.accesses.append(access)
-        self._check_bounds(pointer, plan, access)
-        return plan
+        access = Touch(kind, self.grid, address, conditions, site, is_certain, shape, [], op, len(self.timeline))
+        try:
+            pieces = pieces_of(shape, address, conditions)
+        except (TooManyRuns, TooManyPoints):
+            self._check_bounds(pointer, access, solving.extremes(address, conditions))
+            raise
+        ends = [end for piece in pieces for end in piece.memory.bounds]
+        self._check_bounds(pointer, access, (min(ends), max(ends)) if ends else None)
+        pointer.buffer.accesses.append(access._replace(pieces=pieces))
+        return _Plan(shape, pieces, mask.data, index)
 
-    def _extent(self, pointer: Pointer, pieces: list[Piece]) -> int:
+    def _extent(self, pointer: Pointer, mask: Known) -> int:
         """An offset that was loaded is taken as an index along the argument's axis with that stride."""
         scale, meta = pointer.offsets.scale, pointer.argument
         sizes = [size for size, stride in zip(meta.shape, meta.strides) if stride == scale > 0]
         if not sizes:
             raise CaptureError(f"an offset into {pointer.buffer.name} depends on data, and follows none of its axes")
-        room = pointer.buffer.memory.size - 1 - max((piece.memory.bounds[1] for piece in pieces), default=0)
+        _, last = solving.extremes(pointer.offsets.expression, mask.conditions) or (0, 0)
+        room = pointer.buffer.memory.size - 1 - last
         return max(min(max(sizes), room // scale + 1), 1)
 
-    def _check_bounds(self, pointer: Pointer, plan: _Plan, access: Touch) -> None:
-        size, name = pointer.buffer.memory.size, pointer.buffer.name
-        for piece in plan.pieces:
-            low, high = piece.memory.bounds
-            if low >= 0 and high < size and not pointer.offsets.has_wrapped:
-                continue
-            if pointer.offsets.has_wrapped and all(
-                0 <= own.memory.bounds[1] < min(size, 1 << 31) for own in plan.pieces
-            ):
-                raise CaptureError(f"an offset into {name} wraps its 32 bits, though perhaps only in masked lanes")
-            sign = -1 if low < 0 else 1
-            corner = sum(
-                (n - 1) * lane for n, lane, step in zip(*piece.lanes[1:], piece.memory.strides) if sign * step > 0
-            )
-            position = np.unravel_index(piece.lanes.offset + corner, plan.shape)[:GRID_RANK]
-            program = self.name_program([axis[int(k)] for axis, k in zip(self.grid, position)])
-            problem = f"{program} {access.kind} {name} at offset {low if low < 0 else high:,}"
-            if pointer.offsets.has_wrapped:
-                problem += ", but computes that in 32 bits, which wrap: cast the program id to tl.int64"
-            else:
-                problem += f", outside its {size:,} elements"
-            if not access.is_certain:
-                raise CaptureError(f"unless data masks it, {problem}")
-            raise OutOfBounds(problem, pointer, access)
+    def _check_bounds(self, pointer: Pointer, access: Touch, extremes: Bounds | None) -> None:
+        """`extremes` are those of the active lanes' addresses, if there are any."""
+        size, name, has_wrapped = pointer.buffer.memory.size, pointer.buffer.name, pointer.offsets.has_wrapped
+        if extremes is None:
+            return
+        low, high = extremes
+        if low >= 0 and high < size and not has_wrapped:
+            return
+        if has_wrapped and 0 <= high < min(size, 1 << 31):
+            raise CaptureError(f"an offset into {name} wraps its 32 bits, though perhaps only in masked lanes")
+        lane = solving.where_least(access.address if low < 0 else -access.address, access.conditions)
+        program = self.name_program([ids[lane.get(Axis(axis, len(ids)), 0)] for axis, ids in enumerate(self.grid)])
+        problem = f"{program} {access.kind} {name} at offset {access.address.at(lane):,}"
+        if has_wrapped:
+            problem += ", but computes that in 32 bits, which wrap: cast the program id to tl.int64"
+        else:
+            problem += f", outside its {size:,} elements"
+        if not access.is_certain:
+            raise CaptureError(f"unless data masks it, {problem}")
+        raise OutOfBounds(problem, pointer, access)
 
     def check_races(self) -> None:
         for buffer in self.all:
@@ -278,11 +277,15 @@ class Buffers:
                 raise CaptureError(f"there may be a race, depending on data: {self._described(buffer, race)}")
             if not race.is_between_stores:
                 raise Fault(f"a race: {self._described(buffer, race)}", race.first[0].site)
-            self._check_racing_stores(buffer, race.first[0])
+            try:
+                self._check_racing_stores(buffer, race.first[0])
+            except TooManyPoints as error:
+                problem = f"there is a race, unless the values are equal: {self._described(buffer, race)}"
+                raise CaptureError(problem, fix=error.fix) from None
 
     def _check_racing_stores(self, buffer: Buffer, store: Touch) -> None:
         accesses = buffer.accesses
-        race = find_race(accesses, self.sizes, self.stored)
+        race = find_harmful_race(accesses, self.sizes, self.stored)
         if race is None and all(access.is_certain for access in accesses):
             return self._assume_harmless(store)
         if race is None or not (race.first[0].is_certain and race.second[0].is_certain):
@@ -293,7 +296,7 @@ class Buffers:
             raise CaptureError(f"there is a race, unless the values are equal: {problem}", fix=fix)
         if not race.is_between_stores and accesses[0].kind == "writes":  # it may read back what it has stored itself
             stores = [access for access in accesses if access.kind == "writes"]
-            if (race := find_race(stores, self.sizes, self.stored)) is None:
+            if (race := find_harmful_race(stores, self.sizes, self.stored)) is None:
                 raise CaptureError(f"there may be a race, although the stored values are equal: {problem}")
         raise Fault(f"a race: {self._described(buffer, race)}", race.first[0].site)
 
@@ -304,9 +307,9 @@ class Buffers:
         problem = f"{programs[0]} {first.kind} {buffer.name} at offset {race.address:,}, "
         return problem + f"which {programs[1]} {second.kind}{elsewhere or ' too'}"
 
-    def name_program(self, position: Sequence[int | np.integer]) -> str:
+    def name_program(self, ids: Sequence[int | np.integer]) -> str:
         rank = max((axis + 1 for axis, size in enumerate(self.sizes) if size > 1), default=1)
-        return f"program {position[0]}" if rank == 1 else f"program ({', '.join(map(str, position[:rank]))})"
+        return f"program {ids[0]}" if rank == 1 else f"program ({', '.join(map(str, ids[:rank]))})"
 
 
 def _reinterpreted(pointer: Pointer) -> torch.dtype | None:
@@ -315,25 +318,8 @@ def _reinterpreted(pointer: Pointer) -> torch.dtype | None:
     return own if own != stored and (own.is_floating_point or stored.is_floating_point) else None
 
 
-def _view(flat: torch.Tensor, box: Box) -> torch.Tensor:
-    return flat.as_strided(box.sizes, [abs(stride) for stride in box.strides], box.bounds[0])
-
-
-def _flipped(part: torch.Tensor, box: Box) -> torch.Tensor:
-    backwards = [axis for axis, stride in enumerate(box.strides) if stride < 0]
-    return part.flip(backwards) if backwards else part
-
-
-def _gathered(flat: torch.Tensor, plan: _Plan, fill: torch.Tensor) -> torch.Tensor:
-    value = fill.expand(plan.shape).clone(memory_format=torch.contiguous_format)
-    for piece in plan.pieces:
-        target = value.as_strided(piece.lanes.sizes, piece.lanes.strides, piece.lanes.offset)
-        target.copy_(_flipped(_view(flat, piece.memory), piece.memory))
-    return value
-
-
-def addresses_in(box: Box) -> Lanes:
-    known.check_size([(math.prod(box.sizes),)])
+def addresses_in(box: Box) -> Array:
+    check_count(box.numel)
     total = np.array(box.offset)
     for size, stride in zip(box.sizes, box.strides):
         total = total[..., None] + stride * np.arange(size)

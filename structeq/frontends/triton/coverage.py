@@ -9,8 +9,8 @@ import numpy as np
 
 from structeq.frontends.triton import address_lines
 from structeq.frontends.triton.buffers import Buffers, Pointer, addresses_in
-from structeq.frontends.triton.known import Lanes, axes_of
-from structeq.frontends.triton.races import Touch
+from structeq.frontends.triton.touches import Touch
+from structeq.index.expressions import Array
 from structeq.ir.graph import Suspicion
 from structeq.runtime.source import Site
 from structeq.runtime.statements import loop_around
@@ -38,7 +38,7 @@ class Coverage:
                 yield from self._gaps(name, pointer, accesses)
                 yield from self._rereads(name, accesses)
 
-    def _addresses(self, access: Touch) -> Lanes:
+    def _addresses(self, access: Touch) -> Array:
         return access.enumerated(self._sizes)[0]
 
     def _strays(self, name: str, pointer: Pointer, accesses: Sequence[Touch]) -> Iterator[Suspicion]:
@@ -52,7 +52,7 @@ class Coverage:
 
     def cause_of_stray(self, pointer: Pointer, access: Touch) -> Site:
         """A stride that the host got wrong, one that the kernel mixed up, or else the mask."""
-        steps = {int(np.diff(term, axis=axis).flat[0]) for term in access.addresses for axis in axes_of(term)}
+        steps = {access.address.at({axis: 1}) - access.address.at({}) for axis in access.address.axes}
         strides = {stride for size, stride in zip(*pointer.argument[:2]) if size > 1}
         passed = set(self._integers.values())
         foreign, unused = (steps - strides) & passed, strides - steps - {1}
@@ -73,10 +73,10 @@ class Coverage:
             is_grave = is_blank and len(accesses) == len(pointer.buffer.accesses)
             yield Suspicion(first.site, self._cause_of_gap(accesses, missed), problem, is_grave)
 
-    def _cause_of_gap(self, accesses: Sequence[Touch], missed: Lanes) -> Site:
+    def _cause_of_gap(self, accesses: Sequence[Touch], missed: Array) -> Site:
         """A mask that hides the elements, a loop or a grid that stops short of them, or else the address."""
         last, trips = accesses[-1], [np.unique(self._addresses(access)) for access in accesses]
-        unmasked = last._replace(masks=tuple(np.ones_like(mask) for mask in last.masks))
+        unmasked = last._replace(conditions=())
         if np.isin(missed, self._addresses(unmasked)).all():
             return address_lines.of_mask(last.site)
         touched = np.concatenate(trips)

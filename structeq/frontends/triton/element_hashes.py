@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from structeq.frontends.triton.known import Lanes
+from structeq.index.expressions import Array
 from structeq.ir.evaluate import constant_value
 from structeq.ir.graph import Meta, Node, op_names
 from structeq.ir.moves import only_selects
@@ -30,7 +30,7 @@ class ElementHashes:
         """How this was computed is of no interest."""
         self._starts.add(node)
 
-    def of(self, value: Node) -> Lanes:
+    def of(self, value: Node) -> Array:
         nodes = self._unhashed(value)
         with private.outside_modes():
             if sum(node.meta.numel for node in nodes) > _MAX_ELEMENTS:

@@ -12,16 +12,15 @@ import torch
 from triton.runtime import _allocation
 
 from structeq.errors import CaptureError, Fault
-from structeq.frontends.triton import known, retiling, warps
+from structeq.frontends.triton import known, warps
 from structeq.frontends.triton.autotuning import Autotuning, Group
 from structeq.frontends.triton.block_ops import KernelValue
 from structeq.frontends.triton.buffers import Buffers, OutOfBounds, Pointer
 from structeq.frontends.triton.coverage import Coverage
 from structeq.frontends.triton.interpreter import Interpreter
-from structeq.frontends.triton.known import GRID_RANK, NotAffine
+from structeq.frontends.triton.known import GRID_RANK
 from structeq.frontends.triton.launcher import Compiled, Device, launch
 from structeq.frontends.triton.rounding import imprecisions_in
-from structeq.frontends.triton.ttir import Body
 from structeq.gpu import host_tensors, models
 from structeq.gpu.cuda import is_pretended
 from structeq.gpu.helion.loading import without_the_launcher, written_as
@@ -122,9 +121,10 @@ class Launches:
         try:
             for name, kind, value in compiled.passed(arguments):
                 values[name] = self._argument(name, kind, value, buffers)
-            if not _run(interpreter, buffers, front.body, list(values.values())):
-                for build in [compiled.build, *self._autotuning.other_builds]:
-                    warps.check(buffers, build)
+            interpreter.run(front.body, list(values.values()))
+            buffers.check_races()
+            for build in [compiled.build, *self._autotuning.other_builds]:
+                warps.check(buffers, build)
         except OutOfBounds as fault:
             cause = _coverage(buffers, arguments, values, site).cause_of_stray(fault.pointer, fault.access)
             where = "" if cause.frame == fault.site.frame else f" ({fault.site.frame})"
@@ -161,31 +161,6 @@ class Launches:
             is_widened = kind == "fp32" and any(buffer.flat.dtype == torch.float64 for buffer in buffers.all)
             return torch.full([1] * GRID_RANK, float(np.float32(value)) if is_widened else value, dtype=_FLOATS[kind])
         return known.constant(bool(value) if kind == "u1" else int(value), 0)
-
-
-def _run(interpreter: Interpreter, buffers: Buffers, body: Body, arguments: list[KernelValue]) -> bool:
-    """Returns whether it took another block size, in which case its lanes never meet."""
-    try:
-        interpreter.run(body, arguments)
-        buffers.check_races()
-    except NotAffine as refusal:
-        has_written = any(access.kind != "reads" for buffer in buffers.all for access in buffer.accesses)
-        width, site = refusal.divisor or 0, interpreter.ops.site
-        parts = retiling.retiled(body, buffers.sizes, width) if width > 0 and not has_written else None
-        if parts is None:
-            raise
-        buffers.restart((parts[-1].grid[0].stop, 1, 1))
-        try:
-            for part in parts:
-                buffers.grid = part.grid
-                interpreter.run(part.body, arguments)
-            buffers.check_races()
-            retiling.check_lanes_are_apart(buffers, parts)
-        except CaptureError:  # it would name programs that the real launch does not have
-            interpreter.ops.site = site
-            raise refusal from None
-        return True
-    return False
 
 
 def _coverage(buffers: Buffers, arguments: dict[str, Any], values: dict[str, KernelValue], launch: Site) -> Coverage:

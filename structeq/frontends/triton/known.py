@@ -1,32 +1,28 @@
-"""Integers that follow from program ids, ranges and scalar arguments.
+"""Integers and masks that follow from program ids, ranges and scalar arguments.
 
-`row * n + column` is kept as a table of rows plus a table of columns, so it costs their sum and not their product.
+Each is an index expression of the grid's three axes and of the block's, which are numbered after those.
 """
 
 from __future__ import annotations
 
-import functools
-import math
-from collections.abc import Callable, Iterable, Sequence
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 import torch
 
-from structeq.errors import CaptureError
-
-Lanes = npt.NDArray[Any]
+from structeq.index import enumeration, expressions, solving
+from structeq.index.expressions import NEVER, Array, Atom, Axis, Conditions, Expression, Lookup, position
 
 GRID_RANK = 3
-MAX_ENUMERATED = 1 << 26
 
 
 class Widening(NamedTuple):
-    """A narrow integer that depends on data was widened. It is `terms + scale * data` only if that fits its type."""
+    """A narrow integer that depends on data was widened. It is `start + scale * data` only if that fits its type."""
 
-    terms: tuple[Lanes, ...]
+    start: Expression
     scale: int
     bits: int
     limits: tuple[int, int]
@@ -53,113 +49,133 @@ class Deferred:
 
 @dataclass(frozen=True)
 class Known:
-    """The sum of the terms, plus `scale * data`. For a mask, the conjunction of the terms and the data."""
+    """`expression + scale * data`. For a mask, the conjunction of the conditions and the data."""
 
-    terms: tuple[Lanes, ...]  # no two vary along the same axis
+    rank: int  # of the block
     as_tensor: Callable[[], torch.Tensor]  # the same value, computed in the graph
+    expression: Expression = dataclasses.field(default_factory=Expression)
+    is_mask: bool = False
+    conditions: Conditions = ()
     data: torch.Tensor | None = None
     scale: int = 1
     has_wrapped: bool = False  # it left the range of its 32 bits
     widenings: tuple[Widening, ...] = ()
 
     @property
-    def is_mask(self) -> bool:
-        return bool(self.terms[0].dtype == np.bool_)
-
-    @property
-    def bounds(self) -> tuple[int, int]:
-        """Of the terms."""
-        combine: Callable[[Iterable[int]], int] = min if self.is_mask else sum
-        return combine(int(term.min()) for term in self.terms), combine(int(term.max()) for term in self.terms)
-
-    @property
     def number(self) -> int | None:
         """The value, if it is the same throughout."""
-        low, high = self.bounds
-        return low if low == high and (self.data is None or (self.is_mask and not high)) else None
+        if self.conditions == (NEVER,):
+            return 0
+        if self.data is not None or self.conditions or self.expression.terms:
+            return None
+        return 1 if self.is_mask else self.expression.constant
 
     @property
-    def table(self) -> Lanes:
-        return joined(self.terms)
+    def as_an_integer(self) -> Expression:
+        """Without the data."""
+        return expressions.indicator(self.conditions) if self.is_mask else self.expression
+
+    @property
+    def table(self) -> Array:
+        """Without the data."""
+        if self.is_mask:
+            return enumeration.truth_table_of(self.conditions, GRID_RANK + self.rank)
+        return enumeration.table_of(self.expression, GRID_RANK + self.rank)
 
 
-def axes_of(table: Lanes) -> set[int]:
-    return {axis for axis, size in enumerate(table.shape) if size > 1}
+def is_of_programs(axes: Iterable[Axis]) -> bool:
+    return all(axis.number < GRID_RANK for axis in axes)
 
 
-def count_of(shapes: Iterable[Sequence[int]]) -> int:
-    return math.prod(np.broadcast_shapes(*shapes))
-
-
-class NotAffine(CaptureError):
-    def __init__(self, count: int, divisor: int | None) -> None:
-        fix = "check the pair at smaller sizes, with --set"
-        super().__init__(f"its offsets are not affine, and there are {count:,} of them", fix=fix)
-        self.divisor = divisor  # where a `//` or `%` is the cause
-
-
-def check_size(shapes: Iterable[Sequence[int]], divisor: int | None = None) -> None:
-    if (count := count_of(shapes)) > MAX_ENUMERATED:
-        raise NotAffine(count, divisor)
-
-
-def joined(terms: Sequence[Lanes]) -> Lanes:
-    check_size(term.shape for term in terms)
-    return functools.reduce(np.logical_and if terms[0].dtype == np.bool_ else np.add, terms)
+def is_of_lanes(axes: Iterable[Axis]) -> bool:
+    return all(axis.number >= GRID_RANK for axis in axes)
 
 
 def are_equal(first: object, second: object) -> bool:
-    """Whether both are known, and the same in every lane. Large ones must also be sums of the same terms."""
+    """Whether both are known, and shown to be the same in every lane."""
     if not (isinstance(first, Known) and isinstance(second, Known) and first.data is second.data is None):
         return False
-    if count_of(term.shape for term in first.terms + second.terms) <= MAX_ENUMERATED:
-        return bool((first.table == second.table).all())
-    return len(first.terms) == len(second.terms) and all(map(np.array_equal, first.terms, second.terms))
+    return solving.is_always_zero(first.as_an_integer - second.as_an_integer)
 
 
-def rises_along(value: Known, axis: int) -> bool:
-    """Whether it is known never to fall."""
-    return value.data is None and all((np.diff(term, axis=axis) >= 0).all() for term in value.terms)
+def rises_along(value: Known, number: int) -> bool:
+    """Whether it is known never to fall along that axis."""
+    if value.data is not None:
+        return False
+    whole, axis = value.as_an_integer, next((own for own in value.as_an_integer.axes if own.number == number), None)
+    if axis is None:
+        return True
+    before, after = (whole.substituted({axis: position(number, axis.size - 1) + shift}) for shift in (0, 1))
+    return solving.is_never_negative(after - before)
 
 
-def compact(table: Lanes) -> Lanes:
-    """Without the axes along which it does not vary."""
-    for axis in axes_of(table):
-        first = table.take([0], axis)
-        table = first if (table == first).all() else table
-    return table
+def _unrecorded() -> torch.Tensor:
+    raise AssertionError("whoever computes a value says how the graph does")
 
 
-def separated(terms: Iterable[Lanes]) -> tuple[Lanes, ...]:
-    kept: list[Lanes] = []
-    for term in terms:
-        meets = [not axes_of(other) or not axes_of(term) or bool(axes_of(other) & axes_of(term)) for other in kept]
-        merged = joined(
-            [term, *(other for other, does in zip(kept, meets) if does and (axes_of(term) or other is kept[0]))]
-        )
-        kept = [other for other, does in zip(kept, meets) if not (does and (axes_of(term) or other is kept[0]))]
-        kept.append(compact(merged))
-    return tuple(kept)
+def integer(expression: Expression, rank: int) -> Known:
+    """Its `as_tensor` is still to be set."""
+    return Known(rank, _unrecorded, expression)
+
+
+def mask(conditions: Conditions, rank: int) -> Known:
+    """Its `as_tensor` is still to be set. Conditions that always hold are dropped, and a clash among them shows."""
+    kept = expressions.all_of(conditions)
+    kept = tuple(own for own in kept if own.is_affine or not solving.is_never_negative(own))
+    for group in expressions.groups_of([], kept):
+        own = tuple(condition for condition in kept if condition.axes <= group)
+        if (len(own) > 1 or not own[0].is_affine) and solving.bounds_of(Expression(), own) is None:
+            kept = (NEVER,)
+    return Known(rank, _unrecorded, is_mask=True, conditions=kept)
 
 
 def constant(value: int | bool, rank: int) -> Known:
     shape = (1,) * (GRID_RANK + rank)
-    dtype = torch.bool if isinstance(value, bool) else torch.int64
-    return Known((np.full(shape, value),), lambda: torch.full(shape, value, dtype=dtype))
+    if isinstance(value, bool):
+        conditions = () if value else (NEVER,)
+        return Known(rank, lambda: torch.full(shape, value, dtype=torch.bool), is_mask=True, conditions=conditions)
+    return Known(rank, lambda: torch.full(shape, value, dtype=torch.int64), Expression(value))
 
 
 def progression(start: int, stop: int, axis: int, rank: int) -> Known:
     if stop - start == 1:
         return constant(start, rank)
     shape = [stop - start if k == axis else 1 for k in range(GRID_RANK + rank)]
-    return Known((np.arange(start, stop).reshape(shape),), lambda: torch.arange(start, stop).view(shape))
+    return Known(rank, lambda: torch.arange(start, stop).view(shape), position(axis, stop - start) + start)
 
 
-def from_table(table: Lanes) -> Known:
-    table = compact(table)
-    return Known((table,), lambda: torch.from_numpy(table.copy()))
+def from_table(table: Array) -> Known:
+    """Each of its axes is one of the grid's or the block's, or has the size 1."""
+    value = _looked_up(table, [position(*axis) for axis in enumerate(table.shape)], table.ndim - GRID_RANK)
+    return dataclasses.replace(value, as_tensor=lambda: torch.from_numpy(value.table.copy()))
 
 
 def from_data(tensor: torch.Tensor) -> Known:
-    is_mask = tensor.dtype == torch.bool
-    return Known(constant(True if is_mask else 0, tensor.dim() - GRID_RANK).terms, lambda: tensor, tensor)
+    return Known(tensor.dim() - GRID_RANK, lambda: tensor, is_mask=tensor.dtype == torch.bool, data=tensor)
+
+
+def tabulated(function: Callable[..., Array], operands: Sequence[Known]) -> Known:
+    """Any function, as a table over the lanes, or over the digits of an offset where the lanes are too many.
+
+    Its `as_tensor` is still to be set.
+    """
+    integers = [operand.as_an_integer for operand in operands]
+    atoms: list[Atom] = [*sorted(axes := expressions.axes_in(integers))]
+    if not enumeration.can_enumerate(axes):
+        atoms = list(dict.fromkeys(_digits_in(integers)))
+    grid = enumeration.grid_of(atoms)
+    shape = [values.size for values in grid.values()]
+    tables = (own.evaluated(grid) for own in integers)
+    table = function(*(np.broadcast_to(t.astype(bool) if o.is_mask else t, shape) for t, o in zip(tables, operands)))
+    indices = [Expression(-expressions.envelope_of(atom)[0], {atom: 1}) for atom in atoms]
+    return _looked_up(np.asarray(table), indices, max(operand.rank for operand in operands))
+
+
+def _digits_in(sums: Iterable[Expression]) -> Iterator[Atom]:
+    for atom in (atom for total in sums for atom in total.terms):
+        yield from _digits_in(atom.indices) if isinstance(atom, Lookup) else [atom]
+
+
+def _looked_up(table: Array, indices: Sequence[Expression], rank: int) -> Known:
+    value = expressions.tabulated(table, indices)
+    return mask((value - 1,), rank) if table.dtype == np.bool_ else integer(value, rank)

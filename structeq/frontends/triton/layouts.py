@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from structeq.frontends.triton.known import Lanes
 from structeq.frontends.triton.ttir import BARRIERS, Attributes, Module, Op
+from structeq.index.expressions import Array
 
 _MAY_WAIT = ("ttg.local_", "ttg.async_", "ttg.warp_", "ttng.")  # prefixes of names
 
@@ -18,7 +18,7 @@ class Layout(NamedTuple):
     warps: Sequence[int]
     order: Sequence[int]  # of the axes, the fastest first
 
-    def owners(self, shape: Sequence[int]) -> Lanes:
+    def owners(self, shape: Sequence[int]) -> Array:
         """The first warp that has each lane. It alone stores it."""
         owners, step = np.zeros([1] * len(shape), dtype=int), 1
         for axis in self.order:

@@ -18,10 +18,12 @@ import torch
 from structeq.errors import CaptureError
 from structeq.frontends.triton import known
 from structeq.frontends.triton.buffers import Buffer, Buffers, Pointer
-from structeq.frontends.triton.known import GRID_RANK, Known, Lanes
+from structeq.frontends.triton.known import GRID_RANK, Known
 from structeq.frontends.triton.pieces import overlap
-from structeq.frontends.triton.races import Grid, Kind, Touch
+from structeq.frontends.triton.touches import Grid, Kind, Touch
 from structeq.frontends.triton.ttir import Op, ops_in
+from structeq.index.enumeration import table_of, truth_table_of
+from structeq.index.expressions import Array, Expression, axes_in
 from structeq.ir.fixed import fixed_value
 from structeq.ir.graph import Meta, Node, Variable, ancestors, substitute
 from structeq.runtime.source import Site
@@ -188,10 +190,11 @@ class Locks:
             if any(overlap(access.pieces, other.pieces) for other in buffer.accesses):
                 raise CaptureError(f"it touches {buffer.name} both under a lock and outside it")
 
-    def _start(self, effect: _Effect, firsts: Lanes) -> None:
+    def _start(self, effect: _Effect, firsts: Array) -> None:
         store = effect.store
-        programs = firsts.reshape(*firsts.shape, *[1] * (store.target.mask.terms[0].ndim - GRID_RANK))
-        mask = dataclasses.replace(store.target.mask, terms=known.separated((*store.target.mask.terms, programs)))
+        programs = firsts.reshape(*firsts.shape, *[1] * store.target.mask.rank)
+        conditions = store.target.mask.conditions + known.from_table(programs).conditions
+        mask = dataclasses.replace(store.target.mask, conditions=conditions)
         self._apply("writes", effect, mask, store.value if _is_a_flag(store) else torch.zeros([1] * programs.ndim))
 
     def _apply(self, kind: Kind, effect: _Effect, mask: Known, value: Known | torch.Tensor) -> None:
@@ -201,10 +204,10 @@ class Locks:
             self._buffers.store(kind, store.target.pointer, mask, tensor, store.op, store.site)
 
 
-def _first_holders(effects: Sequence[_Effect], buffer: Buffer) -> list[Lanes]:
+def _first_holders(effects: Sequence[_Effect], buffer: Buffer) -> list[Array]:
     """For each effect, one program for each lock that it is the first to take. Checks that the locks guard it."""
     owners = np.full(buffer.memory.size, -1)
-    places: dict[int, Lanes] = {}  # what each lock guards
+    places: dict[int, Array] = {}  # what each lock guards
     firsts = []
     if len({(effect.lock.buffer, effect.is_first_kept, _is_a_flag(effect.store)) for effect in effects}) > 1:
         refuse(f"it accumulates into {buffer.name} in several ways")
@@ -225,19 +228,21 @@ def _first_holders(effects: Sequence[_Effect], buffer: Buffer) -> list[Lanes]:
 def _programs_that_differ(effect: _Effect) -> list[tuple[int, ...]]:
     """One of each kind, by its lock, its addresses and its mask."""
     sizes, target = tuple(map(len, effect.grid)), effect.store.target
-    tables = [effect.lock.offsets.table, *target.pointer.offsets.terms, *target.mask.terms]
-    varying = [table for table in tables if min(known.axes_of(table), default=GRID_RANK) < GRID_RANK]
+    rank, start = GRID_RANK + target.mask.rank, target.pointer.offsets.expression
+    tables = [effect.lock.offsets.table, table_of(start.with_terms(lambda axes: not known.is_of_lanes(axes)), rank)]
+    tables += [truth_table_of((own,), rank) for own in target.mask.conditions if not known.is_of_lanes(own.axes)]
+    varying = [table for table in tables if max(table.shape[:GRID_RANK]) > 1]
     rows = [np.broadcast_to(table, sizes + table.shape[GRID_RANK:]).reshape(np.prod(sizes), -1) for table in varying]
     numbers = np.unique(np.hstack(rows), axis=0, return_index=True)[1] if rows else [0]
     return list(zip(*np.unravel_index(sorted(numbers), sizes)))
 
 
-def _addresses_of(target: Target, program: tuple[int, ...]) -> Lanes:
-    def own(tables: Sequence[Lanes]) -> Lanes:
-        indices = [tuple(slice(k, k + 1) if n > 1 else slice(1) for k, n in zip(program, t.shape)) for t in tables]
-        return known.joined([table[index] for table, index in zip(tables, indices)])
-
-    offsets, is_active = np.broadcast_arrays(own(target.pointer.offsets.terms), own(target.mask.terms))
+def _addresses_of(target: Target, program: tuple[int, ...]) -> Array:
+    rank, address, conditions = GRID_RANK + target.mask.rank, target.pointer.offsets.expression, target.mask.conditions
+    axes = (axis for axis in axes_in([address, *conditions]) if axis.number < GRID_RANK)
+    ids = {axis: Expression(int(program[axis.number])) for axis in axes}
+    mask = truth_table_of(tuple(condition.substituted(ids) for condition in conditions), rank)
+    offsets, is_active = np.broadcast_arrays(table_of(address.substituted(ids), rank), mask)
     addresses = np.unique(offsets[is_active])
     if len(addresses) < is_active.sum() or ((addresses < 0) | (addresses >= target.pointer.buffer.memory.size)).any():
         refuse(f"its lanes meet in {target.pointer.buffer.name}, or leave it")

@@ -11,17 +11,20 @@ import numpy as np
 import torch
 
 from structeq.errors import CaptureError
-from structeq.frontends.triton import arithmetic, block_ops, combiners, known, pointers, whole_ops
+from structeq.frontends.triton import arithmetic, block_ops, combiners, digits, known, pointers, whole_ops
 from structeq.frontends.triton.block_ops import KernelValue
 from structeq.frontends.triton.buffers import Buffers, Pointer
 from structeq.frontends.triton.flow import Flow
 from structeq.frontends.triton.known import GRID_RANK, Known
 from structeq.frontends.triton.locks import Holder, Target
-from structeq.frontends.triton.races import Grid, Kind
+from structeq.frontends.triton.touches import Grid, Kind
 from structeq.frontends.triton.ttir import BARRIERS, Body, Op, Place, entry_of
 from structeq.gpu import ptx
+from structeq.index import enumeration
+from structeq.index.expressions import Array
 from structeq.ir.assumptions import Topic
 from structeq.ir.fixed import fixed_value
+from structeq.ir.graph import Node
 from structeq.runtime import private
 from structeq.runtime.source import Frame, Site, Span, is_users, origin_of_line
 from structeq.runtime.statements import statement_at
@@ -55,6 +58,7 @@ class Operations:
         self._sizes = [len(axis) for axis in buffers.grid]
         self._constants: dict[str, Op] = {}
         self._sites: dict[int, Site] = {}
+        self._large_integers: dict[Node, Known] = {}  # that have become tensors
         self._flow: Flow
         self.site = launch  # of the op that is running
         self.guard: torch.Tensor | None = None  # the programs that take this branch on data
@@ -67,12 +71,12 @@ class Operations:
     def assume(self, text: str) -> None:
         self._buffers.assume(Topic.HARDWARE, text)
 
-    def agreed(self, table: known.Lanes) -> int:
+    def agreed(self, table: Array) -> int:
         """The value that all running programs have."""
-        table, grid = known.compact(table), self._buffers.grid
+        table, grid = enumeration.compact(table), self._buffers.grid
         if table.size == 1:
             return int(table.item())
-        axis = min(known.axes_of(table))
+        axis = next(axis for axis, size in enumerate(table.shape) if size > 1)
         rows = np.moveaxis(table, axis, 0).reshape(table.shape[axis], -1)
         edges = [0, *(np.flatnonzero((rows[1:] != rows[:-1]).any(axis=1)) + 1).tolist(), len(rows)]
         raise Disagreement([(*grid[:axis], grid[axis][a:b], *grid[axis + 1 :]) for a, b in itertools.pairwise(edges)])
@@ -186,8 +190,6 @@ class Operations:
         are_integers = all(not isinstance(o, torch.Tensor) or not o.is_floating_point() for o in operands)
         if are_integers and any(isinstance(operand, Known) for operand in operands):
             integers = [self.as_known(operand) for operand in operands]
-            if (outcomes := arithmetic.outcomes_by_program(name, integers)) is not None:
-                self.agreed(outcomes)  # so that the one program whose mask is ragged runs alone
             if (result := arithmetic.on_known(op, name, integers, self._here)) is not None:
                 if result.is_mask and not result.has_wrapped:
                     result.as_tensor()  # so that blame can try it where a mask is missing
@@ -230,7 +232,7 @@ class Operations:
             return mask
         guard = for_lanes(self.guard, GRID_RANK + len(op.types[0].shape))
         data = guard if mask.data is None else guard & mask.data
-        return Known(mask.terms, lambda: mask.as_tensor() & guard, data)
+        return dataclasses.replace(mask, as_tensor=lambda: mask.as_tensor() & guard, data=data)
 
     # Between the kinds of value.
 
@@ -239,18 +241,24 @@ class Operations:
             raise CaptureError("it computes with a pointer")
         if isinstance(value, Known) and value.has_wrapped:
             raise CaptureError("an integer overflows its 32 bits")
-        return value.as_tensor() if isinstance(value, Known) else value
+        if not isinstance(value, Known):
+            return value
+        tensor = value.as_tensor()
+        if value.data is None and tensor.numel() > enumeration.MAX_ENUMERATED:
+            self._large_integers[self._recorder.read(tensor)] = value
+        return tensor
 
     def as_known(self, value: KernelValue) -> Known:
         if isinstance(value, Known) and not isinstance(value, Unusable):
             return value
         tensor = self.as_tensor(value)
-        fixed = fixed_value(self._recorder.read(tensor)) if tensor.numel() <= known.MAX_ENUMERATED else None
-        if fixed is None:
+        node = self._recorder.read(tensor)
+        if tensor.numel() > enumeration.MAX_ENUMERATED:
+            return digits.as_a_table(tensor, node, self._large_integers) or known.from_data(tensor)
+        if (fixed := fixed_value(node)) is None:
             return known.from_data(tensor)
         with private.outside_modes():
-            table = known.compact(fixed.numpy())
-        return Known((table if tensor.dtype == torch.bool else table.astype(np.int64),), lambda: tensor)
+            return dataclasses.replace(known.from_table(fixed.numpy()), as_tensor=lambda: tensor)
 
     def _here(self, compute: Callable[[], Any]) -> Callable[[], Any]:
         site = self.site
@@ -306,7 +314,7 @@ class Unusable(Known):
         def refuse() -> torch.Tensor:
             raise CaptureError(problem)
 
-        return Unusable((np.zeros(()),), refuse)
+        return Unusable(0, refuse)
 
 
 _FROM_AN_ATOMIC = Unusable.because("it uses the result of an atomic")

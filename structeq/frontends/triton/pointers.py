@@ -10,11 +10,13 @@ import numpy as np
 from structeq.errors import CaptureError
 from structeq.frontends.triton import known
 from structeq.frontends.triton.buffers import Buffers, Pointer
-from structeq.frontends.triton.known import GRID_RANK, Known, Lanes
+from structeq.frontends.triton.known import GRID_RANK, Known
 from structeq.frontends.triton.ttir import Op
+from structeq.index.enumeration import compact
+from structeq.index.expressions import Array
 from structeq.tracing.addresses import OFFSET_BITS, Addresses
 
-Agreed = Callable[[Lanes], int]
+Agreed = Callable[[Array], int]
 """Gives the value that all running programs have in the table, and cuts the grid until they do."""
 
 
@@ -50,5 +52,5 @@ def at_address(op: Op, address: Known, book: Addresses, buffers: Buffers, agreed
     return dataclasses.replace(pointer, offsets=known.from_table(offsets))
 
 
-def _is_the_same_in_all_lanes(table: Lanes) -> bool:
-    return all(axis < GRID_RANK for axis in known.axes_of(known.compact(table)))
+def _is_the_same_in_all_lanes(table: Array) -> bool:
+    return all(size == 1 for size in compact(table).shape[GRID_RANK:])

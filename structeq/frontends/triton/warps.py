@@ -13,11 +13,13 @@ from structeq.errors import Fault
 from structeq.frontends.triton.buffers import Buffer, Buffers
 from structeq.frontends.triton.compiling import Build
 from structeq.frontends.triton.flow import Flow
-from structeq.frontends.triton.known import GRID_RANK, Lanes, joined
+from structeq.frontends.triton.known import GRID_RANK, is_of_programs
 from structeq.frontends.triton.layouts import Lowered, may_wait, waits
 from structeq.frontends.triton.pieces import overlap
-from structeq.frontends.triton.races import Touch
+from structeq.frontends.triton.touches import Meeting, Touch
 from structeq.frontends.triton.ttir import BARRIERS, Op
+from structeq.index import enumeration, solving
+from structeq.index.expressions import Array, Axis
 from structeq.ir.assumptions import Topic
 
 _MAX_LANES = 1 << 18  # that are enumerated for one access
@@ -26,9 +28,9 @@ _MAX_LANES = 1 << 18  # that are enumerated for one access
 class _Lanes(NamedTuple):
     """The active ones, in the first few programs."""
 
-    programs: Lanes
-    addresses: Lanes
-    positions: Lanes  # in the block
+    programs: Array
+    addresses: Array
+    positions: Array  # in the block
 
 
 def check(buffers: Buffers, build: Build) -> None:
@@ -39,7 +41,7 @@ def check(buffers: Buffers, build: Build) -> None:
             is_shared = first.kind == "reads" and flow.is_broadcast(first.op)
             if _are_lane_for_lane(first, second) and not is_shared:
                 continue
-            if not overlap(first.pieces, second.pieces) or _are_apart(first, second, buffer):
+            if not overlap(first.pieces, second.pieces) or _are_apart(first, second, buffer, buffers.sizes):
                 continue
             is_ordered = _is_ordered(first, second, buffers.timeline[first.moment : second.moment], build.lowered)
             if is_ordered is False and first.is_certain and second.is_certain and build.options["num_ctas"] == 1:
@@ -60,8 +62,8 @@ def _neighbours(buffer: Buffer, timeline: Sequence[Op]) -> Iterator[tuple[Touch,
         kinds = {access.kind for access in accesses}
         if len(accesses) < 2 or (len(kinds) == 1 and "writes" not in kinds):
             continue
-        origin = _span(accesses[0])[0]
-        lows, highs = np.array([((low - origin).min(), (high - origin).max()) for low, high in map(_span, accesses)]).T
+        origin = accesses[0].address.with_terms(is_of_programs)
+        lows, highs = np.array([(access.address - origin).envelope for access in accesses]).T
         is_latest, latest = np.zeros(len(accesses), dtype=bool), dict[object, int]()  # of the repeats of an access
         for position, second in enumerate(accesses):
             for earlier in np.flatnonzero(is_latest & (lows <= highs[position]) & (lows[position] <= highs)):
@@ -72,26 +74,18 @@ def _neighbours(buffer: Buffer, timeline: Sequence[Op]) -> Iterator[tuple[Touch,
             is_latest[position], latest[key] = True, position
 
 
-def _span(access: Touch) -> tuple[Lanes, Lanes]:
-    """The least and the greatest address of each program, masked or not."""
-    lanes = tuple(range(GRID_RANK, len(access.lanes)))
-    low, high = (joined([end(term, lanes) for term in access.addresses]) for end in (np.min, np.max))
-    return low, high
-
-
 def _are_lane_for_lane(first: Touch, second: Touch) -> bool:
     """Triton lays equal blocks of pointers out alike, so that each address stays with one thread."""
     block = first.op.types[0].shape
     if block != second.op.types[0].shape:
         return False
     for access in (first, second):
-        tables = np.broadcast_shapes(*(table.shape for table in access.addresses))[GRID_RANK:]
-        if len(tables) > len(block) and tables[:-1] != block:  # each lane has loaded an index of its own
+        shape = enumeration.shape_of([access.address], len(access.lanes))[GRID_RANK:]
+        if len(shape) > len(block) and shape[:-1] != block:  # each lane has loaded an index of its own
             return False
     if (first.lanes, first.pieces) == (second.lanes, second.pieces):
         return True
-    pairs = itertools.zip_longest(first.addresses, second.addresses)
-    return all(np.array_equal(one, other) for one, other in pairs)
+    return solving.is_always_zero(first.address - second.address)
 
 
 def _count_enumerated(first: Touch, second: Touch) -> int:
@@ -101,14 +95,15 @@ def _count_enumerated(first: Touch, second: Touch) -> int:
 
 def _lanes(access: Touch, count: int) -> _Lanes:
     sizes, block = tuple(map(len, access.grid)), access.op.types[0].shape
-    programs = np.unravel_index(np.arange(count), sizes)
-
-    def by_program(tables: Sequence[Lanes]) -> Lanes:
-        parts = [np.broadcast_to(table, sizes + table.shape[GRID_RANK:])[programs] for table in tables]
-        return np.broadcast_to(joined(parts), (count, *block)).reshape(count, -1)
-
-    active = by_program(access.masks).nonzero()
-    return _Lanes(active[0], by_program(access.addresses)[active], active[1])
+    ids = [own.reshape(count, *[1] * len(block)) for own in np.unravel_index(np.arange(count), sizes)]
+    positions = [*ids, *np.indices(block, sparse=True)]
+    values = {Axis(*axis): own for axis, own in zip(enumerate(sizes + block), positions)}
+    is_active, addresses = (
+        np.broadcast_to(table, (count, *block)).reshape(count, -1)
+        for table in (enumeration.holding(access.conditions, values), access.address.evaluated(values))
+    )
+    active = is_active.nonzero()
+    return _Lanes(active[0], addresses[active], active[1])
 
 
 def _meetings(first: Touch, second: Touch, buffer: Buffer) -> tuple[_Lanes, _Lanes]:
@@ -119,9 +114,17 @@ def _meetings(first: Touch, second: Touch, buffer: Buffer) -> tuple[_Lanes, _Lan
     return _Lanes(*(column[left] for column in one)), _Lanes(*(column[right] for column in other))
 
 
-def _are_apart(first: Touch, second: Touch, buffer: Buffer) -> bool:
-    is_whole = _count_enumerated(first, second) == math.prod(map(len, first.grid))
-    return is_whole and first.is_certain and second.is_certain and not len(_meetings(first, second, buffer)[0].programs)
+def _are_apart(first: Touch, second: Touch, buffer: Buffer, sizes: Sequence[int]) -> bool:
+    """Whether no program touches one address in both."""
+    if not (first.is_certain and second.is_certain):
+        return False
+    meeting = Meeting(first, second)
+    one, other = meeting.programs(sizes)
+    try:
+        return solving.find_point((*meeting.conditions, one - other, other - one)) is None
+    except solving.Unsolved:
+        is_whole = _count_enumerated(first, second) == math.prod(map(len, first.grid))
+        return is_whole and not len(_meetings(first, second, buffer)[0].programs)
 
 
 def _is_ordered(first: Touch, second: Touch, between: Sequence[Op], lowered: Lowered) -> bool | None:
@@ -168,7 +171,7 @@ def _refuse_a_race(first: Touch, second: Touch, buffer: Buffer, buffers: Buffers
         )
 
 
-def _owners(access: Touch, build: Build) -> Lanes | None:
+def _owners(access: Touch, build: Build) -> Array | None:
     """The warp of each position in the block."""
     layout, block = build.lowered.layout_of(access.op), access.op.types[0].shape
     return None if layout is None else np.broadcast_to(layout.owners(block), block).reshape(-1)
@@ -185,8 +188,8 @@ def _warps_that_use(load: Touch, buffers: Buffers, build: Build, flow: Flow) -> 
     return sorted(users)
 
 
-def _values(store: Touch, lanes: _Lanes, buffers: Buffers) -> Lanes:
+def _values(store: Touch, lanes: _Lanes, buffers: Buffers) -> Array:
     sizes, block = tuple(map(len, store.grid)), store.op.types[0].shape
     index = (*np.unravel_index(lanes.programs, sizes), *(np.unravel_index(lanes.positions, block) if block else ()))
-    values: Lanes = np.broadcast_to(buffers.stored(store), sizes + block)[index]
+    values: Array = np.broadcast_to(buffers.stored(store), sizes + block)[index]
     return values

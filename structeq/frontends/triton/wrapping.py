@@ -9,8 +9,9 @@ from typing import NamedTuple
 import torch
 
 from structeq.errors import CaptureError, Fault
-from structeq.frontends.triton.known import Known, Lanes, Widening
-from structeq.frontends.triton.pieces import pieces_of
+from structeq.frontends.triton.known import Known, Widening
+from structeq.index.expressions import NEVER, Expression
+from structeq.index.solving import extremes
 from structeq.ir.assumptions import Topic
 from structeq.ir.graph import Draw, Node, Variable
 from structeq.ir.moves import only_selects
@@ -25,16 +26,13 @@ class Indexing(NamedTuple):
 
     offsets: Known
     mask: Known
-    shape: tuple[int, ...]
     extent: int  # of the axis that the data indexes
     name: str
     site: Site
 
-    def range_of(self, terms: tuple[Lanes, ...]) -> Range:
+    def range_of(self, expression: Expression) -> Range:
         """Over the active lanes."""
-        shape = tuple(torch.broadcast_shapes(self.shape, *(term.shape for term in terms)))
-        ends = [end for piece in pieces_of(shape, terms, self.mask.terms) for end in piece.memory.bounds] or [0]
-        return min(ends), max(ends)
+        return extremes(expression, self.mask.conditions) or (0, 0)
 
 
 def may_wrap(access: Indexing, read: Callable[[torch.Tensor], Node], assume: Callable[[Topic, str], None]) -> bool:
@@ -46,7 +44,7 @@ def may_wrap(access: Indexing, read: Callable[[torch.Tensor], Node], assume: Cal
         low, high = _possible(node)
         if widening.data is None:
             low, high = max(low, 0), min(high, access.extent - 1)
-        ends = [term + widening.scale * index for term in access.range_of(widening.terms) for index in (low, high)]
+        ends = [term + widening.scale * index for term in access.range_of(widening.start) for index in (low, high)]
         if widening.limits[0] <= min(ends) and max(ends) <= widening.limits[1]:
             continue
         if widening.data is None:
@@ -63,11 +61,11 @@ def may_wrap(access: Indexing, read: Callable[[torch.Tensor], Node], assume: Cal
 def _refuse_a_stray(access: Indexing, widening: Widening, node: Node, indices: Range) -> None:
     """If an index that the example inputs can hold wraps to before the start of the memory."""
     drawn, scale = _drawn(node), access.offsets.scale
-    if drawn is None or access.mask.data is not None or not access.mask.bounds[1] or widening.scale <= 0:
+    if drawn is None or access.mask.data is not None or access.mask.conditions == (NEVER,) or widening.scale <= 0:
         return
     shortfall = 2**widening.bits * scale // widening.scale
     # Either every lane wraps, and the lowest address strays, or some lane does, and any address would.
-    for term, address in zip(access.range_of(widening.terms), access.range_of(access.offsets.terms)):
+    for term, address in zip(access.range_of(widening.start), access.range_of(access.offsets.expression)):
         index = max((widening.limits[1] - term) // widening.scale + 1, indices[0], drawn[0])
         if index <= min(indices[1], drawn[1]) and address + scale * index < shortfall:
             raise Fault(
