@@ -1,4 +1,6 @@
-"""Random programs, each paired with a rewrite that keeps its values and with a small mutation.
+"""Random programs on long axes, each paired with a generated rewrite that keeps its values, and with a small mutation.
 
-Eager execution is the judge, and structeq's own check of its proofs on a sample is off, so that it hides nothing.
+`references.py` builds a graph of `nodes.py`, `rewrites/` transforms it, `slips.py` mutates the result, and
+`printing.py` turns all three into source. Eager execution judges the rewrite and the verdicts. structeq's own check of
+its proofs on a sample is off, so that it hides nothing.
 """

@@ -1,39 +1,101 @@
 """Holding structeq's verdicts on one trial against the judge's."""
 
+import time
+import traceback
+from collections.abc import Callable
 from contextlib import nullcontext
+from typing import NamedTuple
 from unittest import mock
 
-import structeq
-from benchmarks.fuzzer import eager, helpers
-from benchmarks.fuzzer.programs import Trial, compiled, inputs_for
+from benchmarks.fuzzer import eager
+from benchmarks.fuzzer.programs import Setting, Trial, compiled
 from structeq.diagnose.refute.counterexamples import Search, SearchResult
+from structeq.errors import ProgramError
 from structeq.options import Options
 from structeq.pipeline import compare_pair
 from structeq.programs.loading import ObjectPair
 from structeq.programs.loading.sharded import checked_mesh
+from structeq.programs.loading.watch import Watch
 from structeq.programs.program import Hooks
+from structeq.report.result import Result
 
-structeq.reference_for(helpers.fused_square)(lambda x, scale: scale * x * x)
-
-
-def verdict(trial: Trial, production: str, refutes: bool = True) -> str:
-    mesh = checked_mesh({"tp": eager.RANKS}, {}) if trial.family == "sharded" else None
-    programs = (compiled(source, to_run=False, size=trial.size) for source in (trial.reference, production))
-    pair = ObjectPair(*programs, inputs_for(1, trial.size), Hooks(), {"i": (0, trial.size - 1)}, mesh)
-    with nullcontext() if refutes else mock.patch.object(Search, "in_graphs", return_value=SearchResult()):
-        return compare_pair(pair, Options(checks_proofs=False, blames=False)).verdict
+FAILURES = ("WRONG", "ERROR")
 
 
-def judge(trial: Trial, refutes_mutations: bool = True) -> dict[str, str]:
-    """The verdict on the rewrite and on the mutation, or `WRONG`.
+class Outcome(NamedTuple):
+    """A verdict, one of the `FAILURES`, `unconfirmed` for a rewrite that the judge doubts, or `raises`."""
 
-    Half of the time goes into refuting mutations, where only a proof can be judged wrong.
-    """
-    on_rewrite = verdict(trial, trial.rewritten)
-    on_mutation = verdict(trial, trial.mutated, refutes_mutations)
-    programs = (compiled(source, to_run=True, size=trial.size) for source in (trial.reference, trial.mutated))
-    is_false_proof = on_mutation == "equivalent" and eager.differ(*programs, trial.family == "sharded", trial.size)
-    return {
-        "rewrite": "WRONG" if on_rewrite == "different" else on_rewrite,
-        "mutation": "WRONG" if is_false_proof else on_mutation,
-    }
+    name: str
+    detail: str = ""
+    seconds: float = 0.0  # of processor time
+
+
+class Effort(NamedTuple):
+    timeout: float | None = None  # in seconds
+    refutes: bool = True  # whether a counterexample is sought where there is no proof
+    watches_modules: bool = True  # for patches, which generated programs never make
+
+
+def compared(reference: Callable, production: Callable, setting: Setting, effort: Effort) -> Result:
+    mesh = checked_mesh({"tp": eager.RANKS}, {}) if setting.is_sharded else None
+    pair = ObjectPair(reference, production, setting.tensors(1), Hooks(), setting.ranges, mesh)
+    with (
+        nullcontext() if effort.refutes else mock.patch.object(Search, "in_graphs", lambda *_: SearchResult()),
+        nullcontext() if effort.watches_modules else mock.patch.object(Watch, "add_module", lambda *_, **__: None),
+    ):
+        return compare_pair(pair, Options(checks_proofs=False, blames=False, timeout=effort.timeout))
+
+
+def judge(trial: Trial, side: str, effort: Effort) -> Outcome:
+    """`side` is `rewrite` or `mutation`."""
+    started = time.process_time()
+    try:
+        outcome = (_on_rewrite if side == "rewrite" else _on_mutation)(trial, effort)
+    except Exception:
+        outcome = Outcome("ERROR", traceback.format_exc())
+    return outcome._replace(seconds=time.process_time() - started)
+
+
+def _on_rewrite(trial: Trial, effort: Effort) -> Outcome:
+    if _differs(trial, trial.rewritten, tries=1):
+        return Outcome("unconfirmed", "the rewrite is faulty, or its rounding crosses a kink")
+    outcome = _verdict(trial, trial.rewritten, effort)
+    return Outcome("WRONG", "it is called different") if outcome.name == "different" else outcome
+
+
+def _on_mutation(trial: Trial, effort: Effort) -> Outcome:
+    try:
+        outcome = _verdict(trial, trial.mutated, effort)
+    except ProgramError as error:
+        if raises(trial):
+            return Outcome("raises", str(error))
+        raise
+    if outcome.name != "equivalent":
+        return outcome
+    if raises(trial):
+        return Outcome("WRONG", "it is called equivalent, and raises")
+    if not _differs(trial, trial.mutated):
+        return outcome
+    if _differs(trial, trial.rewritten) and not _differs(trial, trial.mutated, base=trial.rewritten):
+        return Outcome("unconfirmed", "the slip is harmless, and the judge doubts the rewrite")
+    return Outcome("WRONG", "it is called equivalent")
+
+
+def _verdict(trial: Trial, production: str, effort: Effort) -> Outcome:
+    programs = (compiled(source, to_run=False) for source in (trial.reference, production))
+    result = compared(*programs, trial.setting, effort)
+    return Outcome(result.verdict, "; ".join(obstacle.reason for obstacle in result.obstacles))
+
+
+def _differs(trial: Trial, production: str, tries: int = eager.TRIES, base: str | None = None) -> bool:
+    programs = (compiled(source, to_run=True) for source in (base or trial.reference, production))
+    return eager.differ(*programs, trial.setting, tries)
+
+
+def raises(trial: Trial) -> bool:
+    """A slip may put an index out of range."""
+    try:
+        eager.on_every_rank(compiled(trial.mutated, to_run=True), trial.setting.tensors(1), trial.setting.is_sharded)
+    except (IndexError, RuntimeError):
+        return True
+    return False

@@ -13,25 +13,26 @@ def _centre(source, target, row_stride, column_stride, columns, other, N: tl.con
 
 
 @triton.jit
-def _add_rows(source, target, row_stride, column_stride, N: tl.constexpr):
-    lanes = tl.arange(0, N)
-    tl.atomic_add(target + lanes, tl.load(source + tl.program_id(0) * row_stride + lanes * column_stride))
+def _add_rows(source, target, row_stride, column_stride, N: tl.constexpr, BLOCK: tl.constexpr):
+    lanes = tl.arange(0, BLOCK)
+    values = tl.load(source + tl.program_id(0) * row_stride + lanes * column_stride, mask=lanes < N)
+    tl.atomic_add(target + lanes, values, mask=lanes < N)
 
 
 def _launch_centre(x, block, columns, other):
     result = x.new_empty(x.shape)
-    _centre[(len(x),)](x, result, *x.stride(), columns, other, N=len(x), BLOCK=block)
+    _centre[(len(x),)](x, result, *x.stride(), columns, other, N=x.shape[1], BLOCK=block)
     return result
 
 
 def _centre_twin(x, block, columns, other):
     values = torch.nn.functional.pad(x[:, :columns], (0, block - columns), value=other)
-    return (values - values.sum(1, keepdim=True) / len(x))[:, : len(x)].contiguous()
+    return (values - values.sum(1, keepdim=True) / x.shape[1])[:, : x.shape[1]].contiguous()
 
 
 def _launch_add_rows(x, rows=None):
-    result = x.new_zeros(len(x))
-    _add_rows[(rows or len(x),)](x, result, *x.stride(), N=len(x))
+    result = x.new_zeros(x.shape[1])
+    _add_rows[(rows or len(x),)](x, result, *x.stride(), N=x.shape[1], BLOCK=triton.next_power_of_2(x.shape[1]))
     return result
 
 
@@ -50,10 +51,11 @@ class _SelfAdjoint(torch.autograd.Function):
         return ctx.function(gradient), None
 
 
-def names(twins: bool, size: int) -> dict:
+def names(twins: bool) -> dict:
     centre = _centre_twin if twins else _launch_centre
 
-    def centred(x, block=size, columns=size, other=0.0):
+    def centred(x, block=None, columns=None, other=0.0):
+        block, columns = block or triton.next_power_of_2(x.shape[1]), columns or x.shape[1]
         return _SelfAdjoint.apply(x, lambda values: centre(values, block, columns, other))
 
     return {"centred": centred, "column_sums": _add_rows_twin if twins else _launch_add_rows}

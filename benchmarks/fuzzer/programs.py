@@ -2,65 +2,122 @@
 
 import importlib.util
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from benchmarks.fuzzer import helpers
-from tests.end_to_end.spellings import KERNEL_STEPS, RANDOM_STEPS, SHARDED_STEPS, STEPS
+from benchmarks.fuzzer.graphs import substituted, walk
+from benchmarks.fuzzer.nodes import Input, Kind, Node
+from benchmarks.fuzzer.printing import source_of
+from benchmarks.fuzzer.references import Builder
+from benchmarks.fuzzer.rewrites import FAMILIES, KINDS, Rule, rewritten
+from benchmarks.fuzzer.slips import mutated
 
-SHORT, LONG = 4, 128  # lengths of every axis: the prover enumerates a short one
-SIGNATURE = "def forward(x, y, i, m, s):\n"
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
-@dataclass
+class Transformation(NamedTuple):
+    kind: str
+    rule: str
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What both programs of a pair are given."""
+
+    inputs: Sequence[Input]
+    is_sharded: bool = False
+
+    @property
+    def ranges(self) -> dict[str, tuple[int, int]]:
+        return {variable.name: (0, variable.bound - 1) for variable in self.inputs if variable.kind is Kind.INT}
+
+    def tensors(self, seed: int, step: float = 0.0) -> list[torch.Tensor]:
+        """With a `step`, the floats lie on a grid, which makes zeros and ties. Every fourth seed has sparse masks."""
+        generator = torch.Generator().manual_seed(seed)
+
+        def draw(variable: Input) -> torch.Tensor:
+            shape = variable.shape
+            if variable.kind is Kind.INT:
+                return torch.randint(variable.bound, shape, generator=generator)
+            if variable.kind is Kind.BOOL:
+                return torch.rand(shape, generator=generator) < (0.5 if (seed + 1) % 4 else 0.4 / shape[-1])
+            values = torch.randn(shape, generator=generator)
+            return ((values / step).round() * step if step else values).requires_grad_(variable.requires_grad)
+
+        return [draw(variable) for variable in self.inputs]
+
+    def __str__(self) -> str:
+        def described(variable: Input) -> str:
+            detail = f" below {variable.bound}" if variable.bound else " with grad" if variable.requires_grad else ""
+            return f"{variable.name} {list(variable.shape)}{detail}"
+
+        return ", ".join(map(described, self.inputs))
+
+
+@dataclass(frozen=True)
 class Trial:
     family: str
+    setting: Setting
     reference: str
     rewritten: str
     mutated: str
-    size: int
+    transformations: Sequence[Transformation]
+    slip: str
 
 
-def generate(seed: int, size: int = SHORT) -> Trial:
-    chance, names = random.Random(seed), ["x", "y"]
-    family = chance.choices(["plain", "sharded", "triton" if HAS_TRITON else "plain"], [17, 2, 1])[0]
-    own_steps = {"plain": [], "sharded": SHARDED_STEPS, "triton": KERNEL_STEPS}[family]
-    common_steps = STEPS if family == "sharded" else STEPS + RANDOM_STEPS
-    lines = {"reference": [], "rewritten": [], "mutated": []}
-    length = chance.randint(1, 5)
-    faulty, own = chance.randrange(length), chance.randrange(length)
-    for position in range(length):
-        if own_steps and (position == own or chance.random() < 0.25):
-            (first, *spellings), misses = chance.choice(own_steps)
-        else:
-            spellings, misses = chance.choice(common_steps)
-            first = chance.choice(spellings)
-        second = chance.choice(spellings)
-        operands = dict(zip("abc", chance.sample([names[-1], chance.choice(names), chance.choice(names)], 3)))
-        names.append(f"v{position}")
-        for side, text in zip(lines, (first, second, chance.choice(misses) if position == faulty else second)):
-            lines[side].append(f"    {names[-1]} = {text.format(**operands)}\n")
-    ending = f"    return {names[-1]}, {chance.choice(names)}.sum(0)\n"
-    return Trial(family, *(SIGNATURE + "".join(body) + ending for body in lines.values()), size)
+def generate(seed: int) -> Trial:
+    chance = random.Random(seed)
+    (family,) = chance.choices(["plain", "sharded", "random", "triton" if HAS_TRITON else "plain"], [88, 5, 3, 4])
+    layers = chance.choices([1, 2, 3, 5], [90, 7, 2, 1])[0]
+    transformations: list[Transformation] = []
+    while not transformations:
+        builder = Builder(chance, family)
+        reference = builder.layer() if layers > 1 else builder.program()
+        production, transformations = _transformed(reference, family, chance)
+    faulty, slip = mutated(production, chance)
+    blocks = [[graph] * layers for graph in (reference, production, production)]
+    blocks[-1][chance.randrange(layers)] = faulty
+    graphs = [_stacked(block, builder.start) for block in blocks]
+    if layers > 1:
+        transformations.append(Transformation("stack layers", f"{layers} layers"))
+    inputs = list({node.name: node for node in walk(graphs[0]) if isinstance(node, Input)}.values())
+    sources = (source_of(graph, inputs) for graph in graphs)
+    return Trial(family, Setting(inputs, family == "sharded"), *sources, transformations, slip)
 
 
-def compiled(source: str, to_run: bool, size: int = SHORT) -> Callable:
-    namespace = {name: value for name, value in vars(helpers).items() if not name.startswith("_")}
-    namespace |= {"n": size, "r": torch.arange(size)}
+def _transformed(graph: Node, family: str, chance: random.Random) -> tuple[Node, list[Transformation]]:
+    """No transformations are listed if the first that was drawn, or the family's own, applies nowhere."""
+    count = chance.choices([1, 2, 3], [68, 26, 6])[0] - (family != "plain")
+    kinds = chance.choices(list(KINDS), [2, 4, 3, 3], k=count)
+    plan: list[tuple[str, Sequence[Rule]]] = [(kind, KINDS[kind]) for kind in kinds]
+    if family != "plain":  # a kernel needs the reference's own ops, and nothing may take a rank's half for the whole
+        plan.insert(len(plan) if family == "sharded" else 0, (family, FAMILIES[family]))
+    done: list[Transformation] = []
+    for kind, rules in plan:
+        if outcome := rewritten(graph, rules, chance):
+            graph, rule = outcome
+            done.append(Transformation(kind, rule))
+        elif kind == family or not done:
+            return graph, []
+    return graph, done
+
+
+def _stacked(blocks: Sequence[Node], start: Input) -> Node:
+    """Each block reads the one before it in place of `start`, and has other inputs of its own."""
+    x = blocks[0]
+    for layer, block in enumerate(blocks[1:], 2):
+        own = {node: node.changed(name=f"{node.name}_{layer}") for node in walk(block) if isinstance(node, Input)}
+        x = substituted(block, own | {start: x})
+    return x
+
+
+def compiled(source: str, to_run: bool, **names: object) -> Callable:
+    namespace = {name: value for name, value in vars(helpers).items() if not name.startswith("_")} | names
     if HAS_TRITON:
-        namespace |= importlib.import_module("benchmarks.fuzzer.kernels").names(twins=to_run, size=size)
+        namespace |= importlib.import_module("benchmarks.fuzzer.kernels").names(twins=to_run)
     exec(source, namespace)
     return namespace["forward"]
-
-
-def inputs_for(seed: int, size: int, step: float = 0.0) -> list[torch.Tensor]:
-    """With a `step`, the floats lie on a grid, which makes zeros and ties."""
-    generator = torch.Generator().manual_seed(seed)
-    floats = [torch.randn(size, size, generator=generator) for _ in range(3)]
-    x, y, state = ((tensor / step).round() * step if step else tensor for tensor in floats)
-    indices = torch.randint(size, (size,), generator=generator)
-    mask = torch.rand(size, size, generator=generator) < (0.5 if seed % 4 else 0.4 / size)
-    return [x.requires_grad_(), y.requires_grad_(), indices, mask, state]

@@ -1,7 +1,8 @@
-"""What random programs are made of. A step is a list of spellings that mean the same, and a list of near misses.
+"""Fixed spellings of small steps. A step is a list of spellings that mean the same, and a list of near misses.
 
 {a}, {b} and {c} are n x n values, `i` holds n indices, `m` is an n x n mask, `r` is `arange(n)`, and `s` is an n x n
-input that steps may write to. `n` is a power of two. The other names are those of `helpers.py`.
+input that steps may write to. `n` is a power of two. The other names are those of `spelling_helpers.py`, and the
+fuzzer's collectives and kernels.
 """
 
 STEPS = [
@@ -72,7 +73,6 @@ STEPS = [
     (["{a} * 2 if m[0].any() else {a}", "{a} * (1 + m[0].any())"], ["{a} * 2", "{a} * 2 if m.any() else {a}"]),
 ]  # fmt: skip
 
-# Ranks that are threads would share one generator, so sharded programs have none of these.
 RANDOM_STEPS = [
     (["F.dropout({a}.contiguous(), 0.25)", "{a} * F.dropout(torch.ones(n, n), 0.25)",
       "checkpoint(F.dropout, {a}.contiguous(), 0.25)"],
@@ -82,7 +82,6 @@ RANDOM_STEPS = [
      ["{a} + torch.randn(n, n).T * {b}", "{a} + torch.rand(n, n) * {b}"]),
 ]  # fmt: skip
 
-# In these two tables, the first spelling is the reference's, and the others are production's.
 KERNEL_STEPS = [
     (["{a} - {a}.mean(1, True)", "centred({a})", "centred({a}, block=2 * n)"],
      ["centred({a}, block=2 * n, other=1.0)", "centred({a}, columns=n - 1)", "centred({a}.T).T"]),
