@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import collections
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from structeq.logic.blocks import REAL, Block
 from structeq.logic.second_opinion.claims import Claim
 
 _REPRESENTATIVES = 2
+_MAX_THRESHOLDS = 6  # on one axis, beside its ends
 
 
 @dataclass(eq=False)
@@ -17,18 +19,20 @@ class Axis:
     size: int
     is_reduced: bool = False
     is_positional: bool = False  # its elements cannot be exchanged or repeated
+    needs_every_element: bool = False  # to rank them, or so that none ties with another
     most_indices: int = 1  # of one block
+    runs: Sequence[int] = ()  # where each starts, if it is cut into runs on which every input is constant
 
     @property
     def length(self) -> int:
         """How many of its elements are computed.
 
         Without a reduction, each element of a result needs one for each index. Under a reduction, an input that repeats
-        a few values is computed exactly by weighing each, unless positions matter.
+        a few values is computed exactly by weighing each, and where positions matter, by weighing runs.
         """
         if not self.is_reduced:
             return min(self.size, self.most_indices)
-        return self.size if self.is_positional else min(self.size, _REPRESENTATIVES)
+        return (len(self.runs) or self.size) if self.is_positional else min(self.size, _REPRESENTATIVES)
 
 
 class Axes:
@@ -59,6 +63,22 @@ class Axes:
         lengths = {axis: axis.length for axis in self.all}
         return sum(math.prod([lengths[axis] for axis in own]) for own in self.of.values())
 
+    def cut_into_runs(self, thresholds: Sequence[int]) -> bool:
+        """The long reduced axes, with runs of one at and beside each end and threshold. Whether there are any."""
+        marks: dict[Axis, list[int]] = {}
+        for block, own in self.of.items():
+            if block.op == "affine":
+                for axis, stride in zip(own, block.attr[1]):
+                    if axis.is_reduced and not axis.needs_every_element:
+                        marks.setdefault(axis, []).extend(_reaching(thresholds, block.attr[0], stride, axis.size))
+        for axis, positions in marks.items():
+            inside = [position for position in dict.fromkeys(positions) if 1 < position < axis.size - 2]
+            centres = (1, axis.size - 2, *inside[:_MAX_THRESHOLDS])
+            starts = {centre + step for centre in centres for step in (-1, 0, 1, 2)} - {axis.size}
+            if 2 * len(starts) < axis.size:
+                axis.runs = sorted(starts)
+        return any(axis.runs for axis in marks)
+
     def _mark(self, claim: Claim) -> None:
         sees_ties = any(block.op in ("gt", "eq") and _has_a_real_operand(block) for block in claim.opened)
         for block in claim.opened:
@@ -69,7 +89,8 @@ class Axes:
                 must_not_tie = claim.waives_ties and sees_ties and block.op == "max" and block.kind == REAL
                 for axis in self.of[block][len(block.sizes) :]:
                     axis.is_reduced = True
-                    axis.is_positional |= must_not_tie or block.op == "row"
+                    if must_not_tie or block.op == "row":
+                        axis.is_positional = axis.needs_every_element = True
 
     def _join(self, block: Block, axes: list[Axis]) -> None:
         known = self.of.setdefault(block, axes)
@@ -82,6 +103,14 @@ class Axes:
         while axis in self._merged:
             axis = self._merged[axis]
         return axis
+
+
+def _reaching(thresholds: Sequence[int], offset: int, stride: int, size: int) -> Iterator[int]:
+    """The positions at which `offset + stride * position` is a threshold, and those that far from an end."""
+    for threshold in thresholds:
+        if stride:
+            yield from ((sign * threshold - offset) // stride for sign in (1, -1))
+        yield from (threshold, size - threshold)
 
 
 def _has_a_real_operand(block: Block) -> bool:

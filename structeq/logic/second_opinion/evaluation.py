@@ -23,6 +23,7 @@ class Evaluation:
         """The values of `instances` are numbers of the arithmetic."""
         self._claim, self._axes, self._instances, self._arithmetic = claim, axes, instances, arithmetic
         self._values = {block: self._rounded(block, values) for block, values in instances.values.items()}
+        self._radii: dict[Block, Array] = {}  # how far a value that is linear along a run gets from that at its middle
         self._opaque_functions: dict[Hashable, int] = {}
 
     def sides(self) -> tuple[Array, Array]:
@@ -31,15 +32,26 @@ class Evaluation:
         for block in claim.opened:
             self._values[block] = self._rounded(block, self._compute(block))
         rank = max((*claim.left[1], *claim.right[1], -1)) + 1
-        left, right = (_aligned(self._values[block], args, rank) for block, args in (claim.left, claim.right))
+        left, right = (self._operand(ref, rank) for ref in (claim.left, claim.right))
         return left, arithmetic.multiply(arithmetic.constant(claim.ratio), right)
 
     def _rounded(self, block: Block, values: Array) -> Array:
         return self._arithmetic.rounded(values) if block.kind == REAL else values
 
+    def _operand(self, ref: Ref, rank: int) -> Array:
+        """NaN on a run along which it changes."""
+        block, args = ref
+        values = self._values[block]
+        if block in self._radii:
+            values = np.where(self._arithmetic.compare(self._radii[block], self._number(0)) == 0, values, np.nan)
+        return _aligned(values, args, rank)
+
     def _compute(self, block: Block) -> Array:
         arithmetic, rank = self._arithmetic, len(block.sizes) + len(block.inner)
-        operands = [_aligned(self._values[operand], args, rank) for operand, args in block.operands]
+        moving = self._radii and [ref for ref in block.operands if ref[0] in self._radii]
+        if moving and (block.op in ("add", "gt", "eq") or (block.op == "mul" and len(moving) == 1)):
+            return self._along_runs(block, moving)
+        operands = [self._operand(ref, rank) for ref in block.operands]
         match block.op:
             case "const":
                 return arithmetic.constant(block.attr)
@@ -68,11 +80,27 @@ class Evaluation:
                 return arithmetic.numbers(self._ranking(block, *operands))
         return arithmetic.numbers(self._condition(block, operands))
 
+    def _along_runs(self, block: Block, moving: list[Ref]) -> Array:
+        """Sums and multiples of positions stay linear. A comparison counts only if it is the same along a whole run."""
+        arithmetic, rank = self._arithmetic, len(block.sizes)
+        operands = [_aligned(self._values[operand], args, rank) for operand, args in block.operands]
+        radius = functools.reduce(arithmetic.add, [_aligned(self._radii[own], args, rank) for own, args in moving])
+        if block.op in ("gt", "eq"):
+            left, right = operands
+            least = arithmetic.compare(left, arithmetic.add(right, radius))
+            greatest = arithmetic.compare(arithmetic.add(left, radius), right)
+            return arithmetic.numbers(_truth_of(block.op, np.where(least == greatest, least, np.nan)))
+        if block.op == "mul":
+            factors = [values for ref, values in zip(block.operands, operands) if ref not in moving]
+            radius = arithmetic.function("abs", functools.reduce(arithmetic.multiply, factors, radius))
+        values: Array = functools.reduce(arithmetic.add if block.op == "add" else arithmetic.multiply, operands)
+        self._radii[block] = np.broadcast_to(radius, (*values.shape[:-1], radius.shape[-1]))
+        return values
+
     def _condition(self, block: Block, operands: list[Array]) -> Array:
         """In floats: 0, 1 or NaN."""
         if block.op in ("gt", "eq"):
-            sign = self._arithmetic.compare(*operands)
-            return np.maximum(sign, 0) if block.op == "gt" else 1 - np.abs(sign)
+            return _truth_of(block.op, self._arithmetic.compare(*operands))
         truths = [self._truth(ref, operand) for ref, operand in zip(block.operands, operands)]
         match block.op:
             case "not":
@@ -95,9 +123,15 @@ class Evaluation:
 
     def _affine(self, block: Block) -> Array:
         arithmetic, total = self._arithmetic, self._number(block.attr[0])
+        radii, rank = [], len(block.sizes)
         for index, (axis, stride) in enumerate(zip(self._axes.of[block], block.attr[1])):
-            positions = _aligned(arithmetic.numbers(self._instances.positions[axis]), (index,), len(block.sizes))
+            positions = _aligned(arithmetic.numbers(self._instances.positions[axis]), (index,), rank)
             total = arithmetic.add(total, arithmetic.multiply(self._number(stride), positions))
+            if axis.runs:
+                reach = _aligned(arithmetic.numbers((self._instances.weights[axis] - 1) / 2), (index,), rank)
+                radii.append(arithmetic.multiply(self._number(abs(stride)), reach))
+        if radii:
+            self._radii[block] = np.broadcast_to(functools.reduce(arithmetic.add, radii), (*total.shape[:-1], 1))
         return total
 
     def _weighted(self, block: Block, factors: list[Array]) -> Array:
@@ -157,6 +191,10 @@ class Evaluation:
         found = np.take_along_axis(order, np.where(is_inside, wanted, 0).astype(int), -1)
         is_known = is_inside & ~np.isnan(found)
         return np.where(is_known, places[by_place][np.where(is_known, found, 0).astype(int)], np.nan)[..., 0]
+
+
+def _truth_of(relation: str, sign: Array) -> Array:
+    return np.maximum(sign, 0) if relation == "gt" else 1 - np.abs(sign)
 
 
 def _inside(bounds: Interval) -> tuple[Fraction, Fraction]:

@@ -48,7 +48,7 @@ _STYLES = np.array(
 
 class Instances(NamedTuple):
     count: int
-    positions: dict[Axis, Array]  # on the axes where they matter
+    positions: dict[Axis, Array]  # on the axes where they matter. That of a run is its middle
     weights: dict[Axis, Array]  # how many elements each stands for, on the reduced axes that are not computed in full
     values: dict[Block, Array]
     meanings: dict[float, Fraction]  # of the floats that stand for thresholds
@@ -73,7 +73,10 @@ class Drawing:
     def instances(self) -> Instances:
         weights = {}
         for axis in self._axes.all:
-            if axis.is_positional:
+            if axis.runs:
+                weights[axis] = np.diff([*axis.runs, axis.size]).astype(float)[:, None]
+                self._positions[axis] = np.array(axis.runs)[:, None] + (weights[axis] - 1) / 2
+            elif axis.is_positional:
                 self._positions[axis] = self._positions_on(axis)
             elif axis.is_reduced and axis.length < axis.size:
                 first = 1 + np.floor(self._rng.random(self._count) * (axis.size - 1) * (1 - self._at_thresholds))

@@ -16,13 +16,16 @@ from structeq.logic.second_opinion.enclosures import Enclosures, exactly
 from structeq.logic.second_opinion.evaluation import Evaluation
 from structeq.logic.second_opinion.instances import Array, Drawing, Instances, allows
 from structeq.logic.second_opinion.shortening import shortened
-from structeq.logic.second_opinion.thresholds import thresholds_of
+from structeq.logic.second_opinion.thresholds import Thresholds, thresholds_of
 
 Outcome = Literal["holds", "fails", "open"]
 
-# Elements that are computed for one claim.
+# Elements that are computed for one instance.
+_SHORT = 1_500
+_LONGEST = 400_000
+
+# For all the instances of one claim.
 _USUAL_ELEMENTS = 40_000
-_MAX_ELEMENTS = 1_000_000  # for the fewest instances
 _MAX_EXACT_ELEMENTS = 20_000  # after the first suspect
 
 # Instances of one claim.
@@ -56,28 +59,34 @@ class SecondOpinion:
         return self.disputed is None
 
     def _check(self, claim: Claim, is_proved: Callable[[Claim], bool]) -> Check | None:
-        axes = Axes(claim)
-        outcome = self._outcome(claim, axes)
-        if outcome == "fails":
-            return None
-        has_few_instances = axes.elements * _WITHOUT_CASES > _USUAL_ELEMENTS
-        if has_few_instances and any(axis.is_positional and axis.is_reduced for axis in axes.all):
-            try:
-                short = shortened(claim, axes)
-            except CannotEvaluate:
-                return "checked" if outcome == "holds" else "not_checked"
-            on_short_axes = self._outcome(short, Axes(short))
-            if on_short_axes == "fails" and is_proved(short):
+        """By the cheapest way that tells. None if the claim is false."""
+        axes, thresholds = Axes(claim), thresholds_of(claim)
+        is_long = axes.elements > _SHORT and any(axis.is_positional and axis.is_reduced for axis in axes.all)
+        outcome: Outcome = "open"
+        if is_long and (in_runs := Axes(claim)).cut_into_runs(thresholds.integers):
+            outcome = self._outcome(claim, in_runs, thresholds)
+        if outcome == "open":
+            outcome = self._outcome(claim, axes, thresholds)
+            # In full, long axes leave room for few instances, which may miss a threshold.
+            on_short_axes = self._on_short_axes(claim, axes, is_proved) if is_long and outcome != "fails" else "open"
+            if on_short_axes == "fails":
                 return None
             if on_short_axes == "holds" and outcome == "open":
                 return "checked_on_shorter_axes"
-        return "checked" if outcome == "holds" else "not_checked"
+        return None if outcome == "fails" else "checked" if outcome == "holds" else "not_checked"
 
-    def _outcome(self, claim: Claim, axes: Axes) -> Outcome:
-        elements = axes.elements
-        if elements * _FEWEST > _MAX_ELEMENTS:
+    def _on_short_axes(self, claim: Claim, axes: Axes, is_proved: Callable[[Claim], bool]) -> Outcome:
+        try:
+            short = shortened(claim, axes)
+        except CannotEvaluate:
             return "open"
-        thresholds = thresholds_of(claim)
+        outcome = self._outcome(short, Axes(short), thresholds_of(short))
+        return "open" if outcome == "fails" and not is_proved(short) else outcome
+
+    def _outcome(self, claim: Claim, axes: Axes, thresholds: Thresholds) -> Outcome:
+        elements = axes.elements
+        if elements > _LONGEST:
+            return "open"
         count = max(_FEWEST, min(_USUAL_ELEMENTS // elements, _WITH_CASES if thresholds.has_cases else _WITHOUT_CASES))
         instances = Drawing(claim, axes, thresholds, count, self._rng).instances()
         try:
