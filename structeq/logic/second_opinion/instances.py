@@ -41,7 +41,10 @@ _STYLES = np.array(
         _Style(0.0, False, 1.0, 0.0),
         _Style(0.9, True, 0.5, 0.0),
         _Style(0.0, False, 12.0, 0.0),
+        _Style(0.0, False, 1e-7, 0.0),  # where an epsilon counts
         _Style(0.0, True, 1.5, 0.0),
+        _Style(1.0, False, 300.0, 0.0),
+        _Style(0.1, False, 300.0, 0.0),
     ]
 ).T
 
