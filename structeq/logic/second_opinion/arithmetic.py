@@ -99,4 +99,5 @@ class CoarseFloats(Floats):
 
 
 def _if_finite(values: Array) -> Array:
-    return values + 0 * values
+    finite: Array = values + 0 * values
+    return finite

@@ -56,10 +56,9 @@ class Axes:
                 for axis, count in collections.Counter(own).items():
                     axis.most_indices = max(axis.most_indices, count)
         self._mark(claim)
+        self.elements = self._count()  # that are computed for one instance
 
-    @property
-    def elements(self) -> int:
-        """How many are computed for one instance."""
+    def _count(self) -> int:
         lengths = {axis: axis.length for axis in self.all}
         return sum(math.prod([lengths[axis] for axis in own]) for own in self.of.values())
 
@@ -77,6 +76,7 @@ class Axes:
             starts = {centre + step for centre in centres for step in (-1, 0, 1, 2)} - {axis.size}
             if 2 * len(starts) < axis.size:
                 axis.runs = sorted(starts)
+        self.elements = self._count()
         return any(axis.runs for axis in marks)
 
     def _mark(self, claim: Claim) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from mpmath.ctx_iv import MPIntervalContext
 from mpmath.ctx_mp import MPContext
+from mpmath.libmp import NoConvergence
 
 from structeq.logic.literals import Exact
 from structeq.logic.second_opinion.claims import CannotEvaluate
@@ -124,7 +125,7 @@ def _power(base: Number, exponent: int | Fraction) -> Number:
             return _power(root, exponent.numerator)
     if is_root:
         return _INTERVALS.exp(_INTERVALS.log(_interval(base)) * _interval(exponent))
-    if _is_exact(base) and _bits(base) * abs(exponent) <= _MAX_EXACT_BITS:
+    if _is_exact(base) and _bits(base) * abs(int(exponent)) <= _MAX_EXACT_BITS:
         return Fraction(base) ** int(exponent)
     return _interval(base) ** int(exponent)
 
@@ -137,7 +138,7 @@ def _step(name: str, x: Number) -> Number:
     ends = _ends(x)
     if not all(end == 0 or 1 / _POINTS.mpf(_MAX_ARGUMENT) < abs(end) < _MAX_ARGUMENT for end in ends):
         return math.nan
-    low, high = (_STEPS[name](int(_POINTS.sign(end)) * int(end.man) * Fraction(2) ** int(end.exp)) for end in ends)
+    low, high = (_STEPS[name](int(_POINTS.sign(end)) * abs(int(end.man)) * Fraction(2) ** int(end.exp)) for end in ends)
     return low if low == high else math.nan
 
 
@@ -148,7 +149,10 @@ def _smooth(name: str, x: Number) -> Number:
     low, high = _ends(x)
     if max(-low, high) > (1 << 64 if name in _COSTLY else _MAX_ARGUMENT) or (name in _TURNING and high - low > 1e-9):
         return math.nan
-    values = [_SMOOTH[name](end) for end in ((low,) if low == high else (low, high))]
+    try:
+        values = [_SMOOTH[name](end) for end in ((low,) if low == high else (low, high))]
+    except (ValueError, ArithmeticError, NoConvergence):
+        return math.nan
     if not all(isinstance(value, _POINTS.mpf) and _POINTS.isfinite(value) for value in values):
         return math.nan
     if _is_exact(x) and x in (0, 1) and values[0] in (0, 0.5, 1):  # as exp(0) and log(1) are

@@ -50,7 +50,7 @@ _STYLES = np.array(
 
 
 class Instances(NamedTuple):
-    count: int
+    size: int  # how many
     positions: dict[Axis, Array]  # on the axes where they matter. That of a run is its middle
     weights: dict[Axis, Array]  # how many elements each stands for, on the reduced axes that are not computed in full
     values: dict[Block, Array]
@@ -123,7 +123,7 @@ class Drawing:
 
     def _reals(self, bounds: Interval, rows: int) -> Array:
         generic = self._rng.standard_normal((rows, self._count)) * self._scale
-        values = generic
+        values: Array = generic
         if self._thresholds.has_cases:
             special = self._picked(self._palette(bounds), rows)
             if self._claim.waives_ties:
@@ -135,6 +135,7 @@ class Drawing:
         low, high, size = float(bounds.low), float(bounds.high), np.abs(generic)
         if math.isinf(low) and math.isinf(high):
             return values
+        inside: Array
         if math.isinf(low) or math.isinf(high):
             inside = high - size if math.isinf(low) else low + size
         else:

@@ -103,7 +103,7 @@ def _screened(claim: Claim, axes: Axes, instances: Instances) -> tuple[int, list
     """In floats: on how many instances the sides are defined and agree, and on which they seem to differ."""
 
     def in_each(truths: Array) -> Array:
-        found: Array = np.broadcast_to(truths.reshape(-1, truths.shape[-1]).any(0), instances.count)
+        found: Array = truths.reshape(-1, truths.shape[-1]).any(0) | np.zeros(instances.size, dtype=bool)
         return found
 
     left, right = Evaluation(claim, axes, instances, Floats()).sides()
@@ -114,6 +114,8 @@ def _screened(claim: Claim, axes: Axes, instances: Instances) -> tuple[int, list
     coarse_left, coarse_right = Evaluation(claim, axes, instances, CoarseFloats()).sides()
     noise = np.abs(coarse_left - left) + np.abs(coarse_right - right)
     is_suspect = in_each(differs & (gap > _STEADINESS * noise))
+    if not is_suspect.any() and not (is_defined & ~in_each(differs)).any():  # rounding may hide anything
+        is_suspect = is_defined & (np.cumsum(is_defined) == 1)
     return int((is_defined & ~is_suspect).sum()), np.flatnonzero(is_suspect).tolist()
 
 
