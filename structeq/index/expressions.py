@@ -21,7 +21,7 @@ Bounds = tuple[int, int]  # inclusive
 
 @dataclass(frozen=True, order=True)
 class Axis:
-    """The position along it, from 0."""
+    """The position along it, from 0. Axes that are used together have different numbers."""
 
     number: int
     size: int

@@ -94,6 +94,14 @@ def runs_of(place: Expression, address: Expression, conditions: Conditions) -> l
     ]
 
 
+def runs_within(max_cuts: int, place: Expression, address: Expression, conditions: Conditions) -> list[Run] | None:
+    """Likewise, but None if that takes more cuts. A table is enumerated only along the axes that it ends up with."""
+    try:
+        return _by_cutting(_Points(place, address, conditions), max_cuts)
+    except TooManyRuns:
+        return None
+
+
 def _runs_of_a_group(points: _Points) -> list[Run]:
     if not enumeration.can_enumerate(points.axes):
         runs = _by_cutting(points, _MAX_CUTS)

@@ -1,4 +1,7 @@
-"""Exact answers about index expressions at any size, from isl. Affine cases that need no solver do not import it."""
+"""Exact answers about index expressions at any size: from a few boxes where those will do, and otherwise from isl.
+
+isl is imported when it is first asked.
+"""
 
 from __future__ import annotations
 
@@ -21,12 +24,16 @@ from structeq.index.expressions import (
     Lookup,
     all_of,
     axes_in,
+    flat_position,
     groups_of,
 )
+from structeq.index.runs import Run, runs_within
 
 MAX_OPERATIONS = 50_000  # of isl's, for one question. They count work and not seconds, so answers repeat
+_CUTS_FOR_EACH_ATOM = 8  # that are tried before isl is asked for extremes
 
 Point = dict[Axis, int]
+Ends = tuple[Point, Point] | None  # where a value is least and greatest, unless there is no point
 
 
 class Unsolved(CaptureError):
@@ -133,43 +140,29 @@ def lowest_point(expression: Expression, conditions: Conditions, known: Point) -
     return known
 
 
-def where_least(expression: Expression, conditions: Conditions) -> Point:
-    """The conditions must hold somewhere. What isl cannot solve is enumerated."""
-    point: Point = {}
-    for part, own in _in_groups(expression, all_of(conditions)):
-        least, _ = extremes(part, own) or (0, 0)
-        try:
-            found = find_point((*own, -part + least))
-        except Unsolved:
-            axes = sorted(axes_in([part, *own]))
-            holds = enumeration.holding((*own, -part + least), enumeration.grid_of(axes))
-            found = dict(zip(axes, map(int, np.unravel_index(holds.argmax(), holds.shape))))
-        assert found is not None
-        point |= found
-    return point
-
-
-def _in_groups(expression: Expression, conditions: Conditions) -> Iterator[tuple[Expression, Conditions]]:
-    for group in groups_of([expression], conditions):
-        yield expression.with_terms(group.issuperset), tuple(own for own in conditions if own.axes <= group)
-
-
-def extremes(expression: Expression, conditions: Conditions = ()) -> Bounds | None:
-    """The least and the greatest value where the conditions hold, or None if they never do.
+def extreme_points(expression: Expression, conditions: Conditions = ()) -> Ends:
+    """Where the expression is least and greatest while the conditions hold, or None if they never do.
 
     Tables are enumerated, and so is what isl gives up on. Raises `TooManyPoints` if they are too large for that.
     """
-    if expression.is_affine and not conditions:
-        return expression.envelope
-    conditions, low, high = all_of(conditions), expression.constant, expression.constant
+    conditions, lowest, highest = all_of(conditions), Point(), Point()
     if conditions == (NEVER,):
         return None
-    for part, own in _in_groups(expression, conditions):
+    for group in groups_of([expression], conditions):
+        part, own = expression.with_terms(group.issuperset), tuple(c for c in conditions if c.axes <= group)
         has_tables = any(each.has_tables for each in (part, *own))
-        if (ends := _by_enumeration(part, own) if has_tables else _of_a_group(part, own)) is None:
+        if (ends := (_with_tables if has_tables else _quasi_affine)(part, own)) is None:
             return None
-        low, high = low + ends[0], high + ends[1]
-    return low, high
+        lowest, highest = lowest | ends[0], highest | ends[1]
+    return lowest, highest
+
+
+def extremes(expression: Expression, conditions: Conditions = ()) -> Bounds | None:
+    """The values at those points."""
+    if expression.is_affine and not conditions:
+        return expression.envelope
+    points = extreme_points(expression, conditions)
+    return points and (expression.at(points[0]), expression.at(points[1]))
 
 
 def bounds_of(expression: Expression, conditions: Conditions = ()) -> Bounds | None:
@@ -187,47 +180,75 @@ def is_never_negative(expression: Expression) -> bool:
 
 def is_always_zero(expression: Expression) -> bool:
     """False too where that cannot be shown."""
-    return expression.at({}) == 0 and bounds_of(expression) == (0, 0)
+    are_axes_apart = len({axis.number for axis in expression.axes}) == len(expression.axes)
+    return are_axes_apart and expression.at({}) == 0 and bounds_of(expression) == (0, 0)
 
 
 @functools.lru_cache(maxsize=1 << 12)
-def _of_a_group(expression: Expression, conditions: Conditions) -> Bounds | None:
-    if expression.is_affine and not conditions:
-        return expression.envelope
-    axes = axes_in([expression, *conditions])
-    if len(axes) == 1 and all(each.is_affine for each in (expression, *conditions)):
-        return _along_one_axis(expression, conditions, *axes)
+def _quasi_affine(expression: Expression, conditions: Conditions) -> Ends:
+    with suppress(Unsolved):
+        return _by_boxes(expression, conditions)
+    with suppress(Unsolved):
+        return _by_isl(expression, conditions)
+    return _by_enumeration(expression, conditions)
+
+
+def _with_tables(expression: Expression, conditions: Conditions) -> Ends:
+    if not enumeration.can_enumerate(axes_in([expression, *conditions])):
+        with suppress(Unsolved):
+            return _by_boxes(expression, conditions)
+    return _by_enumeration(expression, conditions)
+
+
+def _by_boxes(expression: Expression, conditions: Conditions) -> Ends:
+    axes = sorted(axes_in([expression, *conditions]))
+    place = flat_position([axis.number for axis in axes], [axis.size for axis in axes])
+    max_cuts = _CUTS_FOR_EACH_ATOM * sum(own.length for own in (expression, *conditions))
+    if (runs := runs_within(max_cuts, place, expression, conditions)) is None:
+        raise Unsolved
+    if not runs:
+        return None
+    least, greatest = (min(_corner(run, sign) for run in runs)[1] for sign in (1, -1))
+    return _point_at(least, axes), _point_at(greatest, axes)
+
+
+def _corner(run: Run, sign: int) -> tuple[int, int]:
+    """The least of its addresses times the sign, and the first place that has it."""
+    falling = [(size - 1, place, address) for size, place, address in run.steps if sign * address < 0]
+    address = run.address + sum(last * step for last, _, step in falling)
+    return sign * address, run.place + sum(last * step for last, step, _ in falling)
+
+
+def _point_at(place: int, axes: list[Axis]) -> Point:
+    point = {}
+    for axis in reversed(axes):
+        place, point[axis] = divmod(place, axis.size)
+    return point
+
+
+def _by_isl(expression: Expression, conditions: Conditions) -> Ends:
+    if (point := find_point(conditions)) is None:
+        return None
     system = _System(conditions)
-    value, last = system.written(expression), len(system.variables)
-    try:
+    value, last, points = system.written(expression), len(system.variables), []
+    for sign in (1, -1):
         with bounded_isl() as context:
-            points = system.as_a_set(context, value)
-            if points.is_empty():
-                return None
-            return int(points.dim_min_val(last).to_str()), int(points.dim_max_val(last).to_str())
-    except Unsolved:
-        return _by_enumeration(expression, conditions)
+            least = int(system.as_a_set(context, f"{sign} * {value}").dim_min_val(last).to_str())
+        points.append(find_point((*conditions, -expression * sign + least)) if expression.terms else point)
+    assert points[0] is not None and points[1] is not None
+    return points[0], points[1]
 
 
-def _along_one_axis(expression: Expression, conditions: Conditions, axis: Axis) -> Bounds | None:
-    first, last = 0, axis.size - 1
-    for condition in conditions:
-        if (factor := condition.terms[axis]) > 0:
-            first = max(first, -(condition.constant // factor))
-        else:
-            last = min(last, condition.constant // -factor)
-    ends = [expression.terms.get(axis, 0) * end + expression.constant for end in (first, last)]
-    return (min(ends), max(ends)) if first <= last else None
-
-
-def _by_enumeration(expression: Expression, conditions: Conditions) -> Bounds | None:
-    low, high = expression.envelope
-    grid = enumeration.grid_of(sorted(axes_in([expression, *conditions])))
+def _by_enumeration(expression: Expression, conditions: Conditions) -> Ends:
+    axes, (low, high) = sorted(axes_in([expression, *conditions])), expression.envelope
+    grid, shape = enumeration.grid_of(axes), [axis.size for axis in axes]
     if max(-low, high) >= 1 << 63:  # too large for NumPy's integers
         terms = (Expression(0, {atom: 1}).evaluated(grid).astype(object) * k for atom, k in expression.terms.items())
-        table = np.asarray(sum(terms, expression.constant))
+        table = np.asarray(sum(terms))
     else:
         table = expression.evaluated(grid)
-    values, holds = np.broadcast_arrays(table, enumeration.holding(conditions, grid))
-    values = values[holds]
-    return (int(values.min()), int(values.max())) if values.size else None
+    places = np.flatnonzero(np.broadcast_to(enumeration.holding(conditions, grid), shape))
+    if not len(places):
+        return None
+    values = np.broadcast_to(table, shape).reshape(-1)[places]
+    return _point_at(int(places[values.argmin()]), axes), _point_at(int(places[values.argmax()]), axes)

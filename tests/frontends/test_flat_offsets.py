@@ -161,3 +161,23 @@ def test_digits_of_two_billion_offsets(monkeypatch, way):
     monkeypatch.setattr(coverage, "_MAX_EXAMINED", 0)
     lifted = structeq.capture(launching_by_digits(way), [small])(small)["output"]
     torch.testing.assert_close(lifted, BY_DIGITS[way](small))
+
+
+@triton.jit
+def lower_triangle(X, Y, n, SLIP: tl.constexpr):
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * 128 + tl.arange(0, 128)
+    tl.store(Y + row * n + column, tl.load(X), column <= row + SLIP)
+
+
+@pytest.mark.parametrize(
+    ("slip", "verdict", "words"),
+    [(1, "different", "program (99999, 781) writes Y at offset 10,000,000,000"), (0, "unknown", "--set")],
+)
+def test_a_stray_is_found_in_an_access_that_is_no_few_boxes(slip, verdict, words):
+    def production(x):
+        y = x.new_zeros(100_000, 100_000)
+        lower_triangle[100_000, 782](x, y, 100_000, slip)
+        return y
+
+    report = structeq.compare(lambda x: x.expand(100_000, 100_000).tril(), production, [torch.empty(1, device="meta")])
+    assert report.verdict == verdict and words in " ".join(str(report).split()), report

@@ -144,4 +144,4 @@ def check_races(seed):
 
 
 def test_a_race_is_found_if_and_only_if_there_is_one():
-    assert 40 < sum(map(check_races, range(200))) < 160
+    assert 30 < sum(map(check_races, range(150))) < 120

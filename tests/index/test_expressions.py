@@ -119,10 +119,18 @@ def test_runs_hold_each_active_point_once(monkeypatch, tables, limit):
     assert sum(check_runs(Draws(seed, tables)) for seed in range(120)) > 90
 
 
-@pytest.mark.parametrize("tables", [False, True])
-def test_extremes_and_points_are_exact(tables):
+@pytest.mark.parametrize(("tables", "cuts"), [(False, 8), (False, 0), (True, 8)], ids=["boxes", "isl", "tables"])
+def test_extremes_and_points_are_exact(monkeypatch, tables, cuts):
+    monkeypatch.setattr(solving, "_CUTS_FOR_EACH_ATOM", cuts)
+    solving._quasi_affine.cache_clear()
     for seed in range(120):
         check_answers(Draws(seed, tables))
+
+
+def test_a_table_of_a_digit_is_not_enumerated_with_the_rest():
+    place = ex.flat_position([0, 1], [10**7, 1024])
+    address = place - place % 750 + ex.tabulated(np.minimum(np.arange(750) + 1, 700), [place % 750])
+    assert solving.extremes(address, (-place + (750 * 10**7 - 1),)) == (1, 750 * 10**7 - 50)
 
 
 def test_the_digits_of_a_flat_offset_are_one_box_at_any_size():
@@ -142,6 +150,7 @@ def test_a_diagonal_is_one_run(monkeypatch):
 
 def test_isl_gives_up_after_so_much_work(monkeypatch):
     monkeypatch.setattr(solving, "MAX_OPERATIONS", 10)
+    monkeypatch.setattr(solving, "_CUTS_FOR_EACH_ATOM", 0)
     with pytest.raises(solving.Unsolved):
         solving.find_point((ex.position(0, 1000) % 7 - 3,))
     assert solving.extremes(ex.position(0, 1000) * 6 % 9 + ex.position(0, 1000) % 2) == (0, 7)  # by enumeration

@@ -20,7 +20,7 @@ from structeq.frontends.triton.touches import Grid, Kind, Touch
 from structeq.frontends.triton.ttir import Op
 from structeq.index import solving
 from structeq.index.enumeration import TooManyPoints, check_count, shape_of
-from structeq.index.expressions import Array, Axis, Bounds, position
+from structeq.index.expressions import Array, Axis, position
 from structeq.index.runs import TooManyRuns
 from structeq.index.strided import Box
 from structeq.ir.assumptions import Assumption, Topic
@@ -229,10 +229,9 @@ class Buffers:
         try:
             pieces = pieces_of(shape, address, conditions)
         except (TooManyRuns, TooManyPoints):
-            self._check_bounds(pointer, access, solving.extremes(address, conditions))
+            self._check_bounds(pointer, access, None)
             raise
-        ends = [end for piece in pieces for end in piece.memory.bounds]
-        self._check_bounds(pointer, access, (min(ends), max(ends)) if ends else None)
+        self._check_bounds(pointer, access, pieces)
         pointer.buffer.accesses.append(access._replace(pieces=pieces))
         return _Plan(shape, pieces, mask.data, index)
 
@@ -246,19 +245,22 @@ class Buffers:
         room = pointer.buffer.memory.size - 1 - last
         return max(min(max(sizes), room // scale + 1), 1)
 
-    def _check_bounds(self, pointer: Pointer, access: Touch, extremes: Bounds | None) -> None:
-        """`extremes` are those of the active lanes' addresses, if there are any."""
+    def _check_bounds(self, pointer: Pointer, access: Touch, pieces: Sequence[Piece] | None) -> None:
+        """The pieces, where it has been cut into some, save asking."""
         size, name, has_wrapped = pointer.buffer.memory.size, pointer.buffer.name, pointer.offsets.has_wrapped
-        if extremes is None:
+        spans = [access.address.envelope] if pieces is None else [piece.memory.bounds for piece in pieces]
+        if not has_wrapped and all(low >= 0 and high < size for low, high in spans):
             return
-        low, high = extremes
+        if (ends := solving.extreme_points(access.address, access.conditions)) is None:
+            return
+        low, high = map(access.address.at, ends)
         if low >= 0 and high < size and not has_wrapped:
             return
         if has_wrapped and 0 <= high < min(size, 1 << 31):
             raise CaptureError(f"an offset into {name} wraps its 32 bits, though perhaps only in masked lanes")
-        lane = solving.where_least(access.address if low < 0 else -access.address, access.conditions)
+        lane = ends[0] if low < 0 else ends[1]
         program = self.name_program([ids[lane.get(Axis(axis, len(ids)), 0)] for axis, ids in enumerate(self.grid)])
-        problem = f"{program} {access.kind} {name} at offset {access.address.at(lane):,}"
+        problem = f"{program} {access.kind} {name} at offset {low if low < 0 else high:,}"
         if has_wrapped:
             problem += ", but computes that in 32 bits, which wrap: cast the program id to tl.int64"
         else:
