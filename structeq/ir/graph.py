@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import hashlib
 import itertools
@@ -13,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from structeq.ir.hints import Hints
 from structeq.ir.mesh import Mesh, Ranks
 from structeq.runtime import private
 from structeq.runtime.source import Site
@@ -153,6 +155,11 @@ def op_names(names: str) -> frozenset[str]:
 _serials = itertools.count()
 
 
+def next_serial() -> int:
+    """A number above that of every node so far, and below that of every later one."""
+    return next(_serials)
+
+
 class Node:
     """One value. `op` is an ATen overload, `operator.getitem`, or one of the records above.
 
@@ -247,11 +254,14 @@ class Graph:
 
     `results` holds what is compared, by name: outputs, `NAME.grad`, `NAME` for a final value, and `GENERATOR`.
     `requirements` are boolean scalars that are true whenever the program runs without raising.
+    `auxiliary` names the results that only serve a proof. The reference's values there say nothing about the domain.
     """
 
     results: dict[str, Node]
     requirements: list[Node] = field(default_factory=list)
     path_count: int = 1
+    hints: Hints = field(default_factory=Hints)
+    auxiliary: frozenset[str] = frozenset()
 
     @functools.cached_property
     def nodes(self) -> list[Node]:
@@ -262,8 +272,13 @@ class Graph:
         return list(dict.fromkeys(node.op for node in self.nodes if isinstance(node.op, Variable)))
 
     def replacing(self, replacements: dict[Node, Node]) -> Graph:
-        roots = substitute([*self.results.values(), *self.requirements], replacements)
-        return Graph(dict(zip(self.results, roots)), roots[len(self.results) :], self.path_count)
+        roots = [*self.results.values(), *self.requirements, *self.hints.nodes]
+        return self.copied(dict(zip(roots, substitute(roots, replacements))).__getitem__)
+
+    def copied(self, copy: Callable[[Node], Node]) -> Graph:
+        """`copy` gives the counterpart of each result, each requirement and each node of a hint."""
+        results, requirements = {name: copy(n) for name, n in self.results.items()}, list(map(copy, self.requirements))
+        return dataclasses.replace(self, results=results, requirements=requirements, hints=self.hints.copied(copy))
 
 
 class Write(NamedTuple):

@@ -119,18 +119,25 @@ class Prover:
         pieces = {
             name: lowering.regions(*pair) for name, pair in tracked("lowering", self._pairs.items(), len(self._pairs))
         }
+        # An auxiliary result is no output of the reference's, so a NaN there puts no input outside the domain.
+        auxiliary = self._reference.auxiliary
+        own = {name: piece for name, piece in pieces.items() if name not in auxiliary}
         expected, actual = (
-            [part[0] for piece in pieces.values() for values in piece for part in values[side]] for side in (0, 1)
+            [part[0] for piece in own.values() for values in piece for part in values[side]] for side in (0, 1)
         )
+        actual += [
+            part[0] for name in pieces if name in auxiliary for pair in pieces[name] for value in pair for part in value
+        ]
         # A matched result needs no proof, but what the reference divides by there is still known not to be zero.
-        if any(block.may_be_undefined for block in (*expected, *actual)):
-            matched = (lowering.regions(self._reference.results[name]) for name in self._matching.matched)
+        if auxiliary or any(block.may_be_undefined for block in (*expected, *actual)):
+            names = (name for name in self._matching.matched if name not in auxiliary)
+            matched = (lowering.regions(self._reference.results[name]) for name in names)
             expected += [values[0].finite[0] for piece in matched for values in piece]
         given, needed = (preconditions(lowering, graph) for graph in (self._reference, self._production))
 
         lemmas = Lemmas(self._polynomials, self._second_opinion)
         strategy = self._guide.strategy(lowering, lemmas, self._domains, [*expected, *actual])
-        forward = (piece for name, piece in pieces.items() if not name.endswith(".grad"))
+        forward = (piece for name, piece in own.items() if not name.endswith(".grad"))
         values = [part[0] for piece in forward for pair in piece for value in pair for part in value]
         sweep = Sweep(lowering.blocks, lemmas, strategy, values)
         sweep.add_reference(expected, [condition[0] for condition, _, _ in given])
@@ -154,9 +161,12 @@ class Prover:
         return proof
 
     def _failures(self, name: str, piece: list[list[Extended]], sweep: Sweep) -> Iterator[Open]:
+        if name in self._reference.auxiliary and any(pole.attr == "nonzero" for pole in sweep.passed_poles):
+            yield Open("undefined", [name], None, None)  # equal numbers may be zeros of other signs, which would show
         for first, second in piece:
             for expected, actual in zip(first, second):
-                are_equal = actual[0] not in sweep.assumed and sweep.are_equal(expected, actual)
+                is_in_doubt = actual[0] in sweep.assumed or expected[0] in sweep.assumed
+                are_equal = not is_in_doubt and sweep.are_equal(expected, actual)
                 if not are_equal or actual[0] in sweep.failures or expected[0] in sweep.failures:
                     yield self._guide.explain(sweep, name, expected, actual, are_equal)
 
@@ -171,7 +181,10 @@ class Prover:
         if lowering.real_ops.masks.were_used:
             yield Assumption(Topic.DOMAIN, "scores stay far below 1e30, so a mask that low hides them as -inf does")
         if unknowns := shortcuts.unknowns_in_algebra(self._nodes, set(partners.values())):
-            results = [(self._pairs[name], [pair[0].finite[0] for pair in piece]) for name, piece in pieces.items()]
+            results = [
+                (self._pairs[name], [pair[0].finite[0] for pair in piece if name not in self._reference.auxiliary])
+                for name, piece in pieces.items()
+            ]
             yield from shortcuts.about_unknowns(unknowns, self._nodes, lowering, results)
         yield from shortcuts.about_rankings(lowering, sweep)
         yield from shortcuts.about_zeros(lowering, sweep, set(self._production.nodes) - partners.keys())

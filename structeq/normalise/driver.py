@@ -63,7 +63,7 @@ def normalise(graph: Graph, constants: Constants, spelling: Spelling = "compact"
     uses = [use._replace(paths=partial.get(use[:4])) for use in builder.index_uses]
     requirements = [values[node].region for node in graph.requirements if not values[node].number]
     divisors = unsigned_divisors(graph, builder.added_zero)
-    return NormalGraph(results, requirements, uses, divisors, builder.written_by_hand)
+    return NormalGraph(results, requirements, uses, divisors, builder.written_by_hand, graph.auxiliary)
 
 
 def _region_of(builder: Builder, value: Value | Complex) -> Region:

@@ -174,6 +174,7 @@ class NormalGraph:
     index_uses: list[IndexUse] = field(default_factory=list)
     unsigned_divisors: dict[int, Node] = field(default_factory=dict)  # by label: a zero there has lost its sign
     written_by_hand: set[HowOften] = field(default_factory=set)  # of its ops that have a second spelling
+    auxiliary: frozenset[str] = frozenset()  # results that only serve a proof, and do not narrow the domain
 
     @functools.cached_property
     def nodes(self) -> list[Nest]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Iterator
 
@@ -70,4 +71,4 @@ def usual_case(capture: Capture, way: Way) -> Case:
 
 def _restricted(graph: Graph, way: Way) -> Graph:
     results = {name: node for name, node in graph.results.items() if way.compares(name)}
-    return graph if len(results) == len(graph.results) else Graph(results, graph.requirements, graph.path_count)
+    return graph if len(results) == len(graph.results) else dataclasses.replace(graph, results=results)

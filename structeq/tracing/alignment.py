@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterable
 
 from structeq.ir.globs import matches_any
@@ -24,7 +25,7 @@ def add_missing_gradients(traces: tuple[Trace, Trace], trained: Iterable[str]) -
         for call in calls:
             if given and name not in call.graph.results:
                 results = call.graph.results | {name: zeros(given[0].meta)}
-                call.graph = Graph(results, call.graph.requirements, call.graph.path_count)
+                call.graph = dataclasses.replace(call.graph, results=results)
 
 
 def add_finals(
@@ -63,6 +64,4 @@ def _split_off_finals(graph: Graph) -> Nodes:
 
 def _with_finals(graph: Graph, finals: Nodes) -> Graph:
     results = {name: node for name, node in graph.results.items() if not name.endswith(FINAL)}
-    return Graph(
-        results | {final_name(name): node for name, node in finals.items()}, graph.requirements, graph.path_count
-    )
+    return dataclasses.replace(graph, results=results | {final_name(name): node for name, node in finals.items()})

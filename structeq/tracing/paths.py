@@ -13,6 +13,7 @@ import torch
 
 from structeq.errors import CaptureError, ProgramError
 from structeq.ir.graph import Graph, Meta, Node, Position, ancestors, completes, map_nodes, op_label
+from structeq.ir.hints import Hints
 from structeq.programs import traced_number
 from structeq.runtime.source import Site, is_users
 
@@ -113,7 +114,7 @@ def join(explored: Sequence[tuple[Path, Graph | None]], default: Callable[[str],
     names = dict.fromkeys(name for graph in graphs for name in graph.results)
     joined = _join(explored, 0, lambda graph: {name: graph.results.get(name) or default(name) for name in names})
     assert joined is not None
-    joined.path_count = len(graphs)
+    joined.path_count, joined.hints = len(graphs), sum((graph.hints for graph in graphs), Hints())
     return joined
 
 

@@ -64,10 +64,10 @@ class _Joiner:
         )
 
     def graph(self, graph: Graph) -> Graph:
-        roots = self.copy([*graph.results.values(), *graph.requirements])
-        return Graph(
-            dict(zip(graph.results, roots)), list(dict.fromkeys(roots[len(graph.results) :])), graph.path_count
-        )
+        self.copy([*graph.results.values(), *graph.requirements, *graph.hints.nodes])
+        joined = graph.copied(self._copies.__getitem__)
+        joined.requirements = list(dict.fromkeys(joined.requirements))
+        return joined
 
     def are_same(self, first: Node, second: Node) -> bool:
         self.copy([first, second])
