@@ -6,6 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from structeq.errors import StructeqError
+from structeq.hints import cut_point, lemma
 
 if TYPE_CHECKING:
     from structeq.api import assert_equivalent, capture, compare, compare_files, draft, run, run_files, translate
@@ -23,7 +24,9 @@ __all__ = [
     "capture",
     "compare",
     "compare_files",
+    "cut_point",
     "draft",
+    "lemma",
     "reference_for",
     "run",
     "run_files",

@@ -6,7 +6,7 @@ import ctypes
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ from structeq.errors import CaptureError, Fault, ProgramError
 from structeq.frontends.helion import TracedCalls
 from structeq.gpu import host_tensors
 from structeq.gpu.cuda import require_pretence
+from structeq.hints import heard_by
 from structeq.ir.assumptions import Assumption, Topic
 from structeq.ir.graph import GENERATOR, Graph, History, Node, Variable, ancestors
 from structeq.ir.ways import ORDINARY, Way
@@ -37,6 +38,7 @@ from structeq.tracing.disguise import Disguise
 from structeq.tracing.fused import References
 from structeq.tracing.hidden import HiddenState, objects_unchanged
 from structeq.tracing.kernel_use import KernelUse, Tuning
+from structeq.tracing.marks import Marks
 from structeq.tracing.memory import Memory
 from structeq.tracing.pairing import pair_state
 from structeq.tracing.paths import Explored, Path, explore, join
@@ -241,10 +243,12 @@ class Tracer:
                     hidden.advance(before.given)
                     records = hidden.forget_values(drifting)
                 self._way = way
-                trace = self._trace_call(instance, hidden, path, before)
+                with heard_by(marks := Marks(recorder, follows_lemmas=instance.program.role == "production")):
+                    trace = self._trace_call(instance, hidden, path, before)
                 changed = hidden.advance(trace.outcome.given) if way.as_a_first_call in _REPEATED else []
                 trace.drifting_state = [name for name in changed if not (records and records.accounts_for(name))]
                 trace.needs |= recorder.usage.needs_for(hidden.memories)
+                self._add_hints(trace, marks)
             return trace
 
         disguise, functions, assumptions = Disguise(code, stand_ins()), unreached(), []
@@ -263,6 +267,18 @@ class Tracer:
         drifted = (name for entry in explored if entry.result for name in entry.result.drifting_state)
         trace.drifting_state = list(drifted) if earlier else []
         return trace, changers
+
+    def _add_hints(self, trace: Trace, marks: Marks) -> None:
+        """What the readable functions of lemmas take on trust counts, and nothing else of what they do."""
+        recorder, references = self._recorder, References(self._recorder)
+        with (
+            patched(recorder, history=History(), usage=Usage(), assumptions={}),
+            references.installed() if marks.has_calls else nullcontext(),
+            self.world.aside() if marks.has_calls else nullcontext(),
+        ):
+            trace.graph.hints = marks.hints()
+            trace.assumptions += recorder.assumptions
+        trace.references += references.used
 
     def _joined(self, explored: list[Explored[Trace]]) -> Trace:
         trace, *others = traces = [entry.result for entry in explored if entry.result is not None]
@@ -380,7 +396,7 @@ def _assume_records_raise_nothing(trace: Trace) -> None:
             text = f"{variables[0].name} never makes {requirement.site.frame} raise"
             trace.assumptions.append(Assumption(Topic.DOMAIN, text))
             kept = [other for other in trace.graph.requirements if other is not requirement]
-            trace.graph = Graph(trace.graph.results, kept, trace.graph.path_count)
+            trace.graph = replace(trace.graph, requirements=kept)
 
 
 def _branches_in_a_library(explored: list[Explored[Trace]]) -> bool:

@@ -18,12 +18,13 @@ from structeq.options import Options
 from structeq.pipeline import refuting
 from structeq.pipeline.capturing import Capture, Pair, capture_pair, on_a_suitable_device, on_the_cpu
 from structeq.pipeline.cases import first_case, other_cases
+from structeq.pipeline.hinting import Hinted
 from structeq.pipeline.interface import another_interface, incomparable_output
 from structeq.pipeline.narrow_state import narrower_state
 from structeq.pipeline.obstacles import dispute_in
 from structeq.pipeline.on_a_gpu import generator_of_the_cpu, kernel_that_cuda_lacks
 from structeq.pipeline.pairing_hints import pairing_hints
-from structeq.pipeline.proving import Attempt, attempt_proof
+from structeq.pipeline.proving import Attempt
 from structeq.pipeline.replaying import Replayed, replayed, replayed_at_smaller_sizes
 from structeq.pipeline.smaller_sizes import try_smaller_sizes
 from structeq.pipeline.surroundings import asks_for_its_device, libraries_that_ask_for_the_device, unchecked_compiler
@@ -73,6 +74,7 @@ class _Comparison:
         self._scope = Result(strict_numerics=options.strict_numerics or options.untrusted)
         self._standing: list[Assumption] = []  # whichever way the proof goes
         self._hints: dict[Verdict, list[str]] = {}
+        self._about_hints: list[str] = []  # the programs' own
         self._replayed: Replayed | None = None
         self._has_a_way_for_the_cpu = False
         self.findings: list[Finding] = []
@@ -82,7 +84,7 @@ class _Comparison:
         if isinstance(pair, FilePair) and not self._scope.is_sharded and pair.scripts.keys() == pair.paths.keys():
             sources = Sources(pair.paths["reference"], pair.paths["production"], pair.settings.by_file)
         result = concluded(dataclasses.replace(self._scope, input_files=pair.files, sources=sources), self.findings)
-        result.hints += self._hints.get(result.verdict, [])
+        result.hints += [*self._hints.get(result.verdict, []), *self._about_hints]
         return result
 
     def run(self) -> Result:
@@ -146,8 +148,10 @@ class _Comparison:
 
     def _prove(self, capture: Capture, search: Search, attempts: list[Attempt]) -> Difference | Doubt | None:
         """Adds the attempt for each case, as far as the first to which there is an objection."""
+        hinted = Hinted(self._options)
         for case in (first_case(capture), *other_cases(capture)):
-            attempt = attempt_proof(case, self._options, lambda matched: self._note([*attempts, matched]))
+            attempt = hinted.attempt(case, lambda matched: self._note([*attempts, matched]))
+            self._about_hints = self._about_hints if attempts else attempt.notes
             self._note([*attempts, attempt])
             if dispute := dispute_in(attempt):
                 return self._with_lines(self._disputed(dispute, attempt, search), attempt)
@@ -174,6 +178,8 @@ class _Comparison:
         blames = self._options.blames
         if not attempt.level:
             return refuting.unproved(attempt, search, blames)
+        if attempt.support and attempt.support.assumes_a_lemma:
+            return refuting.against_assumed_lemmas(attempt, search)
         if not (self._options.checks_proofs and search.contradicts_proof(attempt.case)):
             return refuting.at_poles(attempt, search)
         self._scope.proved = []
@@ -227,7 +233,8 @@ class _Comparison:
         scope.proved = [name for name in scope.compared if name not in unproved]
         of_the_proofs = (assumption for attempt in attempts for assumption in assumptions_in(attempt))
         scope.assumptions = list(dict.fromkeys([*self._standing, *of_the_proofs]))
-        scope.lemmas = sum((collections.Counter(a.proof.lemmas) for a in attempts if a.proof), collections.Counter())
+        proofs = dict.fromkeys(proof for attempt in attempts for proof in attempt.proofs)
+        scope.lemmas = sum((collections.Counter(a.proof.lemmas) for a in proofs if a.proof), collections.Counter())
         shown = attempts[0] if attempts[-1].level else attempts[-1]
         scope.picture = Picture(shown.case.reference, shown.case.production, shown.status)
 
@@ -239,7 +246,7 @@ class _Comparison:
         known = [*audit_traces(*capture.traces), *(entry for entry in own if entry.problem not in excused)]
         known += narrower_state(capture)
         entries: dict[object, Imprecision] = {}
-        for attempt in (attempt for attempt in attempts if not attempt.case.way.needs_algebra):
+        for attempt in (proof for whole in attempts if not whole.case.way.needs_algebra for proof in whole.proofs):
             graphs, matched = (attempt.reference, attempt.production), attempt.matching.partners
             for entry in audit(*graphs, attempt.partners, matched, known):
                 entries.setdefault((entry.kind, entry.production.frame), entry)

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from structeq.diagnose.refute import SearchResult
 from structeq.ir.findings import Obstacle
-from structeq.ir.graph import GENERATOR, Node, Opaque, ancestors
+from structeq.ir.graph import GENERATOR, Node, Opaque, Position, ancestors
+from structeq.ir.hints import CutPoint
 from structeq.ir.printing import formula
 from structeq.logic.prover import Open
 from structeq.normalise.nest import Nest
 from structeq.pipeline.proving import Attempt
+from structeq.pipeline.suggesting import Suggestions
 from structeq.programs.references import registration_stub
 
 _SIMPLIFY = "write this step more like the reference's, or move it into a function and register a reference for it"
@@ -31,7 +35,8 @@ _REASONS = {
     ),
 }
 _DISPUTED = "the algebra proved a step here that is false when it is evaluated. That is a bug in structeq"
-_RAN_OUT = {"unproved": "these two values were not shown equal"}
+_NOT_SHOWN = "these two values were not shown equal"
+_RAN_OUT = {"unproved": _NOT_SHOWN}
 _MAX_LISTED = 3
 
 
@@ -39,11 +44,25 @@ def raw_node(node: Nest | None) -> Node | None:
     return node.origins[0] if node is not None and node.origins else None
 
 
-def obstacles_of(attempt: Attempt, is_located: bool) -> list[Obstacle]:
+def obstacles_of(attempt: Attempt, is_located: bool, were_seen_to_agree: bool) -> list[Obstacle]:
     """`is_located` says that the results that seem to differ have an entry of their own in the report."""
     if dispute := dispute_in(attempt):
         return [dispute]
-    case, unproved = attempt.case, [name for name in attempt.matching.unmatched if name not in attempt.proved]
+    hinted = attempt if is_located else attempt.with_hints or attempt
+    marks = [cut for graph in (attempt.case.reference, attempt.case.production) for cut in graph.hints.cut_points]
+    found = list(attempt.hint_obstacles)
+    for obstacle, entry in _in_the_proof(hinted, is_located):
+        if entry and (entry.cause == "unproved" or (entry.cause == "unequal" and were_seen_to_agree)):
+            advised = _with_advice(obstacle, entry, hinted, marks)
+            obstacle = dataclasses.replace(advised, next_step=None) if attempt.hint_obstacles else advised
+        found.append(obstacle)
+    return found
+
+
+def _in_the_proof(attempt: Attempt, is_located: bool) -> list[tuple[Obstacle, Open | None]]:
+    """Each with what the prover left open, if it is about that."""
+    case, settled = attempt.case, {*attempt.proved, *attempt.reference.auxiliary}
+    unproved = [name for name in attempt.matching.unmatched if name not in settled]
     status = attempt.status()
     roots = [graph.results[name] for graph in (case.production, case.reference) for name in unproved]
     opaque = {
@@ -58,14 +77,51 @@ def obstacles_of(attempt: Attempt, is_located: bool) -> list[Obstacle]:
     if attempt.proof is None:
         first = next((node for node in case.production.nodes if status.get(node) == "open"), None)
         next_step = "allow algebra, by leaving out --level structural"
-        return [*found, Obstacle("the graphs are not isomorphic", next_step, _where(first), outputs=unproved)]
-    unequal = [entry for entry in attempt.proof.open if entry.cause == "unequal"]
+        found.append(Obstacle("the graphs are not isomorphic", next_step, _where(first), outputs=unproved))
+        return [(obstacle, None) for obstacle in found]
+    entries = [_without(entry, attempt.reference.auxiliary) for entry in attempt.proof.open]
+    entries = [entry for entry, whole in zip(entries, attempt.proof.open) if entry.results or not whole.results]
+    unequal = [entry for entry in entries if entry.cause == "unequal"]
     if unequal and is_located:
         reason = "the programs seem to compute different values, and are too large to run"
         found.append(Obstacle(reason, outputs=[name for entry in unequal for name in entry.results]))
-    others = [entry for entry in attempt.proof.open if entry not in unequal or not is_located]
-    distinct = {(o.reason, o.where): o for o in map(_obstacle, sorted(others, key=lambda e: not e.results)[:20][::-1])}
-    return found or sorted(distinct.values(), key=lambda obstacle: -len(obstacle.outputs))[:_MAX_LISTED]
+    if found:
+        return [(obstacle, None) for obstacle in found]
+    described = ((_obstacle(entry), entry) for entry in sorted(entries, key=lambda entry: not entry.results)[:20][::-1])
+    distinct = {(obstacle.reason, obstacle.where): (obstacle, entry) for obstacle, entry in described}
+    return [*sorted(distinct.values(), key=lambda pair: -len(pair[0].outputs))[:_MAX_LISTED]]
+
+
+def _with_advice(obstacle: Obstacle, entry: Open, attempt: Attempt, marks: list[CutPoint]) -> Obstacle:
+    """For two values that nothing shows to differ."""
+    expected, actual = raw_node(entry.reference), raw_node(entry.production)
+    if entry.results == [GENERATOR]:
+        return obstacle
+    reason = _NOT_SHOWN if entry.cause == "unequal" else obstacle.reason
+    if actual is None or not entry.results:
+        return dataclasses.replace(obstacle, reason=reason)
+    suggestions = Suggestions(attempt.case, attempt.status())
+    ends = expected or attempt.case.reference.results[entry.results[0]], actual
+    first = suggestions.first_that_agree(ends)
+    needs_trust = _op_with_no_rule(attempt, first)
+    if unknown := needs_trust or _op_with_no_rule(attempt, ends):
+        reason += f", and {unknown.name.lstrip('_')} at {unknown.site.frame} has no rule"
+    cut_point = suggestions.cut_point(first, marks) if first != ends and not needs_trust else None
+    theirs = first[0] if expected or first != ends else None
+    next_step = cut_point or suggestions.lemma(theirs, first[1], bool(needs_trust)) or obstacle.next_step
+    return dataclasses.replace(obstacle, reason=reason, next_step=next_step)
+
+
+def _without(entry: Open, results: frozenset[str]) -> Open:
+    return dataclasses.replace(entry, results=[name for name in entry.results if name not in results])
+
+
+def _op_with_no_rule(attempt: Attempt, ends: tuple[Node, Node]) -> Node | None:
+    """One beneath these that the other program has no match for."""
+    beneath, matched = set(ancestors(ends)), {*attempt.partners, *attempt.partners.values()}
+    calls = (node for node in (*attempt.production.nodes, *attempt.reference.nodes) if node.op in ("call", "fn"))
+    unknown = (node for node in calls if node not in matched and not isinstance(node.attr.function, Position))
+    return next((origin for node in unknown for origin in node.origins[:1] if origin in beneath), None)
 
 
 def dispute_in(attempt: Attempt) -> Obstacle | None:
@@ -92,12 +148,13 @@ def _where(node: Node | None) -> str | None:
     return frame.excerpt() if frame else None
 
 
-def describe_search(found: SearchResult) -> str:
+def describe_search(found: SearchResult, subjects: str = "the programs") -> str:
     if found.too_large:
-        return "none: the programs are too large to run here"
+        return f"none: {subjects} are too large to run here"
     if found.unconfirmed:
         return "the graphs differ in float64, on inputs where the programs agree in their own dtypes"
     if not found.trials:
-        return "none: no input was found on which both programs run in float64 and the reference gives no NaN"
+        both = subjects.replace("the", "both", 1)
+        return f"none: no input was found on which {both} run in float64 and the reference gives no NaN"
     kinks = ", except at kinks and ties" if found.waived_kinks else ""
-    return f"the programs agree on all {found.trials} inputs tried{kinks}"
+    return f"{subjects} agree on all {found.trials} inputs tried{kinks}"

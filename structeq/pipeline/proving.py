@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from structeq.ir.findings import Case, Status
+from structeq.ir.assumptions import Assumption
+from structeq.ir.findings import Case, Obstacle, Status
 from structeq.ir.graph import Graph, Node
 from structeq.logic.prover import Proof
 from structeq.normalise import Constants, NormalGraph, normalise
@@ -22,6 +23,20 @@ _MAX_NODES_IF_NOTHING_IS_PROVED = 20_000
 
 
 @dataclass
+class Support:
+    """The proofs that hints led to, and what the lemmas among them take on trust."""
+
+    proofs: list[Attempt] = field(default_factory=list)
+    assumptions: list[Assumption] = field(default_factory=list)
+    assumes_a_lemma: bool = False
+
+    def add(self, other: Support) -> None:
+        self.proofs = list(dict.fromkeys([*self.proofs, *other.proofs]))
+        self.assumptions = list(dict.fromkeys([*self.assumptions, *other.assumptions]))
+        self.assumes_a_lemma |= other.assumes_a_lemma
+
+
+@dataclass(eq=False)
 class Attempt:
     case: Case
     reference: NormalGraph
@@ -29,12 +44,16 @@ class Attempt:
     matching: Matching
     constants: Constants
     proof: Proof | None = None
+    support: Support | None = None  # where hints gave the proof. The first in it is that of the whole programs
+    with_hints: Attempt | None = None  # where they gave none: how far they led
+    hint_obstacles: list[Obstacle] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # about hints that are not used
 
     @property
     def level(self) -> Level | None:
         if self.matching.is_complete:
             return "structural"
-        return "algebraic" if self.proof is not None and not self.proof.open else None
+        return "algebraic" if self.support or (self.proof is not None and not self.proof.open) else None
 
     @property
     def is_disputed(self) -> bool:
@@ -42,7 +61,18 @@ class Attempt:
 
     @property
     def proved(self) -> list[str]:
+        if self.support:
+            return list(self.production.results)
         return [*self.matching.matched, *(self.proof.proved if self.proof else ())]
+
+    @property
+    def proofs(self) -> list[Attempt]:
+        """Those that it rests on."""
+        return self.support.proofs if self.support else [self]
+
+    @property
+    def excludes_poles(self) -> bool:
+        return any(attempt.proof is not None and attempt.proof.excludes_poles for attempt in self.proofs)
 
     @property
     def partners(self) -> dict[Nest, Nest]:
@@ -52,7 +82,7 @@ class Attempt:
     def status(self) -> dict[Node, Status]:
         """What became of each raw node that computes something: the weakest of its normal nodes decides."""
         partners = self.proof.partners if self.proof else {}
-        matched = {*self.matching.partners, *self.matching.partners.values()}
+        alike = {*self.matching.partners, *self.matching.partners.values()}
         proved = {*partners, *partners.values()}
         for graph in (self.reference, self.production):
             proved.update(graph.results[name].node for name in self.proved)
@@ -64,26 +94,27 @@ class Attempt:
         for node in (*self.reference.nodes, *self.production.nodes):
             if node.op in ("variable", "copy"):
                 continue
-            own = ranks[0 if node in matched else 1 if node in proved else 2]
+            own = ranks[0 if node in alike else 1 if node in proved else 2]
             for origin in node.origins:
                 status[origin] = max(status.get(origin, own), own, key=ranks.index)
         return status
 
 
-def _matched(case: Case, spelling: Spelling = "compact") -> Attempt:
+def matched(case: Case, spelling: Spelling = "compact") -> Attempt:
     constants = Constants()
     reference, production = (normalise(graph, constants, spelling) for graph in (case.reference, case.production))
     return Attempt(case, reference, production, match(reference, production), constants)
 
 
 def are_isomorphic(first: Graph, second: Graph) -> bool:
-    return _matched(Case(second, first)).matching.is_complete
+    return matched(Case(second, first)).matching.is_complete
 
 
-def attempt_proof(case: Case, options: Options, on_match: Callable[[Attempt], None]) -> Attempt:
+def attempt_proof(case: Case, options: Options, on_match: Callable[[Attempt], None] | None = None) -> Attempt:
     """The first attempt that succeeds, or else the one that proves the most."""
-    first = _matched(case)
-    on_match(first)
+    first = matched(case)
+    if on_match:
+        on_match(first)
     if first.level:
         return first
     if _differ_in_constants_only(first) and (folded := _by_value(case)) and folded.level:
@@ -100,9 +131,22 @@ def attempt_proof(case: Case, options: Options, on_match: Callable[[Attempt], No
     return best
 
 
+class Disputed(Exception):
+    """The second opinion refuted a step of a proof that hints led to."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self.attempt = attempt
+
+
+def undisputed_attempt(case: Case, options: Options) -> Attempt:
+    if (attempt := attempt_proof(case, options)).is_disputed:
+        raise Disputed(attempt)
+    return attempt
+
+
 def _by_value(case: Case) -> Attempt | None:
     graphs = with_tables_by_value(case.reference), with_tables_by_value(case.production)
-    return None if graphs[0] is case.reference and graphs[1] is case.production else _matched(Case(*graphs))
+    return None if graphs[0] is case.reference and graphs[1] is case.production else matched(Case(*graphs))
 
 
 def _differ_in_constants_only(attempt: Attempt) -> bool:
@@ -116,10 +160,10 @@ def _forms(first: Attempt) -> Iterator[Attempt]:
     reference, production = first.reference.written_by_hand, first.production.written_by_hand
     one_side_is_by_hand = (HowOften.USUALLY in reference) != (HowOften.USUALLY in production)
     if one_side_is_by_hand:
-        yield _matched(case, "by hand")
+        yield matched(case, "by hand")
     yield first
     if (reference or production) and not one_side_is_by_hand and size < _MAX_NODES_TO_RETRY:
-        yield _matched(case, "by hand")
+        yield matched(case, "by hand")
     has_own_tables = any(
         not node.varies and (node.sizes or node.op == "table") and node not in first.matching.partners
         for node in first.production.nodes

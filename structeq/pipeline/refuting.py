@@ -65,7 +65,7 @@ def unproved(attempt: Attempt, search: Search, blames: bool) -> Difference | Dou
     if found.too_large and attempt.proof and blames:
         unequal = [name for entry in attempt.proof.open if entry.cause == "unequal" for name in entry.results]
         suspects, hints = _causes(attempt, unequal, None)
-    obstacles = obstacles_of(attempt, is_located=bool(suspects))
+    obstacles = obstacles_of(attempt, is_located=bool(suspects), were_seen_to_agree=found.saw_agreement)
     if circumstances := attempt.case.description:
         obstacles = [dataclasses.replace(entry, reason=f"when {circumstances}, {entry.reason}") for entry in obstacles]
     return Doubt(obstacles, suspects, describe_search(found), hints, found.too_large)
@@ -92,10 +92,21 @@ def _causes(attempt: Attempt, wrong: list[str], found: Counterexample | None) ->
 
 def at_poles(attempt: Attempt, search: Search) -> Difference | None:
     """A proof may leave out inputs on which the reference is infinite, although they are in the domain."""
-    if attempt.proof is None or not attempt.proof.excludes_poles:
+    if not attempt.excludes_poles:
         return None
     found = search.at_poles(attempt.case).counterexample
     return shown_on_graphs(attempt, found) if found else None
+
+
+def against_assumed_lemmas(attempt: Attempt, search: Search) -> Difference | Doubt | None:
+    """A proof that rests on one is searched for a counterexample as if there were none."""
+    found = search.in_graphs(attempt.case)
+    if found.counterexample is not None:
+        return shown_on_graphs(attempt, found.counterexample)
+    if found.unconfirmed:
+        obstacle = Obstacle("a sample contradicts the proof, which assumes a lemma", "leave out `assumed=True`")
+        return Doubt([obstacle], samples=describe_search(found))
+    return None
 
 
 def failing_way(way: Way, error: StructeqError, search: Search) -> Difference | Doubt:

@@ -45,6 +45,9 @@ def assumptions_of(capture: Capture) -> list[Assumption]:
 
 
 def assumptions_in(attempt: Attempt) -> list[Assumption]:
+    if attempt.support:
+        zeros = about_zeros(attempt.reference, attempt.production)
+        return [*zeros, *assumptions_in(attempt.support.proofs[0]), *attempt.support.assumptions]
     found = [Assumption(Topic.CONSTANT, text) for text in _about_constants(attempt)]
     found += about_zeros(attempt.reference, attempt.production)
     return found + (attempt.proof.assumptions if attempt.proof else [])

@@ -38,8 +38,11 @@ def check_source(pair: FilePair) -> None:
         for module in _modules_imported_by(node):
             if module.split(".")[-1] == reference.stem:
                 raise Rejected("production imports the reference", where=where(), fix=_OWN_CODE)
-            if module.split(".")[0] == "structeq":
-                fix = "leave reference_for to the reference's file, or to one that --with names"
+            if module.split(".")[0] == "structeq" and not _imports_hints_alone(node):
+                fix = (
+                    "leave reference_for to the reference's file, or to one that --with names. "
+                    "For hints, write `from structeq import cut_point, lemma`"
+                )
                 raise Rejected("production imports structeq, and may register nothing", where=where(), fix=fix)
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node.id in _DECLARATIONS:
             raise Rejected(f"production declares {node.id}", where=where(), fix=_DECLARATIONS[node.id])
@@ -49,6 +52,11 @@ def _modules_imported_by(node: ast.AST) -> list[str]:
     if isinstance(node, ast.ImportFrom):
         return [node.module] if node.module else [alias.name for alias in node.names]
     return [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+
+
+def _imports_hints_alone(node: ast.AST) -> bool:
+    is_from_the_package = isinstance(node, ast.ImportFrom) and node.module == "structeq"
+    return is_from_the_package and all(alias.name in ("cut_point", "lemma") for alias in getattr(node, "names", ()))
 
 
 def _check_waivers(file: Path) -> None:
@@ -74,6 +82,10 @@ def check_capture(pair: FilePair, capture: Capture) -> None:
     for assumption in never_ran(capture.code, capture.traces[1]):
         raise Rejected(f"{assumption.text}, so a proof would say nothing about it", fix="call it, or delete it")
     for variant in capture.traces[1].every_call:
+        for call in (call for outer in variant.graph.hints.calls for call in outer.with_inner_calls()):
+            if call.lemma.is_assumed:
+                fix = "leave out `assumed=True`, so that it is proved"
+                raise Rejected(f"production assumes a lemma for {call.name}", where=call.frame.excerpt(), fix=fix)
         for file in dict.fromkeys(frame.file for node in variant.graph.nodes for frame in node.site.stack):
             if file != str(pair.paths["reference"]) and not is_installed(file):
                 _check_waivers(Path(file))

@@ -25,6 +25,7 @@ from torch._C import (
     _autograd,
     _construct_storage_from_data_pointer,
     _current_autograd_node,
+    _current_graph_task_id,
     _DisableAutocast,
     _disabled_torch_function_impl,
     _dispatch_get_all_op_names,
@@ -310,7 +311,21 @@ def next_sequence_number() -> int:
 def running_sequence_number() -> int | None:
     """The number of the autograd node whose backward is running."""
     node = _current_autograd_node()
-    return None if node is None else int(node._sequence_nr())
+    return None if node is None else sequence_number_of(node)
+
+
+def sequence_number_of(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def leaf_of(node: Any) -> torch.Tensor | None:
+    """The tensor whose gradient an autograd node accumulates, if that is its job."""
+    return node.variable if type(node).__name__ == "AccumulateGrad" else None
+
+
+def running_backward() -> int:
+    """A number for this call of autograd's engine."""
+    return int(_current_graph_task_id())
 
 
 BACKWARD_ENTRY = torch.autograd.graph._engine_run_backward.__code__

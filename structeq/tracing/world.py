@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
+from structeq.hints import heard_by
 from structeq.ir.graph import Graph, Meta, Node, Variable
 from structeq.ir.ways import Way, laid_out
 from structeq.programs.signature import Signature
@@ -69,7 +70,8 @@ class TracedWorld:
         requirements, draws = list(recorder.requirements), list(recorder.draws.nodes)
         with private.outside_modes():
             generator = torch.get_rng_state()
-        yield
+        with heard_by(None):
+            yield
         recorder.requirements, recorder.draws.nodes = requirements, draws
         with private.outside_modes():
             torch.set_rng_state(generator)

@@ -41,6 +41,10 @@ class SearchResult:
     unconfirmed: bool = False  # they differed in float64, on an input where their own code did not
     waived_kinks: bool = False
 
+    @property
+    def saw_agreement(self) -> bool:
+        return self.trials > 0 and not self.unconfirmed and self.counterexample is None
+
 
 class Search:
     def __init__(self, programs: RealPrograms, ignore_kinks: bool) -> None:
@@ -135,6 +139,30 @@ class Search:
                 if (replays := replays + 1) >= _MAX_REPLAYS:
                     break
         return result
+
+
+def on_graphs_alone(case: Case, ignore_kinks: bool) -> SearchResult:
+    """For two graphs that are no programs, as a lemma's are. Nothing confirms a gap, so no verdict rests on it."""
+    if not can_evaluate(case.reference, case.production):
+        return SearchResult(too_large=True)
+    nodes, result, examples = [*case.reference.nodes, *case.production.nodes], SearchResult(), Examples()
+    plan = Plan.for_graphs(case)
+    trials = min(max(_WORK // (elements_in(nodes) + _OVERHEAD * len(nodes)), 3), _MAX_TRIALS)
+    chosen = enumerate(itertools.islice(recipes(thresholds_in(nodes)), trials))
+    with warnings.catch_warnings(action="ignore"):
+        for trial, recipe in tracked("searching for a counterexample to a lemma", chosen, trials):
+            sample = Sample(recipe, trial, examples)
+            try:
+                gaps = plan.gaps([sample])
+            except ProductionRaised:
+                continue
+            result.trials += gaps is not None
+            if gaps and ignore_kinks and _is_at_kink(plan, [sample]):
+                result.waived_kinks = True
+            elif gaps:
+                found = Counterexample(recipe.description, [dict(sample)], sample.seed, ORDINARY, gaps)
+                return dataclasses.replace(result, counterexample=found)
+    return result
 
 
 def simplified(case: Case, found: Counterexample) -> Counterexample:
