@@ -79,10 +79,19 @@ def changed_calls(op, sample, expected: dict) -> Iterator[Callable]:
             yield program
 
 
-def outcomes(name: str) -> dict[str, list[str]]:
+def against_reference(name: str, sample) -> str:
+    """Forward only, since many of the references have no backward."""
+    program, inputs = as_program(OPS[name].op, sample)
+    return verdict(program, as_program(REFS[name], sample)[0], [tensor.detach() for tensor in inputs], True)
+
+
+def outcomes(name: str, only_refs: bool) -> dict[str, list[str]]:
     op, found = OPS[name], collections.defaultdict(list)
     for sample in samples_of(op, DTYPE, SAMPLES, requires_grad=True):
         program, inputs = as_program(op.op, sample)
+        if only_refs:
+            found["against torch._refs"].append(against_reference(name, sample))
+            continue
         found["against itself"].append(verdict(program, program, inputs))
         if found["against itself"][-1] == "refused":
             continue
@@ -93,9 +102,8 @@ def outcomes(name: str) -> dict[str, list[str]]:
         found["replayed"].append(replay(program, inputs, expected, cotangents))
         for _, other in zip(range(CHANGES), changed_calls(op, sample, expected)):
             found["with another argument"].append(verdict(program, other, inputs))
-        if name in REFS:  # many of them have no backward
-            inputs = [tensor.detach() for tensor in inputs]
-            found["against torch._refs"].append(verdict(program, as_program(REFS[name], sample)[0], inputs, True))
+        if name in REFS:
+            found["against torch._refs"].append(against_reference(name, sample))
     return dict(found)
 
 
@@ -107,12 +115,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(OPS))
     parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--refs", action="store_true", help="run the check against torch._refs alone")
     options = parser.parse_args()
+    names = [name for name in options.names if name in REFS or not options.refs]
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     samples, ops = collections.defaultdict(collections.Counter), collections.defaultdict(list)
     with multiprocessing.get_context("fork").Pool(options.jobs) as pool:
-        for name, job in [(name, pool.apply_async(outcomes, (name,))) for name in options.names]:
+        for name, job in [(name, pool.apply_async(outcomes, (name, options.refs))) for name in names]:
             try:
                 found = job.get(PATIENCE)
             except multiprocessing.TimeoutError:  # some kernels trust their arguments, and corrupt the heap
