@@ -75,6 +75,7 @@ class Variable:
     bounds: tuple[float | None, float | None] = (None, None)
     infinities: tuple[float, ...] = ()  # those that the example holds, as in an additive mask
     margins: tuple[int, int] = (0, 0)  # elements of the example's storage before and after it, as around a slice
+    holds_nan: bool = False  # the example does, so a test for NaN is not known to fail
 
     @property
     def storage(self) -> tuple[Meta, int]:

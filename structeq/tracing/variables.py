@@ -36,7 +36,9 @@ def declare_signature(
         unused.difference_update(patterns)
         bounds = ranges[patterns[-1]] if patterns else (None, None)
         margins = _margins(recorder.window(tensor)) if kind == "input" and meta.strides == tensor.stride() else (0, 0)
-        variable = Variable(name, kind, meta, tensor.requires_grad, example, bounds, _infinities_in(example), margins)
+        special = _not_finite_in(example)
+        infinities, holds_nan = tuple(filter(math.isinf, special)), any(map(math.isnan, special))
+        variable = Variable(name, kind, meta, tensor.requires_grad, example, bounds, infinities, margins, holds_nan)
         own_pins = [pin for pin in pins if any(matches_any(alias, [pin]) for alias in names)]
         unused_pins.difference_update(own_pins)
         return pinned(variable, draws) if own_pins else variable
@@ -77,7 +79,7 @@ def _margins(window: Window) -> tuple[int, int]:
     return window.meta.offset, window.memory.size - window.meta.span
 
 
-def _infinities_in(example: Node) -> tuple[float, ...]:
+def _not_finite_in(example: Node) -> tuple[float, ...]:
     if not example.meta.dtype.is_floating_point or example.meta.dtype.itemsize < 2:
         return ()
     recipe = ancestors([example])
@@ -88,12 +90,13 @@ def _infinities_in(example: Node) -> tuple[float, ...]:
         return ()
     with private.outside_modes():
         if (len(recipe) == 1 and tables) or elements_in(recipe) <= _MAX_INSPECTED:
-            value = constant_value(example)
-            return tuple(end for end in (-math.inf, math.inf) if bool((value == end).any()))
-        literals = [leaf for node in recipe for leaf in private.tree_leaves((node.args, node.kwargs))]
-        found = {leaf for leaf in literals if isinstance(leaf, float) and math.isinf(leaf)}
-        found |= {end for end in (-math.inf, math.inf) for table in tables if bool((table == end).any())}
-    return tuple(sorted(found))
+            values = [constant_value(example)]
+        else:
+            literals = [leaf for node in recipe for leaf in private.tree_leaves((node.args, node.kwargs))]
+            floats = [leaf for leaf in literals if isinstance(leaf, float)]
+            values = [*tables, torch.tensor(floats, dtype=torch.float64, device="cpu")]
+        found = [end for end in (-math.inf, math.inf) if any(bool((value == end).any()) for value in values)]
+        return (*found, math.nan) if any(bool((value != value).any()) for value in values) else tuple(found)
 
 
 _FINITE = {"empty_strided", "ones", "zeros", "_to_copy", "reshape", "permute"}
