@@ -237,6 +237,11 @@ def compilers_stock_kept() -> Iterator[None]:
         yield
 
 
+def aten_implementation(prim: Any) -> Callable[..., Any]:
+    implementation: Callable[..., Any] = prim.impl_aten
+    return implementation
+
+
 def torch_decomposition(op: Op) -> Callable[..., Any] | None:
     from torch._decomp import decomposition_table
 

@@ -1,4 +1,4 @@
-"""Ops that are recorded as other ops, because their schema hides a write or bundles many calls."""
+"""Ops that are recorded as other ops, because their schema hides a write, or they only make other calls."""
 
 from __future__ import annotations
 
@@ -7,17 +7,24 @@ from typing import Any
 
 import torch
 
-from structeq.ir.graph import Meta
+from structeq.ir.graph import Meta, op_names
 from structeq.runtime import private
 from structeq.tracing.schemas import with_defaults
 
 aten = torch.ops.aten
 
+# These prims are recorded as the ATen ops that they call. The others have rules of their own.
+_PRIMS_AS_ATEN = op_names("""
+    as_strided as_strided_scatter atan2 bessel_i0 bessel_i0e bessel_i1 bessel_i1e bessel_j0 bessel_j1 cbrt conj_physical
+    copy_to digamma erf_inv erfcx fft_c2c fft_c2r fft_r2c frexp gcd hypot igamma igammac isfinite lgamma ndtri nextafter
+    prod shift_left shift_right_arithmetic signbit spherical_bessel_j0 svd zeta
+""")
+
 
 def rewrite_for(op: private.Op) -> Callable[..., Any] | None:
     name = op.overloadpacket.__name__
-    if (op.namespace, name) == ("prims", "as_strided"):  # its schema says that it writes to its argument
-        return torch.as_strided
+    if op.namespace == "prims" and name in _PRIMS_AS_ATEN:
+        return private.aten_implementation(op)
     if op.namespace != "aten":
         return None
     if op in (aten.native_batch_norm.default, aten._native_batch_norm_legit.default):
