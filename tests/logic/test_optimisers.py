@@ -11,9 +11,11 @@ from tests.oracles import run_normal_form, traced
 def stepping(optimiser, step=3.0, **options):
     def program(weight, grad, mean, square, peak):
         weight, mean, square, peak = weight.clone(), mean.clone(), square * square, peak * peak
-        instance = optimiser([weight], **{"lr": 0.02, "weight_decay": 0.1, "eps": 1e-3, **options})
+        instance = optimiser([weight], **{"lr": 0.02, "weight_decay": 0.1, **options})
+        instance.param_groups[0]["eps"] = 1e-3
         weight.grad = grad
         state = {"exp_avg": mean, "exp_avg_sq": square, "max_exp_avg_sq": peak}
+        state |= {"momentum_buffer": mean, "sum": square}
         instance.state[weight] = {"step": torch.tensor(step), **state}
         instance.step()
         return weight.clone(), mean, square, peak
@@ -26,11 +28,16 @@ def examples(dtype=torch.float32):
 
 
 OPTIONS = [{}, {"amsgrad": True}, {"maximize": True, "step": 0.0}, {"weight_decay": 0, "betas": (0.3, 0.95)}]
-each_optimiser = pytest.mark.parametrize("optimiser", [torch.optim.Adam, torch.optim.AdamW])
+SGD = [{}, {"momentum": 0.9, "dampening": 0.25, "maximize": True}, {"momentum": 0.9, "nesterov": True}]
+STEPS = [
+    *((optimiser, options) for optimiser in (torch.optim.Adam, torch.optim.AdamW) for options in OPTIONS),
+    *((torch.optim.SGD, options) for options in SGD),
+    (torch.optim.Adagrad, {"lr_decay": 0.125, "maximize": True}),
+]
+WITH_A_TENSOR = [(optimiser, {"lr": torch.tensor(0.25)}) for optimiser in dict(STEPS)]
 
 
-@each_optimiser
-@pytest.mark.parametrize("options", [*OPTIONS, {"lr": torch.tensor(0.25)}], ids=str)
+@pytest.mark.parametrize(("optimiser", "options"), STEPS + WITH_A_TENSOR, ids=str)
 def test_the_rule_is_what_the_kernel_computes(optimiser, options):
     program, inputs = stepping(optimiser, fused=True, **options), examples(torch.float64)
     trace = traced(program, inputs)
@@ -40,8 +47,7 @@ def test_the_rule_is_what_the_kernel_computes(optimiser, options):
     torch.testing.assert_close(list(results.values()), [tensor.flatten() for tensor in program(*inputs)])
 
 
-@each_optimiser
-@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize(("optimiser", "options"), STEPS, ids=str)
 def test_a_fused_step_is_the_unfused_one(optimiser, options):
     assert is_proved(stepping(optimiser, **options), stepping(optimiser, fused=True, **options), examples())
 
