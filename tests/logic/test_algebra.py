@@ -19,7 +19,7 @@ from structeq.logic.algebra.identities import IDENTITIES
 from structeq.logic.algebra.ring import ONE, add, atom, number, scaled, subtract
 from structeq.logic.algebra.rules import Identity
 from structeq.logic.algebra.terms import size_of
-from structeq.logic.literals import exact
+from structeq.logic.literals import Exact, exact
 
 SIZE = 3
 INDICES = {name: variable(SIZE, ordinal) for ordinal, name in enumerate("ij")}
@@ -302,6 +302,8 @@ def random_arguments(algebra, identity, chance):
     def poly():
         if identity.guard is guards.two_exponentials:
             return scaled(subtract(exponential(), exponential()), chance.choice(COEFFICIENTS))
+        if identity.guard is guards.right_angles and chance.random() < 0.5:
+            return algebra.constant(Exact(Fraction(chance.choice(COEFFICIENTS)), ((("pi", 0), Fraction(1)),)))
         terms = add(*(term() for _ in range(chance.choice([0, 1, 1, 1, 1, 2, 2, 3]))))
         return algebra.multiply(terms, term()) if chance.random() < 0.25 else terms
 

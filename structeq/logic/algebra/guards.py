@@ -17,6 +17,8 @@ from structeq.logic.algebra.rules import Bindings, Guard
 from structeq.logic.algebra.terms import Head, Poly
 
 _MAX_MULTIPLE = 8  # of an angle, which becomes a polynomial of that degree
+_MAX_ANGLES = 4  # in a sum. Each doubles the number of terms in its sine
+_PI = ("constant", ("pi", 0), 1)  # as a factor: its kind, its payload and its exponent
 
 
 # Signs.
@@ -72,6 +74,25 @@ def small_multiple(ring: Ring, poly: Poly) -> Bindings | None:
         return None
     n = math.gcd(*map(int, poly.values()))
     return {"n": number(n), "x": {m: c // n for m, c in poly.items()}} if 2 <= n <= _MAX_MULTIPLE else None
+
+
+def few_angles(ring: Ring, poly: Poly) -> Bindings | None:
+    """`a + b`, where the sine of the whole is a small polynomial in the sines and cosines of the terms."""
+    multiples = [small_multiple(ring, {monomial: coefficient}) for monomial, coefficient in poly.items()]
+    degree = sum(found["n"][()] if found else 1 for found in multiples)
+    return several_terms(ring, poly) if len(poly) <= _MAX_ANGLES and degree <= _MAX_MULTIPLE else None
+
+
+def right_angles(ring: Ring, x: Poly) -> Bindings | None:
+    """A multiple of `pi / 2`, whose sine is `s` and whose cosine is `c`."""
+    if len(x) != 1:
+        return None
+    ((monomial, coefficient),) = x.items()
+    is_pi = [(ring.heads[index].kind, ring.heads[index].payload, e) for index, _, e in monomial] == [_PI]
+    if not is_pi or (2 * coefficient).denominator != 1:
+        return None
+    sine, cosine = [(0, 1), (1, 0), (0, -1), (-1, 0)][int(2 * coefficient) % 4]
+    return {"x": x, "s": number(sine), "c": number(cosine)}
 
 
 def integer_terms(ring: Ring, poly: Poly) -> Bindings | None:

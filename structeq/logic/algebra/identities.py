@@ -44,6 +44,10 @@ IDENTITIES = [
     Identity("cos is even", "cos(-x) = cos(x)", guards.leading_minus),
     Identity("sin of n angles", "sin(n * x) = 2 * cos(x) * sin((n - 1) * x) - sin((n - 2) * x)", guards.small_multiple),
     Identity("cos of n angles", "cos(n * x) = 2 * cos(x) * cos((n - 1) * x) - cos((n - 2) * x)", guards.small_multiple),
+    Identity("sin of a sum", "sin(a + b) = sin(a) * cos(b) + cos(a) * sin(b)", guards.few_angles),
+    Identity("cos of a sum", "cos(a + b) = cos(a) * cos(b) - sin(a) * sin(b)", guards.few_angles),
+    Identity("sin of right angles", "sin(x) = s", guards.right_angles),
+    Identity("cos of right angles", "cos(x) = c", guards.right_angles),
     Identity("Pythagoras", "sin(x) ** 2 = 1 - cos(x) ** 2"),
     # Functions of which only the symmetry is known.
     *_odd("asin"),
