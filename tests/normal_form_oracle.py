@@ -78,6 +78,8 @@ def _compute(node: Nest, buffers: dict[Nest, torch.Tensor], values: Mapping[Vari
     if op in REDUCTIONS:
         axes = list(range(len(node.sizes), len(node.sizes) + len(node.inner)))
         terms = functools.reduce(torch.mul, [operand.to(dtype) for operand in operands])
+        if op in ("prod", "logsumexp"):
+            return getattr(terms.flatten(axes[0]), op)(-1)
         return terms.amax(axes) if op == "max" else terms.any(axes) if op == "any" else terms.sum(axes)
     if op in ("gt", "ge", "eq"):
         dtype = torch.float64 if any(operand.is_floating_point() for operand in operands) else torch.int64

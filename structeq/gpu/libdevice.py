@@ -10,7 +10,7 @@ import torch
 from structeq.ir.primitives import PRIMITIVES
 
 LIBDEVICE: dict[str, Callable[..., torch.Tensor]] = {
-    **{name: getattr(torch, name) for name in ("atan2", "copysign", "hypot", "lgamma")},
+    **{name: getattr(torch, name) for name in ("copysign", "lgamma")},
     **{name: primitive.function for primitive in PRIMITIVES.values() for name in primitive.libdevice},
     "fast_dividef": torch.div,
     **{f"{name}_rn": getattr(torch, name) for name in ("add", "sub", "mul", "div", "sqrt", "rsqrt")},

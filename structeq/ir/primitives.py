@@ -209,6 +209,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "truncdiv": Primitive(functools.partial(torch.div, rounding_mode="trunc"), arity=2),
     "remainder": Primitive(torch.remainder, arity=2),
     "fmod": Primitive(torch.fmod, arity=2, libdevice=("fmod",)),
+    "hypot": Primitive(torch.hypot, arity=2, commutes=True, libdevice=("hypot",)),
+    "atan2": Primitive(torch.atan2, arity=2, libdevice=("atan2",)),
 
     # Choices and logic.
     "maximum": Primitive(torch.maximum, arity=2, result=OPERAND, commutes=True, neutral=-inf),

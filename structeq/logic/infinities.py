@@ -46,6 +46,11 @@ class Infinities:
         """Equal values have equal parts."""
         return value._replace(finite=self._unless(self._is_infinite(value), self._zero, value.finite))
 
+    def or_its_sign(self, value: Extended) -> Ref:
+        """The value, with -1 and 1 for the infinities."""
+        blocks = self.blocks
+        return self._unless(value.minus, blocks.minus_one, self._unless(value.plus, blocks.one, value.finite))
+
     def _unless(self, condition: Ref, special: Ref, usual: Ref) -> Ref:
         """`special` where the value is infinite. A NaN plus an infinity is still a NaN."""
         blocks = self.blocks

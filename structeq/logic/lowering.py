@@ -18,6 +18,7 @@ from structeq.logic.cuts import Cutter
 from structeq.logic.domains import Domains
 from structeq.logic.infinities import Extended
 from structeq.logic.literals import Literals
+from structeq.logic.products import Products
 from structeq.logic.real_ops import RealOps, traits_of
 from structeq.normalise.loops import split_into_rows
 from structeq.normalise.nest import Access, Nest, Region
@@ -88,6 +89,7 @@ class Lowering:
     ) -> None:
         self.blocks, self.real_ops = real_ops.blocks, real_ops
         self._infinities = self.real_ops.infinities
+        self._products = Products(self._infinities)
         self._cutter, self._same, self._literals, self._domains = cutter, same, literals, domains
         self.done: dict[tuple[Nest, Box], Lowered] = {}
         self._calls: dict[Nest, tuple[Ref, tuple[object, ...]]] = {}
@@ -212,6 +214,10 @@ class Lowering:
 
     def _combine(self, node: Nest, pieces: list[tuple[list[Extended], dict[int, int]]]) -> Extended:
         blocks, infinities = self.blocks, self._infinities
+        if node.op == "prod":
+            return self._products.of([(operands[0], bound) for operands, bound in pieces])
+        if node.op == "logsumexp":
+            return self.real_ops.log_sum_exp([(operands[0], bound) for operands, bound in pieces])
         if node.op == "max":
             return infinities.maximum([infinities.max(operands[0], bound) for operands, bound in pieces])
         if node.op == "any" and node.attr != "exclusive":
@@ -349,6 +355,7 @@ class Lowering:
         traits, infinities, has_nan = traits_of(node.dtype), tuple[float, ...](), False
         if isinstance(source, Variable):
             traits, infinities = self._domains.traits(source, box, traits), source.infinities
+            has_nan = source.holds_nan
         elif isinstance(source, Table) and not source.value.is_meta and not source.value.is_complex():
             with private.outside_modes():
                 values = source.value.reshape(-1).contiguous().cpu()

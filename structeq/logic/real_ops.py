@@ -11,7 +11,7 @@ import torch
 
 from structeq.ir.intervals import UNIT, Interval
 from structeq.ir.primitives import PRIMITIVES, Trend
-from structeq.logic.blocks import BOOLEAN, INTEGER, REAL, Blocks, Ref, Traits, renamed
+from structeq.logic.blocks import BOOLEAN, INTEGER, REAL, Block, Blocks, Ref, Traits, renamed
 from structeq.logic.infinities import Extended, Infinities
 from structeq.logic.integers import Integers, as_integer
 from structeq.logic.literals import logarithm
@@ -51,17 +51,18 @@ class RealOps:
         self.masks, self._integers = Masks(blocks), Integers(blocks)
         self.assumes_no_overflow = False
         self._smooths_softplus, self.smoothed_a_softplus = smooths_softplus, False
+        self._exponentials: dict[Block, Ref] = {}  # of the log-sums that may hold a mask
 
     def apply(self, node: Nest, operands: Sequence[Extended]) -> Extended:
         op, blocks, infinities = node.op, self.blocks, self.infinities
         if op == "copy":
             return operands[0]
-        if op == "shift":  # its users do not depend on it, unless it may be as low as a mask
-            is_moderate = self.masks.is_masked(infinities.canonical(operands[0]).finite) == blocks.zero
-            is_moderate = is_moderate and (infinities.is_finite(operands[0]) or not operands[0].finite[0].may_be_huge)
-            return infinities.real(blocks.zero if is_moderate else infinities.canonical(operands[0]).finite)
+        if op == "shift":
+            return self._shift(operands[0])
         if op == "cast":
             return self._cast(node, operands[0])
+        if op == "fn" and node.attr.function is torch.ops.aten.signbit.default:
+            return self._sign_bit(node, operands[0])
         if op == "fn":
             return self._opaque(node.attr, operands, node.dtype)
         if op in ("not", "and", "or"):
@@ -84,6 +85,45 @@ class RealOps:
         if op == "where":
             return self._where(operands[0].finite, operands[1], operands[2])
         return self.wrapped(self._arithmetic(op, operands, node.dtype), node.dtype)
+
+    def _shift(self, amount: Extended) -> Extended:
+        """Its users do not depend on it, unless it may be as low as a mask."""
+        infinities, zero = self.infinities, self.blocks.zero
+        is_moderate = self.masks.is_masked(infinities.canonical(amount).finite) == zero
+        is_moderate = is_moderate and (infinities.is_finite(amount) or not amount.finite[0].may_be_huge)
+        return infinities.real(zero if is_moderate else infinities.canonical(amount).finite)
+
+    def log_sum_exp(self, pieces: Sequence[tuple[Extended, dict[int, int]]]) -> Extended:
+        """Each piece is a term, and the size of each index that it runs over."""
+        infinities = self.infinities
+
+        def total(shift: Extended) -> Extended:
+            terms = ((infinities.add([term, infinities.negative(shift)]), bound) for term, bound in pieces)
+            return infinities.add([infinities.sum(self._function("exp", term), bound) for term, bound in terms])
+
+        shift = unshifted = infinities.real(self.blocks.zero)
+        if any(term.finite[0].may_be_huge for term, _ in pieces):
+            shift = self._shift(infinities.maximum([infinities.max(term, bound) for term, bound in pieces]))
+        result = infinities.add([self._function("log", total(shift)), shift])
+        if shift != unshifted and infinities.is_finite(result):
+            (block, args), (plain, own) = result.finite, total(unshifted).finite
+            self._exponentials[block] = plain, tuple(args.index(var) for var in own)
+        return result
+
+    def _exp(self, x: Ref) -> Ref:
+        """`exp(a + logsumexp(v))` is `exp(a) * sum(exp(v))`. In that form a row of `v` may be masked entirely.
+
+        Autograd's formula for the gradient of `logcumsumexp` has such rows.
+        """
+        if x[0].op == "add" and x[0].may_be_huge:
+            terms = [renamed(operand, x[1]) for operand in x[0].operands]
+            (block, args), *others = sorted(terms, key=lambda term: not term[0].may_be_huge)
+            if block in self._exponentials and not any(other.may_be_huge for other, _ in others):
+                return self.blocks.mul(renamed(self._exponentials[block], args), self._exp(self.blocks.add(*others)))
+        return self.masks.exp(x)
+
+    def _function(self, op: str, operand: Extended) -> Extended:
+        return self.infinities.function(op, operand, functools.partial(self._unary, op))
 
     def _is_never_below(self, value: Extended, floor: Extended) -> bool:
         """`logits.clamp(min=finfo.min)` changes nothing, unless the logits hold a mask or are computed to be as low."""
@@ -136,6 +176,14 @@ class RealOps:
             )
         return self.infinities.real(value)
 
+    def _sign_bit(self, node: Nest, value: Extended) -> Extended:
+        """That of a zero, or of a NaN, is unknown."""
+        blocks, x, unknown = self.blocks, value.finite, self._opaque(node.attr, [value], node.dtype)
+        if not self.infinities.is_finite(value) or x[0].may_be_nan or x[0].may_be_undefined:
+            return unknown
+        is_negative = blocks.greater(blocks.zero, x)
+        return self.infinities.real(blocks.where(blocks.equal(x, blocks.zero), unknown.finite, is_negative))
+
     def _where(self, condition: Ref, chosen: Extended, other: Extended) -> Extended:
         blocks, infinities = self.blocks, self.infinities
         is_plain = all(
@@ -163,7 +211,7 @@ class RealOps:
         if len(operands) == 1 and PRIMITIVES[op].domain is None:
             return self._opaque(op, operands, dtype)
         if len(operands) == 1:
-            return infinities.function(op, first, functools.partial(self._unary, op))
+            return self._function(op, first)
         are_finite = all(map(infinities.is_finite, operands))
         if are_finite and (result := self._binary(op, first.finite, operands[1].finite, dtype)) is not None:
             return infinities.real(result)
@@ -185,7 +233,7 @@ class RealOps:
             case "rsqrt":
                 return self._power(x, Fraction(-1, 2))
             case "exp":
-                return self.masks.exp(x)
+                return self._exp(x)
             case "exp2":
                 return self._unary("exp", blocks.mul(x, blocks.constant(logarithm(2))))
             case "log2" | "log10":
@@ -243,6 +291,11 @@ class RealOps:
                     return self._power(x, exponent) if exponent else blocks.one
             is_positive = x[0].range.is_positive and dtype.is_floating_point
             return self._unary("exp", blocks.mul(y, self._unary("log", x))) if is_positive else None
+        if op == "hypot":
+            return self._power(blocks.add(blocks.mul(x, x), blocks.mul(y, y)), Fraction(1, 2))
+        if op == "atan2":  # elsewhere it depends on the sign of a zero
+            is_right = y[0].range.is_positive and not (x[0].may_be_undefined or y[0].may_be_undefined)
+            return self._unary("atan", blocks.mul(x, blocks.power(y, -1))) if is_right else None
         if op.startswith("bitwise_"):
             return self._on_bits(op, x, y, dtype)
         if op == "remainder" and not dtype.is_floating_point and (period := as_integer(y) or 0) > 0:
@@ -263,7 +316,7 @@ class RealOps:
         if PRIMITIVES[op].commutes and as_integer(x) is not None:
             x, y = y, x
         if (number := as_integer(y)) is None:
-            return None
+            return None if op.endswith("shift") else self._integers.combined(op, x, y)
         if op.endswith("shift"):
             return self._integers.shifted(op, x, number, dtype)
         return self._integers.masked(op, x, number)

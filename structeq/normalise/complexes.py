@@ -78,7 +78,7 @@ def translate(builder: Builder, op: private.Op, meta: Any, args: Any, kwargs: di
     context = Context(builder, _real_meta(meta))
     if name in _LINEAR and op in RULES and "dtype" not in kwargs:
         parts = [RULES[op](context, *_part(context, args, which), **kwargs) for which in (0, 1)]
-    elif name in _RULES and set(kwargs) <= {"dtype", "layout"}:
+    elif name in _RULES and set(kwargs) <= {"dtype", "layout", "memory_format"}:
         parts = _RULES[name](context, *args)
     else:
         raise NoRule

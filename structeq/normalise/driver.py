@@ -25,12 +25,13 @@ from structeq.ir.graph import (
     completes,
     map_nodes,
 )
-from structeq.normalise import complexes, folding
+from structeq.normalise import complexes, folding, fourier
 from structeq.normalise.builder import Builder, Spelling
 from structeq.normalise.complexes import Complex
 from structeq.normalise.constants import Constants
-from structeq.normalise.nest import Literal, NormalGraph, Placeholder, Region, Uninterpreted
-from structeq.normalise.rules import RULES, Context, NoRule, decomposition_for
+from structeq.normalise.nest import HowOften, Literal, NormalGraph, Placeholder, Region, Uninterpreted
+from structeq.normalise.other_factors import row_of_other_factors
+from structeq.normalise.rules import RULES, Context, NoRule, decomposition_for, scans
 from structeq.normalise.value import Value
 from structeq.normalise.zeros import unsigned_divisors
 from structeq.runtime import private
@@ -94,6 +95,11 @@ class _Translator:
         args, kwargs = map_nodes((node.args, node.kwargs), values.__getitem__)
         if op in UNINITIALISED and not node.meta.dtype.is_complex:
             return builder.blank(node.meta.shape, node.meta.dtype)
+        if factored := fourier.without_factor(node):
+            plain, factor = self.translate(factored[0], values), factored[1]
+            return Complex(*(part * factor for part in plain)) if isinstance(plain, Complex) else plain * factor
+        if (row := row_of_other_factors(node)) and not builder.spells_by_hand(HowOften.SOMETIMES):
+            return scans.product_of_the_others(builder, values[row[0]], row[1])
         if _has_complex_values(node):
             return self._on_complex_values(node, args, kwargs)
         if isinstance(op, Draw):

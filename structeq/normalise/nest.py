@@ -11,7 +11,7 @@ addresses. Views, broadcasting and layout are therefore labels on edges, not nod
 | `cast` | a conversion that may lose something |
 | `shift` | an amount that its users add and subtract again, such as the maximum in a softmax |
 | `fn` | an elementwise ATen op with no rule |
-| `sum`, `contract`, `max`, `any` | reductions over the `inner` loops; `contract` sums a product |
+| `sum`, `contract`, `max`, `any`, `prod`, `logsumexp` | reductions over the `inner` loops; `contract` sums a product |
 | `row` | a function of a whole row, such as its sorting order, at the position that the second operand gives |
 | `overlay` | operands written into boxes of the buffer, later ones on top |
 | `call` | one result of an op with no rule, on whole tensors |
@@ -41,7 +41,7 @@ MOVES = frozenset({"copy", "overlay"})
 PASSING = MOVES | {"cast"}
 """Ops whose elements are their operands', but for rounding."""
 
-REDUCTIONS = frozenset({"sum", "contract", "max", "any"})
+REDUCTIONS = frozenset({"sum", "contract", "max", "any", "prod", "logsumexp"})
 COMMUTATIVE = names_where(lambda primitive: primitive.commutes) | {"contract"}
 
 

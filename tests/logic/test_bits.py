@@ -77,6 +77,14 @@ def test_the_bounds_of_a_result_hold_its_values(dtype):
     assert_runs_as_torch(run_blocks, reaches_its_ends, edges_of(dtype))
 
 
+def test_the_blocks_of_two_numbers_whose_common_bits_are_known_are_what_torch_computes():
+    def program(x, y):
+        pairs = [(x, x), (x & 1, y >> 7 & 1), (x << 4, y & 15), (y & 3, (x >> 3) * 4 + 8)]
+        return [op(*pair) for op in ON_MASKS for pair in pairs]
+
+    assert_runs_as_torch(run_blocks, program, edges_of(torch.int8), edges_of(torch.int8).roll(37))
+
+
 def nibbles(q):
     return torch.stack([q >> 4 * k & 15 for k in range(8)], -1)
 
@@ -108,6 +116,31 @@ TRIPLES = {
         lambda q: q[..., None] >> torch.arange(0, 32, 4, dtype=torch.int32) & 15,
         lambda q: q[..., None] >> torch.arange(28, -4, -4, dtype=torch.int32) & 15,
     ),
+    "packed_fields": (
+        torch.uint8,
+        lambda q: q << 4 | q.flip(0) & 15,
+        lambda q: q % 16 * 16 + q.flip(0) % 16,
+        lambda q: q << 4 | q.flip(0) & 31,
+    ),
+    "fields_that_overlap": (
+        torch.int32,
+        lambda q: (q & 7) << 3 | q.flip(0) & 15,
+        lambda q: q.flip(0) % 16 | q % 8 * 8,
+        lambda q: q % 8 * 8 + q.flip(0) % 16,
+    ),
+    "negative_low_field": (
+        torch.int8,
+        lambda q: q << 4 | q.flip(0) >> 4,
+        lambda q: q.flip(0) // 16 | q * 16,
+        lambda q: (q << 4) + (q.flip(0) >> 4),
+    ),
+    "xor_of_two_numbers": (
+        torch.int8,
+        lambda q: (q ^ q.flip(0)).int(),
+        lambda q: (q.flip(0) | q).int() - (q.int() & q.flip(0)),
+        lambda q: (q.flip(0) | q).int(),
+    ),
+    "single_bits": (torch.int16, lambda q: q & 1 & (q >> 1 & 1), lambda q: q % 2 * (q // 2 % 2), lambda q: q % 2),
     "counts_from_data": (
         torch.int32,
         lambda q: q >> q.flip(0),

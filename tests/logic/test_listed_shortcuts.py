@@ -14,7 +14,7 @@ def assumptions(reference, production):
 
 
 def no_rule(x):
-    return x.cumprod(1)
+    return torch.linalg.matrix_exp(x)
 
 
 # The words of the assumption, a pair that leans on it, and one like it that does not.

@@ -135,7 +135,7 @@ def test_a_carried_argmax_is_proved(length):
         (torch.clone, {"offset": 0}),
         (torch.clone, {"keeps": False}),
         (torch.log, {}),  # a NaN wins an argmax, and loses every comparison
-        (lambda x: x.cumprod(1), {}),
+        (lambda x: torch.linalg.pinv(x).T, {}),
     ],
     ids=["last of equals", "no offset", "forgets the best", "undefined", "no rule"],
 )

@@ -298,7 +298,7 @@ UNEQUAL = {
     "extra_draw": (lambda x: x + 0, lambda x: (torch.rand(3), x + 0)[1]),
     "draw_in_memory_order": (lambda x: torch.rand_like(x.t()), lambda x: torch.rand_like(x.t().contiguous())),
     "dropout_in_memory_order": (lambda x: F.dropout(x.t(), 0.5), lambda x: F.dropout(x.t().contiguous(), 0.5)),
-    "call_along_other_axis": (lambda x: x.cumprod(0), lambda x: x.t().cumprod(0).t()),
+    "call_along_other_axis": (lambda x: x.median(0).values, lambda x: x.t().median(0).values),
     "function_operands_swapped": (lambda x, y: torch.atan2(x, y), lambda x, y: torch.atan2(y, x)),
     "call_on_transpose": (lambda x: torch.linalg.matrix_exp(x), lambda x: torch.linalg.matrix_exp(x.t())),
 }

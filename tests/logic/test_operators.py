@@ -71,14 +71,16 @@ def check(program, inputs):
     assert_close("raw graph", {name: replayed[name] for name in names}, expected)
 
     of_inputs = [node for node in trace.graph.nodes if node.inputs and node.inputs[0].op in values]
-    has_two = any(word in node.name for node in trace.graph.nodes for word in ("conv", "col", "pool", "max", "min"))
+    words = ("conv", "col", "pool", "max", "min", "prod")
+    has_two = any(word in node.name for node in trace.graph.nodes for word in words)
     for spelling in ("compact", "by hand")[: 1 + has_two]:
         normal = normalise(trace.graph, Constants(), spelling)
         if work_to_evaluate(normal.nodes) > 2e6 or any(tensor.is_complex() for tensor in expected.values()):
             break
         try:
             assert_close("normal form", run_normal_form(normal, names, values), expected, only_where_finite=True)
-            if any(node.name == "logsumexp" and values[node.inputs[0].op].max() > 700 for node in of_inputs):
+            log_sums = [node for node in of_inputs if node.name in ("logsumexp", "logcumsumexp")]
+            if any(values[node.inputs[0].op].max() > 700 for node in log_sums):
                 break  # blocks are over the reals, so they subtract no maximum, and float64 overflows
             assert_close("blocks", run_blocks(normal, names, values), expected, only_where_finite=True)
         except (NotEvaluable, Uninterpreted, TooManyBlocks):
@@ -135,6 +137,44 @@ KINKED = {
     "xlogy": lambda x: torch.xlogy(x, x.abs() + 1),
     "norm": lambda x: (x * 0).norm(),
     "rounding": lambda x: (x.round(), x.floor(), x.ceil(), x.trunc(), x % 2, x.fmod(-2), x.long()),
+    "round_to_decimals": lambda x: (x.round(decimals=1), (x * 5).round(decimals=-1), x.frac()),
+    "xlogy_of_numbers": lambda x: (torch.xlogy(0, x), torch.xlogy(2, x), torch.xlogy(x, 0), torch.xlogy(x, 2)),
+    "xlog1py_of_numbers": lambda x: [torch.special.xlog1py(*pair) for pair in ((0, x), (2, x), (x, -1), (x, 2))],
+    "entr": torch.special.entr,
+    "log_ndtr": torch.special.log_ndtr,
+    "mvlgamma": lambda x: (x.abs() + 1.5).mvlgamma(3),
+    "sinc": torch.sinc,
+    "degrees": lambda x: (x.deg2rad(), x.rad2deg()),
+    "ldexp": lambda x: x.ldexp(x.flip(0)),
+    "heaviside": lambda x: x.detach().heaviside(x.detach().flip(0)),
+    "nan_to_num": lambda x: (x.nan_to_num(), x.nan_to_num(1, 2, 3)),
+    "copysign": lambda x: (x.copysign(x.flip(0)), x.copysign(-x), x.copysign(-0.0), x.copysign(0)),
+    "hypot": lambda x: (x.hypot(x), x.hypot(x.flip(0))),
+    "atan2": lambda x: (x.atan2(x * x + 1), x.atan2(x.flip(0))),
+    "nansum": lambda x: x.view(2, -1).nansum(1),
+    "aminmax": lambda x: x.detach().clamp(-1, 1).view(2, -1).aminmax(dim=1),
+    "count_nonzero": lambda x: (x.count_nonzero(), x.view(2, -1).count_nonzero(1)),
+    "dist": lambda x: [x.dist(other, p) for other in (x, x.flip(0)) for p in (1, 2, 3, torch.inf)],
+    "pairwise_distance": lambda x: F.pairwise_distance(x[:, None], x[:, None] * 0, eps=0),
+    "renorm": lambda x: x[:, None].renorm(2, 0, 1),
+    "weight_norm": lambda x: [
+        torch._weight_norm(x.view(-1, 2), x[:2].view(1, 2), 1),
+        torch._weight_norm(*[x[:, None]] * 2),
+    ],
+    "bucketize": lambda x: (
+        torch.bucketize(x, x.detach()[4:7]),
+        torch.bucketize(x, x.detach()[2:7].roll(2), right=True),
+    ),
+    "isin": lambda x: (torch.isin(x.detach(), x.detach() * 2), torch.isin(x.detach(), 3, invert=True)),
+    "take": lambda x: x.view(2, -1).t().take(torch.tensor([-1, 0, 3, 3])),
+    "adaptive_max_pool": lambda x: [
+        F.adaptive_max_pool2d(x.clamp(-1, 1).view(1, 2, -1), size, return_indices=True)
+        for size in (1, (1, len(x) // 2))
+    ],
+    "prod": lambda x: (x.prod(), x.view(2, -1).prod(1), x.view(-1, 2).prod(1), x.relu().view(-1, 2).prod(0)),
+    "cumprod": lambda x: torch.stack([x, x.clamp(-3, 0), x.flip(0) + 7]).cumprod(1),
+    "logcumsumexp": lambda x: (x.logcumsumexp(0), x.flip(0).view(-1, 2).logcumsumexp(0)),
+    "cummax": lambda x: (x.clamp(-1, 1).cummax(0), x.flip(0).clamp(-1, 1).view(-1, 2).cummin(0), x.roll(3).cummax(0)),
 }
 
 
@@ -142,6 +182,22 @@ KINKED = {
 def test_kinks(name):
     points = torch.tensor([-20, -6, -3, -1, -0.5, -0.25, 0, 0.25, 0.5, 0.75, 1, 3, 6, 20], dtype=torch.float64)
     assert check(lambda *tensors: tree_leaves(KINKED[name](*tensors)), [points.requires_grad_()])
+
+
+@pytest.mark.parametrize("name", [name for name in KINKED if name != "bce"])  # which raises on NaN
+def test_the_normal_form_is_finite_where_the_op_is(name):
+    """Otherwise an input on which the reference gives a number would seem to lie outside the domain."""
+    points = torch.tensor([0.5, -torch.inf, 0, torch.nan, -1, 2, torch.inf, 3, 1, -2, 0.25, 4], dtype=torch.float64)
+
+    def program(*tensors):
+        return tree_leaves(KINKED[name](*tensors))
+
+    trace = traced(program, [points])
+    normal = normalise(trace.graph, Constants())
+    for x in (points, points.nan_to_num(1, torch.inf, -torch.inf), points.nan_to_num(torch.nan, 1, 1)):
+        expected, _ = run_eagerly(program, [x])
+        actual = run_normal_form(normal, list(expected), {trace.inputs[0]: x})
+        assert_close("normal form", actual, expected, only_where_finite=True)
 
 
 PRIMS = {

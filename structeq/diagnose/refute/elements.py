@@ -152,7 +152,9 @@ def _computed(
         terms = functools.reduce(torch.mul, [operand.to(dtype) for operand in operands])
         if op in ("max", "any"):
             return terms.amax(1) if op == "max" else terms.any(1)
-        return _disturbed(_disturbed(terms, _eps(nest), noise).sum(1), _eps(nest), noise)
+        terms = _disturbed(terms, _eps(nest), noise)
+        total = terms.prod(1) if op == "prod" else terms.logsumexp(1) if op == "logsumexp" else terms.sum(1)
+        return _disturbed(total, _eps(nest), noise)
     if op in ("gt", "ge", "eq"):
         dtype = torch.float64 if any(operand.is_floating_point() for operand in operands) else torch.int64
     return PRIMITIVES[op].function(*(operand.to(dtype) for operand in operands))

@@ -2,6 +2,7 @@
 
 from structeq.normalise.rules import (
     attention,
+    bags,
     convolution,
     indexing,
     layout,
@@ -10,6 +11,7 @@ from structeq.normalise.rules import (
     pointwise,
     reductions,
     resampling,
+    scans,
 )
 from structeq.normalise.rules.borrowed import decomposition_for
 from structeq.normalise.rules.registry import RULES, Context, NoRule
@@ -19,6 +21,7 @@ __all__ = [
     "Context",
     "NoRule",
     "attention",
+    "bags",
     "convolution",
     "decomposition_for",
     "indexing",
@@ -28,4 +31,5 @@ __all__ = [
     "pointwise",
     "reductions",
     "resampling",
+    "scans",
 ]

@@ -1,7 +1,17 @@
 """The ops whose meaning is taken from torch's own decompositions.
 
 This is an allow-list, because some decompositions disagree with their kernels. The tests run each op on it against
-real execution, at its kinks too.
+real execution, at its kinks and on NaN too. These are left out:
+
+| op | its decomposition |
+| --- | --- |
+| `multilabel_margin_loss_forward` | gives other values for a row of labels that ends in -1 |
+| `multi_margin_loss` | passes on a NaN that the kernel skips |
+| linear and cubic upsampling | multiplies an infinity by 0 where the kernel only copies |
+| `grid_sampler_2d` | gives other values where the grid is NaN |
+| `logspace`, `linspace` of tensors, `_upsample_nearest_exact2d` | truncates floats, and depends on how they round |
+| `max_unpool2d` | checks an index against the whole batch, and not against its own plane |
+| `_addmm_activation` | picks its GELU by the device |
 """
 
 from __future__ import annotations
@@ -22,6 +32,18 @@ BORROWED = frozenset(
     binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits
     soft_margin_loss soft_margin_loss_backward xlogy.Tensor special_xlog1py
     native_dropout_backward pixel_shuffle pixel_unshuffle trace linalg_cross addr diag_embed
+    xlogy.Scalar_Other xlogy.Scalar_Self special_xlog1py.other_scalar special_xlog1py.self_scalar special_entr
+    special_log_ndtr mvlgamma sinc deg2rad rad2deg frac round.decimals ldexp.Tensor heaviside nan_to_num
+    copysign.Tensor copysign.Scalar
+    nansum aminmax count_nonzero count_nonzero.dim_IntList dist renorm
+    norm.Scalar norm.ScalarOpt_dim norm.ScalarOpt_dtype norm.ScalarOpt_dim_dtype _fused_rms_norm_backward
+    _weight_norm_interface
+    block_diag rot90 channel_shuffle narrow_copy squeeze_copy squeeze_copy.dim squeeze_copy.dims _chunk_cat
+    take _unsafe_masked_index _unsafe_masked_index_put_accumulate
+    bucketize.Tensor bucketize.Scalar
+    addmm.dtype baddbmm.dtype
+    hann_window hann_window.periodic tril_indices triu_indices
+    adaptive_max_pool2d adaptive_max_pool3d affine_grid_generator
     """)
 )
 

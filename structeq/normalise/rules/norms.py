@@ -92,6 +92,16 @@ def group_norm_backward(
     return _backward(grad, grouped, mean, rstd, weight, [2, 3], [1, groups, channels // groups, 1])
 
 
+@rule("_weight_norm_interface_backward")
+def weight_norm_backward(c: Context, grad: Value, v: Value, g: Value, norms: Value, dim: int) -> tuple[Value, Value]:
+    if dim not in (0, v.ndim - 1):
+        raise NoRule
+    kept = [size if axis == dim else 1 for axis, size in enumerate(v.shape)]
+    grad, g, norms = grad.widened(), g.widened().reshape(kept), norms.widened().reshape(kept)
+    grad_g = (grad * v).sum([axis for axis in range(v.ndim) if axis != dim]) / norms
+    return g / norms * (grad - v * grad_g / norms), grad_g
+
+
 def _per_channel(x: Value) -> tuple[list[int], list[int]]:
     return [0, *range(2, x.ndim)], [1, x.shape[1], *[1] * (x.ndim - 2)]
 

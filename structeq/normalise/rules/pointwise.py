@@ -44,6 +44,8 @@ rule("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor prims::remainder
     functools.partial(_binary, "remainder")
 )
 rule("fmod.Tensor fmod.Scalar prims::fmod")(functools.partial(_binary, "fmod"))
+rule("hypot")(functools.partial(_binary, "hypot"))
+rule("atan2")(functools.partial(_binary, "atan2"))
 rule("floor_divide floor_divide.Scalar")(functools.partial(_binary, "floordiv"))
 
 
@@ -207,6 +209,16 @@ for _name, _relation in _RELATIONS.items():
     rule(f"{_name}.Tensor {_name}.Scalar prims::{_name}")(functools.partial(_compare, _relation))
 
 
+@rule("isin.Tensor_Tensor isin.Tensor_Scalar")
+def isin(c: Context, x: Value, choices: Operand, *, assume_unique: bool = False, invert: bool = False) -> Value:
+    if assume_unique:  # the kernel then goes wrong on repeats
+        raise NoRule
+    dtype = _common_dtype(x, choices)
+    choices = c.operand(choices, dtype)
+    is_found = x.to(dtype).unsqueeze(-1).equals(choices.reshape([choices.numel])).any([-1])
+    return ~is_found if invert else is_found
+
+
 def _logical(op: str, c: Context, *operands: Operand) -> Value:
     first, *rest = (c.operand(operand, torch.bool) for operand in operands)
     return first.apply(op, *rest)
@@ -250,6 +262,16 @@ for _name in ("and", "or", "xor", "not"):
 @rule("isnan")
 def isnan(c: Context, x: Value) -> Value:
     return ~x.equals(x)
+
+
+@rule("signbit")
+def signbit(c: Context, x: Value) -> Value:
+    """Only a constant is known to be 0.0 or -0.0."""
+    if not x.dtype.is_floating_point:
+        return x.to(torch.int64) < 0
+    if x.number is None or math.isnan(x.number):
+        raise NoRule
+    return c.full(c.shape, math.copysign(1, x.number) < 0, torch.bool)
 
 
 def _skipping_nan(op: str, c: Context, x: Value, y: Value) -> Value:

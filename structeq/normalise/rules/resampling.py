@@ -35,7 +35,7 @@ def _block_sums(x: Value, factors: Sequence[int]) -> Value:
 
 
 def _nearest_factors(
-    small: Sequence[int], large: Sequence[int], rank: int, scales: Sequence[float | None]
+    small: Sequence[int], large: Sequence[int], rank: int, scales: Sequence[float | None], centre: float
 ) -> list[int]:
     """The kernel finds each source by multiplying floats, which for some factors goes wrong by one."""
     factors = _factors(small, large, rank)
@@ -43,19 +43,20 @@ def _nearest_factors(
         raise NoRule
     for size, factor in zip(large[-rank:], factors):
         for kind in map(np.dtype, ("float32", "float64")):
-            if (np.floor(np.arange(size).astype(kind) * np.array(1 / factor, kind)) != np.arange(size) // factor).any():
+            sources = np.floor((np.arange(size) + centre).astype(kind) * np.array(1 / factor, kind))
+            if (sources != np.arange(size) // factor).any():
                 raise NoRule
     return factors
 
 
-@rule("upsample_nearest1d upsample_nearest2d upsample_nearest3d")
-def upsample_nearest(c: Context, x: Value, size: Sequence[int], *scales: float | None) -> Value:
-    return _repeated(x, _nearest_factors(x.shape, c.shape, len(size), scales))
+def _upsample_nearest(centre: float, c: Context, x: Value, size: Sequence[int], *scales: float | None) -> Value:
+    return _repeated(x, _nearest_factors(x.shape, c.shape, len(size), scales, centre))
 
 
-@rule("upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward")
-def upsample_nearest_backward(c: Context, grad: Value, size: Sequence[int], _: object, *scales: float | None) -> Value:
-    return _block_sums(grad, _nearest_factors(c.shape, grad.shape, len(size), scales))
+def _upsample_nearest_backward(
+    centre: float, c: Context, grad: Value, size: Sequence[int], _: object, *scales: float | None
+) -> Value:
+    return _block_sums(grad, _nearest_factors(c.shape, grad.shape, len(size), scales, centre))
 
 
 @rule("_adaptive_avg_pool2d _adaptive_avg_pool3d")
@@ -103,6 +104,9 @@ def _pad_backward(reflects: bool, c: Context, grad: Value, x: Value, padding: Se
 
 
 for _rank in (1, 2, 3):
+    for _name, _centre in (("upsample_nearest", 0), ("_upsample_nearest_exact", 0.5)):
+        rule(f"{_name}{_rank}d")(functools.partial(_upsample_nearest, _centre))
+        rule(f"{_name}{_rank}d_backward")(functools.partial(_upsample_nearest_backward, _centre))
     rule(f"_adaptive_avg_pool{_rank}d_backward")(functools.partial(_adaptive_average_backward, _rank))
     for _name, _reflects in (("reflection", True), ("replication", False)):
         rule(f"{_name}_pad{_rank}d")(functools.partial(_pad, _reflects))
