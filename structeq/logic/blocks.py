@@ -36,7 +36,6 @@ UNINTERPRETED = frozenset({"leaf", "result", "call", "row"})
 
 _COMMUTATIVE = frozenset({"add", "mul", "sum", "and", "or", "eq", "greatest"})
 _LOGICAL = frozenset({"gt", "eq", "not", "and", "or", "any"})
-_MAX_SKIPPED_DEPTH = 4  # of the ops that a branch on a scalar may leave out
 
 
 class Traits(NamedTuple):
@@ -86,6 +85,16 @@ class Block:
 Ref = tuple[Block, tuple[int, ...]]
 
 
+def is_opaque(block: Block) -> bool:
+    """Whether a lemma must take it for an unknown. A ranking of one whole row of numbers can be opened."""
+    if block.op != "row":
+        return block.op in UNINTERPRETED
+    if block.attr[1] != (True,) or len(block.inner) != 1:
+        return True
+    places, scores = block.operands[1][0], block.operands[2][0]
+    return places.attr != (0, (1,)) or scores.may_be_nan
+
+
 def whole(block: Block) -> Ref:
     return block, tuple(range(len(block.sizes)))
 
@@ -118,6 +127,7 @@ class Blocks:
         self._known: dict[Any, Block] = {}
         self._decided: dict[Block, bool | None] = {}
         self._nonzero: dict[Block, Ref] = {}
+        self._substitutions: dict[tuple[Block, Ref], dict[Block, Ref]] = {}
         self._serials = itertools.count()
         self.zero, self.one, self.minus_one = (self.constant(exact(value)) for value in (0, 1, -1))
         self.lowest = self.leaf("lowest", None, ())
@@ -227,32 +237,24 @@ class Blocks:
         return self.make("where", None, (condition, chosen, other))
 
     def _only_skips_work(self, condition: Ref, chosen: Ref, other: Ref) -> bool:
-        """Whether this is `f(c) if s == c else f(s)`, for a scalar `s` and a constant `c`."""
+        """Whether this is `f(c) if s == c else f(s)`, for a real scalar `s` and a constant `c`."""
         if condition[0].op != "eq" or condition[0].sizes or condition[0].may_be_undefined:
             return False
         return any(
-            constant[0].op == "const" and self._substituted(other, scalar, constant, _MAX_SKIPPED_DEPTH) == chosen
-            for scalar, constant in itertools.permutations(condition[0].operands)
+            constant[0].op == "const" and scalar.kind == REAL and self._substituted(other, scalar, constant) == chosen
+            for (scalar, _), constant in itertools.permutations(condition[0].operands)
         )
 
-    def _substituted(self, value: Ref, scalar: Ref, constant: Ref, depth: int) -> Ref:
-        """The value, with the constant in place of the scalar in its last few elementwise ops."""
-        block = value[0]
-        if value == scalar:
-            return constant
-        if not depth or block.op not in ("add", "mul", "pow", "require"):
-            return value
-        before = [renamed(operand, value[1]) for operand in block.operands]
-        after = [self._substituted(operand, scalar, constant, depth - 1) for operand in before]
-        if after == before:
-            return value
-        if block.op == "pow":
-            result = self.power(after[0], block.attr)
-        elif block.op == "require":
-            result = self.require(block.attr, after[0], after[1])
-        else:
-            result = self.apply(block.op, block.attr, after)
-        return value if block.may_be_nan and not result[0].may_be_nan else result  # 0 * NaN is not 0
+    def _substituted(self, value: Ref, scalar: Block, constant: Ref) -> Ref:
+        images = self._substitutions.setdefault((scalar, constant), {scalar: constant})
+        for block in blocks_under([value[0]], images):
+            operands = [renamed(images[operand], args) for operand, args in block.operands]
+            if tuple(operands) == block.operands or block.op in UNINTERPRETED:
+                image = whole(block)
+            else:
+                image = self.require(block.attr, *operands) if block.op == "require" else self.rebuild(block, operands)
+            images[block] = whole(block) if block.may_be_nan and not image[0].may_be_nan else image  # 0 * NaN is not 0
+        return renamed(images[value[0]], value[1])
 
     def not_(self, condition: Ref) -> Ref:
         if condition in (self.one, self.zero):

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from structeq.ir.intervals import UNIT
 from structeq.ir.primitives import PRIMITIVES
+from structeq.logic import extremes
 from structeq.logic.blocks import BOOLEAN, Blocks, Ref, Traits, renamed
 
 
@@ -182,7 +183,9 @@ class Infinities:
         blocks = self.blocks
         if left.finite[0].op == "const":
             left, right = right, left
-        both = blocks.make("maximum", None, [left.finite, right.finite])
+        is_plain = not any(block.may_be_undefined or block.may_be_nan for block, _ in (left.finite, right.finite))
+        is_larger = is_plain and left.finite[0].range.low > right.finite[0].range.high
+        both = left.finite if is_larger else blocks.make("maximum", None, [left.finite, right.finite])
         finite = self._unless(left.minus, right.finite, self._unless(right.minus, left.finite, both))
         return Extended(finite, blocks.and_(left.minus, right.minus), blocks.or_(left.plus, right.plus))
 
@@ -190,7 +193,7 @@ class Infinities:
         blocks = self.blocks
         minus = blocks.not_(blocks.reduce("any", None, [blocks.not_(term.minus)], bound))
         plus = blocks.reduce("any", None, [term.plus], bound)
-        return Extended(blocks.reduce("max", None, [self._floored(term)], bound), minus, plus)
+        return Extended(extremes.maximum(blocks, self._floored(term), bound), minus, plus)
 
     def compare(self, relation: str, left: Extended, right: Extended) -> Ref:
         blocks = self.blocks

@@ -45,6 +45,7 @@ class _Pattern(NamedTuple):
     entries: tuple[Unknown | _Opened, ...]
     ratio: Exact
     relations: Hashable  # between the unknowns
+    uses_addresses: bool
 
 
 class Lemmas:
@@ -97,7 +98,9 @@ class Lemmas:
                     order.append(operand)
             edges = tuple((places[operand], args) for operand, args in block.operands)
             entries.append(_Opened(block.op, block.attr, block.sizes, block.inner, edges))
-        return _Pattern(tuple(entries), ratio, self._polynomials.relations([block for block in order if block in cuts]))
+        uses_addresses = self.algebra.used_addresses
+        relations = self._polynomials.relations([block for block in order if block in cuts], uses_addresses)
+        return _Pattern(tuple(entries), ratio, relations, uses_addresses)
 
     def _matches(self, pattern: _Pattern, left: Block, right: Block) -> bool:
         bound = [left, right]
@@ -126,7 +129,7 @@ class Lemmas:
         if pattern.relations is None:
             return True
         cuts = [block for entry, block in zip(pattern.entries, bound) if isinstance(entry, Unknown)]
-        return self._polynomials.relations(cuts) == pattern.relations
+        return self._polynomials.relations(cuts, pattern.uses_addresses) == pattern.relations
 
 
 def decide(polynomials: Polynomials, second_opinion: SecondOpinion, condition: Block) -> bool | None:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from structeq.index.strided import Affine, Box, Split, compose, locate
 from structeq.ir.graph import Table, Variable, contiguous_strides
 from structeq.ir.intervals import ANY, UNIT, Interval
+from structeq.logic import extremes
 from structeq.logic.blocks import BOOLEAN, INTEGER, Block, Ref, Traits, renamed
 from structeq.logic.budgets import BUDGETS, Budget
 from structeq.logic.cuts import Cutter
@@ -230,6 +231,8 @@ class Lowering:
             else infinities.sum(functools.reduce(infinities.mul, operands), bound)
             for operands, bound in pieces
         ]
+        for total in sums:
+            extremes.narrow_sum_of_exponentials(blocks, total.finite)
         return self.real_ops.wrapped(infinities.add(sums), node.dtype)
 
     def _row(

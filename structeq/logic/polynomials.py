@@ -11,8 +11,12 @@ from structeq.ir.graph import Variable
 from structeq.ir.intervals import Interval
 from structeq.logic.algebra import Algebra, OutOfBudget, Poly, variable
 from structeq.logic.algebra.comparisons import Domain
+from structeq.logic.algebra.integer_sets import holds_for_some
+from structeq.logic.algebra.order import Rank
 from structeq.logic.algebra.ring import ONE, add, as_number, atom, number, scaled, subtract
-from structeq.logic.blocks import BOOLEAN, REAL, UNINTERPRETED, Block, Ref, blocks_under, renamed
+from structeq.logic.algebra.templates import View
+from structeq.logic.algebra.terms import variables_in
+from structeq.logic.blocks import BOOLEAN, REAL, UNINTERPRETED, Block, Ref, blocks_under, is_opaque, renamed
 from structeq.logic.budgets import BUDGETS
 from structeq.logic.domains import Domains, intersection
 from structeq.logic.kinks import Kinks
@@ -39,10 +43,20 @@ class Polynomials:
         try:
             with self.algebra.within(BUDGETS.decision):
                 self.translate([condition], (), self._fixed)
+                truth = as_number(self._fixed[condition])
+                return self._decide_by_indices(self._fixed[condition]) if truth is None else bool(truth)
         except OutOfBudget:
             return None
-        truth = as_number(self._fixed[condition])
-        return None if truth is None else bool(truth)
+
+    def _decide_by_indices(self, condition: Poly) -> bool | None:
+        """Bounds have decided all that they can, which is everything for a single comparison with no floor."""
+        heads = self.algebra.heads_in(condition)
+        if len(set(self.algebra.conditions_in([condition]))) == 1 and not any(head.kind == "floor" for head in heads):
+            return None
+        indices = variables_in([condition])
+        if holds_for_some(self.algebra, condition, indices) is False:
+            return False
+        return True if holds_for_some(self.algebra, subtract(ONE, condition), indices) is False else None
 
     def unknown(self, block: Block) -> Unknown:
         bounds, domain = block.range, tuple[tuple[float, float], ...]()
@@ -61,9 +75,13 @@ class Polynomials:
                 bounds = Interval(1, high)
         return Unknown(block.sizes, block.kind, bounds, domain)
 
-    def relations(self, cuts: Sequence[Block]) -> Hashable:
+    def relations(self, cuts: Sequence[Block], with_addresses: bool) -> Hashable:
         """What a lemma may use about its unknowns together."""
-        return self._kinks.relations(cuts) if self.algebra.ignore_kinks else None
+        kinks = self._kinks.relations(cuts) if self.algebra.ignore_kinks else None
+        if not with_addresses:
+            return kinks
+        views, arrays = map(view_of, cuts), dict[Hashable, int]()
+        return kinks, tuple(view and (arrays.setdefault(view.array, len(arrays)), view.box) for view in views)
 
     def translate(
         self, roots: Iterable[Block], cuts: Container[Block], terms: dict[Block, Poly], splits_maxima: bool = True
@@ -107,6 +125,8 @@ class Polynomials:
         head = algebra.head("leaf", (block, known), block.sizes, range=known.range, is_integer=known.kind != REAL)
         if algebra.ignore_kinks:
             algebra.dependences.known[head.id] = self._kinks.dependence(block)
+        if view := view_of(block):
+            algebra.templates.views[head.id] = view
         if known.domain:
             algebra.domains[head.id] = known.domain
         value = atom(head, head.params)
@@ -151,9 +171,21 @@ class Polynomials:
                 return algebra.sum(algebra.multiply_all(operands), bound)
             case "max":
                 return algebra.sup(operands[0], bound)
+            case "row":
+                return algebra.rank(Rank(attr[0], False, operands[0], operands[2], bound[0]))
             case "any":
                 return algebra.exists(operands[0], bound)
         raise AssertionError(f"a {op} block cannot be opened")
+
+
+def view_of(block: Block) -> View | None:
+    if block.op == "leaf":
+        source, box, part, _ = block.attr
+        return View((source, part), box)
+    if block.op == "result":
+        part, box, _ = block.attr
+        return View((block.operands[0][0], part), box)
+    return None
 
 
 def is_a_maximum(block: Block) -> bool:
@@ -200,4 +232,4 @@ class _Stops:
         self._cuts, self._terms = cuts, terms
 
     def __contains__(self, block: Block) -> bool:
-        return block.op in UNINTERPRETED or block in self._cuts or block in self._terms
+        return is_opaque(block) or block in self._cuts or block in self._terms

@@ -70,9 +70,10 @@ def about_unknowns(
 
 def about_rankings(lowering: Lowering, sweep: Sweep) -> Iterator[Assumption]:
     """Two rankings were taken for one, although they rank different rising functions of a row."""
-    spellings: dict[Block, dict[tuple[object, ...], Nest]] = collections.defaultdict(dict)
+    spellings: dict[tuple[Block, ...], dict[tuple[object, ...], Nest]] = collections.defaultdict(dict)
     for block, node, dropped in lowering.rankings:
-        spellings[sweep.image[block][0] if block in sweep.image else block][dropped] = node
+        merged = sweep.image[block][0] if block in sweep.image else block
+        spellings[tuple(operand for operand, _ in merged.operands[1:])][dropped] = node
     rounding = (nodes[max(nodes, key=len)] for nodes in spellings.values() if len(nodes) > 1)
     for frame in dict.fromkeys(node.origins[0].site.frame for node in rounding):
         yield Assumption(Topic.DOMAIN, f"rounding makes no ties among the values that are ranked at {frame}")

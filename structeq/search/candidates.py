@@ -11,7 +11,7 @@ import numpy as np
 from structeq.logic.blocks import REAL, Block, Ref
 from structeq.logic.budgets import BUDGETS
 from structeq.search.chains import Chains
-from structeq.search.fingerprints import SAMPLES, Array, Fingerprints, aligned
+from structeq.search.fingerprints import Array, Fingerprints, aligned
 
 _BUCKETS = 1e8  # per unit of a key's logarithm
 _MAX_INSPECTED = 12
@@ -19,6 +19,16 @@ _MAX_INSPECTED = 12
 
 def agree(first: Array, second: Array) -> bool:
     return bool(np.abs(first - second).max() <= 1e-11 * np.abs(first).max())
+
+
+def look_equal(fingerprints: Fingerprints, left: Ref, right: Ref) -> bool:
+    rank = max((*left[1], *right[1], -1)) + 1
+    return agree(*(aligned(fingerprints[block], args, rank) for block, args in (left, right)))
+
+
+def _mixed(numbers: list[float]) -> float:
+    """One number for all samples, which changes if they change places."""
+    return sum(number * (1 + sample / 7) for sample, number in enumerate(numbers)) / len(numbers)
 
 
 class _Index:
@@ -50,14 +60,13 @@ class Candidates:
     def _keys(self, block: Block) -> tuple[float, float] | None:
         """Two summaries that ignore the order of indices. The second ignores each sample's scale too."""
         if self._last is None or self._last[0] is not block:
-            values = self._fingerprints[block].reshape(SAMPLES, -1)
-            (a, b), (c, d) = np.einsum("ij,ij->i", values, values).tolist(), values.sum(1).tolist()
+            values = self._fingerprints[block]
+            values = values.reshape(len(values), -1)
+            squares, totals = np.einsum("ij,ij->i", values, values).tolist(), values.sum(1).tolist()
             keys = None
-            if 1e-280 < a + b < 1e280:
-                keys = (
-                    math.sqrt(a + 1.3 * b) * values.shape[1] + 0.3 * c + 0.2 * d,
-                    1 + c * c / (a or 1) + 1.3 * d * d / (b or 1),
-                )
+            if 1e-280 < (square := _mixed(squares)) < 1e280:
+                shapes = [total * total / (own or 1) for total, own in zip(totals, squares)]
+                keys = (math.sqrt(square) * values.shape[1] + 0.1 * _mixed(totals), 1 + _mixed(shapes))
             self._last = block, keys
         return self._last[1]
 
@@ -68,7 +77,7 @@ class Candidates:
             self._equal.add(group, keys[0], block)
             if as_multiple and block.sizes and block.kind == REAL and block.varies:
                 self._proportional.add(group, keys[1], block)
-            first, second = self._fingerprints[block] if not block.sizes and block.varies else (0, 0)
+            first, second = self._fingerprints[block][:2] if not block.sizes and block.varies else (0, 0)
             if first and second:
                 self._scalars.add((), abs(first / second), block)
 
@@ -84,11 +93,11 @@ class Candidates:
             return
         array = self._fingerprints[block]
         for ref, other in self._orders(block, self._proportional, keys[1]):
-            own, theirs = array.reshape(SAMPLES, -1), other.reshape(SAMPLES, -1)
+            own, theirs = array.reshape(len(array), -1), other.reshape(len(array), -1)
             ratios = (own * theirs).sum(1) / (theirs * theirs).sum(1)
             if not np.all(np.isfinite(ratios) & (ratios != 0)) or not agree(own, theirs * ratios[:, None]):
                 continue
-            if math.isclose(*ratios, rel_tol=1e-9):
+            if np.allclose(ratios, ratios[0], rtol=1e-9, atol=0):
                 yield ref, float(ratios[0]), None, 0
                 continue
             for exponent in (1, -1):

@@ -1,12 +1,10 @@
 """Cheap numeric stand-ins for blocks, whatever their size. They propose pairs, and are no part of any proof.
 
-Each index takes a few representative values. The last stands for all the others, so a sum weighs it by their number,
-and a sum of a constant comes out right. An array has one axis of samples, then one for each index.
+An array has one axis of samples, then one for each index, along which it holds the positions that `Positions` chose.
 """
 
 from __future__ import annotations
 
-import collections
 import functools
 import itertools
 import math
@@ -17,22 +15,24 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from structeq.index.strided import Box
 from structeq.ir.graph import Table, Variable
 from structeq.ir.intervals import ANY
 from structeq.ir.primitives import PRIMITIVES
+from structeq.logic.algebra.order import is_descending
 from structeq.logic.blocks import REAL, Block, blocks_under
 from structeq.logic.domains import Domains
 from structeq.normalise.nest import PASSING, Nest
+from structeq.search.positions import INDEXED_REPRESENTATIVES, Positions, compared_with_data, elements
 
 Array = npt.NDArray[np.float64]
 
-SAMPLES = 2
-_REPRESENTATIVES = 3
-_INDEXED_REPRESENTATIVES = 8  # for a size that data indexes into, so that tokens seldom coincide
-_MAX_REPRESENTATIVES = 64
-_CHOICES_OF_EACH_PIECE = 6  # on average
+_MAX_SAMPLES = 8
+_MAX_ELEMENTS = 12_000_000  # of all blocks and samples together, for there to be more samples than two
+_HUGE = 1e12  # beside which other terms are lost
 _WIDEST = 2**31  # of a sample of packed bits
 _CANCELLED = 1e-12
+_MAX_TERMS = 1 << 14  # of a sum, for them to be held all at once
 _MASKING = -1e4  # a constant this low would drown out whatever stands beside it
 _LOWEST = -37.3
 _AT_A_POLE = -math.log(1e-300)
@@ -73,45 +73,25 @@ def _input_scales(nodes: Sequence[Nest]) -> dict[Variable, float]:
     return scales
 
 
-def _index_targets(blocks: Sequence[Block]) -> tuple[set[int], list[int]]:
-    """The sizes that data indexes into, and the first few positions of each piece of them."""
-    sizes, targets = set[int](), set[int]()
-    for operand in (o for block in blocks if block.op == "eq" and block.varies for o, _ in block.operands):
-        if operand.op == "affine":
-            sizes.add(operand.sizes[-1])
-            count = operand.sizes[-1] if operand.sizes[-1] <= _INDEXED_REPRESENTATIVES else _INDEXED_REPRESENTATIVES - 1
-            targets.update(operand.attr[0] + step * operand.attr[1][-1] for step in range(count))
-        elif operand.op == "const" and operand.kind != REAL and operand.range.low >= 0:
-            targets.add(int(operand.range.low))
-    return sizes, sorted(targets)
-
-
-def _routed_counts(blocks: Sequence[Block]) -> dict[int, int]:
-    """Enough rows that each piece of a ranked row is sometimes chosen. One that never was would look like no term.
-
-    So a router sends some tokens to every expert, whichever op ranks them.
-    """
-    rankings = [block for block in blocks if block.op == "row" and block.sizes]
-    places_read: dict[object, float] = collections.defaultdict(float)
-    for block in rankings:
-        position = block.operands[0][0]
-        places_read[block.attr] = max(places_read[block.attr], position.range.ends[1] + 1)
-    counts = {}
-    for block in rankings:
-        pieces = len(block.attr[1])
-        if pieces > 2:
-            enough = int(_CHOICES_OF_EACH_PIECE * pieces / places_read[block.attr])
-            counts[max(block.sizes)] = min(max(enough, _INDEXED_REPRESENTATIVES), _MAX_REPRESENTATIVES)
-    return counts
+def _index_targets(blocks: Sequence[Block]) -> list[int]:
+    """The first few positions of each piece of an axis that data indexes into."""
+    targets = set[int]()
+    for block in compared_with_data(blocks):
+        if block.op == "affine":
+            count = block.sizes[-1] if block.sizes[-1] <= INDEXED_REPRESENTATIVES else INDEXED_REPRESENTATIVES - 1
+            targets.update(block.attr[0] + step * block.attr[1][-1] for step in range(count))
+        elif block.op == "const" and block.kind != REAL and block.range.low >= 0:
+            targets.add(int(block.range.low))
+    return sorted(targets)
 
 
 def _seed(*parts: object) -> int:
     return zlib.crc32(repr(parts).encode())
 
 
-def _uniform(seed: int, positions: npt.NDArray[np.int64]) -> Array:
+def _uniform(count: int, seed: int, positions: npt.NDArray[np.int64]) -> Array:
     """Numbers in [0, 1) that depend on the seed, the sample and the position alone."""
-    samples = np.arange(SAMPLES, dtype=np.uint64).reshape(-1, *[1] * positions.ndim)
+    samples = np.arange(count, dtype=np.uint64).reshape(-1, *[1] * positions.ndim)
     mixed = (positions.astype(np.uint64) + np.uint64(seed << 32) * (2 * samples + 1) + samples) * np.uint64(
         0x9E3779B97F4A7C15
     )
@@ -142,15 +122,16 @@ def aligned(array: Array, args: tuple[int, ...], rank: int) -> Array:
 
 
 class Fingerprints:
-    def __init__(self, nodes: Sequence[Nest], blocks: Sequence[Block], domains: Domains) -> None:
-        self._scales, self._domains = _input_scales(nodes), domains
-        indexed, self._targets = _index_targets(blocks)
-        routed = _routed_counts(blocks)
-        self._counts = dict.fromkeys(indexed, _INDEXED_REPRESENTATIVES) | routed
-        self._routed = routed.keys() - indexed
+    def __init__(
+        self, nodes: Sequence[Nest], blocks: Sequence[Block], domains: Domains, positions: Positions, scale: float = 1.0
+    ) -> None:
+        """`scale` multiplies the inputs of matrix products."""
+        self._scales, self._domains = {variable: own * scale for variable, own in _input_scales(nodes).items()}, domains
+        self._samples = min(max(_MAX_ELEMENTS // (1 + elements(blocks, positions.count)), 2), _MAX_SAMPLES)
+        self.has_exploded = False  # products of products grew until sums lost their smaller terms
+        self._positions, self._targets = positions, _index_targets(blocks)
         self._reads_high_bits = any(b.attr == "floordiv" and b.varies and not b.continuous for b in blocks)
         self._arrays: dict[Block, Array] = {}
-        self._weights: dict[tuple[int, ...], Array] = {}
         self.cancelled: set[Block] = set()  # sums whose terms cancel
 
     def __getitem__(self, block: Block) -> Array:
@@ -169,7 +150,7 @@ class Fingerprints:
     def arbitrary(self, block: Block) -> Array:
         """Other values of the same sign and magnitude."""
         array, (low, high) = self[block], block.range.ends
-        uniform = _uniform(block.serial, np.arange(array[0].size).reshape(array.shape[1:]))
+        uniform = _uniform(self._samples, block.serial, np.arange(array[0].size).reshape(array.shape[1:]))
         size = float(np.abs(array).mean()) or 1.0
         values = size * (_signed(uniform) if low < 0 < high else (0.4 + uniform) * (1 if low >= 0 else -1))
         if low >= -1 and high <= 1:
@@ -179,28 +160,6 @@ class Fingerprints:
                 high - (high - low) * 0.1 * uniform * size,
             )
         return values
-
-    def _positions(self, size: int) -> npt.NDArray[np.int64]:
-        count = min(size, self._counts.get(size, _REPRESENTATIVES))
-        return np.array([*range(count - 1), size - 1])
-
-    def _addresses(self, offset: int, sizes: Sequence[int], strides: Sequence[int]) -> npt.NDArray[np.int64]:
-        total = np.array(offset)
-        for size, stride in zip(sizes, strides):
-            total = total[..., None] + stride * self._positions(size)
-        return total
-
-    def _weights_of(self, sizes: tuple[int, ...]) -> Array:
-        if sizes not in self._weights:
-            total = np.ones(())
-            for size in sizes:
-                count = len(self._positions(size))
-                weights = np.array([1.0] * (count - 1) + [size - count + 1])
-                if size in self._routed and size > count:  # or the numbers of tokens that experts get would coincide
-                    weights = 1 + _uniform(size, np.arange(count))[0]
-                total = total[..., None] * (weights * (size / weights.sum()))
-            self._weights[sizes] = total
-        return self._weights[sizes]
 
     def compute(self, block: Block, arrays: list[Array], is_real: bool = False) -> Array:
         op, rank = block.op, len(block.sizes) + len(block.inner)
@@ -242,10 +201,17 @@ class Fingerprints:
         total: Array
         if block.op == "add":
             total, largest = functools.reduce(np.add, values), values[0]
+        elif math.prod(np.broadcast_shapes(*(value.shape for value in values))) > _MAX_TERMS:
+            axes = list(range(values[0].ndim))
+            factors = [values[0] * self._positions.weights(block.inner), *values[1:]]
+            operands = itertools.chain.from_iterable((factor, axes) for factor in factors)
+            total = np.einsum(*operands, axes[: 1 + len(block.sizes)], optimize=True)
+            largest = np.array(math.prod(np.abs(factor).max() for factor in factors))
         else:
-            weights = self._weights_of(block.inner)
+            weights = self._positions.weights(block.inner)
             terms = functools.reduce(np.multiply, values) * weights
             total, largest = terms.reshape(*terms.shape[: terms.ndim - weights.ndim], -1).sum(-1), terms
+        self.has_exploded |= block.op == "sum" and not block.may_be_huge and not abs(total.flat[-1]) < _HUGE
         if abs(total.flat[-1]) <= _CANCELLED * abs(largest.flat[-1]) and block.kind == REAL:
             scale = np.abs(largest).max()
             if scale > 0 and np.abs(total).max() <= _CANCELLED * scale:
@@ -257,15 +223,18 @@ class Fingerprints:
     def _leaf(self, block: Block, arrays: list[Array]) -> Array:
         op, attr = block.op, block.attr
         if op in ("const", "lowest"):
-            return np.full(SAMPLES, float(attr) if op == "const" and float(attr) > _MASKING else _LOWEST)
+            return np.full(self._samples, float(attr) if op == "const" and float(attr) > _MASKING else _LOWEST)
         if op == "affine":
-            return np.stack([self._addresses(attr[0], block.sizes, attr[1])] * SAMPLES).astype(np.float64)
+            addresses = self._positions.addresses(Box(attr[0], block.sizes, attr[1]))
+            return np.stack([addresses] * self._samples).astype(np.float64)
         source, box = attr[:2]
         if isinstance(source, Variable):
             name = source.name
         else:
             name = source.digest if isinstance(source, Table) else getattr(source, "serial", op)
-        uniform = _uniform(_seed(name, attr[2] if op == "leaf" else source), self._addresses(*box))
+        uniform = _uniform(
+            self._samples, _seed(name, attr[2] if op == "leaf" else source), self._positions.addresses(box)
+        )
         if op == "result":
             uniform = np.sin(7 * uniform + arrays[0].reshape(-1, *[1] * len(block.sizes))) ** 2
         if op == "leaf" and attr[2] != "value":
@@ -306,33 +275,50 @@ class Fingerprints:
 
     def _call(self, block: Block, arrays: list[Array]) -> Array:
         """Unchanged by the order of an operand's indices, as the order of its elements is another operand."""
-        marks = [np.arcsinh(array).reshape(SAMPLES, -1).mean(1) * (1 + k / 7) for k, array in enumerate(arrays)]
+        marks = [np.arcsinh(array).reshape(self._samples, -1).mean(1) * (1 + k / 7) for k, array in enumerate(arrays)]
         return sum(
             marks,
-            np.full(SAMPLES, _seed(getattr(block.attr[0].function, "label", ""), block.attr[0].result) % 1009 / 100),
+            np.full(
+                self._samples, _seed(getattr(block.attr[0].function, "label", ""), block.attr[0].result) % 1009 / 100
+            ),
         )
 
     def _row(self, block: Block, arrays: list[Array]) -> Array:
-        """Rank the representatives that stand for themselves alone.
-
-        The scores are scrambled first: one representative dominates a long sum, so all rows would rank alike.
-        """
-        rank = len(block.sizes)
-        position, *parts = zip(arrays, block.operands)
-        places, scores, start = [], [], 0
+        rank, positions = len(block.sizes), self._positions
+        shape = (self._samples, *map(positions.count, block.sizes))
+        (position, (_, args)), *parts = zip(arrays, block.operands)
+        wanted = np.broadcast_to(aligned(position, args, rank), shape).astype(int)
+        places, scores, weights, start = [], [], [], 0
         for is_finite in block.attr[1]:
-            (where, (where_block, inner)), (array, (_, args)) = parts[start : start + 2]
-            start += 2 if is_finite else 4
+            (where, (where_block, inner)), *own = parts[start : start + (2 if is_finite else 4)]
+            start += 1 + len(own)
             names = {var: rank + k for k, var in enumerate(inner)}
-            value = aligned(array, tuple(names.get(var, var) for var in args), rank + len(inner))
-            shape = (SAMPLES, *(len(self._positions(size)) for size in block.sizes))
-            is_single = self._weights_of(where_block.sizes).reshape(-1) == 1
-            scores.append(np.broadcast_to(value, shape + where.shape[1:]).reshape(*shape, -1)[..., is_single])
-            places.append(where[0].reshape(-1)[is_single])
-        scrambled = np.sin(1e7 * np.arcsinh(np.concatenate(scores, -1)))
-        order = np.argsort(scrambled.round(4), -1, kind="stable")
-        wanted = (
-            np.broadcast_to(aligned(position[0], position[1][1], rank), order.shape[:-1]).astype(int) % order.shape[-1]
-        )
-        chosen: Array = np.concatenate(places)[np.take_along_axis(order, wanted[..., None], -1)[..., 0]]
-        return chosen
+            value, *ends = (
+                aligned(array, tuple(names.get(var, var) for var in args), rank + len(inner))
+                for array, (_, args) in own
+            )
+            if ends and positions.keeps_order:
+                value = np.where(ends[0], -math.inf, np.where(ends[1], math.inf, value))
+            scores.append(np.broadcast_to(value, shape + where.shape[1:]).reshape(*shape, -1))
+            places.append(where[0].reshape(-1))
+            weights.append(positions.weights(where_block.sizes).reshape(-1))
+        score, place = np.concatenate(scores, -1), np.concatenate(places)
+        if positions.keeps_order:
+            return _ranked(block.attr[0], score[..., place.argsort()], np.sort(place), wanted)
+        is_single = np.concatenate(weights) == 1
+        is_single |= not is_single.any()
+        return _shuffled(score[..., is_single], place[is_single], wanted)
+
+
+def _ranked(ranking: tuple[Any, ...], scores: Array, places: Array, wanted: npt.NDArray[np.int64]) -> Array:
+    """The places of a row in their true order. The last position of a shorter axis stands for the last of the row."""
+    order = np.argsort(-scores if is_descending(ranking) else scores, -1, kind="stable")
+    chosen: Array = places[np.take_along_axis(order, wanted.clip(max=len(places) - 1)[..., None], -1)[..., 0]]
+    return chosen
+
+
+def _shuffled(scores: Array, places: Array, wanted: npt.NDArray[np.int64]) -> Array:
+    """An order that depends on the scores, and tells apart rows that are nearly alike, as representatives make them."""
+    order = np.argsort(np.sin(1e7 * np.arcsinh(scores)).round(4), -1, kind="stable")
+    chosen: Array = places[np.take_along_axis(order, wanted[..., None] % len(places), -1)[..., 0]]
+    return chosen

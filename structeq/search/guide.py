@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from structeq.logic.blocks import Block, Ref, blocks_under
-from structeq.logic.budgets import BUDGETS
 from structeq.logic.domains import Domains
 from structeq.logic.infinities import Extended
 from structeq.logic.lemmas import Lemmas
@@ -19,17 +19,35 @@ from structeq.logic.sweep import Sweep
 from structeq.normalise.isomorphism import Matching
 from structeq.normalise.nest import Nest, NormalGraph, Region
 from structeq.search.axes import Axes
-from structeq.search.candidates import agree
-from structeq.search.fingerprints import Fingerprints, aligned
+from structeq.search.candidates import look_equal
+from structeq.search.fingerprints import Fingerprints
 from structeq.search.merges import Merges
+from structeq.search.positions import Positions, first_choice, second_choice
 
 _MAX_TRACED_BACK = 20  # distinct open pairs that results are traced back to
+_SCALES = (1.0, 1 / 4, 1 / 16, 1 / 64)
+
+
+class _Model(NamedTuple):
+    """What the fingerprints are taken on."""
+
+    positions: Positions
+    scale: float
 
 
 def prove(reference: NormalGraph, production: NormalGraph, matching: Matching, ignore_kinks: bool = False) -> Proof:
     def attempt(smooths_softplus: bool) -> Proof:
-        guide = _Guide(reference, production)
-        return Prover(reference, production, matching, guide, ignore_kinks, smooths_softplus).run()
+        def guided_by(guide: _Guide) -> Proof:
+            return Prover(reference, production, matching, guide, ignore_kinks, smooths_softplus).run()
+
+        proof = guided_by(guide := _Guide(reference, production))
+        if proof.open and (model := guide.better_model()):
+            return min(
+                proof,
+                guided_by(_Guide(reference, production, model)),
+                key=lambda own: (-len(own.proved), len(own.open)),
+            )
+        return proof
 
     try:
         with np.errstate(all="ignore"):
@@ -43,8 +61,9 @@ def prove(reference: NormalGraph, production: NormalGraph, matching: Matching, i
 
 
 class _Guide:
-    def __init__(self, reference: NormalGraph, production: NormalGraph) -> None:
-        self._reference, self._production = reference, production
+    def __init__(self, reference: NormalGraph, production: NormalGraph, model: _Model | None = None) -> None:
+        self._reference, self._production, self._model = reference, production, model
+        self._open_pieces: list[tuple[Ref, Ref]] = []
         self._explained: set[Nest | None] = set()
         self._sources = functools.cache(lambda sweep: _Sources(self._lowering, sweep, set(reference.nodes)))
 
@@ -56,9 +75,25 @@ class _Guide:
 
     def strategy(self, lowering: Lowering, lemmas: Lemmas, domains: Domains, results: list[Block]) -> Merges:
         self._lowering: Lowering = lowering
-        self._fingerprints = Fingerprints(self._nodes, blocks_under(results), domains)
-        self._merges = Merges(lowering.blocks, lemmas, self._fingerprints, lowering.most_pieces)
+        self._blocks, self._domains = blocks_under(results), domains
+        self._model = self._model or _Model(first_choice(self._blocks), 1.0)
+        self._fingerprints = Fingerprints(self._nodes, self._blocks, domains, *self._model)
+        self._merges = Merges(lowering.blocks, lemmas, self._fingerprints, lowering.most_pieces, len(self._blocks))
         return self._merges
+
+    def better_model(self) -> _Model | None:
+        """Other positions, or smaller inputs, at which the results that were not proved look equal."""
+        assert self._model is not None
+        positions = second_choice(self._blocks)
+        if not self._open_pieces or (positions is None and not self._fingerprints.has_exploded):
+            return None
+        for scale in _SCALES if positions else _SCALES[1:]:
+            model = _Model(positions or self._model.positions, scale)
+            fingerprints = Fingerprints(self._nodes, self._blocks, self._domains, *model)
+            are_equal = all(look_equal(fingerprints, *pair) for pair in self._open_pieces)
+            if not fingerprints.has_exploded:
+                return model if are_equal else None
+        return None
 
     def partners(self, sweep: Sweep) -> dict[Nest, Nest]:
         return self._sources(sweep).partners()
@@ -67,6 +102,7 @@ class _Guide:
         if are_equal:
             failure = sweep.failures.get(actual[0]) or sweep.failures[expected[0]]
             return Open("undefined", [name], None, self._sources(sweep).lowered.get(failure.origin))
+        self._open_pieces.append((expected, actual))
         found = self._first_unproved(sweep, name, expected, actual)
         self._explained.add(found.production)
         return found
@@ -74,15 +110,15 @@ class _Guide:
     def _first_unproved(self, sweep: Sweep, name: str, expected: Ref, actual: Ref) -> Open:
         ends = self._reference.results[name].node, self._production.results[name].node
         pair, open_pairs = sweep.assumed.get(actual[0]), self._merges.open_pairs
-        rank = max((*expected[1], *actual[1], -1)) + 1
         merged = sweep.merged(expected), sweep.merged(actual)
-        if pair is None and not agree(*(aligned(self._fingerprints[block], args, rank) for block, args in merged)):
+        if pair is None and not look_equal(self._fingerprints, *merged):
             return Open("unequal", [name], *ends)
         if open_pairs and (pair or len(self._explained) < _MAX_TRACED_BACK):
             below = set(blocks_under([pair.new if pair else merged[1][0]]))
             pair = next((candidate for candidate in open_pairs if candidate.new in below), pair)
         if pair is None:
-            return Open("unproved", [name], *ends, BUDGETS.waste if self._merges.has_given_up else None)
+            allowances = self._merges.allowances
+            return Open("unproved", [name], *ends, allowances.waste if allowances.is_spent else None)
         sources = self._sources(sweep)
         return Open(
             "unproved", [name], sources.reference.get(pair.old[0]), sources.production.get(pair.new), pair.ran_out

@@ -10,28 +10,26 @@ from structeq.logic.blocks import BOOLEAN, REAL, Block, Blocks, Ref, whole
 from structeq.logic.budgets import BUDGETS, Budget
 from structeq.logic.lemmas import Equation, Lemmas
 from structeq.logic.sweep import OpenPair, Sweep
+from structeq.search.allowances import Allowances
 from structeq.search.candidates import Candidates, agree
 from structeq.search.fingerprints import Fingerprints
 from structeq.search.windows import Windows
 
 
 class Merges:
-    def __init__(self, blocks: Blocks, lemmas: Lemmas, fingerprints: Fingerprints, pieces: int) -> None:
+    def __init__(self, blocks: Blocks, lemmas: Lemmas, fingerprints: Fingerprints, pieces: int, size: int) -> None:
         self._blocks, self._lemmas, self._fingerprints = blocks, lemmas, fingerprints
         self._candidates, self._windows = Candidates(fingerprints), Windows(lemmas, fingerprints, pieces)
+        self.allowances = Allowances(size)
         self._last_tries = BUDGETS.last_tries
         self.open_pairs: list[OpenPair] = []
-
-    @property
-    def has_given_up(self) -> bool:
-        """After that, only lemmas that are already proved are used."""
-        return self._windows.wasted >= BUDGETS.waste.amount
 
     def add_target(self, block: Block, is_in_the_reference: bool) -> None:
         self._candidates.add(block, as_multiple=is_in_the_reference and not _is_scaled(block))
 
     def for_a_block(self, block: Block, sweep: Sweep) -> Equation | OpenPair | None:
         array = self._fingerprints[block]
+        self.allowances.inherit(block)
         if block in self._fingerprints.cancelled:
             found = self._equal(block, [self._blocks.zero], sweep)
         else:
@@ -43,7 +41,7 @@ class Merges:
         return found
 
     def for_a_condition(self, condition: Ref, true: Ref) -> Equation | None:
-        return None if self.has_given_up else self._whatever_the_samples(condition, true, BUDGETS.condition)
+        return None if self.allowances.is_spent else self._whatever_the_samples(condition, true, BUDGETS.condition)
 
     def for_a_result(self, actual: Ref, expected: Ref) -> Equation | None:
         """Samples miss some equalities, so the algebra gets a last try."""
@@ -53,25 +51,38 @@ class Merges:
         return equation
 
     def _whatever_the_samples(self, left: Ref, right: Ref, budget: Budget) -> Equation | None:
-        return self._lemmas.recall(left, right) or self._windows.prove(left, right, budget, probe=False)
+        return self._lemmas.recall(left, right) or self._prove(left, right, budget, is_needed=True, probe=False)
+
+    def _prove(
+        self, left: Ref, right: Ref, budget: Budget, is_needed: bool, scale: float = 1.0, probe: bool = True
+    ) -> Equation | None:
+        before = self._lemmas.algebra.spent
+        equation = self._windows.prove(left, right, self.allowances.for_a_lemma(budget, is_needed), scale, probe)
+        if equation is None:
+            self.allowances.note_failure(self._lemmas.algebra.spent - before, is_needed)
+        return equation
 
     def _equal(self, block: Block, candidates: list[Ref], sweep: Sweep) -> Equation | OpenPair | None:
-        own, windows = whole(block), self._windows
+        own = whole(block)
         for other in candidates:
             if equation := self._lemmas.recall(own, other):
                 return equation
         is_discrete = block.kind != REAL or (block.may_be_constant and len(candidates) > 1)
-        ran_out: Budget | None = BUDGETS.waste
-        if not self.has_given_up:
+        ran_out: Budget | None = self.allowances.waste
+        before = self._lemmas.algebra.spent
+        if not self.allowances.is_spent:
             budget = BUDGETS.condition if is_discrete else BUDGETS.lemma
             for other in candidates:
-                if equation := windows.prove(own, other, budget, probe=block.kind != BOOLEAN):
+                is_needed = other[0] in sweep.in_reference and not is_discrete
+                if equation := self._prove(own, other, budget, is_needed, probe=block.kind != BOOLEAN):
                     return equation
-            ran_out = windows.ran_out
+            ran_out = self._windows.ran_out
         if not candidates or sweep.is_reference or is_discrete or candidates[0][0] not in sweep.in_reference:
             return None
         self.open_pairs.append(OpenPair(block, candidates[0], ran_out))
-        return self.open_pairs[-1] if windows.wasted > BUDGETS.patience else None
+        return (
+            None if self.allowances.is_patient_with(block, self._lemmas.algebra.spent - before) else self.open_pairs[-1]
+        )
 
     def _multiple(self, block: Block, sweep: Sweep) -> Equation | None:
         if sweep.is_reference or _is_scaled(block):
@@ -82,8 +93,8 @@ class Merges:
             if other is None:
                 continue
             equation = self._lemmas.recall(own, other, scale)
-            if equation is None and self._windows.wasted < BUDGETS.patience:
-                equation = self._windows.prove(own, other, BUDGETS.multiple, scale)
+            if equation is None and not self.allowances.is_spent:
+                equation = self._prove(own, other, BUDGETS.multiple, False, scale)
             if equation is not None:
                 return equation
         return None

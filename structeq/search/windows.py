@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from structeq.logic.algebra import OutOfBudget
-from structeq.logic.blocks import BOOLEAN, REAL, UNINTERPRETED, Block, Ref
+from structeq.logic.blocks import BOOLEAN, REAL, Block, Ref, is_opaque
 from structeq.logic.budgets import BUDGETS, Budget
 from structeq.logic.lemmas import Equation, Lemmas
 from structeq.logic.polynomials import is_a_maximum
@@ -41,7 +41,7 @@ class _Window:
 
 def _may_be_cut(block: Block) -> bool:
     """Conditions, indices and scaled copies are always opened: they are cheap, and carry facts that a cut loses."""
-    if block.op in UNINTERPRETED:
+    if is_opaque(block):
         return True
     if not block.operands or block.kind == BOOLEAN or (block.kind != REAL and block.op not in ("sum", "add")):
         return False
@@ -58,12 +58,11 @@ class Windows:
         self._limit = BUDGETS.window._replace(
             amount=max(BUDGETS.window.amount, BUDGETS.blocks_per_piece * (pieces - 1))
         )
-        self.wasted = 0  # steps, on attempts that failed
         self.ran_out: Budget | None = None  # in the last attempt
 
     def prove(self, left: Ref, right: Ref, budget: Budget, scale: float = 1.0, probe: bool = True) -> Equation | None:
         """With `probe`, the fingerprints are trusted to say where a window may end."""
-        self.ran_out, spent = None, self._algebra.spent
+        self.ran_out = None
         try:
             with self._algebra.within(budget):
                 for window in self._windows(left, right, scale, probe):
@@ -72,7 +71,6 @@ class Windows:
                             return equation
         except OutOfBudget as error:
             self.ran_out = error.budget or budget
-        self.wasted += self._algebra.spent - spent
         return None
 
     def _windows(self, left: Ref, right: Ref, scale: float, probe: bool) -> Iterator[_Window]:
@@ -83,7 +81,7 @@ class Windows:
         count = BUDGETS.windows if probe else BUDGETS.windows + 2
         for _ in range(1 if is_discrete else count):
             yield window
-            if all(cut.op in UNINTERPRETED for cut in window.cuts):
+            if all(map(is_opaque, window.cuts)):
                 return
             window = self._walk(left[0], right[0], {*window.opened, *window.cuts}, None)
 
@@ -91,7 +89,7 @@ class Windows:
         self, left: Block, right: Block, opened: set[Block], accepts: Callable[[Block, _Window], bool] | None
     ) -> _Window:
         """Walk back from both blocks, newest first. One that both reach is cut, and so is one that cancels."""
-        are_apart = left is not right and (right.operands or right.op in UNINTERPRETED)
+        are_apart = left is not right and (right.operands or is_opaque(right))
         sides = {left: _LEFT, right: _RIGHT} if are_apart else {left: _BOTH, right: _BOTH}
         heap, window = [(-block.serial, block) for block in sides], _Window()
         heapq.heapify(heap)
@@ -104,7 +102,7 @@ class Windows:
             is_candidate = (
                 _may_be_cut(block) and block not in opened and (is_shared or (accepts is not None and uses[block] > 1))
             )
-            if block.op in UNINTERPRETED or (is_candidate and (accepts is None or accepts(block, window))):
+            if is_opaque(block) or (is_candidate and (accepts is None or accepts(block, window))):
                 window.cuts[block] = None
                 continue
             window.opened.append(block)

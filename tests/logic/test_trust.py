@@ -14,7 +14,7 @@ from structeq.logic.cuts import Cut
 from structeq.logic.lemmas import Equation
 from structeq.logic.literals import exact
 from structeq.logic.sweep import OpenPair
-from structeq.search import merges, windows
+from structeq.search import allowances, merges, windows
 from structeq.search.merges import Merges
 from tests.oracles import unchecked
 
@@ -95,7 +95,8 @@ def test_a_cut_that_leaves_positions_out_is_refused(cut):
 def test_a_report_says_which_budget_ran_out(monkeypatch, module, names):
     assert unchecked(square, expanded, [X]).verdict == "equivalent"
     spent = {name: getattr(BUDGETS, name)._replace(amount=0) for name in names}
-    monkeypatch.setattr(module, "BUDGETS", BUDGETS._replace(**spent))
+    for reader in (module, allowances):
+        monkeypatch.setattr(reader, "BUDGETS", BUDGETS._replace(**spent, waste_per_block=0))
     report = unchecked(square, expanded, [X])
     assert report.verdict == "unknown"
     assert f"the budget of {spent[names[0]]} ran out" in " ".join(str(report).split())

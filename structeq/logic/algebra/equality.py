@@ -3,23 +3,69 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from fractions import Fraction
 
+from structeq.logic.algebra.prefixes import Prefixes
+from structeq.logic.algebra.residues import vanishes
 from structeq.logic.algebra.ring import accumulate, subtract, without
-from structeq.logic.algebra.sums import Sums
-from structeq.logic.algebra.terms import Atom, Monomial, Poly, Rational
+from structeq.logic.algebra.templates import Templates
+from structeq.logic.algebra.terms import Atom, Head, Monomial, OutOfBudget, Poly, Rational
+from structeq.logic.budgets import BUDGETS
 from structeq.logic.literals import Exact
 
 
-class Algebra(Sums):
+def _is_a_base(head: Head) -> bool:
+    return head.kind == "base"
+
+
+class Algebra(Prefixes):
+    def __init__(self, ignore_kinks: bool = False) -> None:
+        super().__init__(ignore_kinks)
+        self.templates = Templates(self)
+        self.used_addresses = False  # of unknowns that are boxes of one array, in the last proof of an equality
+
     def are_equal(self, left: Poly, right: Poly) -> bool:
         """True only if they are equal wherever both are defined."""
+        self.used_addresses = False
         difference = subtract(left, right)
+        if self._is_formally_zero(difference):
+            return True
+        try:  # with steps of its own, so that a wider window still gets its turn
+            with self.within(BUDGETS.indices):
+                return self._vanishes_by_indices(difference) or self._vanishes_thoroughly(difference)
+        except OutOfBudget:
+            return False
+
+    def _vanishes_thoroughly(self, poly: Poly) -> bool:
+        if not any(head.kind in ("iota", "sup", "greatest") for head in self.heads_in(poly)):
+            return False
+        rebuilt = self.with_thresholds_alike(self.thoroughly(poly))
+        if rebuilt == poly:
+            return False
+        return self._is_formally_zero(rebuilt) or self._vanishes_by_indices(self._use_all_equations(rebuilt))
+
+    def _is_formally_zero(self, poly: Poly) -> bool:
         # Equations come first: once a denominator is multiplied out, `[d == 0] * d` must not count as zero.
         steps = (self._use_all_equations, self.partial_fractions, self._clear_denominators, self._equations_as_steps)
         for step in steps:
-            difference = step(difference) if difference else difference
-        return not difference
+            poly = step(poly) if poly else poly
+        return not poly
+
+    def _vanishes_by_indices(self, poly: Poly) -> bool:
+        """A denominator that may be zero stays: at the indices where it is, it would hide any difference."""
+        heads = self.heads_in(poly)
+        leaves = {head.payload if head.kind == "at" else head.id for head in heads}
+        arrays = [self.templates.views[leaf].array for leaf in leaves if leaf in self.templates.views]
+        if len(set(arrays)) == len(arrays) and not any(head.kind in ("iota", "at") for head in heads):
+            return False
+        poly = self.partial_fractions(poly)
+        if not vanishes(self, self.templates, poly):
+            cleared = self._clear_denominators(poly, lambda head: head.range.is_positive or head.range.is_negative)
+            if cleared == poly or not vanishes(self, self.templates, cleared):
+                return False
+        self.used_addresses = bool(arrays)
+        return True
 
     def ratio(self, left: Poly, right: Poly, estimate: float) -> Exact | None:
         """The constant k with left = k * right, given roughly what it is."""
@@ -40,13 +86,13 @@ class Algebra(Sums):
     def _use_all_equations(self, poly: Poly) -> Poly:
         return self.use_equations(poly, solve_for_indices=True)
 
-    def _clear_denominators(self, poly: Poly) -> Poly:
-        """Multiply by each base that is divided by, the outermost first."""
+    def _clear_denominators(self, poly: Poly, may_clear: Callable[[Head], bool] = _is_a_base) -> Poly:
+        """Multiply by each atom that is divided by, the outermost first."""
         while poly:
             lowest: dict[Atom, Rational] = {}
             for monomial in poly:
                 for index, args, exponent in monomial:
-                    if exponent < 0 and self.heads[index].kind == "base":
+                    if exponent < 0 and self.heads[index].kind in ("base", "sum") and may_clear(self.heads[index]):
                         lowest[index, args] = min(exponent, lowest.get((index, args), 0))
             if not lowest:
                 break

@@ -1,99 +1,25 @@
-"""Sums and maxima over indices, and substitution, which a sum over a one-hot mask needs."""
+"""Sums and maxima over indices."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 
-from structeq.logic.algebra.comparisons import Comparisons
-from structeq.logic.algebra.functions import Undefined
+from structeq.logic.algebra.integer_sets import holds_for_some
 from structeq.logic.algebra.ring import ONE, accumulate, add, as_factor, atom, number, scaled, subtract, without
-from structeq.logic.algebra.terms import Args, Atom, Factor, Head, Monomial, Poly, Var, simplest, size_of, variables_in
+from structeq.logic.algebra.substitution import Substitution
+from structeq.logic.algebra.terms import Args, Factor, Head, Monomial, Poly, Var, simplest, size_of, variables_in
 
 
-class Sums(Comparisons):
-    # Substitution.
-
-    def substitute(self, poly: Poly, target: Atom, value: Poly) -> Poly:
-        """Replace an atom at any depth. Replacing an index's `iota` replaces the index, in arguments too."""
-        index, args = target
-        var = args[0] if self.heads[index].kind == "iota" else None
-
-        def is_affected(factor: Factor) -> bool:
-            if var is not None:
-                return var in factor[1]
-            return factor[:2] == target or (index in self.heads[factor[0]].contains and set(args) <= set(factor[1]))
-
-        total: Poly = {}
-        for monomial, coefficient in poly.items():
-            parts = [{tuple(factor for factor in monomial if not is_affected(factor)): coefficient}]
-            for factor in filter(is_affected, monomial):
-                rebuilt = (
-                    value if factor[:2] == target else self._rebuild(self.heads[factor[0]], factor[1], target, value)
-                )
-                parts.append(self.power(rebuilt, factor[2]))
-            accumulate(total, self.multiply_all(parts))
-        return total
-
-    def _rebuild(self, head: Head, args: Args, target: Atom, value: Poly) -> Poly:
-        kind = head.kind
-        if kind == "leaf":
-            return self._at(head, [value if (var,) == target[1] else self.iota(var) for var in args])
-        if kind in ("gt", "eq"):
-            difference = self.substitute(self.difference(head, args), target, value)
-            return self.is_positive(difference) if kind == "gt" else self.is_zero(difference)
-        if kind == "greatest":
-            return self.greatest([self.substitute(item, target, value) for item in self._items(head.id, args)])
-        bodies, bound = self.open(head, args)
-        bodies = [self.substitute(body, target, value) for body in bodies]
-        if kind == "at":
-            return self._at(self.heads[head.payload], bodies)
-        if kind in ("sum", "sup"):
-            return (self.sum if kind == "sum" else self.sup)(bodies[0], bound)
-        return bodies[0] if kind == "base" else self.apply(head.function, *bodies)
-
-    def _at(self, leaf: Head, indices: Sequence[Poly]) -> Poly:
-        def element(*polys: Poly) -> Poly:
-            names = [variables_in([poly]) for poly in polys]
-            if all(
-                len(found) == 1 and size_of(found[0]) == size_of(param) and poly == self.iota(found[0])
-                for poly, found, param in zip(polys, names, leaf.params)
-            ):
-                return atom(leaf, tuple(found[0] for found in names))
-            head, args = self.close("at", leaf.id, polys)
-            return atom(head, args)
-
-        return self.by_cases(element, *indices)
-
-    @contextmanager
-    def only_if_defined(self) -> Iterator[None]:
-        """Skip the rest of the block if a substitution in it reaches something undefined."""
-        outer, self.refuses_undefined = self.refuses_undefined, True
-        try:
-            yield
-        except Undefined:
-            pass
-        finally:
-            self.refuses_undefined = outer
-
-    def solutions(self, condition: Head, args: Args) -> list[tuple[Atom, Poly]]:
-        """The atoms that an equation can be solved for, each with its value."""
-        difference, found = self.difference(condition, args), []
-        for monomial, coefficient in difference.items():
-            if len(monomial) != 1 or monomial[0][2] != 1 or self.heads[monomial[0][0]].is_constant:
-                continue
-            index, own, _ = monomial[0]
-            rest = {other: value for other, value in difference.items() if other != monomial}
-            others = [factor for other in rest for factor in other]
-            if self.heads[index].kind == "iota":
-                is_alone = abs(coefficient) == 1 and self.is_integer(rest) and all(own[0] not in f[1] for f in others)
-            else:
-                is_alone = all(f[:2] != (index, own) and index not in self.heads[f[0]].contains for f in others)
-            if is_alone:
-                found.append(((index, own), scaled(rest, -1 / Fraction(coefficient))))
-        return found
+class Sums(Substitution):
+    def rebuilt(self, head: Head, args: Args, changed: Callable[[Poly], Poly]) -> Poly:
+        if head.kind == "greatest":
+            return self.greatest([changed(item) for item in self._items(head.id, args)])
+        if head.kind not in ("sum", "sup"):
+            return super().rebuilt(head, args, changed)
+        (body,), bound = self.open(head, args)
+        return (self.sum if head.kind == "sum" else self.sup)(changed(body), bound)
 
     # Preparing a polynomial for a sum, or for the test for zero.
 
@@ -270,11 +196,12 @@ class Sums(Comparisons):
             for var in bound:
                 peers = [self.iota(other) for other in names if other not in bound and size_of(other) <= size_of(var)]
                 witnesses = [{}, number(size_of(var) - 1), *peers]
-                (target,) = self.iota(var)
-                remaining = self.substitute(remaining, target[0][:2], witnesses[min(choice, len(witnesses) - 1)])
+                remaining = self.replace_index(remaining, var, witnesses[min(choice, len(witnesses) - 1)])
             none_holds = self.multiply(none_holds, subtract(ONE, remaining))
             if not none_holds:
                 return ONE
+        if (truth := holds_for_some(self, condition, bound)) is not None:
+            return number(int(truth))
         return self.is_positive(self.sum(condition, bound))
 
     # Maxima. They mostly cancel, so little is known of them.

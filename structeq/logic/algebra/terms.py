@@ -64,6 +64,7 @@ class Head:
     | `exp`, `log`, `floor`, `fn` | a function of the bodies |
     | `subject` | what `gt` and `eq`, whose payload is (subject, threshold), compare |
     | `sum`, `sup` | a sum or maximum over the bound variables |
+    | `rank` | the index at a position of a row's ranking, or the inverse of that |
     | `item`, `greatest` | a polynomial that is kept whole, and the greatest of several |
     """
 
@@ -127,6 +128,11 @@ class Heads:
             self._by_key[key] = Head(len(self.heads), kind, payload, params, **traits)
             self.heads.append(self._by_key[key])
         return self._by_key[key]
+
+    def heads_in(self, poly: Poly) -> list[Head]:
+        """At any depth."""
+        outer = {index for monomial in poly for index, _, _ in monomial}
+        return [self.heads[index] for index in sorted(outer.union(*(self.heads[index].contains for index in outer)))]
 
     def canonical_args(self, head: int, args: Args) -> Args:
         symmetries = self.heads[head].symmetries

@@ -1,0 +1,88 @@
+"""What blocks know of a maximum: it commutes with a monotonic function, and one of its terms attains it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from structeq.ir import intervals
+from structeq.ir.intervals import Interval
+from structeq.ir.primitives import PRIMITIVES, Trend
+from structeq.logic.blocks import REAL, Block, Blocks, Ref, renamed
+
+_MAX_DEPTH = 8  # of the ops that are taken out of a maximum
+
+
+class _Step(NamedTuple):
+    """A block as a monotonic function of the one operand that moves along the reduced indices."""
+
+    block: Block
+    operands: list[Ref]
+    moving: int
+    rises: bool
+
+    @property
+    def is_linear(self) -> bool:
+        return self.block.op == "add" or (self.block.op == "mul" and self.operands[1 - self.moving][0].op == "const")
+
+
+def maximum(blocks: Blocks, term: Ref, bound: dict[int, int]) -> Ref:
+    """max f(x) = f(max x) if f rises, and f(min x) if it falls. The algebra does that itself for a linear f."""
+    steps, inner = list[_Step](), term
+    while len(steps) < _MAX_DEPTH and (step := _as_monotonic(inner, bound)):
+        steps.append(step)
+        inner = step.operands[step.moving]
+    while steps and steps[-1].is_linear:
+        steps.pop()
+    if not steps:
+        return blocks.reduce("max", None, [term], bound)
+    inner = steps[-1].operands[steps[-1].moving]
+    if sum(not step.rises for step in steps) % 2:
+        value = blocks.negative(blocks.reduce("max", None, [blocks.negative(inner)], bound))
+    else:
+        value = blocks.reduce("max", None, [inner], bound)
+    for block, operands, moving, _ in reversed(steps):
+        value = blocks.apply(block.op, block.attr, [*operands[:moving], value, *operands[moving + 1 :]])
+    return value
+
+
+def _as_monotonic(value: Ref, bound: Collection[int]) -> _Step | None:
+    block = value[0]
+    if block.inner or block.kind != REAL or block.may_be_undefined or block.may_be_nan or block.may_be_huge:
+        return None
+    operands = [renamed(operand, value[1]) for operand in block.operands]
+    moving = [place for place, (_, args) in enumerate(operands) if any(var in bound for var in args)]
+    if len(moving) != 1:
+        return None
+    rises = _rises(block, moving[0])
+    return None if rises is None else _Step(block, operands, moving[0], rises)
+
+
+def _rises(block: Block, moving: int) -> bool | None:
+    """Whether it never falls as that operand rises. False if it never rises, and None if it may do both."""
+    if block.op in ("add", "maximum"):
+        return True
+    if block.op == "mul":
+        factor = block.operands[1 - moving][0].range
+        return True if factor.low >= 0 else False if factor.high <= 0 else None
+    if block.op == "pow":
+        base = block.operands[0][0].range
+        return bool(block.attr > 0) if base.is_positive or (base.low >= 0 and block.attr > 0) else None
+    if block.op == "fn" and isinstance(block.attr, str) and PRIMITIVES[block.attr].is_monotonic:
+        return PRIMITIVES[block.attr].trend is Trend.RISING
+    return None
+
+
+def narrow_sum_of_exponentials(blocks: Blocks, total: Ref) -> None:
+    """In `sum(exp(x - max(x)))`, one term is 1 and none is more."""
+    block = total[0]
+    if block.op != "sum" or len(block.operands) != 1 or block.operands[0][0].attr != "exp" or block.may_be_undefined:
+        return
+    (term,), bound = block.operands, dict(enumerate(block.inner, len(block.sizes)))
+    gap = renamed(term[0].operands[0], term[1])
+    if gap[0].op != "add" or len(gap[0].operands) != 2:
+        return
+    terms = [renamed(operand, gap[1]) for operand in gap[0].operands]
+    fixed, moving = terms if bound.keys().isdisjoint(terms[0][1]) else terms[::-1]
+    if fixed[0].op == "mul" and fixed == blocks.negative(maximum(blocks, moving, bound)):
+        block.range = intervals.larger(block.range, Interval(1, 1))
