@@ -204,7 +204,7 @@ class Fingerprints:
         elif math.prod(np.broadcast_shapes(*(value.shape for value in values))) > _MAX_TERMS:
             axes = list(range(values[0].ndim))
             factors = [values[0] * self._positions.weights(block.inner), *values[1:]]
-            operands = itertools.chain.from_iterable((factor, axes) for factor in factors)
+            operands: list[Any] = [part for factor in factors for part in (factor, axes)]
             total = np.einsum(*operands, axes[: 1 + len(block.sizes)], optimize=True)
             largest = np.array(math.prod(np.abs(factor).max() for factor in factors))
         else:

@@ -56,15 +56,16 @@ class Algebra(Prefixes):
         """A denominator that may be zero stays: at the indices where it is, it would hide any difference."""
         heads = self.heads_in(poly)
         leaves = {head.payload if head.kind == "at" else head.id for head in heads}
-        arrays = [self.templates.views[leaf].array for leaf in leaves if leaf in self.templates.views]
-        if len(set(arrays)) == len(arrays) and not any(head.kind in ("iota", "at") for head in heads):
+        views = [self.templates.views[leaf] for leaf in leaves if leaf in self.templates.views]
+        may_overlap = len({view.array for view in views}) < len(views) or not all(view.box.is_nested for view in views)
+        if not may_overlap and not any(head.kind in ("iota", "at") for head in heads):
             return False
         poly = self.partial_fractions(poly)
         if not vanishes(self, self.templates, poly):
             cleared = self._clear_denominators(poly, lambda head: head.range.is_positive or head.range.is_negative)
             if cleared == poly or not vanishes(self, self.templates, cleared):
                 return False
-        self.used_addresses = bool(arrays)
+        self.used_addresses = may_overlap
         return True
 
     def ratio(self, left: Poly, right: Poly, estimate: float) -> Exact | None:

@@ -97,7 +97,8 @@ class Order(Sums):
 
     def _opened(self, head: Head, args: Args) -> Rank:
         (position, score, _), (var,) = self.open(head, args)
-        return Rank(*head.payload, position, score, var)
+        ranking, is_inverse = head.payload
+        return Rank(ranking, is_inverse, position, score, var)
 
     def _rank_alike(self, first: Rank, second: Rank) -> bool:
         """Whether they differ in their positions at most."""
@@ -197,7 +198,7 @@ class Order(Sums):
 
     def _gaps(self, poly: Poly) -> Iterator[Poly]:
         """Differences that are never negative, and that the polynomial may be made of."""
-        atoms = [(m[0], abs(coefficient)) for m, coefficient in poly.items() if len(m) == 1 and m[0][2] == 1]
+        atoms = [(m[0], max(c, -c)) for m, c in poly.items() if len(m) == 1 and m[0][2] == 1]
         sorted_values = []
         for (index, args, _), size in atoms:
             head = self.heads[index]

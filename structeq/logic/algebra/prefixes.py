@@ -77,7 +77,7 @@ class Prefixes(Order):
             factors = []
             for factor in monomial:
                 threshold = self._threshold_on_one_of(sorted(factor[1])[-1:], factor)
-                step = {(factor,): 1} if threshold is None else self._step(threshold.var, threshold.value)
+                step: Poly = {(factor,): 1} if threshold is None else self._step(threshold.var, threshold.value)
                 factors.append(subtract(ONE, step) if threshold and threshold.is_negated else step)
             accumulate(total, self.multiply_all(factors), coefficient)
         return total

@@ -81,6 +81,8 @@ class Axes:
 
     def _mark(self, claim: Claim) -> None:
         sees_ties = any(block.op in ("gt", "eq") and _has_a_real_operand(block) for block in claim.opened)
+        for axis in (axis for block in claim.views for axis in self.of[block]):
+            axis.is_positional = axis.needs_every_element = True
         for block in claim.opened:
             if block.op == "affine":
                 for axis in self.of[block]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Container
 from typing import NamedTuple
 
-from structeq.logic.blocks import UNINTERPRETED, Block, Ref
+from structeq.logic.algebra.templates import View
+from structeq.logic.blocks import Block, Ref, is_opaque
 from structeq.logic.literals import Exact
-from structeq.logic.polynomials import Unknown
+from structeq.logic.polynomials import Unknown, view_of
 
 
 class CannotEvaluate(Exception):
@@ -23,6 +24,11 @@ class Claim(NamedTuple):
     opened: list[Block]  # each after its operands
     unknowns: dict[Block, Unknown]
     waives_ties: bool  # between real numbers
+    uses_addresses: bool = False  # unknowns that are boxes of one array have the elements in common that they share
+
+    @property
+    def views(self) -> dict[Block, View]:
+        return {block: view for block in self.unknowns if self.uses_addresses and (view := view_of(block))}
 
     @classmethod
     def above(
@@ -42,13 +48,8 @@ class Claim(NamedTuple):
                 opened.append(block)
             elif block not in seen:
                 seen.add(block)
-                if block in cuts or (block.op in UNINTERPRETED and not _is_a_plain_ranking(block)):
+                if block in cuts or is_opaque(block):
                     unknowns[block] = unknown(block)
                 else:
                     pending += [(block, True), *((operand, False) for operand, _ in block.operands)]
         return cls(left, ratio, right, opened, unknowns, waives_ties)
-
-
-def _is_a_plain_ranking(block: Block) -> bool:
-    """Whether it ranks a row that is one finite piece."""
-    return block.op == "row" and block.attr[1] == (True,)

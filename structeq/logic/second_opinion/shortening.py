@@ -10,6 +10,8 @@ import itertools
 import math
 from collections.abc import Iterator
 
+from structeq.index.strided import Box
+from structeq.ir.graph import contiguous_strides
 from structeq.ir.intervals import Interval
 from structeq.logic.blocks import INTEGER, REAL, Block, Blocks, Ref, Traits, renamed
 from structeq.logic.literals import exact
@@ -22,6 +24,8 @@ _WIDEST_GAP = 4
 
 def shortened(claim: Claim, axes: Axes) -> Claim:
     """Raises `CannotEvaluate`."""
+    if claim.uses_addresses:
+        raise CannotEvaluate("addresses")
     return _Shortening(claim, axes).claim()
 
 
@@ -38,7 +42,8 @@ class _Shortening:
         for block, known in claim.unknowns.items():
             known = self._unknown(block, known)
             traits = Traits(known.kind, known.range)
-            self._images[block] = self._blocks.leaf("leaf", (block, None, "value", traits), known.sizes)
+            box = Box(0, known.sizes, contiguous_strides(known.sizes))
+            self._images[block] = self._blocks.leaf("leaf", (block, box, "value", traits), known.sizes)
             unknowns[self._images[block][0]] = known
         for block in claim.opened:
             self._images[block] = self._rebuilt(block)
