@@ -21,9 +21,9 @@ from benchmarks.fuzzer.programs import Trial, generate
 from benchmarks.fuzzer.totals import Totals
 from benchmarks.fuzzer.workers import Lost, results_of
 
-_GRACE = 20  # seconds beyond the timeout, for the judge, after which a worker is ended
+_GRACE = 30  # seconds for the judge. A worker is ended after that, and four timeouts for a busy machine
 _SHARE_FOR_A_QUICK_MUTATION = (
-    1 / 3
+    1 / 4
 )  # of the timeout, since an attempt that is bound to fail often uses all that it gets
 
 
@@ -36,7 +36,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument(
         "--timeout",
         type=float,
-        help="seconds after which a pair is unknown: 30, or with --quick, 3 for a rewrite and 1 for a mutation",
+        help="processor seconds until a pair is unknown: 30, or 2 with --quick, where a mutation gets a quarter",
     )
     parser.add_argument("--minutes", type=float, default=math.inf, help="start no pair after this long")
     parser.add_argument("--only", choices=["rewrite", "mutation"], help="leave out the other pair of each seed")
@@ -47,7 +47,7 @@ def _options() -> argparse.Namespace:
     )
     options = parser.parse_args()
     if options.timeout is None:
-        options.timeout = 3 if options.quick else 30
+        options.timeout = 2 if options.quick else 30
     for name in ("pairs", "jobs", "timeout", "minutes"):
         if getattr(options, name) <= 0:
             parser.error(f"--{name} must be positive")
@@ -71,7 +71,7 @@ def _outcome(job: tuple[int, str], is_quick: bool, timeout: float) -> Outcome:
 
 def _in_place_of(lost: Lost, patience: float) -> Outcome:
     if lost.exit_code is None:
-        return Outcome("unknown", "it ignored its timeout, and was ended", patience)
+        return Outcome("unknown", "it ignored its timeout, and was ended", patience, timed_out=True)
     return Outcome("ERROR", f"the process ended with code {lost.exit_code}")
 
 
@@ -85,7 +85,7 @@ def _listing(seed: int, trial: Trial, side: str, outcome: Outcome) -> str:
 def main() -> int:
     options, totals = _options(), Totals()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    deadline, patience = time.monotonic() + 60 * options.minutes, options.timeout + _GRACE
+    deadline, patience = time.monotonic() + 60 * options.minutes, 4 * options.timeout + _GRACE
     sides = [options.only] if options.only else ["rewrite", "mutation"]
     pairs = itertools.islice(((seed, side) for seed in itertools.count(options.seed) for side in sides), options.pairs)
     jobs = itertools.takewhile(lambda job: time.monotonic() < deadline, pairs)

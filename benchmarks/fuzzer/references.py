@@ -39,7 +39,8 @@ LONGEST_ENUMERATED = 16  # the prover cuts an axis of up to this length into its
 class Builder:
     def __init__(self, chance: random.Random, family: str) -> None:
         self._chance, self._family = chance, family
-        self._requires_grad = chance.random() < 0.55
+        # The other families bring backwards of their own, which structeq compares whatever the inputs require.
+        self._requires_grad = family != "plain" or chance.random() < 0.5
         self._input_count = 0
         long, short = self._long_length(), self._short_length()
         self._lengths = [long, short, self._long_length() if chance.random() < 0.3 else self._short_length()]

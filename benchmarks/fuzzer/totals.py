@@ -13,6 +13,7 @@ class Totals:
         self._by_transformation: dict[tuple[str, ...], Counter[str]] = defaultdict(Counter)
         self._alone: dict[tuple[str, ...], Counter[str]] = defaultdict(Counter)
         self._all: Counter[str] = Counter()
+        self._timeouts: Counter[str] = Counter()
         self._seconds = 0.0
 
     @property
@@ -22,6 +23,7 @@ class Totals:
     def add(self, trial: Trial, side: str, outcome: Outcome) -> None:
         self._all[outcome.name] += 1
         self._by_family[side, trial.family][outcome.name] += 1
+        self._timeouts[side] += outcome.timed_out
         self._seconds += outcome.seconds
         if side == "rewrite" and outcome.name != "unconfirmed":
             for heading in {*trial.transformations, *((kind,) for kind, _ in trial.transformations)}:
@@ -35,6 +37,7 @@ class Totals:
             yield f"{title:<32}{_rate(counts):>24}{_rate(self._alone[heading]):>24}"
         for (side, family), counts in sorted(self._by_family.items()):
             yield f"{family} {side}s: " + ", ".join(f"{count} {name}" for name, count in counts.most_common())
+        yield f"out of time, so unknown: {self._timeouts['rewrite']} rewrites, {self._timeouts['mutation']} mutations"
         pairs = self._all.total()
         yield (
             f"{pairs} pairs, {self._all['WRONG']} wrong verdicts, {self._all['ERROR']} errors, "

@@ -20,7 +20,7 @@ from benchmarks.fuzzer.rewrites import FAMILIES, KINDS
 from benchmarks.fuzzer.workers import Lost, results_of
 
 QUICK = Effort(refutes=False, watches_modules=False)
-forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="the workers are forked")
+forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="the workers need fork and interval timers")
 
 
 @pytest.fixture(scope="module")
@@ -88,6 +88,13 @@ def test_no_verdict_on_small_programs_is_wrong(trials, family):
     assert [outcome for outcome in rewrites + mutations if outcome.name in FAILURES] == []
     assert sum(outcome.name == "equivalent" for outcome in rewrites) >= len(chosen) / 2
     assert sum(outcome.name == "different" for outcome in mutations) >= len(chosen) / 2
+
+
+@forks
+def test_a_pair_that_runs_out_of_time_is_unknown(trials):
+    largest = max(trials, key=lambda trial: len(trial.mutated))
+    outcome = judge(largest, "mutation", QUICK._replace(timeout=0.05))
+    assert (outcome.name, outcome.timed_out) == ("unknown", True)
 
 
 @forks
