@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from structeq.hints import Lemma
+from structeq.runtime import private
 from structeq.runtime.source import Frame, Site
 
 if TYPE_CHECKING:
@@ -81,6 +82,8 @@ class LemmaCall:
 
 
 def name_of(function: Callable[..., object]) -> str:
+    if overloads := private.overloads_of(function):
+        return str(overloads[0].overloadpacket)
     owner = getattr(function, "__self__", None)
     name = str(getattr(function, "__name__", type(function).__name__))
     return f"{owner.__name__}.{name}" if isinstance(owner, type) else name

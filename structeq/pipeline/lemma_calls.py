@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 import torch
 
 from structeq.diagnose.refute import SearchResult, on_graphs_alone
+from structeq.diagnose.refute.full_size import at_some_elements
 from structeq.ir.assumptions import Assumption, Topic
 from structeq.ir.findings import Case, Obstacle
 from structeq.ir.graph import Graph, Meta, Node, Variable, ancestors
@@ -136,6 +137,8 @@ class LemmaCalls:
         found = SearchResult()
         if not attempt.level or support.assumes_a_lemma or attempt.excludes_poles:
             found = on_graphs_alone(case, self._options.ignore_kinks)
+        if found.too_large and not attempt.level:
+            found.counterexample = at_some_elements(case, attempt.reference, attempt.production, attempt.proved)
         if found.counterexample:
             self._refuted.add(call.frame)
             return _Standing(obstacles=[_refutation(call, case, found)])
@@ -144,7 +147,10 @@ class LemmaCalls:
             return _Standing(support, holds_everywhere=attempt.level == "structural")
         if not call.lemma.is_assumed:
             return _Standing(obstacles=[_left_open(call, case, attempt, found), *inner.obstacles])
-        claim = f"{call.name} computes what {name_of(call.lemma.readable)} does, for {_signature(case)}"
+        gradients = (
+            ", with the same gradients" if any(name.endswith(".grad") for name in case.reference.results) else ""
+        )
+        claim = f"{call.name} computes what {name_of(call.lemma.readable)} does{gradients}, for {_signature(case)}"
         samples = describe_search(found, "the functions")
         text = f"{claim}: the lemma at {call.frame} is assumed, and not proved (samples: {samples})"
         return _Standing(Support([], [Assumption(Topic.REFERENCE, text)], assumes_a_lemma=True), holds_everywhere=True)

@@ -13,8 +13,9 @@ import structeq
 from structeq import cut_point, lemma
 from structeq.diagnose.refute import SearchResult, counterexamples
 from structeq.errors import LoadError, Rejected
+from structeq.logic.prover import Open, Proof
 from structeq.options import Options
-from structeq.pipeline import compare_pair, hinting, lemma_calls
+from structeq.pipeline import compare_pair, hinting, lemma_calls, proving
 from structeq.programs.loading import FilePair, ObjectPair
 from structeq.programs.program import Hooks
 from structeq.report import Report
@@ -293,7 +294,10 @@ def test_a_lemma_that_is_not_proved_is_named_unless_it_is_assumed():
     assert "the lemma for volume_by_hand is not proved for m float32[130, 2, 2]" in reasons(report)
     report = verdict(assumed=True)
     assert report["verdict"] == "equivalent"
-    assert any(re.search("volume_by_hand computes what volume does.* assumed", text) for text in report["assumptions"])
+    assert any(
+        re.search("volume_by_hand computes what volume does, with the same gradients.* assumed", text)
+        for text in report["assumptions"]
+    )
 
 
 def test_a_lemma_is_proved_once_for_each_signature(only_with_hints, monkeypatch):
@@ -408,6 +412,20 @@ def test_a_lemma_that_is_refuted_at_one_signature_is_assumed_at_no_other(monkeyp
         lambda a, b: (det(a @ a.mT), det_by_hand(b).abs()), lambda a, b: (marked(a @ a.mT), marked(b)), *inputs
     )
     assert report["verdict"] == "unknown"
+
+
+def test_an_assumed_lemma_is_searched_where_it_is_too_large_to_run():
+    marked = lemma(silu, assumed=True)(lambda x: x * torch.sigmoid(1.7 * x))
+    assert structeq.compare(silu, marked, lambda: [torch.randn(1 << 16, 1 << 16)]).verdict == "different"
+
+
+def test_a_disputed_step_in_a_lemma_is_reported(monkeypatch):
+    def disputing(reference, production, matching, ignore_kinks):
+        return Proof(open=[Open("disputed", ["output"], None, None)])
+
+    monkeypatch.setattr(proving, "prove", disputing)
+    report = compare(product, lemma(product, assumed=True)(expanded), torch.randn(N))
+    assert report["verdict"] == "unknown" and "a bug in structeq" in reasons(report)
 
 
 def test_a_false_lemma_costs_no_proof():
