@@ -251,6 +251,8 @@ class Blocks:
             operands = [renamed(images[operand], args) for operand, args in block.operands]
             if tuple(operands) == block.operands or block.op in UNINTERPRETED:
                 image = whole(block)
+            elif block.op == "pow":
+                image = self.power(operands[0], block.attr)
             else:
                 image = self.require(block.attr, *operands) if block.op == "require" else self.rebuild(block, operands)
             images[block] = whole(block) if block.may_be_nan and not image[0].may_be_nan else image  # 0 * NaN is not 0

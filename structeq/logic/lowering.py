@@ -374,6 +374,9 @@ class Lowering:
             traits, infinities = Traits(traits.kind, ANY if has_nan else Interval(+low, +high)), (low, high)
         finite = blocks.leaf("leaf", (source, box, "value", traits), box.sizes)
         finite[0].may_be_nan = has_nan
+        if has_nan:
+            is_a_number = blocks.leaf("leaf", (source, box, "is a number", Traits(BOOLEAN, UNIT)), box.sizes)
+            finite = blocks.require("true", finite, is_a_number)
         minus, plus = (
             blocks.leaf("leaf", (source, box, end, Traits(BOOLEAN, UNIT)), box.sizes)
             if end in infinities

@@ -194,6 +194,10 @@ UNEQUAL = {
     ),
     "cholesky_checks": (lambda x: torch.linalg.cholesky_ex(x)[0], lambda x: torch.linalg.cholesky(x)),
     "unused_take": (lambda x, i: x + 0, lambda x, i: (x.take(i), x + 0)[1]),
+    "nan_in_a_table_is_not_below": (
+        lambda x: (x + TABLES[len(x), 1] > 1).float(),
+        lambda x: 1 - (x + TABLES[len(x), 1] <= 1).float(),
+    ),
     "one_nan_in_a_table": (lambda x: x > TABLES[len(x), 1], lambda x: x > TABLES[len(x), 5]),
     "item_is_a_bool": (lambda x: x + 0, lambda x: x * 2 if (x > 5).any().item() is True else x + 0),
     "item_is_a_float": (lambda x: x + 0, lambda x: x * 2 if isinstance(x.sum().item(), float) else x + 0),
