@@ -78,7 +78,7 @@ class Lemmas:
         if ratio is None:
             return None
         claim = Claim.above(cuts, left, ratio, right, self._polynomials.unknown, self.algebra.ignore_kinks)
-        claim = claim._replace(uses_addresses=self.algebra.used_addresses)
+        claim = claim.with_addresses() if self.algebra.used_addresses else claim
         if not self._second_opinion.accepts(claim, functools.partial(_is_proved, splits_maxima=splits_maxima)):
             return None
         if left[0] is not right[0]:

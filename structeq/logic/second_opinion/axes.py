@@ -19,7 +19,7 @@ class Axis:
     size: int
     is_reduced: bool = False
     is_positional: bool = False  # its elements cannot be exchanged or repeated
-    needs_every_element: bool = False  # to rank them, or so that none ties with another
+    needs_every_element: bool = False  # to rank them, to keep them from tying, or for their addresses
     most_indices: int = 1  # of one block
     runs: Sequence[int] = ()  # where each starts, if it is cut into runs on which every input is constant
 
@@ -81,7 +81,7 @@ class Axes:
 
     def _mark(self, claim: Claim) -> None:
         sees_ties = any(block.op in ("gt", "eq") and _has_a_real_operand(block) for block in claim.opened)
-        for axis in (axis for block in claim.views for axis in self.of[block]):
+        for axis in (axis for boxes in claim.arrays for block in boxes for axis in self.of[block]):
             axis.is_positional = axis.needs_every_element = True
         for block in claim.opened:
             if block.op == "affine":

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+import collections
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import NamedTuple
 
-from structeq.logic.algebra.templates import View
+from structeq.index.strided import Box, are_disjoint
 from structeq.logic.blocks import Block, Ref, is_opaque
 from structeq.logic.literals import Exact
 from structeq.logic.polynomials import Unknown, view_of
@@ -24,11 +25,15 @@ class Claim(NamedTuple):
     opened: list[Block]  # each after its operands
     unknowns: dict[Block, Unknown]
     waives_ties: bool  # between real numbers
-    uses_addresses: bool = False  # unknowns that are boxes of one array have the elements in common that they share
+    arrays: Sequence[dict[Block, Box]] = ()  # unknowns that have one value at each address
 
-    @property
-    def views(self) -> dict[Block, View]:
-        return {block: view for block in self.unknowns if self.uses_addresses and (view := view_of(block))}
+    def with_addresses(self) -> Claim:
+        """The weaker claim, in which unknowns that are boxes of one array agree where they overlap."""
+        arrays = collections.defaultdict[Hashable, dict[Block, Box]](dict)
+        for block in self.unknowns:
+            if view := view_of(block):
+                arrays[view.array][block] = view.box
+        return self._replace(arrays=[found for boxes in arrays.values() if (found := _overlapping(boxes))])
 
     @classmethod
     def above(
@@ -53,3 +58,11 @@ class Claim(NamedTuple):
                 else:
                     pending += [(block, True), *((operand, False) for operand, _ in block.operands)]
         return cls(left, ratio, right, opened, unknowns, waives_ties)
+
+
+def _overlapping(boxes: dict[Block, Box]) -> dict[Block, Box]:
+    return {
+        block: box
+        for block, box in boxes.items()
+        if not box.is_nested or not all(own is block or are_disjoint(box, other) for own, other in boxes.items())
+    }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import itertools
 import math
 from fractions import Fraction
@@ -121,26 +120,21 @@ class Drawing:
             drawn = self._reals(known.range, ends[-1]) if known.kind == REAL else self._integers(known, ends[-1])
             for block, shape, (start, end) in zip(blocks, shapes, itertools.pairwise(ends)):
                 values[block] = drawn[start:end].reshape(*shape, self._count)
-        arrays = collections.defaultdict(list)
-        for block, view in self._claim.views.items():
-            arrays[view.array].append((block, view.box))
-        for boxes in arrays.values():
+        for boxes in self._claim.arrays:
             values |= self._one_value_at_each_address(boxes, values)
         return values
 
-    def _one_value_at_each_address(
-        self, boxes: list[tuple[Block, Box]], values: dict[Block, Array]
-    ) -> dict[Block, Array]:
+    def _one_value_at_each_address(self, boxes: dict[Block, Box], values: dict[Block, Array]) -> dict[Block, Array]:
         keys = []
-        for block, box in boxes:
+        for block, box in boxes.items():
             addresses = np.full(self._count, box.offset)
             for axis, stride in zip(self._axes.of[block], box.strides):
                 addresses = addresses[..., None, :] + stride * self._positions[axis].astype(np.int64)
             keys.append((addresses * self._count + np.arange(self._count)).reshape(-1))
         _, first, again = np.unique(np.concatenate(keys), return_index=True, return_inverse=True)
-        shared = np.concatenate([values[block].reshape(-1) for block, _ in boxes])[first][again]
+        shared = np.concatenate([values[block].reshape(-1) for block in boxes])[first][again]
         parts = np.split(shared, np.cumsum([len(own) for own in keys])[:-1])
-        return {block: part.reshape(values[block].shape) for (block, _), part in zip(boxes, parts)}
+        return {block: part.reshape(values[block].shape) for block, part in zip(boxes, parts)}
 
     def _reals(self, bounds: Interval, rows: int) -> Array:
         generic = self._rng.standard_normal((rows, self._count)) * self._scale
