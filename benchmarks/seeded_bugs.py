@@ -17,7 +17,8 @@ from unittest import mock
 import torch
 
 from structeq.errors import InternalError
-from structeq.logic.algebra import Algebra, functions, guards
+from structeq.logic import polynomials
+from structeq.logic.algebra import Algebra, functions, guards, integer_sets, order
 from structeq.logic.algebra.ring import ONE, add, as_number, number, scaled
 from structeq.logic.algebra.rules import Identity
 from structeq.logic.algebra.terms import size_of
@@ -94,6 +95,20 @@ def with_thresholds(changed: Callable):
     return method("exceeds", lambda true, _, subject, args, threshold: true(subject, args, changed(threshold)))
 
 
+def with_boxes(changed: Callable):
+    """The algebra is told of other addresses than the unknowns have."""
+    true = polynomials.view_of
+
+    def view_of(block):
+        return (view := true(block)) and view._replace(box=changed(view.box))
+
+    return lambda: mock.patch.object(polynomials, "view_of", view_of)
+
+
+def short_ranges():
+    return mock.patch.object(integer_sets, "size_of", lambda var: size_of(var) - 1)
+
+
 def termwise(true, algebra, poly, bound):
     return add(*(scaled(true({monomial: 1}, bound), coefficient) for monomial, coefficient in poly.items()))
 
@@ -144,6 +159,18 @@ def hits(logits, labels):
 
 def at_the_maximum(x):
     return (x == x.amax(1, keepdim=True)).float().sum(1)
+
+
+def hiding_the_last(x):
+    return torch.where(positions(x) // (x.shape[1] - 1) == 0, x, 0)
+
+
+def reversing_ties(true, algebra, rank):
+    """As if a stable rising order were the stable falling one, read backwards."""
+    if rank.ranking != ("argsort", False, True):
+        return true(rank)
+    backwards = add(number(rank.length - 1), scaled(rank.position, -1))
+    return true(rank._replace(ranking=("argsort", True, True), position=backwards))
 
 
 NO_TIES = method("equals", lambda true, _, subject, *rest: true(subject, *rest) if subject.is_integer else {})
@@ -268,7 +295,35 @@ BUGS = {
         lambda x, labels: x * (labels != -100).any(),
         lambda x, labels: x * 1,
     ),
+    # Order.
+    "a ranking's direction ignored": Bug(
+        lambda: mock.patch.object(order, "is_descending", lambda _: True),
+        lambda x: x.topk(1, largest=False).values[:, 0],
+        lambda x: x.amax(1),
+    ),
+    "ties ranked in reverse": Bug(
+        method("rank", reversing_ties), lambda x: x.argsort(dim=1, stable=True)[:, -1], lambda x: x.argmax(1)
+    ),
+    "the second greatest as the greatest": Bug(
+        method("rank", lambda true, _, rank: true(rank._replace(position={}))),
+        lambda logits: logits.topk(2).values[:, 1],
+        lambda logits: logits.amax(1),
+    ),
     # Indices and numbers.
+    "an index's range one short": Bug(short_ranges, lambda x: hiding_the_last(x).sum(1), lambda x: x.sum(1)),
+    "a prefix sum one short": Bug(
+        short_ranges, lambda x: x.cumsum(1).sum(0), lambda x: hiding_the_last(x).cumsum(1).sum(0)
+    ),
+    "a step that is forgotten": Bug(
+        with_boxes(lambda box: box._replace(strides=tuple(1 if step == 2 else step for step in box.strides))),
+        lambda x: x[:, : half_of(x) * 2 - 2 : 2].cumsum(1).sum(0),
+        lambda x: x[:, : half_of(x) - 1].cumsum(1).sum(0),
+    ),
+    "a shift that is forgotten": Bug(
+        with_boxes(lambda box: box._replace(offset=0)),
+        lambda x: x[:, 1:].cumsum(1).sum(0),
+        lambda x: x[:, :-1].cumsum(1).sum(0),
+    ),
     "a transpose that is forgotten": Bug(
         method("rename", lambda true, _, poly, names: true(poly, dict(zip(sorted(names), sorted(names.values()))))),
         lambda scores: scores * scores.mT,

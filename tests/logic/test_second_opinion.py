@@ -89,6 +89,8 @@ X, Y = unknown("x", ROWS), unknown("y", ROWS)
         "a sum's range off by one",
         "a label one past the vocabulary",
         "a witness that always exists",
+        "ties ranked in reverse",
+        "a shift that is forgotten",
         "a transpose that is forgotten",
         "an epsilon taken for zero",
     ],
