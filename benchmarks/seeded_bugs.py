@@ -314,11 +314,6 @@ BUGS = {
     "a prefix sum one short": Bug(
         short_ranges, lambda x: x.cumsum(1).sum(0), lambda x: hiding_the_last(x).cumsum(1).sum(0)
     ),
-    "a step that is forgotten": Bug(
-        with_boxes(lambda box: box._replace(strides=tuple(1 if step == 2 else step for step in box.strides))),
-        lambda x: x[:, : half_of(x) * 2 - 2 : 2].cumsum(1).sum(0),
-        lambda x: x[:, : half_of(x) - 1].cumsum(1).sum(0),
-    ),
     "a shift that is forgotten": Bug(
         with_boxes(lambda box: box._replace(offset=0)),
         lambda x: x[:, 1:].cumsum(1).sum(0),

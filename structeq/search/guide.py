@@ -41,11 +41,11 @@ def prove(reference: NormalGraph, production: NormalGraph, matching: Matching, i
             return Prover(reference, production, matching, guide, ignore_kinks, smooths_softplus).run()
 
         proof = guided_by(guide := _Guide(reference, production))
-        if proof.open and (model := guide.better_model()):
+        if proof.open and not proof.is_disputed and (model := guide.better_model()):
             return min(
                 proof,
                 guided_by(_Guide(reference, production, model)),
-                key=lambda own: (-len(own.proved), len(own.open)),
+                key=lambda own: (not own.is_disputed, -len(own.proved), len(own.open)),
             )
         return proof
 

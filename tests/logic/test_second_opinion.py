@@ -10,6 +10,7 @@ import torch
 
 import structeq
 from benchmarks import seeded_bugs
+from structeq.errors import InternalError
 from structeq.ir.intervals import ANY, Interval
 from structeq.ir.primitives import PRIMITIVES
 from structeq.logic.blocks import INTEGER, REAL, Blocks, Traits, renamed
@@ -22,6 +23,7 @@ from structeq.logic.second_opinion.enclosures import Enclosures
 from structeq.logic.second_opinion.evaluation import Evaluation
 from structeq.logic.second_opinion.instances import Drawing, Instances, allows
 from structeq.logic.second_opinion.thresholds import thresholds_of
+from structeq.search import guide
 from tests.oracles import unchecked
 
 B = Blocks(lambda _: None)
@@ -110,6 +112,23 @@ def test_a_dispute_gives_unknown_and_names_the_line(monkeypatch):
     assert report["verdict"] == "unknown" and "output" in set(report["compared"]) - set(report["proved"])
     assert "bug in structeq" in obstacle["reason"] and "report it" in obstacle["next_step"]
     assert "product = (x + 1) * (x - 1)" in obstacle["where"]
+
+
+@pytest.mark.parametrize("disputing", [0, 1])
+def test_another_attempt_does_not_hide_a_dispute(monkeypatch, disputing):
+    """Of two attempts, the other fails plainly or succeeds."""
+    opinions = []
+
+    def outcome(opinion, *_):
+        opinions.extend({opinion} - set(opinions))
+        return "fails" if opinions.index(opinion) == disputing else "holds"
+
+    monkeypatch.setattr(SecondOpinion, "_outcome", outcome)
+    monkeypatch.setattr(guide._Guide, "better_model", lambda self: self._model)
+    scale = 1 + disputing
+    pair = lambda x: scale * (x * x - 1).exp(), lambda x: ((x + 1) * (x - 1)).exp()
+    with pytest.raises(InternalError, match="bug in structeq"):
+        unchecked(*pair, [torch.randn(130)])
 
 
 def test_a_disputed_pair_can_still_be_refuted():
