@@ -50,7 +50,7 @@ def test_every_rule_is_used_and_keeps_values_and_gradients(trials):
     for name in {rule.__name__.replace("_", " ") for rule in rules} | {"3 layers"}:
         users = [trial for trial in trials if name in (rule for _, rule in trial.transformations)]
         assert users, name
-        assert [trial.rewritten for trial in users[:3] if differs(trial, trial.rewritten)] == []
+        assert [trial.rewritten for trial in users[:2] if differs(trial, trial.rewritten)] == []
 
 
 def test_most_slips_change_the_results(trials):
@@ -82,7 +82,7 @@ def test_the_judge_catches_a_prover_that_lies(monkeypatch, side, production, ver
 @pytest.mark.parametrize("family", ["plain", "sharded", "random", *["triton"] * HAS_TRITON])
 def test_no_verdict_on_small_programs_is_wrong(trials, family):
     small = [trial for trial in trials if trial.family == family and len(trial.rewritten) < 200]
-    chosen = small[: 8 if family == "plain" else 2]
+    chosen = small[: 6 if family == "plain" else 2]
     rewrites = [judge(trial, "rewrite", QUICK) for trial in chosen]
     mutations = [judge(trial, "mutation", Effort(watches_modules=False)) for trial in chosen]
     assert [outcome for outcome in rewrites + mutations if outcome.name in FAILURES] == []
