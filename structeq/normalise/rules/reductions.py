@@ -11,7 +11,6 @@ import torch
 
 from structeq.normalise.nest import HowOften
 from structeq.normalise.rules.indexing import gather_along
-from structeq.normalise.rules.layout import above_diagonal
 from structeq.normalise.rules.pointwise import stabiliser
 from structeq.normalise.rules.registry import Context, NoRule, all_axes, rule
 from structeq.normalise.value import Number, Value
@@ -102,15 +101,6 @@ def sort(c: Context, x: Value, dim: int = -1, descending: bool = False, stable: 
     return gather_along(c.builder, x, dim, indices), indices
 
 
-@rule("cumsum")
-def cumsum(c: Context, x: Value, dim: int, **options: Any) -> Value:
-    if not x.ndim:
-        return x
-    size = x.shape[dim]
-    rows = c.operand(x).movedim(dim, -1).unsqueeze(-2)
-    return (above_diagonal(c.builder, size, size) > 0).where(0, rows).sum([-1]).squeeze([-1]).movedim(-1, dim)
-
-
 def variance_and_mean(x: Value, axes: Sequence[int], correction: Number = 0) -> tuple[Value, Value]:
     average = x.mean(axes)
     centred = x - average
@@ -157,7 +147,9 @@ def vector_norm(
         return (x * x).sum(axes).apply("sqrt")
     if math.isinf(order):
         return _extreme(x.apply("abs"), axes, largest=order > 0)
-    if order <= 0:
+    if order == 0:
+        return (~x.equals(0)).to(torch.int64).sum(axes)
+    if order < 0:
         raise NoRule
     return x.apply("abs").apply("pow", order).sum(axes).apply("pow", 1 / order)
 

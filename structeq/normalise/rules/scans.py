@@ -1,4 +1,4 @@
-"""Products of rows, and the running product, maximum and `logsumexp`. Each reduces a row under a triangular mask."""
+"""Products of rows, and the running sum, product, maximum and `logsumexp`. A scan reduces under a mask."""
 
 from __future__ import annotations
 
@@ -40,8 +40,14 @@ def _places_ahead(builder: Builder, x: Value, dim: int) -> Value:
     return above_diagonal(builder, size, size).reshape([size, *[1] * (x.ndim - 1 - x.axis(dim)), size])
 
 
-def _prefixes(c: Context, x: Value, dim: int, padding: Number) -> Value:
-    return (_places_ahead(c.builder, x, dim) > 0).where(padding, _rows(x, dim))
+def _scan(c: Context, op: str, x: Value, dim: int, padding: Number) -> Value:
+    """The prefixes of a flipped row are taken as the suffixes of the row, so that all loops run the same way."""
+    axis = x.axis(dim)
+    is_flipped = any(stride < 0 for _, stride in x.dims[axis][:1])
+    ahead = _places_ahead(c.builder, x, axis)
+    padded = (ahead < 0 if is_flipped else ahead > 0).where(padding, _rows(x.flip(axis) if is_flipped else x, axis))
+    result = c.builder.reduce(op, [padded], [-1]).squeeze([-1])
+    return result.flip(axis) if is_flipped else result
 
 
 def product_of_the_others(builder: Builder, x: Value, dim: int) -> Value:
@@ -50,18 +56,19 @@ def product_of_the_others(builder: Builder, x: Value, dim: int) -> Value:
     )
 
 
+@rule("cumsum")
+def cumsum(c: Context, x: Value, dim: int, **options: Any) -> Value:
+    return x if x.numel <= 1 else _scan(c, "sum", c.operand(x), dim, 0)
+
+
 @rule("cumprod")
 def cumprod(c: Context, x: Value, dim: int, **options: Any) -> Value:
-    if x.numel <= 1:
-        return x
-    return c.builder.reduce("prod", [_prefixes(c, _factors(c, x), dim, 1)], [-1])
+    return x if x.numel <= 1 else _scan(c, "prod", _factors(c, x), dim, 1)
 
 
 @rule("logcumsumexp _logcumsumexp")
 def logcumsumexp(c: Context, x: Value, dim: int) -> Value:
-    if x.numel <= 1:
-        return x
-    return c.builder.reduce("logsumexp", [_prefixes(c, x.widened(), dim, -math.inf)], [-1])
+    return x if x.numel <= 1 else _scan(c, "logsumexp", x.widened(), dim, -math.inf)
 
 
 def _running_extreme(sign: int, c: Context, x: Value, dim: int) -> tuple[Value, Value]:
@@ -72,11 +79,10 @@ def _running_extreme(sign: int, c: Context, x: Value, dim: int) -> tuple[Value, 
         raise NoRule
     is_float = x.dtype.is_floating_point
     signed = (x if is_float else x.to(torch.int64)) * sign
-    top = _prefixes(c, signed, dim, -math.inf if is_float else torch.iinfo(torch.int64).min).max([-1])
-    rows, size = _rows(signed, dim), x.shape[dim]
-    positions = c.builder.iota([size], [1]).reshape([size if axis == x.axis(dim) else 1 for axis in range(x.ndim)])
-    winners = (rows.equals(top) | ~rows.equals(rows)).where(_prefixes(c, positions, dim, 0), 0)
-    return top * sign, winners.max([-1])
+    top = _scan(c, "max", signed, dim, -math.inf if is_float else torch.iinfo(torch.int64).min)
+    rows = _rows(signed, dim)
+    wins = (rows.equals(top.unsqueeze(-1)) | ~rows.equals(rows)) & ~(_places_ahead(c.builder, x, dim) > 0)
+    return top * sign, wins.where(c.builder.iota([x.shape[dim]], [1]), 0).max([-1])
 
 
 rule("cummax")(functools.partial(_running_extreme, 1))
