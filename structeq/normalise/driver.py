@@ -80,8 +80,8 @@ class _Translator:
         op, builder = node.op, self._builder
         if op is operator.getitem:
             return values[node.args[0]][node.args[1]]
-        if op is completes and node.inputs[0].op in RULES:  # which has said when it raises
-            return builder.constant(True, torch.bool)
+        if op is completes and (node.inputs[0].op in RULES or decomposition_for(node.inputs[0].op)):
+            return builder.constant(True, torch.bool)  # its rule has said when it raises
         if op is completes:
             call = Uninterpreted(Position("completes", None), (), ())
             return builder.call(call, _values_in(values[node.inputs[0]]), [], torch.bool)

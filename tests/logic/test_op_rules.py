@@ -23,6 +23,19 @@ def two_labels(labels):
     return torch.stack([labels, labels.flip(0)], 1)
 
 
+def doubled(x, near=0.75):
+    padded = torch.cat([x[:, :1], x, x[:, -1:]], 1)
+    return torch.stack([torch.lerp(side, x, near) for side in (padded[:, :-2], padded[:, 2:])], 2).flatten(1)
+
+
+def by_label(x, labels, how, start=0.0, **options):
+    return torch.full([x.shape[1]], start).scatter_reduce(0, labels, x[:, 0], how, **options)
+
+
+def has_label(x, labels):
+    return F.one_hot(labels, x.shape[1]).bool()
+
+
 def spectrum(x, norm=None):
     return torch.view_as_real(torch.fft.rfft(x, norm=norm))
 
@@ -55,10 +68,10 @@ TRIPLES = {
         lambda gx: F.logsigmoid(gx).cumsum(1).exp(),
         lambda gx: F.logsigmoid(gx).flip(1).cumsum(1).flip(1).exp(),
     ),
-    "logcumsumexp": (
-        lambda gx: gx.logcumsumexp(1),
+    "logcumsumexp_from_the_end": (
+        lambda gx: gx.flip(1).logcumsumexp(1).flip(1),
+        lambda gx: gx.exp().flip(1).cumsum(1).flip(1).log(),
         lambda gx: gx.exp().cumsum(1).log(),
-        lambda gx: gx.exp().cumsum(1).log().detach() + gx - gx.detach(),
     ),
     "logcumsumexp_of_a_masked_start": (
         lambda x, y: torch.where(y > 0, LOWEST, x).logcumsumexp(1),
@@ -70,7 +83,16 @@ TRIPLES = {
         lambda x: prefixes(x, -math.inf).amax(2),
         lambda x: prefixes(x, -math.inf, 1).amax(2),
     ),
-    "cummin": (lambda gx: gx.cummin(1)[0], lambda gx: -(-gx).cummax(1)[0], lambda gx: gx.cummax(1)[0]),
+    "cummin": (
+        lambda x: tuple(x.cummin(1)),
+        lambda x: (-(-x).cummax(1)[0], (-x).cummax(1)[1]),
+        lambda x: tuple(x.cummax(1)),
+    ),
+    "adaptive_maximum": (
+        lambda x: F.adaptive_max_pool1d(x, 1),
+        lambda x: x.amax(1, keepdim=True),
+        lambda x: x[:, 1:].amax(1, keepdim=True),
+    ),
     "nan_to_num": (lambda gx: gx.tanh().nan_to_num(), lambda gx: gx.tanh(), lambda gx: gx.tanh().nan_to_num().relu()),
     "nan_to_num_of_a_mask": (
         lambda x, y: x.masked_fill(y > 0, -math.inf).nan_to_num(neginf=-7),
@@ -102,6 +124,21 @@ TRIPLES = {
         lambda gx, labels: F.embedding_bag(two_labels(labels), gx.T),
         lambda gx, labels: F.embedding(two_labels(labels), gx.T).mean(1),
         lambda gx, labels: F.embedding(two_labels(labels), gx.T, padding_idx=0).mean(1),
+    ),
+    "mean_by_label": (
+        lambda gx, labels: by_label(gx, labels, "mean", include_self=False),
+        lambda gx, labels: by_label(gx, labels, "sum") / has_label(gx, labels).sum(0).clamp(min=1),
+        lambda gx, labels: by_label(gx, labels, "mean"),
+    ),
+    "maximum_by_label": (
+        lambda x, labels: by_label(x, labels, "amax", -math.inf),
+        lambda x, labels: x[:, :1].where(has_label(x, labels), -math.inf).amax(0),
+        lambda x, labels: by_label(x, labels, "amax", 0.0),
+    ),
+    "linear_upsampling": (
+        lambda gx: F.interpolate(gx[None], scale_factor=2, mode="linear")[0],
+        lambda gx: doubled(gx),
+        lambda gx: doubled(gx, 0.5),
     ),
     "normalised_transform": (
         lambda x: spectrum(x, "forward"),
@@ -164,6 +201,7 @@ def test_only_the_product_of_the_other_factors_is_taken_for_it(slip):
     ("offsets", "options"),
     [
         ([0, 2, 2, 3, 4], {"mode": "mean"}),
+        ([0, 3], {"mode": "max"}),
         ([0, 2, 4, 6], {"mode": "mean", "padding_idx": 1, "include_last_offset": True}),
         ([0, 1, 1, 1, 1, 2, 3, 4, 4, 6], {"mode": "sum", "padding_idx": 1}),
     ],
@@ -175,6 +213,7 @@ def test_bags_with_fixed_offsets_are_what_the_kernel_computes(offsets, options):
         return [F.embedding_bag(index, table, torch.tensor(offsets), **options, **own)]
 
     table, weights = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((4, 3), (6,)))
+    table.detach()[3, 0] = table.detach()[1, 0]  # a tie
     inputs = [table, torch.tensor([1, 1, 3, 1, 0, 3]), weights]
     assert check(program, inputs) and has_no_float_call(program, inputs)
 

@@ -71,7 +71,7 @@ def check(program, inputs):
     assert_close("raw graph", {name: replayed[name] for name in names}, expected)
 
     of_inputs = [node for node in trace.graph.nodes if node.inputs and node.inputs[0].op in values]
-    words = ("conv", "col", "pool", "max", "min", "prod")
+    words = ("conv", "col", "pool", "max", "min", "prod", "reduce", "upsample")
     has_two = any(word in node.name for node in trace.graph.nodes for word in words)
     for spelling in ("compact", "by hand")[: 1 + has_two]:
         normal = normalise(trace.graph, Constants(), spelling)
@@ -171,6 +171,18 @@ KINKED = {
         F.adaptive_max_pool2d(x.clamp(-1, 1).view(1, 2, -1), size, return_indices=True)
         for size in (1, (1, len(x) // 2))
     ],
+    "upsampling": lambda x: [
+        F.interpolate(x.view(1, 1, 2, -1), scale_factor=(2, 4), mode=mode) for mode in ("bilinear", "nearest-exact")
+    ],
+    "scatter_reduce": lambda x: [
+        x[:4].scatter_reduce(0, torch.arange(len(x)) // 2 % 3, x.clamp(-1, 3), how, include_self=is_included)
+        for how, is_included in (("amax", False), ("amin", True), ("mean", False), ("prod", False))
+    ],
+    "maximum_of_a_bag": lambda x: F.embedding_bag(
+        torch.arange(len(x)).view(2, -1), x.clamp(max=1)[:, None], mode="max"
+    ),
+    "windows": lambda x: [x * torch.hann_window(len(x), periodic, dtype=x.dtype) for periodic in (False, True)],
+    "affine_grid": lambda x: [F.affine_grid(x[4:10].view(1, 2, 3), [1, 1, 2, 3], aligns) for aligns in (False, True)],
     "prod": lambda x: (x.prod(), x.view(2, -1).prod(1), x.view(-1, 2).prod(1), x.relu().view(-1, 2).prod(0)),
     "cumprod": lambda x: torch.stack([x, x.clamp(-3, 0), x.flip(0) + 7]).cumprod(1),
     "logcumsumexp": lambda x: (x.logcumsumexp(0), x.flip(0).view(-1, 2).logcumsumexp(0)),
@@ -187,13 +199,15 @@ def test_kinks(name):
 @pytest.mark.parametrize("name", [name for name in KINKED if name != "bce"])  # which raises on NaN
 def test_the_normal_form_is_finite_where_the_op_is(name):
     """Otherwise an input on which the reference gives a number would seem to lie outside the domain."""
-    points = torch.tensor([0.5, -torch.inf, 0, torch.nan, -1, 2, torch.inf, 3, 1, -2, 0.25, 4], dtype=torch.float64)
+    points = torch.tensor(
+        [0.5, -torch.inf, 0, torch.nan, -1, torch.nan, torch.inf, 3, 1, -2, 0.25, 2], dtype=torch.float64
+    )
 
     def program(*tensors):
         return tree_leaves(KINKED[name](*tensors))
 
     trace = traced(program, [points])
-    normal = normalise(trace.graph, Constants())
+    normal = normalise(trace.graph, Constants(), "by hand")  # the spelling that leaves the fewest ops uninterpreted
     for x in (points, points.nan_to_num(1, torch.inf, -torch.inf), points.nan_to_num(torch.nan, 1, 1)):
         expected, _ = run_eagerly(program, [x])
         actual = run_normal_form(normal, list(expected), {trace.inputs[0]: x})

@@ -1,20 +1,22 @@
-"""`embedding_bag` with fixed offsets: an `embedding`, and then a sum or a mean over each bag."""
+"""`embedding_bag` with fixed offsets: an `embedding`, and then a sum, a mean or a maximum over each bag."""
 
 from __future__ import annotations
 
 import itertools
+import math
 from typing import Any, NamedTuple
 
 import torch
 
 from structeq.normalise.nest import Literal
-from structeq.normalise.rules.indexing import embedding, embedding_backward
+from structeq.normalise.rules.indexing import embedding, embedding_backward, gather_along, scatter_add
 from structeq.normalise.rules.layout import concatenate
+from structeq.normalise.rules.reductions import argmax
 from structeq.normalise.rules.registry import Context, NoRule, overloads, rule
 from structeq.normalise.value import Value
 from structeq.runtime import private
 
-_SUM, _MEAN = 0, 1
+_SUM, _MEAN, _MAX = range(3)
 _FORWARD = "_embedding_bag _embedding_bag_forward_only"
 _MAX_RUNS = 64
 
@@ -85,6 +87,22 @@ def _without_padding(rows: Value, index: Value, padding: int) -> Value:
     return rows if padding < 0 else index.equals(padding).unsqueeze(-1).where(0, rows)
 
 
+def _bag_length(runs: list[_Run], padding: int) -> int:
+    """A maximum is covered only for bags of one length, without padding."""
+    if len(runs) > 1 or padding >= 0:
+        raise NoRule
+    return runs[0].length
+
+
+def _maxima(c: Context, rows: Value, index: Value, length: int) -> tuple[Value, Value]:
+    """Each bag's maximum, and the index that it comes from. A later row wins only if it is greater, so NaN never."""
+    bags = rows.unflatten(0, [index.numel // length, length])
+    is_first = c.builder.iota([length, 1], [1, 0]).equals(0)
+    bags = (bags.equals(bags) | is_first).where(bags, -math.inf)
+    indices = index.reshape([*bags.shape[:2], 1]).expand(bags.shape)
+    return bags.max([1]), gather_along(c.builder, indices, 1, argmax(c, bags, 1))
+
+
 @rule(_FORWARD)
 def embedding_bag(
     c: Context,
@@ -99,10 +117,13 @@ def embedding_bag(
     padding: int = -1,
 ) -> tuple[Any, ...]:
     """The other results are what the kernel saves for its backward, which depends on the path that it takes."""
-    if mode not in (_SUM, _MEAN) or index.ndim != 1 or not table.numel:
+    if index.ndim != 1 or not table.numel:
         raise NoRule
     runs = _runs(index, offsets, c.meta[0].shape[0])
     rows = embedding(c, table, index).widened()
+    if mode == _MAX:
+        maxima, winners = _maxima(c, rows, index, _bag_length(runs, padding))
+        return maxima, NoRule, NoRule, winners if c.meta[3].shape == c.meta[0].shape else NoRule
     rows = rows if weights is None else rows * weights.unsqueeze(-1)
     totals = _totals(c, _without_padding(rows, index, padding), runs)
     return _averaged(c, totals, index, runs, padding) if mode == _MEAN else totals, NoRule, NoRule, NoRule
@@ -137,11 +158,14 @@ def embedding_bag_backward(
     weights: Value | None,
     padding: int = -1,
 ) -> Value:
-    if mode not in (_SUM, _MEAN) or sparse or not grad.numel:
+    if sparse or not grad.numel:
         raise NoRule
     _check_saved(c, bag_of_index, 1, index, offsets, mode, padding)
     _check_saved(c, bag_sizes, 2, index, offsets, mode, padding)
     runs, grad = _runs(index, offsets, grad.shape[0]), grad.widened()
+    if mode == _MAX:
+        _bag_length(runs, padding)
+        return scatter_add(c, c.full(c.shape, 0, grad.dtype), 0, winners, grad)
     grad = _spread(c, _averaged(c, grad, index, runs, padding) if mode == _MEAN else grad, runs)
     grad = grad if weights is None else grad * weights.unsqueeze(-1)
     return embedding_backward(c, grad, index, rows, padding, scale_by_count)

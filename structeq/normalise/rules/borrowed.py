@@ -7,11 +7,13 @@ real execution, at its kinks and on NaN too. These are left out:
 | --- | --- |
 | `multilabel_margin_loss_forward` | gives other values for a row of labels that ends in -1 |
 | `multi_margin_loss` | passes on a NaN that the kernel skips |
-| linear and cubic upsampling | multiplies an infinity by 0 where the kernel only copies |
+| `upsample_bilinear2d`, and the like | multiplies an infinity by 0 where the kernel only copies |
 | `grid_sampler_2d` | gives other values where the grid is NaN |
 | `logspace`, `linspace` of tensors, `_upsample_nearest_exact2d` | truncates floats, and depends on how they round |
+| `adaptive_max_pool2d` | gives the index of the first NaN, and the kernel that of the last |
 | `max_unpool2d` | checks an index against the whole batch, and not against its own plane |
 | `_addmm_activation` | picks its GELU by the device |
+| `_fused_rms_norm_backward`, `addmm.dtype`, `baddbmm.dtype` | has no kernel on the CPU to be tested against |
 """
 
 from __future__ import annotations
@@ -36,14 +38,10 @@ BORROWED = frozenset(
     special_log_ndtr mvlgamma sinc deg2rad rad2deg frac round.decimals ldexp.Tensor heaviside nan_to_num
     copysign.Tensor copysign.Scalar
     nansum aminmax count_nonzero count_nonzero.dim_IntList dist renorm
-    norm.Scalar norm.ScalarOpt_dim norm.ScalarOpt_dtype norm.ScalarOpt_dim_dtype _fused_rms_norm_backward
-    _weight_norm_interface
+    norm.Scalar norm.ScalarOpt_dim norm.ScalarOpt_dtype norm.ScalarOpt_dim_dtype _weight_norm_interface
     block_diag rot90 channel_shuffle narrow_copy squeeze_copy squeeze_copy.dim squeeze_copy.dims _chunk_cat
-    take _unsafe_masked_index _unsafe_masked_index_put_accumulate
-    bucketize.Tensor bucketize.Scalar
-    addmm.dtype baddbmm.dtype
-    hann_window hann_window.periodic tril_indices triu_indices
-    adaptive_max_pool2d adaptive_max_pool3d affine_grid_generator
+    take _unsafe_masked_index _unsafe_masked_index_put_accumulate bucketize.Tensor bucketize.Scalar
+    hann_window hann_window.periodic tril_indices triu_indices affine_grid_generator
     """)
 )
 

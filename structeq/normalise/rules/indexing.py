@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -11,9 +12,12 @@ import torch
 
 from structeq.ir.graph import contiguous_strides
 from structeq.normalise.builder import Builder, broadcast
+from structeq.normalise.nest import HowOften
 from structeq.normalise.rules.layout import place
 from structeq.normalise.rules.registry import Context, NoRule, rule
 from structeq.normalise.value import Number, Value
+
+_NEUTRAL = {"amax": -math.inf, "amin": math.inf, "prod": 1}  # of the ways to write, other than adding and overwriting
 
 
 def take(builder: Builder, rows: Value, index: Value, attr: str = "select") -> Value:
@@ -143,6 +147,12 @@ def _are_distinct(index: Value, axes: Sequence[int]) -> bool:
 
 def _write(base: Value, hit: Value, source: Value, axes: Sequence[int], mode: str, distinct: bool) -> Value:
     """Combine `base` with the sources that `hit` selects along `axes`, which are the last ones."""
+    if mode in _NEUTRAL:
+        chosen = hit.where(source, _NEUTRAL[mode])
+        if mode == "prod":
+            return base * base.factory.reduce("prod", [chosen], axes).squeeze(axes)
+        sign = 1 if mode == "amax" else -1
+        return (base * sign).apply("maximum", (chosen * sign).max(axes).squeeze(axes)) * sign
     if mode == "overwrite" and not any(stride for axis in axes for _, stride in source.dims[axis]):
         value = source.with_dims(source.dims[: -len(axes)])
         return hit.any(axes, "exclusive" if distinct else None).squeeze(axes).where(value, base)
@@ -190,9 +200,24 @@ def scatter(
 def scatter_reduce(
     c: Context, x: Value, dim: int, index: Value, source: Value, reduce: str, *, include_self: bool = True
 ) -> Value:
-    if reduce != "sum" or not include_self:
+    if not x.dtype.is_floating_point and (reduce != "sum" or x.dtype == torch.bool):
         raise NoRule
-    return _scatter(c, x, dim, index, source, "add")
+    # An extreme is often only subtracted and added again, which works best for an unknown that is surely finite.
+    if reduce in ("amax", "amin") and not c.builder.spells_by_hand(HowOften.SOMETIMES):
+        raise NoRule
+    if not include_self:
+        x = _scatter(c, x, dim, index, c.full(index.shape, _NEUTRAL.get(reduce, 0), x.dtype), "overwrite")
+    combined = _scatter(c, x, dim, index, source, reduce if reduce in _NEUTRAL else "add")
+    if reduce != "mean":
+        return combined
+    ones, start = c.full(index.shape, 1, torch.int64), c.full(x.shape, int(include_self), torch.int64)
+    return combined / _scatter(c, start, dim, index, ones, "add").apply("maximum", 1).to(x.dtype)
+
+
+@rule("index_reduce")
+def index_reduce(c: Context, x: Value, dim: int, index: Value, source: Value, reduce: str, **options: Any) -> Value:
+    (source,) = _at_least_1d(source)
+    return scatter_reduce(c, x, dim, _along(index, dim, source.ndim).expand(source.shape), source, reduce, **options)
 
 
 def _scatter_slices(c: Context, x: Value, dim: int, index: Value, source: Value, mode: str) -> Value:
@@ -261,6 +286,12 @@ def index_put(
             pairs = [(other, value.transpose(axis, moving[0])) for other, value in pairs if other != axis]
             break
     return _index_put_rest(c, x, pairs, source, accumulate)
+
+
+@rule("put")
+def put(c: Context, x: Value, index: Value, source: Value, accumulate: bool = False) -> Value:
+    x, index, source = (value.reshape([value.numel]) for value in (x, index, source))
+    return index_put(c, x, [index], source, accumulate)
 
 
 def _index_put_rest(c: Context, x: Value, pairs: list[tuple[int, Value]], source: Value, accumulate: bool) -> Value:

@@ -1,4 +1,4 @@
-"""Upsampling, adaptive pooling and padding, where each only repeats or averages whole blocks of elements."""
+"""Upsampling, adaptive pooling and padding, where whole blocks of elements stand for single ones."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from structeq.normalise.nest import HowOften
 from structeq.normalise.rules.layout import concatenate, place_along
 from structeq.normalise.rules.registry import Context, NoRule, rule
 from structeq.normalise.value import Value
@@ -28,10 +29,15 @@ def _repeated(x: Value, factors: Sequence[int]) -> Value:
     return x
 
 
-def _block_sums(x: Value, factors: Sequence[int]) -> Value:
+def _in_blocks(x: Value, factors: Sequence[int]) -> tuple[Value, range]:
+    """The last axes cut into blocks, and the axes that run within a block."""
     first = x.ndim - len(factors)
     blocks = [part for size, factor in zip(x.shape[first:], factors) for part in (size // factor, factor)]
-    return x.widened().reshape([*x.shape[:first], *blocks]).sum(range(first + 1, first + len(blocks), 2))
+    return x.reshape([*x.shape[:first], *blocks]), range(first + 1, first + len(blocks), 2)
+
+
+def _block_sums(x: Value, factors: Sequence[int]) -> Value:
+    return Value.sum(*_in_blocks(x.widened(), factors))
 
 
 def _nearest_factors(
@@ -59,10 +65,73 @@ def _upsample_nearest_backward(
     return _block_sums(grad, _nearest_factors(c.shape, grad.shape, len(size), scales, centre))
 
 
+def _neighbour_weights(factor: int) -> list[float]:
+    """For each element of a block: the weight of the next source, or minus that of the one before."""
+    return [(place + 0.5) / factor - 0.5 for place in range(factor)]
+
+
+def _linear_factors(
+    c: Context, small: Sequence[int], large: Sequence[int], aligns_corners: bool, scales: Sequence[float | None]
+) -> list[int]:
+    """Powers of two, whose weights are exact. The formula is only for a program that writes the op by hand."""
+    factors = _factors(small, large, len(small) - 2)
+    if aligns_corners or any(scale not in (None, factor) for scale, factor in zip(scales, factors)):
+        raise NoRule
+    if any(factor not in (2, 4, 8) for factor in factors) or not c.builder.spells_by_hand(HowOften.USUALLY):
+        raise NoRule
+    return factors
+
+
+def _upsample_linear(c: Context, x: Value, size: Sequence[int], aligns_corners: bool, *scales: float | None) -> Value:
+    if not x.dtype.is_floating_point:
+        raise NoRule
+    x = x.widened()
+    for axis, factor in enumerate(_linear_factors(c, x.shape, c.shape, aligns_corners, scales), 2):
+        length = x.shape[axis]
+        padded = concatenate(c.builder, [x.narrow(axis, 0, 1), x, x.narrow(axis, length - 1, 1)], axis)
+        phases = [
+            (x * (1 - abs(weight)) + padded.narrow(axis, 2 * (weight > 0), length) * abs(weight)).unsqueeze(axis + 1)
+            for weight in _neighbour_weights(factor)
+        ]
+        x = concatenate(c.builder, phases, axis + 1).reshape([*x.shape[:axis], length * factor, *x.shape[axis + 1 :]])
+    return x
+
+
+def _upsample_linear_backward(
+    c: Context, grad: Value, size: Sequence[int], _: object, aligns_corners: bool, *scales: float | None
+) -> Value:
+    grad = grad.widened()
+    for axis, factor in enumerate(_linear_factors(c, c.shape, grad.shape, aligns_corners, scales), 2):
+        length, terms = c.shape[axis], []
+        blocks = grad.unflatten(axis, [length, factor])
+        for place, weight in enumerate(_neighbour_weights(factor)):
+            phase = blocks.select(axis + 1, place)
+            share, zeros = phase * abs(weight), c.full(phase.shape, 0, grad.dtype)
+            edge = length - 1 if weight > 0 else 0  # which is its own neighbour
+            moved = (share.narrow(axis, int(weight < 0), length - 1), int(weight > 0))
+            terms += [phase * (1 - abs(weight)), place_along(c.builder, zeros, axis, [moved])]
+            terms.append(place_along(c.builder, zeros, axis, [(share.narrow(axis, edge, 1), edge)]))
+        grad = functools.reduce(operator.add, terms)
+    return grad
+
+
+for _name in ("linear1d", "bilinear2d", "trilinear3d"):
+    rule(f"upsample_{_name}")(_upsample_linear)
+    rule(f"upsample_{_name}_backward")(_upsample_linear_backward)
+
+
 @rule("_adaptive_avg_pool2d _adaptive_avg_pool3d")
 def adaptive_average(c: Context, x: Value, size: Sequence[int]) -> Value:
     factors = _factors(c.shape, x.shape, len(size))
     return _block_sums(x, factors) / math.prod(factors)
+
+
+@rule("adaptive_max_pool2d adaptive_max_pool3d")
+def adaptive_maximum(c: Context, x: Value, size: Sequence[int]) -> tuple[Value, type[NoRule]]:
+    """The indices stay uninterpreted, as those of `max_pool2d` do."""
+    if not x.dtype.is_floating_point:
+        raise NoRule
+    return Value.max(*_in_blocks(x, _factors(c.meta[0].shape, x.shape, len(size)))), NoRule
 
 
 def _adaptive_average_backward(rank: int, c: Context, grad: Value, x: Value) -> Value:
