@@ -321,7 +321,7 @@ def test_unknowns_are_drawn_within_what_is_known_and_at_its_ends(known):
     [(("argmax",), 1, True), (("topk", 3, False, True), 3, False), (("argsort", True, True), 130, True)],
 )
 def test_a_ranking_is_torchs_stable_one(arithmetic, kind, count, descending):
-    scores, places = unknown("scores", 2, 130), position(130, 2, 129, -1)  # the row is stored backwards
+    scores, places = unknown("scores", 2, 130), position(130, 2)
     attr = (kind, (True,), Traits(INTEGER, Interval(0, 129)))
     order = B.make("row", attr, [position(count, 1), places, at(scores, 0, 2)], [2])
     window, values = claim(order, B.zero), torch.randint(5, (2, 130), generator=torch.Generator().manual_seed(0))
@@ -329,7 +329,7 @@ def test_a_ranking_is_torchs_stable_one(arithmetic, kind, count, descending):
     positions = {axis: np.arange(float(axis.size))[:, None] for axis in axes.all}
     instance = Instances(1, positions, {}, {scores[0]: numbers.numbers(values.double().numpy()[..., None])}, {})
     computed, _ = Evaluation(window, axes, instance, numbers).sides()
-    expected = values.flip(1).argsort(dim=1, descending=descending, stable=True)[:, :count]
+    expected = values.argsort(dim=1, descending=descending, stable=True)[:, :count]
     assert numbers.floats(computed)[..., 0].tolist() == expected.tolist()
 
 

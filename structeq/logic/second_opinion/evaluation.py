@@ -77,7 +77,7 @@ class Evaluation:
                 truth = self._truth(block.operands[0], operands[0])
                 return np.where(truth == 1, operands[1], np.where(truth == 0, operands[2], np.nan))
             case "row":
-                return arithmetic.numbers(self._ranking(block, *operands))
+                return arithmetic.numbers(self._ranking(block, operands[0], operands[2]))
         return arithmetic.numbers(self._condition(block, operands))
 
     def _along_runs(self, block: Block, moving: list[Ref]) -> Array:
@@ -168,29 +168,22 @@ class Evaluation:
         value: Array = arithmetic.add(self._number((low + high) / 2), wave)
         return value if traits.kind == REAL else arithmetic.function("floor", value)
 
-    def _ranking(self, block: Block, position: Array, places: Array, scores: Array) -> Array:
-        """In floats: the place of the score that comes at the position. Of equal scores, the first comes first."""
-        arithmetic, kind = self._arithmetic, block.attr[0]
-        if kind[0] not in ("argmax", "topk", "argsort"):
-            raise CannotEvaluate(kind[0])
+    def _ranking(self, block: Block, position: Array, scores: Array) -> Array:
+        """In floats: the index of the score that comes at the position. Of equal scores, the first comes first."""
+        arithmetic, kind, rank = self._arithmetic, block.attr[0], len(block.sizes)
+        if kind[0] not in ("argmax", "topk", "argsort") or block.operands[1][0].attr != (0, (1,)):
+            raise CannotEvaluate(kind)
         if kind[0] == "argmax" or kind[2 if kind[0] == "topk" else 1]:
             scores = arithmetic.multiply(self._number(-1), scores)
-        places, length = arithmetic.floats(places), math.prod(block.inner)
-        rank = len(block.sizes)
-
-        def as_rows(values: Array, inner: tuple[int, ...]) -> Array:
-            values = values.reshape((1,) * (rank + len(inner) + 1 - values.ndim) + values.shape)
-            outer, count = values.shape[:rank], values.shape[-1]
-            return np.broadcast_to(values, (*outer, *inner, count)).reshape(*outer, -1, count).swapaxes(-1, -2)
-
-        places = as_rows(places, block.inner).reshape(length)
-        by_place = np.argsort(places, kind="stable")
-        order = arithmetic.order(as_rows(scores, block.inner)[..., by_place])
-        wanted = as_rows(arithmetic.floats(position), (1,) * len(block.inner))
+        (length,) = block.inner
+        scores, wanted = (
+            values.reshape((1,) * (rank + 2 - values.ndim) + values.shape).swapaxes(-1, -2)
+            for values in (scores, arithmetic.floats(position))
+        )
+        order = arithmetic.order(np.broadcast_to(scores, (*scores.shape[:-1], length)))
         is_inside = (wanted >= 0) & (wanted < length)
         found = np.take_along_axis(order, np.where(is_inside, wanted, 0).astype(int), -1)
-        is_known = is_inside & ~np.isnan(found)
-        return np.where(is_known, places[by_place][np.where(is_known, found, 0).astype(int)], np.nan)[..., 0]
+        return np.where(is_inside, found, np.nan)[..., 0]
 
 
 def _truth_of(relation: str, sign: Array) -> Array:

@@ -76,10 +76,7 @@ class SecondOpinion:
         return None if outcome == "fails" else "checked" if outcome == "holds" else "not_checked"
 
     def _on_short_axes(self, claim: Claim, axes: Axes, is_proved: Callable[[Claim], bool]) -> Outcome:
-        try:
-            short = shortened(claim, axes)
-        except CannotEvaluate:
-            return "open"
+        short = shortened(claim, axes)
         outcome = self._outcome(short, Axes(short), thresholds_of(short))
         return "open" if outcome == "fails" and not is_proved(short) else outcome
 

@@ -17,13 +17,12 @@ from structeq.logic.blocks import INTEGER, REAL, Block, Blocks, Ref, Traits, ren
 from structeq.logic.literals import exact
 from structeq.logic.polynomials import Unknown
 from structeq.logic.second_opinion.axes import Axes
-from structeq.logic.second_opinion.claims import CannotEvaluate, Claim
+from structeq.logic.second_opinion.claims import Claim
 
 _WIDEST_GAP = 4
 
 
 def shortened(claim: Claim, axes: Axes) -> Claim:
-    """Raises `CannotEvaluate`."""
     return _Shortening(claim, axes).claim()
 
 
@@ -111,8 +110,6 @@ class _Shortening:
         return blocks.make(block.op, attr, operands, range(len(block.sizes), len(block.sizes) + len(block.inner)))
 
     def _ranking(self, block: Block, position: Ref, places: Ref) -> object:
-        if len(block.inner) != 1:  # places might coincide
-            raise CannotEvaluate(block.op)
         kind, layout, _ = block.attr
         if kind[0] == "topk":
             kind = ("topk", self._smaller.get(kind[1], int(position[0].range.high) + 1), *kind[2:])
