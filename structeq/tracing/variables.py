@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 
 from structeq.errors import LoadError
-from structeq.ir.evaluate import constant_value, elements_in
+from structeq.ir.evaluate import UNINITIALISED, constant_value, elements_in
 from structeq.ir.globs import matches_any
 from structeq.ir.graph import Draw, Meta, Node, Table, Variable, ancestors, digest_of, map_nodes, op_label
 from structeq.options import Options
@@ -37,7 +37,8 @@ def declare_signature(
         bounds = ranges[patterns[-1]] if patterns else (None, None)
         margins = _margins(recorder.window(tensor)) if kind == "input" and meta.strides == tensor.stride() else (0, 0)
         special = _not_finite_in(example)
-        infinities, holds_nan = tuple(filter(math.isinf, special)), any(map(math.isnan, special))
+        infinities = tuple(filter(math.isinf, special))
+        holds_nan = kind == "input" and any(map(math.isnan, special)) and not _began_empty(example)
         variable = Variable(name, kind, meta, tensor.requires_grad, example, bounds, infinities, margins, holds_nan)
         own_pins = [pin for pin in pins if any(matches_any(alias, [pin]) for alias in names)]
         unused_pins.difference_update(own_pins)
@@ -77,6 +78,11 @@ def _margins(window: Window) -> tuple[int, int]:
     if window.replay or not window.meta.numel or window.meta.is_expanded:
         return 0, 0
     return window.meta.offset, window.memory.size - window.meta.span
+
+
+def _began_empty(example: Node) -> bool:
+    """A NaN in such a tensor, or in a parameter, is only memory that nobody has filled."""
+    return any(node.op in UNINITIALISED for node in ancestors([example]))
 
 
 def _not_finite_in(example: Node) -> tuple[float, ...]:

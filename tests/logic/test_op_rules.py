@@ -8,6 +8,9 @@ import torch.nn.functional as F
 
 from structeq.normalise import Constants, normalise
 from structeq.normalise.other_factors import row_of_other_factors
+from structeq.options import Options
+from structeq.pipeline import compare_pair
+from structeq.programs.loading import FilePair
 from tests.logic.long_axes import LONG, is_proved
 from tests.logic.test_identities import LOWEST, examples_for
 from tests.logic.test_operators import check
@@ -168,6 +171,15 @@ def test_an_input_whose_example_holds_nan_may_be_nan():
     x[1, 2] = torch.nan
     assert not is_proved(lambda x: x.nansum(1), lambda x: x.sum(1), [x])
     assert is_proved(lambda x: x.nansum(1), lambda x: x.where(x == x, 0).sum(1), [x])
+
+
+def test_memory_that_nobody_filled_is_no_example_of_nan(tmp_path):
+    source = "import torch\ndef forward(x):\n    return x.{}(1)\ndef get_inputs():\n    return [{}]\n"
+    for example, is_equal in (("torch.empty(3, 5) * 2", True), ("torch.full((3, 5), torch.nan)", False)):
+        for name in ("nansum", "sum"):
+            (tmp_path / f"{name}.py").write_text(source.format(name, example))
+        report = compare_pair(FilePair(tmp_path / "nansum.py", tmp_path / "sum.py", [], {}), Options(blames=False))
+        assert (report.verdict == "equivalent") == is_equal
 
 
 def has_no_float_call(program, inputs):
