@@ -18,6 +18,7 @@ class Cut:
     size: int
     parts: tuple[Cut, ...] = ()
     is_product: bool = False
+    is_reversed: bool = False  # each box is walked from its end
 
     def boxes(self, size: int) -> list[Box]:
         """`size` is that of the axis which the caller means to cut."""
@@ -42,11 +43,15 @@ class Cut:
                 *starts, end = itertools.accumulate([start, *(part.size for part in cut.parts)])
                 cut._check(end - start)
                 pending += reversed(list(zip(starts, cut.parts)))
-        return boxes
+        return list(map(_from_its_end, boxes)) if self.is_reversed else boxes
 
     def _check(self, covered: int) -> None:
         if covered != self.size:
             raise AssertionError(f"the parts of a cut hold {covered} positions of {self.size}")
+
+
+def _from_its_end(box: Box) -> Box:
+    return Box(box.bounds[1], box.sizes, tuple(-stride for stride in box.strides))
 
 
 def _by_rows(start: int, rows: Box, columns: Box, width: int) -> Box:

@@ -73,16 +73,23 @@ def _rises(block: Block, moving: int) -> bool | None:
     return None
 
 
-def narrow_sum_of_exponentials(blocks: Blocks, total: Ref) -> None:
-    """In `sum(exp(x - max(x)))`, one term is 1 and none is more."""
+def note_attained_maximum(blocks: Blocks, total: Ref) -> None:
+    """One term of `sum(exp(x - max(x)))` is 1, and so is one of `sum(x == max(x))`."""
     block = total[0]
-    if block.op != "sum" or len(block.operands) != 1 or block.operands[0][0].attr != "exp" or block.may_be_undefined:
+    if block.op != "sum" or len(block.operands) != 1 or block.may_be_undefined:
         return
-    (term,), bound = block.operands, dict(enumerate(block.inner, len(block.sizes)))
-    gap = renamed(term[0].operands[0], term[1])
-    if gap[0].op != "add" or len(gap[0].operands) != 2:
+    (pair,), bound = block.operands, dict(enumerate(block.inner, len(block.sizes)))
+    is_an_exponential = pair[0].op == "fn" and pair[0].attr == "exp"
+    if is_an_exponential:
+        pair = renamed(pair[0].operands[0], pair[1])
+    if pair[0].op != ("add" if is_an_exponential else "eq") or len(pair[0].operands) != 2:
         return
-    terms = [renamed(operand, gap[1]) for operand in gap[0].operands]
-    fixed, moving = terms if bound.keys().isdisjoint(terms[0][1]) else terms[::-1]
-    if fixed[0].op == "mul" and fixed == blocks.negative(maximum(blocks, moving, bound)):
+    operands = [renamed(operand, pair[1]) for operand in pair[0].operands]
+    fixed, moving = operands if bound.keys().isdisjoint(operands[0][1]) else operands[::-1]
+    if moving[0].may_be_nan or not fixed[0].operands or not bound.keys().isdisjoint(fixed[1]):
+        return
+    value = blocks.negative(fixed) if is_an_exponential else fixed
+    if value == maximum(blocks, moving, bound) or blocks.negative(value) == maximum(
+        blocks, blocks.negative(moving), bound
+    ):
         block.range = intervals.larger(block.range, Interval(1, 1))

@@ -232,7 +232,7 @@ class Lowering:
             for operands, bound in pieces
         ]
         for total in sums:
-            extremes.narrow_sum_of_exponentials(blocks, total.finite)
+            extremes.note_attained_maximum(blocks, total.finite)
         return self.real_ops.wrapped(infinities.add(sums), node.dtype)
 
     def _row(

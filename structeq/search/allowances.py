@@ -25,7 +25,9 @@ class Allowances:
 
     def for_a_lemma(self, budget: Budget, is_needed: bool) -> Budget:
         """A lemma within one program, or about a multiple, is seldom needed. Those have an account of their own."""
-        return budget if is_needed or self._wasted[False] < BUDGETS.patience else min(budget, BUDGETS.glance)
+        if is_needed:
+            return budget
+        return min(budget, BUDGETS.multiple if self._wasted[False] < BUDGETS.patience else BUDGETS.glance)
 
     def note_failure(self, steps: int, is_needed: bool) -> None:
         self._wasted[is_needed] += steps

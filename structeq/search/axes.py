@@ -9,6 +9,7 @@ A loop over tiles nests concatenations as deep as it is long, so no walk recurse
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -17,6 +18,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from structeq.index.strided import Box
 from structeq.logic.cuts import Cut
 from structeq.normalise.nest import Nest, Region
+from structeq.search.directions import backward_loops
 
 _THIN = 16  # a piece this small, cut off a leaf
 _MAX_THIN_PIECES = 40  # for one relation: a tensor added to its own shift would be cut into single elements
@@ -105,7 +107,7 @@ class Axes:
         self, nodes: Sequence[Nest], same: Callable[[Nest], Nest], pairs: Sequence[tuple[Region, Region]]
     ) -> None:
         """`same` maps a node to the one that stands for it, and `pairs` are results that are compared."""
-        self._same = same
+        self._same, self._backward_loops = same, backward_loops(nodes, same)
         self._cuts: dict[Axis, Cut] = {}
         for ignores_margins in (False, True):
             self._ignores_margins = ignores_margins
@@ -122,7 +124,9 @@ class Axes:
         self._shortest_rows = {next(_pieces(row)): row.size for row in sorted(rows, key=lambda row: -row.size)}
 
     def cuts_of_inner_loops(self, node: Nest) -> list[Cut]:
-        return [self._as_cut(axis) for axis in self._loops[node][len(node.sizes) :]]
+        loops = enumerate(self._loops[node][len(node.sizes) :], len(node.sizes))
+        cuts = [(self._as_cut(axis), (node, loop) in self._backward_loops) for loop, axis in loops]
+        return [dataclasses.replace(cut, is_reversed=True) if runs_backwards else cut for cut, runs_backwards in cuts]
 
     def cut_of_buffer(self, node: Nest) -> Cut:
         return self._as_cut(self._buffers[node])

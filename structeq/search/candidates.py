@@ -85,7 +85,13 @@ class Candidates:
         if keys := self._keys(block):
             array = self._fingerprints[block]
             found = (ref for ref, other in self._orders(block, self._equal, keys[0]) if agree(array, other))
+            found = (ref for ref in found if not self._only_absorbs(block, ref))
             yield from itertools.islice(found, BUDGETS.candidates)
+
+    def _only_absorbs(self, block: Block, other: Ref) -> bool:
+        """Whether the block is the other plus positive terms, which were lost in rounding."""
+        terms = [term for term in block.operands if term != other]
+        return block.op == "add" and len(terms) < len(block.operands) and all(t.range.is_positive for t, _ in terms)
 
     def multiples(self, block: Block) -> Iterator[tuple[Ref, float, Block | None, int]]:
         """(other, k, scalar, e) where the block seems to be `k * scalar ** e * other`."""

@@ -27,6 +27,8 @@ from structeq.search.positions import INDEXED_REPRESENTATIVES, Positions, compar
 
 Array = npt.NDArray[np.float64]
 
+_SCALES = (1.0, 1 / 8, 1 / 64, 1 / 512, 1 / 4096)
+_CALIBRATED_BLOCKS = 4000
 _MAX_SAMPLES = 8
 _MAX_ELEMENTS = 12_000_000  # of all blocks and samples together, for there to be more samples than two
 _HUGE = 1e12  # beside which other terms are lost
@@ -123,12 +125,11 @@ def aligned(array: Array, args: tuple[int, ...], rank: int) -> Array:
 
 class Fingerprints:
     def __init__(
-        self, nodes: Sequence[Nest], blocks: Sequence[Block], domains: Domains, positions: Positions, scale: float = 1.0
+        self, nodes: Sequence[Nest], blocks: Sequence[Block], domains: Domains, positions: Positions, scale: float
     ) -> None:
-        """`scale` multiplies the inputs of matrix products."""
-        self._scales, self._domains = {variable: own * scale for variable, own in _input_scales(nodes).items()}, domains
+        """`scale` multiplies all real inputs."""
+        self._scales, self._scale, self._domains = _input_scales(nodes), scale, domains
         self._samples = min(max(_MAX_ELEMENTS // (1 + elements(blocks, positions.count)), 2), _MAX_SAMPLES)
-        self.has_exploded = False  # products of products grew until sums lost their smaller terms
         self._positions, self._targets = positions, _index_targets(blocks)
         self._reads_high_bits = any(b.attr == "floordiv" and b.varies and not b.continuous for b in blocks)
         self._arrays: dict[Block, Array] = {}
@@ -143,6 +144,15 @@ class Fingerprints:
                     missing, [arrays[operand] for operand, _ in missing.operands], is_real=True
                 )
         return arrays[block]
+
+    def explodes_at(self, block: Block) -> bool:
+        """Whether a product of products, or an exponential, is so large that a sum would lose the terms beside it."""
+        if block.attr != "exp" and block.op != "sum":
+            return False
+        if block.may_be_huge or not block.continuous or block.kind != REAL:
+            return False
+        size = np.abs(self[block])
+        return not size.max() < _HUGE or (block.attr == "exp" and size.min() < _HUGE**-3)
 
     def forget(self, block: Block) -> None:
         self._arrays.pop(block, None)
@@ -211,7 +221,6 @@ class Fingerprints:
             weights = self._positions.weights(block.inner)
             terms = functools.reduce(np.multiply, values) * weights
             total, largest = terms.reshape(*terms.shape[: terms.ndim - weights.ndim], -1).sum(-1), terms
-        self.has_exploded |= block.op == "sum" and not block.may_be_huge and not abs(total.flat[-1]) < _HUGE
         if abs(total.flat[-1]) <= _CANCELLED * abs(largest.flat[-1]) and block.kind == REAL:
             scale = np.abs(largest).max()
             if scale > 0 and np.abs(total).max() <= _CANCELLED * scale:
@@ -243,7 +252,7 @@ class Fingerprints:
             domain = self._domains.of(source, box) if isinstance(source, Variable) else [block.range.ends]
             return self._integers(block, uniform, domain)
         low, high = block.range.ends
-        scale = self._scales.get(source, 1.0) if op == "leaf" else 1.0
+        scale = self._scale * self._scales.get(source, 1.0) if op == "leaf" else 1.0
         if low == -math.inf and high == math.inf:
             return scale * _signed(uniform)
         low = low if low > -math.inf else high - 2 * scale
@@ -308,6 +317,16 @@ class Fingerprints:
         is_single = np.concatenate(weights) == 1
         is_single |= not is_single.any()
         return _shuffled(score[..., is_single], place[is_single], wanted)
+
+
+def calibrated(nodes: Sequence[Nest], blocks: Sequence[Block], domains: Domains, positions: Positions) -> Fingerprints:
+    """On the largest inputs at which the first blocks do not explode. In a saturated softmax, unequal values look equal."""
+    tried = []
+    for scale in _SCALES:
+        tried.append(fingerprints := Fingerprints(nodes, blocks, domains, positions, scale))
+        if not any(fingerprints.explodes_at(block) for block in blocks[:_CALIBRATED_BLOCKS]):
+            return fingerprints
+    return tried[0]
 
 
 def _ranked(ranking: tuple[Any, ...], scores: Array, places: Array, wanted: npt.NDArray[np.int64]) -> Array:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -20,19 +19,11 @@ from structeq.normalise.isomorphism import Matching
 from structeq.normalise.nest import Nest, NormalGraph, Region
 from structeq.search.axes import Axes
 from structeq.search.candidates import look_equal
-from structeq.search.fingerprints import Fingerprints
+from structeq.search.fingerprints import calibrated
 from structeq.search.merges import Merges
 from structeq.search.positions import Positions, first_choice, second_choice
 
 _MAX_TRACED_BACK = 20  # distinct open pairs that results are traced back to
-_SCALES = (1.0, 1 / 4, 1 / 16, 1 / 64)
-
-
-class _Model(NamedTuple):
-    """What the fingerprints are taken on."""
-
-    positions: Positions
-    scale: float
 
 
 def prove(reference: NormalGraph, production: NormalGraph, matching: Matching, ignore_kinks: bool = False) -> Proof:
@@ -41,12 +32,9 @@ def prove(reference: NormalGraph, production: NormalGraph, matching: Matching, i
             return Prover(reference, production, matching, guide, ignore_kinks, smooths_softplus).run()
 
         proof = guided_by(guide := _Guide(reference, production))
-        if proof.open and not proof.is_disputed and (model := guide.better_model()):
-            return min(
-                proof,
-                guided_by(_Guide(reference, production, model)),
-                key=lambda own: (not own.is_disputed, -len(own.proved), len(own.open)),
-            )
+        if proof.open and not proof.is_disputed and (positions := guide.better_positions()):
+            second = guided_by(_Guide(reference, production, positions))
+            return second if second.is_disputed or len(second.proved) > len(proof.proved) else proof
         return proof
 
     try:
@@ -61,8 +49,8 @@ def prove(reference: NormalGraph, production: NormalGraph, matching: Matching, i
 
 
 class _Guide:
-    def __init__(self, reference: NormalGraph, production: NormalGraph, model: _Model | None = None) -> None:
-        self._reference, self._production, self._model = reference, production, model
+    def __init__(self, reference: NormalGraph, production: NormalGraph, positions: Positions | None = None) -> None:
+        self._reference, self._production, self._positions = reference, production, positions
         self._open_pieces: list[tuple[Ref, Ref]] = []
         self._explained: set[Nest | None] = set()
         self._sources = functools.cache(lambda sweep: _Sources(self._lowering, sweep, set(reference.nodes)))
@@ -76,24 +64,18 @@ class _Guide:
     def strategy(self, lowering: Lowering, lemmas: Lemmas, domains: Domains, results: list[Block]) -> Merges:
         self._lowering: Lowering = lowering
         self._blocks, self._domains = blocks_under(results), domains
-        self._model = self._model or _Model(first_choice(self._blocks), 1.0)
-        self._fingerprints = Fingerprints(self._nodes, self._blocks, domains, *self._model)
+        self._fingerprints = calibrated(
+            self._nodes, self._blocks, domains, self._positions or first_choice(self._blocks)
+        )
         self._merges = Merges(lowering.blocks, lemmas, self._fingerprints, lowering.most_pieces, len(self._blocks))
         return self._merges
 
-    def better_model(self) -> _Model | None:
-        """Other positions, or smaller inputs, at which the results that were not proved look equal."""
-        assert self._model is not None
-        positions = second_choice(self._blocks)
-        if not self._open_pieces or (positions is None and not self._fingerprints.has_exploded):
+    def better_positions(self) -> Positions | None:
+        """Others, at which the results that were not proved look equal."""
+        if not self._open_pieces or (positions := second_choice(self._blocks)) is None:
             return None
-        for scale in _SCALES if positions else _SCALES[1:]:
-            model = _Model(positions or self._model.positions, scale)
-            fingerprints = Fingerprints(self._nodes, self._blocks, self._domains, *model)
-            are_equal = all(look_equal(fingerprints, *pair) for pair in self._open_pieces)
-            if not fingerprints.has_exploded:
-                return model if are_equal else None
-        return None
+        fingerprints = calibrated(self._nodes, self._blocks, self._domains, positions)
+        return positions if all(look_equal(fingerprints, *pair) for pair in self._open_pieces) else None
 
     def partners(self, sweep: Sweep) -> dict[Nest, Nest]:
         return self._sources(sweep).partners()

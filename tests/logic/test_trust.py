@@ -1,5 +1,6 @@
 """The search is not trusted: whatever it answers, a wrong pair stays unproved. And a report names the spent budget."""
 
+import dataclasses
 import itertools
 
 import pytest
@@ -67,8 +68,9 @@ def wider(cuts):
     return st.lists(cuts, min_size=2, max_size=3).map(joined) | st.tuples(cuts, cuts).map(multiplied)
 
 
-@given(st.recursive(st.integers(1, 4).map(Cut), wider, max_leaves=6))
-def test_the_boxes_of_any_cut_hold_each_position_once(cut):
+@given(st.recursive(st.integers(1, 4).map(Cut), wider, max_leaves=6), st.booleans())
+def test_the_boxes_of_any_cut_hold_each_position_once(cut, is_reversed):
+    cut = dataclasses.replace(cut, is_reversed=is_reversed)
     positions = [
         box.offset + sum(index * stride for index, stride in zip(indices, box.strides))
         for box in cut.boxes(cut.size)

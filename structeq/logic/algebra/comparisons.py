@@ -9,6 +9,7 @@ from fractions import Fraction
 from structeq.ir import intervals
 from structeq.logic.algebra.dependence import Dependences
 from structeq.logic.algebra.functions import Functions, Unit
+from structeq.logic.algebra.integer_sets import bounds_of, has_a_floor, is_affine
 from structeq.logic.algebra.ring import ONE, add, as_number, atom, scaled, subtract
 from structeq.logic.algebra.terms import Args, Head, Poly, Rational, simplest
 
@@ -23,6 +24,11 @@ class Comparisons(Functions):
         self.ignored_a_kink = False
         self.dependences = Dependences(self)
         self.domains: dict[int, Domain] = {}  # by leaf
+
+    def describe(self, head: Head) -> None:
+        super().describe(head)
+        if head.kind == "subject" and has_a_floor(self, head.bodies[0]) and is_affine(self, head.bodies[0]):
+            head.range = bounds_of(self, head.bodies[0])
 
     def irreducible(self, function: Hashable, arguments: Sequence[Poly]) -> Poly:
         if function in ("gt", "eq"):
@@ -83,7 +89,7 @@ class Comparisons(Functions):
 
     def equals(self, subject: Head, args: Args, threshold: Rational) -> Poly:
         if subject.is_integer:
-            if threshold.denominator != 1:
+            if threshold.denominator != 1 or not subject.range.low <= threshold <= subject.range.high:
                 return {}
             if not self.has_index(subject):  # steps alone are a basis for the functions of one integer
                 return subtract(self.exceeds(subject, args, threshold - 1), self.exceeds(subject, args, threshold))

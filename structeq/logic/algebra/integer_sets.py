@@ -6,9 +6,12 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from typing import TYPE_CHECKING
 
-from structeq.logic.algebra.ring import Ring
+from structeq.ir.intervals import Interval
+from structeq.logic.algebra.functions import Functions
+from structeq.logic.algebra.ring import Ring, accumulate, number
 from structeq.logic.algebra.terms import Atom, Factor, OutOfBudget, Poly, Var, size_of, variables_in
 from structeq.logic.budgets import BUDGETS
 
@@ -54,9 +57,19 @@ def is_affine(ring: Ring, poly: Poly, with_data: bool = False) -> bool:
 
 def is_affine_condition(ring: Ring, factor: Factor, with_data: bool = False) -> bool:
     head = ring.heads[factor[0]]
-    if head.kind not in ("gt", "eq") or not any(ring.heads[inner].kind == "iota" for inner in head.contains):
+    if head.kind not in ("gt", "eq"):
         return False
-    return is_affine(ring, head.payload[0].bodies[0], with_data)
+    (subject,) = head.payload[0].bodies
+    return is_affine(ring, subject, with_data) and _has_an_index(ring, subject)
+
+
+def _has_an_index(ring: Ring, poly: Poly) -> bool:
+    heads = (ring.heads[index] for monomial in poly for index, _, _ in monomial)
+    return any(head.kind == "iota" or (head.kind == "floor" and _has_an_index(ring, head.bodies[0])) for head in heads)
+
+
+def has_a_floor(ring: Ring, poly: Poly) -> bool:
+    return any(ring.heads[index].kind == "floor" for monomial in poly for index, _, _ in monomial)
 
 
 class Points:
@@ -141,3 +154,42 @@ def holds_for_some(ring: Ring, condition: Poly, bound: Sequence[Var]) -> bool | 
         others = everywhere.mapped_to([everywhere.name(var) for var in indices if var not in bound])
         witnessed = total.non_zero_set().apply(others)
         return False if witnessed.is_empty() else True if others.range().is_subset(witnessed) else None
+
+
+def bounds_of(ring: Ring, poly: Poly) -> Interval:
+    """The least and the greatest value of an affine polynomial with whole coefficients."""
+    points = Points(ring, variables_in([poly]), ())
+    with one_question():
+        values = points.mapped_to([points.expression(poly)]).range()
+        return Interval(values.dim_min_val(0).to_python(), values.dim_max_val(0).to_python())
+
+
+def solved(ring: Functions, equation: Factor, var: Var) -> Poly | None:
+    """The one value of an index that meets an equation in indices, if that is always one, and is affine."""
+    others = [other for other in equation[1] if other != var]
+    points = Points(ring, [*others, var], [equation])
+    with one_question():
+        names = list(map(points.name, others))
+        solutions = points.mapped_to(names).reverse().apply_range(points.mapped_to([points.name(var)]))
+        everywhere = Points(ring, others, ()).mapped_to(names).range()
+        if not solutions.is_single_valued() or not everywhere.is_subset(solutions.domain()):
+            return None
+        for _, piece in solutions.lexmin_pw_multi_aff().get_pw_aff(0).get_pieces():
+            value = _as_a_polynomial(ring, piece, others)
+            candidate = Points(ring, others, ())
+            if ring.is_integer(value) and candidate.mapped_to([candidate.expression(value)]).is_equal(solutions):
+                return value
+    return None
+
+
+def _as_a_polynomial(ring: Functions, function: isl.Aff, indices: Sequence[Var]) -> Poly:
+    import islpy
+
+    total = number(Fraction(str(function.get_constant_val())))
+    for position, var in enumerate(indices):
+        accumulate(total, ring.iota(var), Fraction(str(function.get_coefficient_val(islpy.dim_type.in_, position))))
+    for position in range(function.dim(islpy.dim_type.div)):
+        if coefficient := Fraction(str(function.get_coefficient_val(islpy.dim_type.div, position))):
+            floor = ring.apply("floor", _as_a_polynomial(ring, function.get_div(position), indices))
+            accumulate(total, floor, coefficient)
+    return total

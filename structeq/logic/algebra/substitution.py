@@ -62,7 +62,7 @@ class Substitution(Comparisons):
 
         @functools.cache
         def again(head: Head) -> Poly:
-            return self.rebuilt(head, self.parameters(head), rebuild)
+            return self.rebuilt(head, head.parameters, rebuild)
 
         def rebuild(body: Poly) -> Poly:
             total: Poly = {}
@@ -70,7 +70,7 @@ class Substitution(Comparisons):
                 parts = []
                 for index, args, exponent in monomial:
                     head = self.heads[index]
-                    names = dict(zip(self.parameters(head), args))
+                    names = dict(zip(head.parameters, args))
                     own = self.rename(again(head), names) if head.contains else atom(head, args)
                     parts.append(self.power(own, exponent))
                 accumulate(total, self.multiply_all(parts), coefficient)
@@ -81,9 +81,6 @@ class Substitution(Comparisons):
             return rebuild(poly)
         finally:
             self.is_thorough = outer
-
-    def parameters(self, head: Head) -> Args:
-        return tuple((head.payload[0] if head.kind in ("gt", "eq") else head).params)
 
     def _at(self, leaf: Head, indices: Sequence[Poly]) -> Poly:
         return self.by_cases(lambda *polys: self._element(leaf, polys), *indices)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 
-from structeq.logic.algebra.integer_sets import holds_for_some
+from structeq.logic.algebra.integer_sets import holds_for_some, is_affine_condition, solved
 from structeq.logic.algebra.ring import ONE, accumulate, add, as_factor, atom, number, scaled, subtract, without
 from structeq.logic.algebra.substitution import Substitution
 from structeq.logic.algebra.terms import Args, Factor, Head, Monomial, Poly, Var, simplest, size_of, variables_in
@@ -108,12 +108,21 @@ class Sums(Substitution):
                 with self.only_if_defined():
                     picked = self.multiply(inside, self.substitute({without(monomial, factor): 1}, target, value))
                     return self.sum(picked, [other for other in bound if other != var])
+            elif self.is_thorough and (solution := self._solution_by_isl(factor, bound)):
+                with self.only_if_defined():
+                    picked = self.replace_index({without(monomial, factor): 1}, *solution)
+                    return self.sum(picked, [other for other in bound if other != solution[0]])
             elif self.ignore_kinks and (free := self._counts_maxima(monomial, factor, bound)) is not None:
                 return self.sum({without(monomial, factor): 1}, free)
         if not is_prepared and (rewritten := self.use_equations({monomial: 1})) != {monomial: 1}:
             return add(*(scaled(self._sum_monomial(m, bound, True), c) for m, c in rewritten.items()))
         cancelled = self._cancel_under_sum(monomial, bound)
         return self._split_sum(monomial, bound) if cancelled is None else cancelled
+
+    def _solution_by_isl(self, equation: Factor, bound: list[Var]) -> tuple[Var, Poly] | None:
+        """For an equation in which each bound index stands under a floor, as in a permutation by `//` and `%`."""
+        indices = [var for var in equation[1] if var in bound] if is_affine_condition(self, equation) else []
+        return next(((var, value) for var in indices if (value := solved(self, equation, var)) is not None), None)
 
     def _cancel_under_sum(self, monomial: Monomial, bound: list[Var]) -> Poly | None:
         """sum_i,j g(i) * f(i, j) / Z(i) = sum_i g(i), where Z(i) = sum_j f(i, j). Z may have other terms too."""

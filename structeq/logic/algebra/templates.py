@@ -15,7 +15,7 @@ from structeq.logic.algebra.integer_sets import is_affine
 from structeq.logic.algebra.ring import Ring, add, atom, number, scaled, subtract
 from structeq.logic.algebra.terms import Args, Head, Poly, Var, size_of, variables_in
 
-Binders = Mapping[Var, int]  # the indices that a sum within the atom binds, numbered from the outermost
+Binders = Mapping[Var, int]  # the indices that a sum within the atom binds, each with its number
 
 
 class View(NamedTuple):
@@ -34,6 +34,7 @@ class Templates:
     def __init__(self, ring: Ring) -> None:
         self._ring = ring
         self.views: dict[int, View] = {}  # by leaf
+        self._known: dict[Hashable, Reading] = {}  # at the head's own parameters
         self._numbers: dict[Hashable, int] = {}
 
     def named(self, *parts: Hashable) -> int:
@@ -42,6 +43,17 @@ class Templates:
     def of_atom(self, index: int, args: Args, binders: Binders) -> Reading:
         ring, head = self._ring, self._ring.heads[index]
         ring.spend(1)
+        if not head.contains:  # a leaf may be given one index twice, which renaming cannot do
+            return self._of_head(head, args, binders)
+        own = head.parameters
+        key = (index, *map(binders.get, args))
+        if key not in self._known:
+            self._known[key] = self._of_head(head, own, {p: binders[a] for p, a in zip(own, args) if a in binders})
+        template, places = self._known[key]
+        return Reading(template, tuple(ring.rename(place, dict(zip(own, args))) for place in places))
+
+    def _of_head(self, head: Head, args: Args, binders: Binders) -> Reading:
+        ring = self._ring
         if head.kind == "iota":
             if args[0] in binders:
                 return Reading(self.named("bound", binders[args[0]]), ())
@@ -53,9 +65,10 @@ class Templates:
         bodies, bound = ring.open(head, args)
         if head.kind == "at":
             return self._of_element(ring.heads[head.payload], bodies, binders)
-        inner = {**binders, **{var: len(binders) + position for position, var in enumerate(bound)}}
+        first = max(binders.values(), default=-1) + 1
+        inner = {**binders, **{var: first + position for position, var in enumerate(bound)}}
         parts = [self._of_poly(body, inner, is_an_index=False) for body in bodies]
-        return self._joined((head.kind, head.payload, *map(size_of, bound)), parts)
+        return self._joined((head.kind, head.payload, first, *map(size_of, bound)), parts)
 
     def _of_element(self, leaf: Head, indices: list[Poly], binders: Binders) -> Reading:
         name: Hashable = leaf.id

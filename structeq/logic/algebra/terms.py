@@ -84,6 +84,11 @@ class Head:
     negation: int | None = None  # for a base: the base of the negated polynomial
 
     @property
+    def parameters(self) -> Args:
+        """A comparison has those of its subject."""
+        return tuple((self.payload[0] if self.kind in ("gt", "eq") else self).params)
+
+    @property
     def function(self) -> Any:
         """The name of the function, if the atom is one."""
         return self.payload if self.kind == "fn" else self.kind
