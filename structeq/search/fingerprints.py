@@ -320,7 +320,7 @@ class Fingerprints:
 
 
 def calibrated(nodes: Sequence[Nest], blocks: Sequence[Block], domains: Domains, positions: Positions) -> Fingerprints:
-    """On the largest inputs at which the first blocks do not explode. In a saturated softmax, unequal values look equal."""
+    """On the largest inputs at which the first blocks do not explode: in a saturated softmax, all looks equal."""
     tried = []
     for scale in _SCALES:
         tried.append(fingerprints := Fingerprints(nodes, blocks, domains, positions, scale))

@@ -196,7 +196,7 @@ def test_a_long_product_is_exact_at_zeros_signs_and_infinities():
 
 
 @pytest.mark.parametrize(
-    "slip", [{}, {"first": 1}, {"second": 0}, {"padding": torch.zeros}, {"axis": 0}, {"other": torch.neg}], ids=str
+    "slip", [{}, {"first": 1}, {"second": 0}, {"padding": torch.zeros}, {"axis": 0}, {"other": torch.neg}], ids="".join
 )
 def test_only_the_product_of_the_other_factors_is_taken_for_it(slip):
     def others(x, first=0, second=1, padding=torch.ones, axis=1, other=lambda x: x):
