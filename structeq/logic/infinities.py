@@ -171,7 +171,12 @@ class Infinities:
     def _outweighs(self, reduced: Extended, constant: Extended) -> bool:
         """As the greatest magnitude in a row does the zeros that pad it."""
         high, low = reduced.finite[0], constant.finite[0]
-        if high.op not in ("max", "greatest") or not high.varies or low.varies or high.range.low < low.range.high:
+        if (
+            high.op not in ("max", "greatest", "sum")
+            or not high.varies
+            or low.varies
+            or high.range.low < low.range.high
+        ):
             return False
         return (
             self.is_finite(reduced)

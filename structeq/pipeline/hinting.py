@@ -55,7 +55,7 @@ class Hinted:
             n.op.value for graph in (case.reference, case.production) for n in graph.nodes if isinstance(n.op, Table)
         )
         if any(not table.is_meta and bool((table != table).any()) for table in tables):
-            return "a fixed tensor holds a NaN, which the algebra would take for a number"
+            return "a fixed tensor holds a NaN"
         return None
 
     def _with_hints(self, first: Attempt) -> Attempt:

@@ -255,7 +255,7 @@ def test_no_hint_hides_the_sign_of_a_zero():
 def test_no_hint_is_used_beside_a_fixed_nan():
     table = torch.randn(N).log()
     report = compare(lambda x: cut_point(x + table, "h") > 0, lambda x: cut_point(table + x, "h") > 0, torch.randn(N))
-    assert report["hints"] == ["no hint is used: a fixed tensor holds a NaN, which the algebra would take for a number"]
+    assert report["hints"] == ["no hint is used: a fixed tensor holds a NaN"]
 
 
 @pytest.mark.parametrize(

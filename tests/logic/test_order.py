@@ -1,0 +1,130 @@
+"""Facts about sorting orders and maxima on long axes, held against real execution, with ties too."""
+
+import pytest
+import torch
+
+from tests.logic.long_axes import LONG, check_triple, is_proved
+from tests.logic.test_identities import examples_for
+
+
+def there_and_back(x, y, back=lambda order: order.argsort(1)):
+    order = y.argsort(1)
+    return x.gather(1, order).tanh().gather(1, back(order))
+
+
+def scattered_inverse(order):
+    return torch.empty_like(order).scatter(1, order, torch.arange(order.shape[1]).expand_as(order))
+
+
+def rising(x):
+    return x.sort(1).values
+
+
+def shifted(x):
+    return x - x.amax(1, True)
+
+
+TRIPLES = {
+    "sum_in_any_order": (
+        lambda gx: gx.exp().sum(1),
+        lambda gx: rising(gx).exp().sum(1),
+        lambda gx: gx.topk(LONG - 1, 1).values.exp().sum(1),
+    ),
+    "two_rows_in_one_order": (
+        lambda x, y: (x * y).sum(1),
+        lambda x, y: (x.gather(1, y.argsort(1)) * y.gather(1, y.argsort(1))).sum(1),
+        lambda x, y: (rising(x) * rising(y)).sum(1),
+    ),
+    "order_of_each_row": (
+        lambda x: x.sum(),
+        lambda x: rising(x).sum(0).sum(),
+        lambda x: rising(x).sum(0).square().sum().sqrt(),
+    ),
+    "undone_by_sorting": (
+        lambda gx, y: gx.tanh(),
+        there_and_back,
+        lambda gx, y: there_and_back(gx, y, lambda order: order.argsort(1, descending=True)),
+    ),
+    "undone_by_scattering": (
+        lambda gx, y: gx.tanh(),
+        lambda gx, y: there_and_back(gx, y, scattered_inverse),
+        lambda gx, y: there_and_back(gx, y, lambda order: order),
+    ),
+    "ends_of_a_sorted_row": (
+        lambda x: x.amax(1) - x.amin(1),
+        lambda x: rising(x)[:, -1] - rising(x)[:, 0],
+        lambda x: rising(x)[:, -2] - rising(x)[:, 0],
+    ),
+    "greatest_from_either_end": (
+        lambda x: x.topk(3, 1).values,
+        lambda x: rising(x).flip(1)[:, :3],
+        lambda x: rising(x)[:, -3:],
+    ),
+    "sorted_values_rise": (
+        lambda x: rising(x)[:, 9],
+        lambda x: rising(x)[:, 9].maximum(rising(x)[:, 4]),
+        lambda x: rising(x)[:, 9].maximum(rising(x)[:, 14]),
+    ),
+    "maximum_bounds_its_terms": (
+        lambda x: shifted(x),
+        lambda x: shifted(x).clamp(max=0),
+        lambda x: shifted(x).clamp(max=-0.01),
+    ),
+    "maximum_bounds_no_other_terms": (
+        lambda x: x[:, 1:].amax(1, True).expand(-1, LONG - 1),
+        lambda x: x[:, 1:].maximum(x[:, 1:].amax(1, True)),
+        lambda x: x[:, 1:].maximum(x[:, 1:].amax(1, True).flip(0)),
+    ),
+    "maximum_is_attained": (
+        lambda x: shifted(x).exp().sum(1),
+        lambda x: shifted(x).exp().sum(1).clamp(min=1),
+        lambda x: (shifted(x) - 9).exp().sum(1).clamp(min=1) * torch.tensor(9.0, dtype=torch.float64).exp(),
+    ),
+    "value_at_the_argmax": (
+        lambda x: x.amax(1, True),
+        lambda x: x.gather(1, x.argmax(1, True)),
+        lambda x: x.gather(1, x.abs().argmax(1, True)),
+    ),
+    "maximum_of_a_rising_function": (
+        lambda x: x.tanh().amax(1),
+        lambda x: x.amax(1).tanh(),
+        lambda x: x.abs().amax(1).tanh(),
+    ),
+    "maximum_of_a_falling_function": (
+        lambda x: (1 / (1 + x.exp())).amax(1),
+        lambda x: 1 / (1 + x.amin(1).exp()),
+        lambda x: 1 / (1 + x.amax(1).exp()),
+    ),
+    "maximum_times_a_factor": (
+        lambda x, y: (x * y[:, :1].exp()).amax(1) + (x * y[:, :1]).amax(1),
+        lambda x, y: x.amax(1) * y[:, 0].exp() + (x * y[:, :1]).amax(1),
+        lambda x, y: x.amax(1) * y[:, 0].exp() + x.amax(1) * y[:, 0],
+    ),
+    "first_of_equals": (
+        lambda x: x.argmax(1),
+        lambda x: x.argsort(dim=1, descending=True, stable=True)[:, 0],
+        lambda x: x.argsort(dim=1, stable=True)[:, -1],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TRIPLES)
+def test_a_fact_is_proved_and_its_near_miss_is_not(name):
+    check_triple(*TRIPLES[name], examples_for(TRIPLES[name][0], 8, LONG))
+
+
+@pytest.mark.parametrize(
+    "ranking",
+    [lambda x: x.argsort(1, descending=True)[:, :3], lambda x: x.topk(3, 1).indices],
+    ids=["unstable", "topk"],
+)
+def test_an_unstable_ranking_is_not_the_stable_one(ranking):
+    """torch promises no order among equals, whatever its kernel for the CPU does."""
+    assert not is_proved(
+        lambda x: x.argsort(dim=1, descending=True, stable=True)[:, :3], ranking, [torch.randn(3, LONG)]
+    )
+
+
+def test_the_greatest_values_in_no_order_are_not_the_sorted_ones():
+    x = torch.randn(3, LONG)
+    assert not is_proved(lambda x: x.topk(3, 1).values, lambda x: x.topk(3, 1, sorted=False).values, [x])
