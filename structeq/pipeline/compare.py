@@ -148,7 +148,7 @@ class _Comparison:
 
     def _prove(self, capture: Capture, search: Search, attempts: list[Attempt]) -> Difference | Doubt | None:
         """Adds the attempt for each case, as far as the first to which there is an objection."""
-        hinted = Hinted(self._options)
+        hinted = Hinted(self._options, search.contradicts_proof if self._options.checks_proofs else None)
         for case in (first_case(capture), *other_cases(capture)):
             attempt = hinted.attempt(case, lambda matched: self._note([*attempts, matched]))
             self._about_hints = self._about_hints if attempts else attempt.notes

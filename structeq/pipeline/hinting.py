@@ -27,13 +27,13 @@ class _Try(NamedTuple):
 class Hinted:
     """The proofs of one comparison."""
 
-    def __init__(self, options: Options) -> None:
-        self._options, self._calls = options, LemmaCalls(options)
+    def __init__(self, options: Options, seems_wrong: Callable[[Case], bool] | None) -> None:
+        self._options, self._seems_wrong, self._calls = options, seems_wrong, LemmaCalls(options)
 
     def attempt(self, case: Case, on_match: Callable[[Attempt], None]) -> Attempt:
         """The attempt is always about the programs' own graphs. Hints add to it a proof, or why they gave none."""
         if not (case.reference.hints or case.production.hints):
-            return attempt_proof(case, self._options, on_match)
+            return attempt_proof(case, self._options, on_match, self._seems_wrong)
         if reason := self._reason_to_ignore_hints(case):
             return dataclasses.replace(
                 attempt_proof(case, self._options, on_match), notes=[f"no hint is used: {reason}"]

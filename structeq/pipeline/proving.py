@@ -110,8 +110,13 @@ def are_isomorphic(first: Graph, second: Graph) -> bool:
     return matched(Case(second, first)).matching.is_complete
 
 
-def attempt_proof(case: Case, options: Options, on_match: Callable[[Attempt], None] | None = None) -> Attempt:
-    """The first attempt that succeeds, or else the one that proves the most."""
+def attempt_proof(
+    case: Case,
+    options: Options,
+    on_match: Callable[[Attempt], None] | None = None,
+    seems_wrong: Callable[[Case], bool] | None = None,
+) -> Attempt:
+    """The first attempt that succeeds, or else the one that proves the most. A case that seems wrong gets one only."""
     first = matched(case)
     if on_match:
         on_match(first)
@@ -125,6 +130,8 @@ def attempt_proof(case: Case, options: Options, on_match: Callable[[Attempt], No
     for attempt in _forms(first):
         attempt.proof = prove(attempt.reference, attempt.production, attempt.matching, options.ignore_kinks)
         if attempt.level or attempt.is_disputed:
+            return attempt
+        if best.proof is None and seems_wrong and seems_wrong(case):
             return attempt
         if best.proof is None or len(attempt.proved) > len(best.proved):
             best = attempt

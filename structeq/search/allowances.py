@@ -23,10 +23,12 @@ class Allowances:
         """After that, only lemmas that are already proved are used."""
         return self._wasted[True] >= self.waste.amount
 
-    def for_a_lemma(self, budget: Budget, is_needed: bool) -> Budget:
+    def for_a_lemma(self, budget: Budget, is_needed: bool) -> Budget | None:
         """A lemma within one program, or about a multiple, is seldom needed. Those have an account of their own."""
         if is_needed:
             return budget
+        if self._wasted[False] >= self.waste.amount:
+            return None
         return min(budget, BUDGETS.multiple if self._wasted[False] < BUDGETS.patience else BUDGETS.glance)
 
     def note_failure(self, steps: int, is_needed: bool) -> None:

@@ -56,8 +56,10 @@ class Merges:
     def _prove(
         self, left: Ref, right: Ref, budget: Budget, is_needed: bool, scale: float = 1.0, probe: bool = True
     ) -> Equation | None:
+        if (allowed := self.allowances.for_a_lemma(budget, is_needed)) is None:
+            return None
         before = self._lemmas.algebra.spent
-        equation = self._windows.prove(left, right, self.allowances.for_a_lemma(budget, is_needed), scale, probe)
+        equation = self._windows.prove(left, right, allowed, scale, probe)
         if equation is None:
             self.allowances.note_failure(self._lemmas.algebra.spent - before, is_needed)
         return equation

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from tests.logic.long_axes import LONG, check_triple, is_proved
 from tests.logic.test_identities import examples_for
+from tests.logic.test_operators import check
 
 N = LONG + 3  # a multiple of 4 and of 13
 
@@ -96,6 +97,21 @@ TRIPLES = {
         lambda x: square(x).exp().diagonal().flip(0).cumsum(0).flip(0),
         lambda x: (square(x).exp() * (gap() >= 0)).sum(0),
     ),
+    "trace_of_a_product": (
+        lambda gx: (square(gx) @ square(gx.flip(0))).diagonal().sum(),
+        lambda gx: (square(gx) * square(gx.flip(0)).T).sum(),
+        lambda gx: (square(gx) * square(gx.flip(0))).sum(),
+    ),
+    "diagonal_written_in_place": (
+        lambda gx: square(gx).fill_diagonal_(0).tanh().sum(1),
+        lambda gx: square(gx).tanh().sum(1) - (gx[0] * gx[1].tanh()).tanh(),
+        lambda gx: square(gx).tanh().sum(1) - (gx[1] * gx[0].tanh()).tanh(),
+    ),
+    "wide_windows": (
+        lambda gx: gx.unfold(1, 70, 1),
+        lambda gx: gx[:, index()[: N - 69, None] + index()[:70]],
+        lambda gx: gx.detach().unfold(1, 70, 1) + 0 * gx.sum(),
+    ),
     "divided_by_a_count": (
         lambda x: x.cumsum(1) / (index() + 1),
         lambda x: (x[:, None] * (gap() >= 0)).sum(2) / (gap() >= 0).sum(1),
@@ -112,6 +128,21 @@ TRIPLES = {
 @pytest.mark.parametrize("name", TRIPLES)
 def test_an_identity_is_proved_and_its_near_miss_is_not(name):
     check_triple(*TRIPLES[name], examples_for(TRIPLES[name][0], 3, N))
+
+
+def with_added_diagonal(x, offset):
+    y = x[0] * 1
+    y.diagonal(offset).add_(1)
+    return y
+
+
+@pytest.mark.parametrize("offset", [-3, 0, 2])
+def test_long_diagonals_and_wide_windows_are_what_torch_computes(offset):
+    x = torch.randn(2, 20, 24, dtype=torch.float64, requires_grad=True)
+    assert check(lambda *tensors: [tensors[0].diagonal(offset, 1, 2), tensors[0].diagonal(offset, 2, 1)], [x])
+    assert check(lambda *tensors: [with_added_diagonal(tensors[0], offset)], [x])
+    row = torch.randn(150 + offset, 2, dtype=torch.float64, requires_grad=True)
+    assert check(lambda *tensors: [tensors[0].unfold(0, 70, 1), tensors[0].unfold(-2, 131, 2)], [row])
 
 
 # Some are one set in several spellings, and some differ from another in a few places only.

@@ -60,6 +60,7 @@ TRIPLES = {
         lambda x: rising(x).flip(1)[:, :3],
         lambda x: rising(x)[:, -3:],
     ),
+    "kth_value": (lambda x: rising(x)[:, 4], lambda x: x.kthvalue(5, 1).values, lambda x: x.kthvalue(4, 1).values),
     "sorted_values_rise": (
         lambda x: rising(x)[:, 9],
         lambda x: rising(x)[:, 9].maximum(rising(x)[:, 4]),
@@ -123,6 +124,11 @@ def test_an_unstable_ranking_is_not_the_stable_one(ranking):
     assert not is_proved(
         lambda x: x.argsort(dim=1, descending=True, stable=True)[:, :3], ranking, [torch.randn(3, LONG)]
     )
+
+
+def test_the_kth_index_is_not_that_of_a_sort():
+    x = torch.randn(3, LONG)
+    assert not is_proved(lambda x: x.argsort(1)[:, 4], lambda x: x.kthvalue(5, 1).indices, [x])
 
 
 def test_the_greatest_values_in_no_order_are_not_the_sorted_ones():

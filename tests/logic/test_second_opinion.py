@@ -24,6 +24,7 @@ from structeq.logic.second_opinion.evaluation import Evaluation
 from structeq.logic.second_opinion.instances import Drawing, Instances, allows
 from structeq.logic.second_opinion.thresholds import thresholds_of
 from structeq.search import guide
+from structeq.search.positions import first_choice
 from tests.oracles import unchecked
 
 B = Blocks(lambda _: None)
@@ -124,7 +125,7 @@ def test_another_attempt_does_not_hide_a_dispute(monkeypatch, disputing):
         return "fails" if opinions.index(opinion) == disputing else "holds"
 
     monkeypatch.setattr(SecondOpinion, "_outcome", outcome)
-    monkeypatch.setattr(guide._Guide, "better_model", lambda self: self._model)
+    monkeypatch.setattr(guide._Guide, "better_positions", lambda self: first_choice(self._blocks))
     scale = 1 + disputing
     pair = lambda x: scale * (x * x - 1).exp(), lambda x: ((x + 1) * (x - 1)).exp()
     with pytest.raises(InternalError, match="bug in structeq"):

@@ -17,7 +17,8 @@ from structeq.logic.algebra.ring import ONE, as_factor, as_number, atom, number,
 from structeq.logic.algebra.sums import Sums
 from structeq.logic.algebra.terms import Args, Head, Monomial, Poly, Var, size_of, variables_in
 
-Ranking = tuple[Any, ...]  # ("argmax",), ("topk", k, largest, sorted) or ("argsort", descending, stable)
+# ("argmax",), ("topk", k, largest, sorted) or ("argsort", descending, stable). `kthvalue` adds its k to the last.
+Ranking = tuple[Any, ...]
 
 _STABLE_DESCENDING: Ranking = ("argsort", True, True)
 _MAX_WITNESSES = 16

@@ -8,10 +8,15 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from structeq.index.strided import Box
 from structeq.ir.graph import contiguous_strides
 from structeq.normalise.builder import Builder
 from structeq.normalise.rules.registry import Context, NoRule, rule
 from structeq.normalise.value import Number, Value
+
+# Beyond these, one mask costs less than a box for each.
+_MAX_DIAGONAL_IN_BOXES = 16
+_MAX_LAYERS_OF_WINDOWS = 64
 
 
 @rule("alias detach clone lift_fresh lift_fresh_copy alias_copy _to_copy prims::convert_element_type prims::clone")
@@ -83,7 +88,20 @@ def as_strided(c: Context, x: Value, shape: Sequence[int], strides: Sequence[int
 
 @rule("as_strided_scatter")
 def as_strided_scatter(c: Context, x: Value, source: Value, shape: Any, strides: Sequence[int], offset: int) -> Value:
+    if strides and strides[-1] > 1 and x.numel % (strides[-1] - 1) == 0 and x.numel % strides[-1]:
+        return _write_diagonal(c.builder, x, source, strides, offset, 1)
     return c.builder.overwrite(x, [(source, strides, offset)])
+
+
+def _write_diagonal(builder: Builder, x: Value, source: Value, strides: Sequence[int], offset: int, step: int) -> Value:
+    """The last axis of `source` goes along the diagonal of a square whose columns are `step` apart."""
+    length = source.shape[-1]
+    square = Box(offset, (*source.shape, length), (*strides[:-1], strides[-1] - step, step))
+    if length <= _MAX_DIAGONAL_IN_BOXES or not source.numel or not square.is_nested:
+        return builder.overwrite(x, [(source, strides, offset)])
+    before = x.strided(square.sizes, square.strides, offset)
+    after = above_diagonal(builder, length, length).equals(0).where(source.unsqueeze(-1), before)
+    return builder.overwrite(x, [(after, square.strides, offset)])
 
 
 def _diagonal(shape: tuple[int, ...], offset: int, first: int, second: int) -> tuple[list[int], int]:
@@ -101,7 +119,8 @@ def diagonal(c: Context, x: Value, offset: int = 0, first: int = 0, second: int 
 
 @rule("diagonal_scatter")
 def diagonal_scatter(c: Context, x: Value, source: Value, offset: int = 0, first: int = 0, second: int = 1) -> Value:
-    return c.builder.overwrite(x, [(source.to(x.dtype), *_diagonal(x.shape, offset, first, second))])
+    step = contiguous_strides(x.shape)[second]
+    return _write_diagonal(c.builder, x, source.to(x.dtype), *_diagonal(x.shape, offset, first, second), step)
 
 
 @rule("diagonal_backward")
@@ -124,6 +143,11 @@ def unfold_backward(c: Context, grad: Value, shape: Sequence[int], dim: int, siz
     """The windows overlap, so they are added in layers, each of which takes `step` elements of every window."""
     if not shape or not grad.numel:
         raise NoRule
+    if size > _MAX_LAYERS_OF_WINDOWS * step:
+        dim %= len(shape)
+        hit = c.builder.iota([shape[dim], grad.shape[dim], size], [-1, step, 1]).equals(0)
+        terms = hit.where(grad.movedim(dim, -2).unsqueeze(-3), 0)
+        return terms.sum([-2, -1], "scatter").squeeze([-2, -1]).movedim(-1, dim)
     strides, zeros = list(contiguous_strides(tuple(shape))), c.full(shape, 0, c.dtype)
     within = strides[dim]
     strides[dim] *= step

@@ -101,6 +101,14 @@ def sort(c: Context, x: Value, dim: int = -1, descending: bool = False, stable: 
     return gather_along(c.builder, x, dim, indices), indices
 
 
+@rule("kthvalue")
+def kthvalue(c: Context, x: Value, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Value, Value]:
+    """Among equal values it may choose another than a sort does, or than it does for another `k`."""
+    x = x if x.ndim else x.reshape([1])
+    index = c.builder.row(("argsort", False, False, k), x, dim, x.shape[dim]).narrow(x.axis(dim), k - 1, 1)
+    return gather_along(c.builder, x, dim, index), index
+
+
 def variance_and_mean(x: Value, axes: Sequence[int], correction: Number = 0) -> tuple[Value, Value]:
     average = x.mean(axes)
     centred = x - average
