@@ -92,7 +92,8 @@ def _row(function: tuple[Any, ...], rows: torch.Tensor, positions: torch.Tensor)
     if name == "topk":
         indices = rows.topk(options[0], -1, *options[1:]).indices
     elif name == "argsort" and len(options) > 2:
-        indices = rows.kthvalue(options[2], -1, keepdim=True).indices.expand(rows.shape)
+        chosen = rows.median(-1, True) if options[2] == "median" else rows.kthvalue(options[2], -1, True)
+        indices = chosen.indices.expand(rows.shape)
     elif name == "argsort":
         indices = rows.argsort(dim=-1, descending=options[0], stable=True)
     else:

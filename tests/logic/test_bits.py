@@ -158,3 +158,26 @@ def test_a_spelling_is_proved_and_its_near_miss_is_not(name):
     inputs = [values[: 3 * LONG].reshape(3, LONG)]
     assert is_proved(reference, production, inputs)
     assert not is_proved(reference, miss, inputs)
+
+
+SIGN_EXTENSIONS = {
+    "xor": (lambda q: ((q & 15) ^ 8) - 8, True),
+    "shifts": (lambda q: (q << 4) >> 4, True),
+    "remainder": (lambda q: (q + 8) % 16 - 8, True),
+    "threshold one too high": (lambda q: torch.where(q % 16 > 8, q % 16 - 16, q % 16), False),
+    "a bit too many": (lambda q: (q << 3) >> 3, False),
+    "wrong at one value": (lambda q: torch.where(q == 77, 0, (q << 4) >> 4), False),
+}
+
+
+@pytest.mark.parametrize("name", SIGN_EXTENSIONS)
+def test_a_nibble_with_its_sign_is_proved_only_if_it_is_right_for_every_byte(name):
+    def reference(q, scale):
+        return (torch.where(q % 16 > 7, q % 16 - 16, q % 16) * scale).sum(1)
+
+    def production(q, scale):
+        return (SIGN_EXTENSIONS[name][0](q) * scale).sum(1)
+
+    inputs = [torch.arange(-128, 128, dtype=torch.int8)[None], torch.rand(1, 256) + 1]
+    assert torch.equal(reference(*inputs), production(*inputs)) == SIGN_EXTENSIONS[name][1]
+    assert is_proved(reference, production, inputs) == SIGN_EXTENSIONS[name][1]

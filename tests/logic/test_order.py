@@ -61,6 +61,56 @@ TRIPLES = {
         lambda x: rising(x)[:, -3:],
     ),
     "kth_value": (lambda x: rising(x)[:, 4], lambda x: x.kthvalue(5, 1).values, lambda x: x.kthvalue(4, 1).values),
+    "median": (
+        lambda x: rising(x[:, 1:])[:, LONG // 2 - 1],
+        lambda x: x[:, 1:].median(1).values,
+        lambda x: -(-x[:, 1:]).median(1).values,
+    ),
+    "sum_of_the_greatest": (
+        lambda x: x.topk(9, 1).values.sum(1),
+        lambda x: x.sum(1) - rising(x).cumsum(1)[:, -10],
+        lambda x: x.sum(1) - rising(x).cumsum(1)[:, -9],
+    ),
+    "sorted_row_in_parts": (
+        lambda x, y: x.sum(1),
+        lambda x, y: sum(part.sum(1) for part in x.gather(1, y.argsort(1)).split(40, 1)),
+        lambda x, y: x.gather(1, y.argsort(1))[:, :40].sum(1) + x.gather(1, (-y).argsort(1))[:, :-40].sum(1),
+    ),
+    "mass_from_either_end": (
+        lambda x: x.softmax(1).sort(1, descending=True).values.cumsum(1).flip(1),
+        lambda x: 1 - rising(x.softmax(1)).cumsum(1) + rising(x.softmax(1)),
+        lambda x: 1 - rising(x.softmax(1)).cumsum(1),
+    ),
+    "gaps_add_up": (
+        lambda x: x.amax(1) - x.amin(1),
+        lambda x: rising(x).diff(dim=1).sum(1),
+        lambda x: rising(x).diff(dim=1)[:, 1:].sum(1),
+    ),
+    "sum_bounds_its_terms": (
+        lambda gx: gx.softmax(1),
+        lambda gx: gx.softmax(1).clamp(max=1),
+        lambda gx: gx.softmax(1).clamp(max=0.05),
+    ),
+    "signed_sum_bounds_nothing": (
+        lambda x: x.square() / (x.square().sum(1, True) + 1) + x.minimum(x.sum(1, True)),
+        lambda x: (x.square() / (x.square().sum(1, True) + 1)).clamp(max=1) + x.minimum(x.sum(1, True)),
+        lambda x: x.square() / (x.square().sum(1, True) + 1) + x,
+    ),
+    "scaled_by_the_greatest_magnitude": (
+        lambda x: x / (x.abs().amax(1, True) + 0.001),
+        lambda x: (x / (x.abs().amax(1, True) + 0.001)).clamp(-1, 1),
+        lambda x: (x / (x.abs().amax(1, True) + 0.001)).clamp(-0.99, 1),
+    ),
+    "scale_with_a_floor": (
+        lambda x: 448 * x / x.abs().amax(1, True).clamp(min=0.5),
+        lambda x: (x / (x.abs().amax(1, True).clamp(min=0.5) / 448)).clamp(-448, 448),
+        lambda x: (x / (x.abs().amax(1, True).clamp(min=0.5) / 448)).clamp(-447, 448),
+    ),
+    "maximum_bounds_no_magnitude": (
+        lambda x: x / x.amax(1, True).clamp(min=0.5),
+        lambda x: (x / x.amax(1, True).clamp(min=0.5)).clamp(max=1),
+        lambda x: (x / x.amax(1, True).clamp(min=0.5)).clamp(-1, 1),
+    ),
     "sorted_values_rise": (
         lambda x: rising(x)[:, 9],
         lambda x: rising(x)[:, 9].maximum(rising(x)[:, 4]),
@@ -124,6 +174,15 @@ def test_an_unstable_ranking_is_not_the_stable_one(ranking):
     assert not is_proved(
         lambda x: x.argsort(dim=1, descending=True, stable=True)[:, :3], ranking, [torch.randn(3, LONG)]
     )
+
+
+def test_a_guarded_share_is_not_bounded_where_its_sum_is_zero():
+    def share(x, otherwise):
+        total = x.square().sum(1, True)
+        return torch.where(total > 0, x.square() / total, otherwise)
+
+    x = torch.randn(3, LONG)
+    assert not is_proved(lambda x: share(x, 5.0), lambda x: share(x, 5.0).clamp(max=1), [x])
 
 
 def test_the_kth_index_is_not_that_of_a_sort():

@@ -1,8 +1,8 @@
 """The normal form of formulas: polynomials with exact coefficients, over atoms in index notation.
 
 Each layer adds rules to the one before: `ring`, `functions`, `comparisons`, `substitution`, `sums`, `order`,
-`prefixes`, `equality`. What is known about each function is a row in `identities`. What is left of an equation then
-goes to `residues`, which asks isl about its indices.
+`bounds`, `prefixes`, `equality`. What is known about each function is a row in `identities`. What is left of an
+equation then goes to `residues`, which asks isl about its indices.
 """
 
 from structeq.logic.algebra.equality import Algebra

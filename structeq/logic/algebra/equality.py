@@ -7,7 +7,7 @@ from collections.abc import Callable
 from fractions import Fraction
 
 from structeq.logic.algebra.prefixes import Prefixes
-from structeq.logic.algebra.residues import vanishes
+from structeq.logic.algebra.residues import reads_bits, vanishes
 from structeq.logic.algebra.ring import accumulate, subtract, without
 from structeq.logic.algebra.templates import Templates
 from structeq.logic.algebra.terms import Atom, Head, Monomial, OutOfBudget, Poly, Rational
@@ -38,8 +38,14 @@ class Algebra(Prefixes):
             return False
 
     def _vanishes_thoroughly(self, poly: Poly) -> bool:
-        if not any(head.kind in ("iota", "sup", "greatest") for head in self.heads_in(poly)):
+        heads = self.heads_in(poly)
+        may_bound = any(head.kind == "sum" and head.range.low >= 0 for head in heads) and any(
+            self.conditions_in([poly])
+        )
+        if not may_bound and not any(head.kind in ("iota", "sup", "greatest") for head in heads):
             return False
+        if (bounded := self.with_bounds_applied(poly)) != poly and self._is_formally_zero(bounded):
+            return True
         rebuilt = self.with_thresholds_alike(self.thoroughly(poly))
         if rebuilt == poly:
             return False
@@ -58,7 +64,7 @@ class Algebra(Prefixes):
         leaves = {head.payload if head.kind == "at" else head.id for head in heads}
         views = [self.templates.views[leaf] for leaf in leaves if leaf in self.templates.views]
         may_overlap = len({view.array for view in views}) < len(views) or not all(view.box.is_nested for view in views)
-        if not may_overlap and not any(head.kind in ("iota", "at") for head in heads):
+        if not may_overlap and not any(head.kind in ("iota", "at") for head in heads) and not reads_bits(self, poly):
             return False
         poly = self.partial_fractions(poly)
         if not vanishes(self, self.templates, poly):

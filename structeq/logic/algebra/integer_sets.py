@@ -55,12 +55,12 @@ def is_affine(ring: Ring, poly: Poly, with_data: bool = False) -> bool:
     )
 
 
-def is_affine_condition(ring: Ring, factor: Factor, with_data: bool = False) -> bool:
+def is_affine_condition(ring: Ring, factor: Factor, with_data: bool = False, needs_an_index: bool = True) -> bool:
     head = ring.heads[factor[0]]
     if head.kind not in ("gt", "eq"):
         return False
     (subject,) = head.payload[0].bodies
-    return is_affine(ring, subject, with_data) and _has_an_index(ring, subject)
+    return is_affine(ring, subject, with_data) and (not needs_an_index or _has_an_index(ring, subject))
 
 
 def _has_an_index(ring: Ring, poly: Poly) -> bool:

@@ -1,4 +1,4 @@
-"""A sorting order is a bijection, sorted values rise, and a maximum bounds its terms and is attained.
+"""A sorting order is a bijection, and the values that it picks are the greatest first.
 
 Which of several equal values an unstable ranking puts first is unknown, so each kind of ranking is an atom of its own.
 The values that they pick are the same.
@@ -13,15 +13,14 @@ from typing import Any, NamedTuple
 
 from structeq.ir.intervals import Interval
 from structeq.logic.algebra.integer_sets import is_affine
-from structeq.logic.algebra.ring import ONE, as_factor, as_number, atom, number, scaled, subtract
+from structeq.logic.algebra.ring import ONE, add, as_factor, as_number, atom, number, scaled, subtract
 from structeq.logic.algebra.sums import Sums
 from structeq.logic.algebra.terms import Args, Head, Monomial, Poly, Var, size_of, variables_in
 
-# ("argmax",), ("topk", k, largest, sorted) or ("argsort", descending, stable). `kthvalue` adds its k to the last.
+# ("argmax",), ("topk", k, largest, sorted) or ("argsort", descending, stable). A selection adds its k, or "median".
 Ranking = tuple[Any, ...]
 
 _STABLE_DESCENDING: Ranking = ("argsort", True, True)
-_MAX_WITNESSES = 16
 _MAX_CASES = 3  # values, for the greatest of them to be split into cases
 
 
@@ -120,14 +119,48 @@ class Order(Sums):
     # A sorting order is a bijection.
 
     def _sum_monomial(self, monomial: Monomial, bound: list[Var], is_prepared: bool) -> Poly:
-        """sum_i f(order(i), i) = sum_j f(j, inverse(j))."""
-        for rank, var in itertools.product(list(self._ranks_in({monomial: 1})), bound):
-            if not rank.is_inverse and self._permutes(rank, var) and self._is_outermost(rank, monomial):
-                other = self.fresh(size_of(var))
-                position = self.rank(rank.inverse._replace(position=self.iota(other)))
-                reindexed = self.replace_index({monomial: 1}, var, position)
-                return self.sum(reindexed, [other if own == var else own for own in bound])
+        ranks = [rank for rank in self._ranks_in({monomial: 1}) if self._is_outermost(rank, monomial)]
+        for rank, var in itertools.product(ranks, bound):
+            other, terms = self.fresh(rank.length), None
+            if self._permutes(rank, var):
+                terms = self._reindexed(monomial, rank, var, other)
+            elif self.is_thorough and not any(self._permutes(own, var) for own in ranks):
+                terms = self._over_all_positions(monomial, rank, var, other)
+            if terms is not None:
+                return self.sum(terms, [other if own == var else own for own in bound])
         return super()._sum_monomial(monomial, bound, is_prepared)
+
+    def _reindexed(self, monomial: Monomial, rank: Rank, var: Var, other: Var) -> Poly | None:
+        """The terms of a sum over `var`, by `other`: sum_i f(order(i), i) = sum_j f(j, inverse(j)).
+
+        A sum goes by index. Thoroughly, one with a threshold on the positions goes by position.
+        """
+        position = self.rank(rank) if rank.is_inverse else rank.position
+        goes_by_position = self.is_thorough and self._has_a_threshold_on(position, monomial)
+        if goes_by_position != rank.is_inverse:
+            return None
+        return self.replace_index({monomial: 1}, var, self.rank(rank.inverse._replace(position=self.iota(other))))
+
+    def _has_a_threshold_on(self, position: Poly, monomial: Monomial) -> bool:
+        for index, args, _ in monomial:
+            subject = self.difference(self.heads[index], args) if self.heads[index].kind == "gt" else {}
+            rest = {term: coefficient for term, coefficient in subject.items() if term not in position}
+            if len(rest) < len(subject) and is_affine(self, rest):
+                return True
+        return False
+
+    def _over_all_positions(self, monomial: Monomial, rank: Rank, var: Var, other: Var) -> Poly | None:
+        """For an index that runs along a stretch of the positions, in either direction: all, with a mask."""
+        if rank.is_inverse or not rank.is_a_permutation or var in variables_in([rank.score]):
+            return None
+        start = number(rank.position.get((), 0))
+        for step in (1, -1):
+            if rank.position == add(start, scaled(self.iota(var), step)) and self._is_in_range(rank):
+                index = scaled(subtract(self.iota(other), start), step)
+                beyond = self.is_positive(add(index, number(1 - size_of(var))))
+                inside = subtract(self.is_positive(add(index, ONE)), beyond)
+                return self.multiply(inside, self.replace_index({monomial: 1}, var, index))
+        return None
 
     def _ranks_in(self, poly: Poly) -> Iterator[Rank]:
         for index, args in sorted({factor[:2] for monomial in poly for factor in monomial}):
@@ -188,42 +221,3 @@ class Order(Sums):
         if self.is_thorough and len(polys) <= _MAX_CASES:
             return functools.reduce(functools.partial(self.apply, "maximum"), polys)
         return super().greatest(polys)
-
-    def is_positive(self, poly: Poly) -> Poly:
-        for gap in self._gaps(poly) if self.is_thorough else ():
-            for sign in (1, -1):
-                rest = self.range_of(subtract(scaled(poly, sign), gap))
-                if rest.low >= 0:
-                    return {} if sign < 0 else ONE if rest.is_positive else subtract(ONE, self.is_zero(poly))
-        return super().is_positive(poly)
-
-    def _gaps(self, poly: Poly) -> Iterator[Poly]:
-        """Differences that are never negative, and that the polynomial may be made of."""
-        atoms = [(m[0], max(c, -c)) for m, c in poly.items() if len(m) == 1 and m[0][2] == 1]
-        sorted_values = []
-        for (index, args, _), size in atoms:
-            head = self.heads[index]
-            if head.kind == "sup":
-                yield from (scaled(subtract(atom(head, args), term), size) for term in self._terms_of(head, args, poly))
-            elif head.kind == "at" and (found := self._as_sorted(self.heads[head.payload], self.open(head, args)[0])):
-                sorted_values.append((scaled(atom(head, args), size), size, found[1]))
-        for (high, size, first), (low, other, second) in itertools.permutations(sorted_values, 2):
-            comes_first = self.range_of(subtract(second.position, first.position)).low >= 0
-            are_in_range = self._is_in_range(first) and self._is_in_range(second)
-            if size == other and comes_first and are_in_range and self._rank_alike(first, second):
-                yield subtract(high, low)
-
-    def _terms_of(self, maximum: Head, args: Args, poly: Poly) -> Iterator[Poly]:
-        """Those at the indices, and the ranked indices, that the polynomial has."""
-        (body,), bound = self.open(maximum, args)
-        indices = [*map(self.iota, variables_in([poly])), *map(self.rank, self._ranks_in(poly)), number(0)]
-        known = {*variables_in([poly])}
-        choices = [
-            [i for i in indices if self.range_of(i).high < size_of(var) and known.issuperset(variables_in([i]))]
-            for var in bound
-        ]
-        for witnesses in itertools.islice(itertools.product(*choices), _MAX_WITNESSES):
-            term = body
-            for var, witness in zip(bound, witnesses):
-                term = self.replace_index(term, var, witness)
-            yield term

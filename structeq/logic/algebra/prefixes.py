@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import NamedTuple
 
+from structeq.logic.algebra.bounds import Bounds
 from structeq.logic.algebra.integer_sets import is_affine_condition
-from structeq.logic.algebra.order import Order
 from structeq.logic.algebra.ring import ONE, accumulate, add, as_number, number, scaled, subtract, without
 from structeq.logic.algebra.terms import Factor, Monomial, Poly, Var, size_of, variables_in
 
@@ -24,7 +24,7 @@ class _Threshold(NamedTuple):
     is_negated: bool
 
 
-class Prefixes(Order):
+class Prefixes(Bounds):
     def _sum_monomial(self, monomial: Monomial, bound: list[Var], is_prepared: bool) -> Poly:
         found = {f: t for f in monomial if self.is_thorough and (t := self._threshold_on_one_of(bound, f))}
         if not found:

@@ -29,6 +29,15 @@ class _Read(NamedTuple):
     places: list[str]
 
 
+class _Parts(NamedTuple):
+    """A product, as the points where its conditions hold, one affine factor, and the other factors."""
+
+    points: Points
+    is_masked: bool
+    weight: str | None
+    factors: list[Factor]
+
+
 class _Term(NamedTuple):
     """`coefficient * weight * (the product of the reads)`, summed over the points that share the free indices."""
 
@@ -40,18 +49,24 @@ class _Term(NamedTuple):
     is_masked: bool
 
 
+def reads_bits(ring: Ring, poly: Poly) -> bool:
+    """Whether it divides integers from data by constants. Then isl gets all that is affine in those too."""
+    bodies = (head.bodies[0] for head in ring.heads_in(poly) if head.kind == "floor")
+    return any(is_affine(ring, body, with_data=True) and not is_affine(ring, body) for body in bodies)
+
+
 def vanishes(ring: Ring, templates: Templates, poly: Poly) -> bool:
     if len(poly) > BUDGETS.residue.amount:
         return False
-    free, products = variables_in([poly]), collections.defaultdict(list)
+    free, products, on_bits = variables_in([poly]), collections.defaultdict(list), reads_bits(ring, poly)
     opened = [term for monomial, c in poly.items() for term in _with_sums_opened(ring, monomial, c, [])]
-    masks = [Points(ring, free + bound, _conditions(ring, monomial)) for monomial, _, bound in opened]
-    integers = {integer for points in masks for integer in points.data}
+    parts = [_parts(ring, monomial, free + bound, on_bits) for monomial, _, bound in opened]
+    integers = {integer for own in parts for integer in own.points.data}
     summed = {index for index, args in integers if not set(args) <= set(free)}
     shared = [integer for integer in integers if integer[0] not in summed]  # every term is split by their values
-    for points, (monomial, coefficient, bound) in zip(masks, opened):
-        points.range_over(sorted(shared))
-        term = _term(ring, templates, points, monomial, coefficient, bound)
+    for own, (_, coefficient, bound) in zip(parts, opened):
+        own.points.range_over(sorted(shared))
+        term = _term(templates, own, coefficient, bound)
         products[tuple(read.template for read in term.reads)].append(term)
     groups = sorted(products.values(), key=len)
     if any(_cannot_cancel(terms) for terms in groups):
@@ -79,19 +94,20 @@ def _with_sums_opened(
     yield monomial, coefficient, bound
 
 
-def _conditions(ring: Ring, monomial: Monomial) -> list[Factor]:
-    return [factor for factor in monomial if is_affine_condition(ring, factor, with_data=True)]
-
-
-def _term(
-    ring: Ring, templates: Templates, points: Points, monomial: Monomial, coefficient: Rational, bound: list[Var]
-) -> _Term:
-    conditions, weight = _conditions(ring, monomial), None
-    factors: list[Factor] = [factor for factor in monomial if factor not in conditions]
-    affine = [factor for factor in factors if is_affine(ring, {((*factor[:2], 1),): 1})]
+def _parts(ring: Ring, monomial: Monomial, indices: list[Var], on_bits: bool) -> _Parts:
+    conditions = [f for f in monomial if is_affine_condition(ring, f, with_data=True, needs_an_index=not on_bits)]
+    points, weight = Points(ring, indices, conditions), None
+    factors = [factor for factor in monomial if factor not in conditions]
+    numbers = (factor for factor in factors if ring.heads[factor[0]].kind not in ("gt", "eq"))
+    affine = [factor for factor in numbers if is_affine(ring, {((*factor[:2], 1),): 1}, with_data=on_bits)]
     if len(affine) == 1 and affine[0][2] == 1:
         factors.remove(affine[0])
         weight = points.expression({(affine[0],): 1})
+    return _Parts(points, bool(conditions), weight, factors)
+
+
+def _term(templates: Templates, parts: _Parts, coefficient: Rational, bound: list[Var]) -> _Term:
+    points, is_masked, weight, factors = parts
     reads = []
     for index, args, exponent in factors:
         template, places = templates.of_atom(index, args, {})
@@ -101,7 +117,7 @@ def _term(
     for (index, args), value in points.data.items():  # f(y) = the sum over v of [y == v] * f(v)
         template, places = templates.of_atom(index, args, {})
         reads.append(_Read(templates.named("equals", template), [*map(points.expression, places), value]))
-    return _Term(coefficient, weight, sorted(reads), points, bound, bool(conditions))
+    return _Term(coefficient, weight, sorted(reads), points, bound, is_masked)
 
 
 def _cancel(terms: list[_Term], free: list[Var]) -> bool:

@@ -119,7 +119,7 @@ class Heads:
         except RecursionError:
             raise OutOfBudget(BUDGETS.nesting) from None
         finally:
-            self.spent += budget.amount - int(self.budget)
+            self.spent += budget.amount - int(min(self.budget, budget.amount))
             self.budget = outer
 
     def fresh(self, size: int) -> Var:

@@ -103,9 +103,22 @@ def sort(c: Context, x: Value, dim: int = -1, descending: bool = False, stable: 
 
 @rule("kthvalue")
 def kthvalue(c: Context, x: Value, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Value, Value]:
-    """Among equal values it may choose another than a sort does, or than it does for another `k`."""
-    x = x if x.ndim else x.reshape([1])
-    index = c.builder.row(("argsort", False, False, k), x, dim, x.shape[dim]).narrow(x.axis(dim), k - 1, 1)
+    return _selected(c, x if x.ndim else x.reshape([1]), dim, k - 1, k)
+
+
+@rule("median median.dim")
+def median(c: Context, x: Value, dim: int | None = None, keepdim: bool = False) -> Value | tuple[Value, Value]:
+    """The lower of two middle values."""
+    if not x.numel:
+        raise NoRule
+    row, axis = (x.reshape([x.numel]), 0) if dim is None or not x.ndim else (x, dim)
+    value, index = _selected(c, row, axis, (row.shape[axis] - 1) // 2, "median")
+    return value if dim is None else (value, index)
+
+
+def _selected(c: Context, x: Value, dim: int, position: int, chooser: int | str) -> tuple[Value, Value]:
+    """Among equal values, each chooser may take another than a sort does."""
+    index = c.builder.row(("argsort", False, False, chooser), x, dim, x.shape[dim]).narrow(x.axis(dim), position, 1)
     return gather_along(c.builder, x, dim, index), index
 
 
