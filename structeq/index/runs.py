@@ -102,6 +102,12 @@ def runs_within(max_cuts: int, place: Expression, address: Expression, condition
         return None
 
 
+def runs_of_a_table(addresses: Array) -> list[Run]:
+    """For the addresses of the places 0, 1, 2 and so on."""
+    starts = np.stack([np.arange(len(addresses)), addresses], axis=1)
+    return _compressed(starts, np.zeros(len(addresses), dtype=int), [()])
+
+
 def _runs_of_a_group(points: _Points) -> list[Run]:
     if not enumeration.can_enumerate(points.axes):
         runs = _by_cutting(points, _MAX_CUTS)
@@ -115,7 +121,7 @@ _remembered_runs = functools.lru_cache(maxsize=1 << 10)(_runs_of_a_group)  # the
 
 
 def _by_cutting(whole: _Points, max_cuts: int) -> list[Run] | None:
-    pending, runs = [whole], []
+    pending, runs = [whole], list[Run]()
     for _ in range(max_cuts):
         if not pending:
             return _with_neighbours_joined(runs)

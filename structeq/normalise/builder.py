@@ -19,8 +19,9 @@ from structeq.normalise.constants import Constants
 from structeq.normalise.nest import COMMUTATIVE, Access, HowOften, IndexUse, Nest, Uninterpreted
 from structeq.normalise.value import Number, Value
 
-Spelling = Literal["compact", "by hand"]
-"""Which of two equal forms some rules give: the one that scales, or the one that people write in place of the op."""
+Spelling = Literal["compact", "by hand", "by views"]
+"""Which of equal forms some ops get: the one that scales, the one that people write in place of the op, or the first
+with views in place of fixed indices."""
 
 _MAX_PIECES = 512  # of one overlay; more writes start another on top of it
 
@@ -54,7 +55,7 @@ def _attr_label(attr: Any) -> Any:
 
 class Builder:
     def __init__(self, constants: Constants, spelling: Spelling = "compact") -> None:
-        self.constants, self._spelling = constants, spelling
+        self.constants, self.spelling = constants, spelling
         self.written_by_hand: set[HowOften] = set()
         self.origin: Node | None = None  # the raw node that is being translated
         self.index_uses: list[IndexUse] = []
@@ -64,7 +65,7 @@ class Builder:
     def spells_by_hand(self, how_often: HowOften) -> bool:
         """Whether a rule with two spellings should give the second. Asking tells the prover that there is one."""
         self.written_by_hand.add(how_often)
-        return self._spelling == "by hand"
+        return self.spelling == "by hand"
 
     def node(
         self,

@@ -25,7 +25,7 @@ from structeq.ir.graph import (
     completes,
     map_nodes,
 )
-from structeq.normalise import complexes, folding, fourier
+from structeq.normalise import complexes, fixed_indices, folding, fourier
 from structeq.normalise.builder import Builder, Spelling
 from structeq.normalise.complexes import Complex
 from structeq.normalise.constants import Constants
@@ -104,6 +104,11 @@ class _Translator:
             return self._on_complex_values(node, args, kwargs)
         if isinstance(op, Draw):
             return self._draw(node, args, kwargs)
+        if (
+            builder.spelling == "by views"
+            and (viewed := fixed_indices.as_views(builder, node, args, kwargs)) is not None
+        ):
+            return _conformed(viewed, node.meta, node)
         if isinstance(op, Opaque) and op.written and op.op in RULES:  # one of torch's, with no functional twin
             op = op.op
         if not isinstance(op, Opaque) and _has_ordinary_dtypes(node):

@@ -13,12 +13,16 @@ def with_tables_by_value(graph: Graph) -> Graph:
     used = [parent for node in graph.nodes if node.varies for parent in node.inputs] + list(graph.results.values())
     replacements = {}
     for node in dict.fromkeys(_beneath_views(node) for node in used if not node.varies):
-        if isinstance(node.meta, Meta) and node.meta.numel > 1 and node.inputs:
-            recipe = ancestors([node])
-            has_value = not any(isinstance(n.op, Draw | Opaque) or n.op in UNINITIALISED or _is_meta(n) for n in recipe)
-            if has_value and elements_in(recipe) <= _MAX_ELEMENTS:
-                replacements[node] = Node(Table(constant_value(node)), (), {}, node.meta, node.site)
+        if isinstance(node.meta, Meta) and node.meta.numel > 1 and node.inputs and has_a_value(node):
+            replacements[node] = Node(Table(constant_value(node)), (), {}, node.meta, node.site)
     return graph.replacing(replacements) if replacements else graph
+
+
+def has_a_value(fixed: Node) -> bool:
+    """One that can be computed here, and soon."""
+    recipe = ancestors([fixed])
+    is_known = not any(isinstance(n.op, Draw | Opaque) or n.op in UNINITIALISED or _is_meta(n) for n in recipe)
+    return is_known and elements_in(recipe) <= _MAX_ELEMENTS
 
 
 def _is_meta(node: Node) -> bool:

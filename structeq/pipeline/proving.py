@@ -12,6 +12,7 @@ from structeq.ir.graph import Graph, Node
 from structeq.logic.prover import Proof
 from structeq.normalise import Constants, NormalGraph, normalise
 from structeq.normalise.builder import Spelling
+from structeq.normalise.fixed_indices import count_fixed_indices
 from structeq.normalise.isomorphism import Matching, match
 from structeq.normalise.nest import HowOften, Nest
 from structeq.normalise.precomputing import with_tables_by_value
@@ -166,9 +167,14 @@ def _forms(first: Attempt) -> Iterator[Attempt]:
     case, size = first.case, len(first.case.production.nodes)
     reference, production = first.reference.written_by_hand, first.production.written_by_hand
     one_side_is_by_hand = (HowOften.USUALLY in reference) != (HowOften.USUALLY in production)
+    fixed_indices = count_fixed_indices(case.reference), count_fixed_indices(case.production)
+    if fixed_indices[0] != fixed_indices[1]:
+        yield matched(case, "by views")
     if one_side_is_by_hand:
         yield matched(case, "by hand")
     yield first
+    if fixed_indices[0] == fixed_indices[1] > 0 and size < _MAX_NODES_TO_RETRY:
+        yield matched(case, "by views")
     if (reference or production) and not one_side_is_by_hand and size < _MAX_NODES_TO_RETRY:
         yield matched(case, "by hand")
     has_own_tables = any(

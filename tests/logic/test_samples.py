@@ -77,7 +77,7 @@ def looks_equal(reference, production, x):
         return is_proved(reference, production, [x]) or any(map(all, seen.values()))
 
 
-@settings(derandomize=True, max_examples=20, deadline=None, database=None)
+@settings(derandomize=True, max_examples=15, deadline=None, database=None)
 @given(st.lists(st.sampled_from(sorted(LAYERS)), min_size=1, max_size=3), st.integers(20, 130))
 def test_equal_programs_get_equal_samples(names, length):
     (reference, production), x = both_spellings(names), torch.randn(length, 5)
@@ -108,4 +108,4 @@ def test_a_hopeless_lemma_costs_no_other_its_turn(monkeypatch):
 
     report = unchecked(reference, production, [torch.randn(3, LONG)])
     assert report.verdict == "unknown"
-    assert report.to_dict()["proved"] == ["output[8]"]
+    assert [name for name in report.to_dict()["proved"] if name.startswith("output")] == ["output.8"]

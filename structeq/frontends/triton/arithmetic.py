@@ -187,7 +187,7 @@ def _are_never_negative(operands: Sequence[Known]) -> bool:
 
 
 def _fits(value: Expression, bits: int) -> bool:
-    limit, (low, high) = 2 ** (bits - 1), value.envelope
+    limit, (low, high) = 1 << (bits - 1), value.envelope
     if low < -limit or high >= limit:
         low, high = solving.extremes(value) or (low, high)
     return -limit <= low and high < limit

@@ -76,7 +76,7 @@ def _on_integers(name: str, first: Expression, second: Expression, bits: int) ->
     if name in ("quotient", "rem") and number:
         return _truncated(name, first, number)
     if name in ("shl", "shr") and 0 <= number < min(bits, 60):
-        return first * 2**number if name == "shl" else first // 2**number
+        return first * (1 << number) if name == "shl" else first // (1 << number)
     if name == "and" and number & (number + 1) == 0 and number >= 0:  # the lowest bits
         return first % (number + 1)
     if name == "and" and -number & (-number - 1) == 0 and number < 0:  # all but those

@@ -130,8 +130,3 @@ class Comparisons(Functions):
             depth=subject.depth,
         )
         return atom(head, self.canonical_args(head.id, args))
-
-    def difference(self, condition: Head, args: Args) -> Poly:
-        """The polynomial that a comparison tests against zero."""
-        subject, threshold = condition.payload
-        return subtract(self.body(subject, args), {(): threshold} if threshold else {})

@@ -106,7 +106,7 @@ class Points:
         terms = ["0"]
         for monomial, coefficient in poly.items():
             factor = f"*{self._atom(*monomial[0][:2])}" if monomial else ""
-            terms.append(f"{'-' if coefficient < 0 else '+'} {abs(coefficient) * denominator}{factor}")
+            terms.append(f"{'-' if coefficient < 0 else '+'} {abs(int(coefficient * denominator))}{factor}")
         return " ".join(terms), denominator
 
     def _atom(self, index: int, args: tuple[Var, ...]) -> str:

@@ -212,6 +212,11 @@ class Ring(Heads):
     def _spellings(self, head: Head, args: Args) -> list[Args]:
         return [tuple(args[i] for i in order) for order in head.symmetries] or [args]
 
+    def difference(self, condition: Head, args: Args) -> Poly:
+        """The polynomial that a comparison tests against zero."""
+        subject, threshold = condition.payload
+        return subtract(self.body(subject, args), {(): threshold} if threshold else {})
+
     def conditions_in(self, polys: Iterable[Poly]) -> Iterator[Atom]:
         for poly in polys:
             for monomial in poly:
