@@ -60,10 +60,21 @@ def as_views(builder: Builder, node: Node, args: Sequence[Any], kwargs: dict[str
         return None
     source = source.to(x.dtype).expand((*before, *index.shape, *after)).reshape(listed)
     source = source * kwargs["alpha"] if "alpha" in kwargs else source
+    index = index._replace(runs=[*map(_rising, index.runs)])
     if adds:
         return _added(builder, x, source, index)
     parts = [(source.strided(*_places(run, listed, dim)), *_addresses(run, x.shape, dim)[1:]) for run in index.runs]
     return None if index.repeats else builder.overwrite(x, parts)
+
+
+def _rising(run: Run) -> Run:
+    """The same points, walked so that no address falls, as a write needs."""
+    steps = []
+    for size, place, address in run.steps:
+        if address < 0:
+            run = run._replace(place=run.place + (size - 1) * place, address=run.address + (size - 1) * address)
+        steps.append((size, -place, -address) if address < 0 else (size, place, address))
+    return run._replace(steps=tuple(steps))
 
 
 def _added(builder: Builder, x: Value, source: Value, index: _FixedIndex) -> Value | None:

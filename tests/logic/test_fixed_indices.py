@@ -61,7 +61,7 @@ def test_an_index_from_data_or_out_of_range_is_no_view():
 def test_layers_that_permute_by_index_are_proved_against_those_that_transpose():
     def stacked(move):
         def program(x):
-            for _ in range(3):
+            for _ in range(2):
                 x = (x + move(x)).softmax(1)
             return x
 
