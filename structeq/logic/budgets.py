@@ -32,6 +32,7 @@ class Budgets(NamedTuple):
     nesting: Budget = Budget(64, "levels of nested functions and cases")
     indices: Budget = Budget(40_000, "steps of algebra on the indices and the order in one window")
     residue: Budget = Budget(400, "terms that are left for the theory of indices")
+    places: Budget = Budget(48, "distinct places at which one such term reads")
     integer_sets: Budget = Budget(400_000, "operations of isl for one question about indices")
     blocks_per_piece: int = 4  # of the widest reduction, where that comes to more than the window's budget
     windows: int = 5  # ever wider ones

@@ -104,10 +104,8 @@ class _Translator:
             return self._on_complex_values(node, args, kwargs)
         if isinstance(op, Draw):
             return self._draw(node, args, kwargs)
-        if (
-            builder.spelling == "by views"
-            and (viewed := fixed_indices.as_views(builder, node, args, kwargs)) is not None
-        ):
+        viewed = fixed_indices.as_views(builder, node, args, kwargs) if builder.spelling == "by views" else None
+        if viewed is not None:
             return _conformed(viewed, node.meta, node)
         if isinstance(op, Opaque) and op.written and op.op in RULES:  # one of torch's, with no functional twin
             op = op.op

@@ -122,15 +122,22 @@ def _term(templates: Templates, parts: _Parts, coefficient: Rational, bound: lis
 
 def _cancel(terms: list[_Term], free: list[Var]) -> bool:
     denominator = math.lcm(*(term.coefficient.denominator for term in terms))
+    images = [
+        (term, [*map(term.points.name, free), *(place for read in reads for place in read.places)])
+        for term in terms
+        for reads in _orders(term.reads)
+    ]
+    # A place that repeats another in every term tells no points apart.
+    columns = list(dict.fromkeys(zip(*(image for _, image in images), strict=True)))
+    if len(columns) > BUDGETS.places.amount:
+        return False
     total: isl.PwAff | None = None
     with one_question():
-        for term in terms:
-            for reads in _orders(term.reads):
-                image = [*map(term.points.name, free), *(place for read in reads for place in read.places)]
-                if (weight := _weight_at(term, image)) is None:
-                    return False
-                weight = scaled_by(weight, int(term.coefficient * denominator))
-                total = weight if total is None else total.union_add(weight).coalesce()
+        for row, (term, _) in enumerate(images):
+            if (weight := _weight_at(term, [column[row] for column in columns])) is None:
+                return False
+            weight = scaled_by(weight, int(term.coefficient * denominator))
+            total = weight if total is None else total.union_add(weight).coalesce()
         assert total is not None
         return total.non_zero_set().is_empty()
 
