@@ -13,10 +13,9 @@ import torch
 
 from structeq.index.runs import Run, runs_of_a_table
 from structeq.index.strided import Box
-from structeq.ir.evaluate import constant_value
 from structeq.ir.graph import Graph, Node, contiguous_strides
 from structeq.normalise.builder import Builder
-from structeq.normalise.precomputing import has_a_value
+from structeq.normalise.precomputing import value_of
 from structeq.normalise.value import Value
 from structeq.runtime import private
 
@@ -120,9 +119,9 @@ def _fixed_index(node: Node) -> _FixedIndex | None:
     shape, ((dim, index),) = node.args[0].meta.shape, given
     if index.varies or index.meta.dtype not in (torch.int32, torch.int64) or not shape or 0 in shape:
         return None
-    if not index.meta.shape or not 0 < index.meta.numel <= _MAX_INDICES or not has_a_value(index):
+    if not index.meta.shape or not 0 < index.meta.numel <= _MAX_INDICES or (value := value_of(index)) is None:
         return None
-    length, value = shape[dim], constant_value(index)
+    length = shape[dim]
     with private.outside_modes():
         positions = value.cpu().long().reshape(-1).numpy()
     if positions.min() < (0 if node.op in _TAKE_A_DIM else -length) or positions.max() >= length:

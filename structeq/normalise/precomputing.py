@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import torch
+
 from structeq.ir.evaluate import UNINITIALISED, constant_value, elements_in
 from structeq.ir.graph import Draw, Graph, Meta, Node, Opaque, Table, ancestors
 
@@ -13,16 +15,20 @@ def with_tables_by_value(graph: Graph) -> Graph:
     used = [parent for node in graph.nodes if node.varies for parent in node.inputs] + list(graph.results.values())
     replacements = {}
     for node in dict.fromkeys(_beneath_views(node) for node in used if not node.varies):
-        if isinstance(node.meta, Meta) and node.meta.numel > 1 and node.inputs and has_a_value(node):
-            replacements[node] = Node(Table(constant_value(node)), (), {}, node.meta, node.site)
+        is_computed = isinstance(node.meta, Meta) and node.meta.numel > 1 and node.inputs
+        if is_computed and (value := value_of(node)) is not None:
+            replacements[node] = Node(Table(value), (), {}, node.meta, node.site)
     return graph.replacing(replacements) if replacements else graph
 
 
-def has_a_value(fixed: Node) -> bool:
-    """One that can be computed here, and soon."""
+def value_of(fixed: Node) -> torch.Tensor | None:
+    """If it can be computed here, and soon."""
     recipe = ancestors([fixed])
-    is_known = not any(isinstance(n.op, Draw | Opaque) or n.op in UNINITIALISED or _is_meta(n) for n in recipe)
-    return is_known and elements_in(recipe) <= _MAX_ELEMENTS
+    is_unknown = any(isinstance(n.op, Draw | Opaque) or n.op in UNINITIALISED or _is_meta(n) for n in recipe)
+    try:
+        return None if is_unknown or elements_in(recipe) > _MAX_ELEMENTS else constant_value(fixed)
+    except (IndexError, RuntimeError):  # so does the program, which the search will show
+        return None
 
 
 def _is_meta(node: Node) -> bool:

@@ -6,8 +6,8 @@ import torch
 from structeq.normalise import Constants, normalise
 from structeq.normalise.fixed_indices import count_fixed_indices
 from structeq.normalise.nest import nests_under
-from tests.logic.long_axes import check_triple
-from tests.oracles import run_blocks, run_normal_form, traced
+from tests.logic.long_axes import check_triple, is_proved
+from tests.oracles import run_blocks, run_normal_form, traced, unchecked
 
 N = 104
 
@@ -58,10 +58,17 @@ def test_an_index_from_data_or_out_of_range_is_no_view():
     assert count(lambda x, labels: x.index_select(0, torch.arange(N) % 9 - 1)) == 0
 
 
+def test_a_fixed_tensor_that_cannot_be_computed_is_a_difference():
+    def program(start):
+        return lambda x: x[torch.arange(N).flip(0).index_select(0, torch.arange(N) + start)]
+
+    assert unchecked(program(0), program(1), [torch.randn(N)]).verdict == "different"
+
+
 def test_layers_that_permute_by_index_are_proved_against_those_that_transpose():
     def stacked(move):
         def program(x):
-            for _ in range(2):
+            for _ in range(3):
                 x = (x + move(x)).softmax(1)
             return x
 
@@ -71,4 +78,5 @@ def test_layers_that_permute_by_index_are_proved_against_those_that_transpose():
         return stacked(lambda x: x[:, torch.arange(N) % rows * (N // rows) + torch.arange(N) // rows])
 
     by_transpose = stacked(lambda x: x.view(3, 8, -1).mT.flatten(1))
-    check_triple(by_transpose, by_index(8), by_index(13), [torch.randn(3, N, requires_grad=True)])
+    check_triple(by_transpose, by_index(8), by_index(13), [torch.randn(3, N)])
+    assert is_proved(by_transpose, by_index(8), [torch.randn(3, N, requires_grad=True)])
