@@ -58,11 +58,12 @@ def test_an_index_from_data_or_out_of_range_is_no_view():
     assert count(lambda x, labels: x.index_select(0, torch.arange(N) % 9 - 1)) == 0
 
 
-def test_a_fixed_tensor_that_cannot_be_computed_is_a_difference():
+def test_a_fixed_tensor_that_cannot_be_computed_is_named():
     def program(start):
         return lambda x: x[torch.arange(N).flip(0).index_select(0, torch.arange(N) + start)]
 
-    assert unchecked(program(0), program(1), [torch.randn(N)]).verdict == "different"
+    report = unchecked(program(0), program(1), [torch.randn(N)])
+    assert report.verdict == "unknown" and "this index may be out of range" in str(report)
 
 
 def test_layers_that_permute_by_index_are_proved_against_those_that_transpose():
