@@ -23,6 +23,7 @@ from structeq.ir.graph import (
     Variable,
     ancestors,
     completes,
+    contiguous_strides,
     map_nodes,
 )
 from structeq.normalise import complexes, fixed_indices, folding, fourier
@@ -143,6 +144,8 @@ class _Translator:
             flat = value.reshape(-1)
             if bool((flat == flat[0]).all()):
                 return builder.constant(flat[0].item(), value.dtype, value.shape)
+            if value.numel() > _MAX_SPELLED_OUT and _counts_from_zero(flat):
+                return builder.iota(value.shape, contiguous_strides(tuple(value.shape))).to(value.dtype)
             if value.numel() > _MAX_SPELLED_OUT:
                 return builder.table(table)
             numbers = flat.tolist()
@@ -224,6 +227,12 @@ class _Translator:
         if not isinstance(meta, list | tuple):
             return meta
         return [self._results(call._replace(result=(*call.result, i)), operands, item) for i, item in enumerate(meta)]
+
+
+def _counts_from_zero(flat: torch.Tensor) -> bool:
+    """As an `arange` does that was made before capture began."""
+    is_an_index = flat.dtype in (torch.int32, torch.int64)
+    return is_an_index and torch.equal(flat.long(), torch.arange(len(flat), device=flat.device))
 
 
 def _is_elementwise(op: private.Op, node: Node) -> bool:

@@ -35,14 +35,7 @@ def test_the_judge_tells_spellings_from_near_misses(step):
 
 
 # Spellings that the prover finds equal to their step's first one on short axes only.
-GAPS_ON_LONG_AXES = {
-    "{a}[:, (r - 1) % n]",
-    "{a} * (r[:, None] >= r)",
-    "{a} @ (r[:, None] <= r).to({a}.dtype)",
-    "{a}.exp().tril() / {a}.exp().tril().sum(1, True)",
-    "{a} - {b}.log_softmax(1)[r, i.clamp(0, n - 1)].mean()",
-    "{a} * {b}.tolist()[1][2]",
-}
+GAPS_ON_LONG_AXES = {"{a} * {b}.tolist()[1][2]"}
 ALL_STEPS = [*steps.STEPS, *steps.RANDOM_STEPS, *KERNEL_STEPS, *steps.SHARDED_STEPS]
 
 

@@ -66,6 +66,15 @@ def test_a_fixed_tensor_that_cannot_be_computed_is_named():
     assert report.verdict == "unknown" and "this index may be out of range" in str(report)
 
 
+def test_a_table_is_read_as_positions_only_if_it_is_them():
+    def masked(positions):
+        return lambda x: x * (positions[:, None] >= positions)
+
+    swapped = torch.arange(N)
+    swapped[[70, 71]] = swapped[[71, 70]]
+    check_triple(lambda x: x.tril(), masked(torch.arange(N)), masked(swapped), [torch.randn(N, N)])
+
+
 def test_layers_that_permute_by_index_are_proved_against_those_that_transpose():
     def stacked(move):
         def program(x):
