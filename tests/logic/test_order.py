@@ -91,6 +91,11 @@ TRIPLES = {
         lambda gx: gx.softmax(1).clamp(max=1),
         lambda gx: gx.softmax(1).clamp(max=0.05),
     ),
+    "log_of_a_sum_bounds_its_exponents": (
+        lambda x: x.log_softmax(1),
+        lambda x: x.log_softmax(1).clamp(max=0),
+        lambda x: x.log_softmax(1).clamp(max=-3),
+    ),
     "signed_sum_bounds_nothing": (
         lambda x: x.square() / (x.square().sum(1, True) + 1) + x.minimum(x.sum(1, True)),
         lambda x: (x.square() / (x.square().sum(1, True) + 1)).clamp(max=1) + x.minimum(x.sum(1, True)),

@@ -73,6 +73,9 @@ class Bounds(Order):
     def _lower_bounds(self, head: Head, args: Args, poly: Poly) -> Iterator[Poly]:
         if head.kind == "sup" or (head.kind == "sum" and head.range.low >= 0):
             yield from self._terms_of(head, args, poly)
+        if head.kind == "log" and (factor := as_factor(self.body(head, args))) and factor[2] == 1:
+            lows = self._lower_bounds(self.heads[factor[0]], factor[1], poly)
+            yield from (self.apply("log", low) for low in lows if self.range_of(low).is_positive)
         for item in self._items(head.id, args) if head.kind == "greatest" else ():
             yield item
             if (factor := as_factor(item)) and factor[2] == 1:
