@@ -169,14 +169,10 @@ class Infinities:
         return functools.reduce(self._larger, kept)
 
     def _outweighs(self, reduced: Extended, constant: Extended) -> bool:
-        """As the greatest magnitude in a row does the zeros that pad it."""
+        """As the greatest magnitude in a row does the zeros that pad it, or a softmax's sum a floor of 1."""
         high, low = reduced.finite[0], constant.finite[0]
-        if (
-            high.op not in ("max", "greatest", "sum")
-            or not high.varies
-            or low.varies
-            or high.range.low < low.range.high
-        ):
+        is_a_reduction = high.op in ("max", "greatest", "sum") and high.varies
+        if not is_a_reduction or low.varies or high.range.low < low.range.high:
             return False
         return (
             self.is_finite(reduced)

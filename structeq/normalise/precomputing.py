@@ -27,7 +27,7 @@ def value_of(fixed: Node) -> torch.Tensor | None:
     is_unknown = any(isinstance(n.op, Draw | Opaque) or n.op in UNINITIALISED or _is_meta(n) for n in recipe)
     try:
         return None if is_unknown or elements_in(recipe) > _MAX_ELEMENTS else constant_value(fixed)
-    except (IndexError, RuntimeError):  # so does the program, which the search will show
+    except (IndexError, RuntimeError):  # as the program does
         return None
 
 

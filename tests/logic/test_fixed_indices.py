@@ -1,11 +1,15 @@
 """Fixed indices that are read as views give what torch computes, and meet the views that they spell."""
 
+from unittest import mock
+
 import pytest
 import torch
 
+import structeq
 from structeq.normalise import Constants, normalise
 from structeq.normalise.fixed_indices import count_fixed_indices
 from structeq.normalise.nest import nests_under
+from structeq.pipeline import proving
 from tests.logic.long_axes import check_triple, is_proved
 from tests.oracles import run_blocks, run_normal_form, traced, unchecked
 
@@ -73,6 +77,15 @@ def test_a_table_is_read_as_positions_only_if_it_is_them():
     swapped = torch.arange(N)
     swapped[[70, 71]] = swapped[[71, 70]]
     check_triple(lambda x: x.tril(), masked(torch.arange(N)), masked(swapped), [torch.randn(N, N)])
+
+
+def test_a_pair_that_a_sample_refutes_is_tried_in_one_spelling_only():
+    pair = lambda x: x.roll(5).tanh(), lambda x: x[(torch.arange(N) - 4) % N].tanh()
+    with mock.patch.object(proving, "prove", wraps=proving.prove) as prove:
+        assert structeq.compare(*pair, [torch.randn(N)]).verdict == "different"
+        assert prove.call_count == 1
+        assert not is_proved(*pair, [torch.randn(N)])
+        assert prove.call_count > 2
 
 
 def test_layers_that_permute_by_index_are_proved_against_those_that_transpose():

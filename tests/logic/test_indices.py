@@ -40,6 +40,10 @@ def square(x):
     return x[0, :, None] * x[1].tanh()
 
 
+def with_the_gradient_of(other, value):
+    return value.detach() + (other - other.detach())
+
+
 TRIPLES = {
     "suffixes": (
         lambda gx: gx.flip(1).cumsum(1).flip(1),
@@ -110,7 +114,7 @@ TRIPLES = {
     "wide_windows": (
         lambda gx: gx.unfold(1, 70, 1),
         lambda gx: gx[:, index()[: N - 69, None] + index()[:70]],
-        lambda gx: gx.detach().unfold(1, 70, 1) + 0 * gx.sum(),
+        lambda gx: with_the_gradient_of(gx.unfold(1, 70, 1).flip(1), gx.unfold(1, 70, 1)),
     ),
     "divided_by_a_count": (
         lambda x: x.cumsum(1) / (index() + 1),

@@ -190,6 +190,17 @@ def test_a_guarded_share_is_not_bounded_where_its_sum_is_zero():
     assert not is_proved(lambda x: share(x, 5.0), lambda x: share(x, 5.0).clamp(max=1), [x])
 
 
+@pytest.mark.parametrize("source", ["input", "root"])
+def test_a_median_is_not_the_sorted_middle_of_a_row_with_a_nan(source):
+    """A sort puts the NaN last, and a median returns it."""
+    x = torch.rand(3, LONG)
+    x[:, 7] = torch.nan if source == "input" else -1
+    row = torch.clone if source == "input" else torch.sqrt
+    middle, median = lambda x: rising(row(x))[:, LONG // 2], lambda x: row(x).median(1).values
+    assert median(x).isnan().all() and not middle(x).isnan().any()
+    assert not is_proved(middle, median, [x])
+
+
 def test_the_kth_index_is_not_that_of_a_sort():
     x = torch.randn(3, LONG)
     assert not is_proved(lambda x: x.argsort(1)[:, 4], lambda x: x.kthvalue(5, 1).indices, [x])

@@ -140,7 +140,7 @@ def unfold(c: Context, x: Value, dim: int, size: int, step: int) -> Value:
 
 @rule("unfold_backward")
 def unfold_backward(c: Context, grad: Value, shape: Sequence[int], dim: int, size: int, step: int) -> Value:
-    """The windows overlap, so they are added in layers, each of which takes `step` elements of every window."""
+    """The windows overlap, so they are added in layers that take `step` elements of each, or else under one mask."""
     if not shape or not grad.numel:
         raise NoRule
     if size > _MAX_LAYERS_OF_WINDOWS * step:
