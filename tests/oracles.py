@@ -11,10 +11,12 @@ from structeq.index.strided import Box
 from structeq.ir.primitives import PRIMITIVES
 from structeq.logic.blocks import Blocks, blocks_under
 from structeq.logic.domains import Domains
+from structeq.logic.lemmas import Simplifier
 from structeq.logic.lowering import Lowering
 from structeq.logic.polynomials import Polynomials
 from structeq.logic.prover import read_literals
 from structeq.logic.real_ops import RealOps
+from structeq.logic.second_opinion import SecondOpinion
 from structeq.options import Options
 from structeq.pipeline import capture_one, compare_pair
 from structeq.programs.loading import ObjectPair
@@ -55,7 +57,7 @@ def run_blocks(normal, names, values):
     """Lower the results to blocks and compute every element of those."""
     regions = [normal.results[name] for name in names]
     axes = Axes(normal.nodes, lambda node: node, [(region, region) for region in regions])
-    blocks = Blocks(Polynomials(Domains()).decide)
+    blocks = Blocks(Simplifier(Polynomials(Domains()), SecondOpinion()))
     lowering = Lowering(
         RealOps(blocks, smooths_softplus=True),
         axes,

@@ -10,6 +10,7 @@ import torch
 
 from structeq.errors import CaptureError
 from structeq.ir.graph import Draw, Meta, Node, Position, Table, Variable, ancestors, map_nodes
+from structeq.ir.scans import Scan
 from structeq.runtime import private
 
 aten = torch.ops.aten
@@ -17,6 +18,7 @@ aten = torch.ops.aten
 START = "start"
 """The generator's position when a program is called."""
 
+_COST_OF_A_CALL = 1 << 10  # of one op, in elements
 _FILLINGS = (0, 1, 2**63 - 129, 127 - 2**63)  # the last two are far apart in every dtype
 
 UNINITIALISED = frozenset(
@@ -77,6 +79,8 @@ def _apply(node: Node, args: Any, kwargs: Any, values: Mapping[Variable, torch.T
         return aten.alias.default(op.value)
     if isinstance(op, Position):
         return generator.state_at(op.label, op.state)
+    if isinstance(op, Scan):
+        return _scan(op, args, generator)
     if isinstance(op, Draw):
         return generator.draw(op, args, kwargs, chained=node.varies)
     if op is aten.view.dtype and (source := node.inputs[0].meta.dtype).itemsize == node.meta.dtype.itemsize:
@@ -86,6 +90,19 @@ def _apply(node: Node, args: Any, kwargs: Any, values: Mapping[Variable, torch.T
         args = [argument.contiguous() if isinstance(argument, torch.Tensor) else argument for argument in args]
     result = op(*args, **kwargs)
     return poison_(result) if op in UNINITIALISED else result
+
+
+def _scan(scan: Scan, arguments: Sequence[torch.Tensor], generator: _Generator) -> list[torch.Tensor]:
+    state, rows, shared = scan.by_kind(arguments)
+    collected = []
+    for trip in range(scan.count):
+        known = dict(zip(scan.parameters, (*state, *(whole[trip] for whole in rows), *shared), strict=True))
+        for node in scan.body:
+            args, kwargs = map_nodes((node.args, node.kwargs), known.__getitem__)
+            known[node] = _apply(node, args, kwargs, {}, generator)
+        state = [known[update] for update in scan.updates]
+        collected.append([known[part] for part in scan.collected])
+    return [*state, *map(torch.stack, zip(*collected))]
 
 
 def trusts_its_caller(op: Any) -> bool:
@@ -150,4 +167,6 @@ def elements_in(nodes: Iterable[Node]) -> int:
     for node in nodes:
         if isinstance(node.meta, Meta) and not node.is_view:
             total += node.meta.numel
+        elif isinstance(node.op, Scan):
+            total += node.op.count * (elements_in(node.op.body) + _COST_OF_A_CALL * len(node.op.body))
     return total

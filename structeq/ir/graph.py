@@ -68,7 +68,7 @@ class Variable:
     """A tensor for all of whose values a proof holds. Both programs share the same objects."""
 
     name: str
-    kind: Literal["input", "parameter", "buffer", "cotangent", "stale"]
+    kind: Literal["input", "parameter", "buffer", "cotangent", "stale", "carried"]
     meta: Meta
     requires_grad: bool = False
     example: Node | None = None  # how the user's example value is computed

@@ -22,6 +22,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import AbstractContextManager
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ from structeq.ir.graph import Position
 from structeq.ir.intervals import ANY, UNIT, Interval
 from structeq.ir.primitives import NOWHERE_CONSTANT, PRIMITIVES, Result
 from structeq.logic.literals import Exact, exact
+from structeq.runtime.patching import patched
 
 REAL, INTEGER, BOOLEAN = range(3)
 UNINTERPRETED = frozenset({"leaf", "result", "call", "row"})
@@ -120,12 +122,12 @@ def _serial_of(ref: Ref) -> tuple[int, tuple[int, ...]]:
 
 
 class Blocks:
-    """Makes blocks, one for each formula. `decide` gives the truth of a condition on integers alone, if it has one."""
+    """Makes blocks, one for each formula. `simplify` may give a simpler form of a condition on integers alone."""
 
-    def __init__(self, decide: Callable[[Block], bool | None]) -> None:
-        self._decide = decide
+    def __init__(self, simplify: Callable[[Blocks, Block], Ref | None] | None = None) -> None:
+        self._simplify = simplify
         self._known: dict[Any, Block] = {}
-        self._decided: dict[Block, bool | None] = {}
+        self._simpler: dict[Block, Ref | None] = {}
         self._nonzero: dict[Block, Ref] = {}
         self._substitutions: dict[tuple[Block, Ref], dict[Block, Ref]] = {}
         self._serials = itertools.count()
@@ -153,12 +155,16 @@ class Blocks:
         edges = tuple([(block, tuple([places[var] for var in args])) for block, args in operands])
         block = self._intern(op, attr, tuple([sizes[var] for var in free]), tuple([sizes[var] for var in inner]), edges)
         is_decidable = not block.varies or (op == "any" and not block.continuous)  # as in: some key is not padding
-        if op in _LOGICAL and is_decidable and not block.may_be_undefined:
-            if block not in self._decided:
-                self._decided[block] = self._decide(block)
-            if (truth := self._decided[block]) is not None:
-                return self.one if truth else self.zero
+        if op in _LOGICAL and is_decidable and not block.may_be_undefined and self._simplify:
+            if block not in self._simpler:
+                self._simpler[block] = self._simplify(self, block)
+            if (simpler := self._simpler[block]) is not None:
+                return renamed(simpler, free)
         return block, free
+
+    def as_written(self) -> AbstractContextManager[None]:
+        """Meanwhile, no condition is simplified."""
+        return patched(self, _simplify=None)
 
     def _intern(
         self, op: str, attr: Any, sizes: tuple[int, ...], inner: tuple[int, ...], edges: tuple[Ref, ...]

@@ -8,7 +8,7 @@ from fractions import Fraction
 from structeq.index.strided import Box, locate
 from structeq.ir.graph import Variable
 from structeq.ir.intervals import End, Interval
-from structeq.logic.algebra.comparisons import Domain
+from structeq.logic.algebra.ring import Domain
 from structeq.logic.blocks import INTEGER, Traits
 
 

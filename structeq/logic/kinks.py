@@ -64,6 +64,8 @@ class Kinks:
             return dependence.of_any_function([self.dependence(source)])
         if not isinstance(source, Variable) or block.kind != REAL or block.range.low == block.range.high:
             return Dependence()
+        if source.kind == "carried":  # it is computed, so it may lie at a kink on a whole region of inputs
+            return Dependence(-1)
         own, is_expanded = next(self._bits), source.meta.is_expanded
         bits = own + sum(bit for other, bit in self._boxes[source] if is_expanded or not are_disjoint(box, other))
         self._boxes[source].append((box, own))

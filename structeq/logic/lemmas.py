@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 from structeq.logic.algebra import OutOfBudget, Poly
 from structeq.logic.blocks import Block, Blocks, Ref, whole
 from structeq.logic.budgets import BUDGETS
+from structeq.logic.conditions import Conditions
 from structeq.logic.domains import Domains
 from structeq.logic.literals import Exact, exact
 from structeq.logic.polynomials import Polynomials, Unknown
 from structeq.logic.second_opinion import Claim, SecondOpinion
 
 _ONE = exact(1)
-_TRUE = Blocks(lambda _: None).one
 
 
 class Equation(NamedTuple):
@@ -133,14 +133,24 @@ class Lemmas:
         return self._polynomials.relations(cuts, pattern.uses_addresses) == pattern.relations
 
 
-def decide(polynomials: Polynomials, second_opinion: SecondOpinion, condition: Block) -> bool | None:
-    """The truth of a condition on integers alone, if it is the same for all of them."""
-    truth = polynomials.decide(condition)
-    if truth is None:
-        return None
-    ratio, waives_ties = exact(int(truth)), polynomials.algebra.ignore_kinks
-    claim = Claim.above((), whole(condition), ratio, _TRUE, polynomials.unknown, waives_ties)
-    return truth if second_opinion.accepts(claim, _is_decided) else None
+class Simplifier:
+    """For conditions on integers alone: their truth, if it is the same for all of them, or else a simpler form."""
+
+    def __init__(self, polynomials: Polynomials, second_opinion: SecondOpinion) -> None:
+        self._polynomials, self._second_opinion, self._conditions = polynomials, second_opinion, Conditions()
+
+    def __call__(self, blocks: Blocks, condition: Block) -> Ref | None:
+        is_compound = condition.op in ("and", "or", "any") and not condition.varies
+        simpler = self._conditions.simplest(blocks, condition) if is_compound else None
+        if simpler is None and not (is_compound and self._conditions.covers(condition)):
+            truth = self._polynomials.decide(condition)
+            simpler = None if truth is None else blocks.number(int(truth))
+        if simpler is None:
+            return None
+        ratio, right = (exact(0), blocks.one) if simpler == blocks.zero else (_ONE, simpler)
+        waives_ties = self._polynomials.algebra.ignore_kinks
+        claim = Claim.above((), whole(condition), ratio, right, self._polynomials.unknown, waives_ties)
+        return simpler if self._second_opinion.accepts(claim, _is_decided) else None
 
 
 def _ratio(
@@ -176,6 +186,8 @@ def _is_proved(claim: Claim, splits_maxima: bool) -> bool:
 
 
 def _is_decided(claim: Claim) -> bool:
+    if claim.right[0].op != "const":
+        return _is_proved(claim, splits_maxima=True)
     return _Afresh(claim.unknowns, claim.waives_ties).decide(claim.left[0]) == bool(claim.ratio.rational)
 
 

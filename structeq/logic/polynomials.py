@@ -10,10 +10,9 @@ from typing import NamedTuple
 from structeq.ir.graph import Variable
 from structeq.ir.intervals import Interval
 from structeq.logic.algebra import Algebra, OutOfBudget, Poly, variable
-from structeq.logic.algebra.comparisons import Domain
 from structeq.logic.algebra.integer_sets import holds_for_some
 from structeq.logic.algebra.order import Rank
-from structeq.logic.algebra.ring import ONE, add, as_number, atom, number, scaled, subtract
+from structeq.logic.algebra.ring import ONE, Domain, add, as_number, atom, number, scaled, subtract
 from structeq.logic.algebra.templates import View
 from structeq.logic.algebra.terms import variables_in
 from structeq.logic.blocks import BOOLEAN, REAL, UNINTERPRETED, Block, Ref, blocks_under, is_opaque, renamed

@@ -9,8 +9,7 @@ from typing import Literal, NamedTuple
 from structeq.ir.assumptions import Assumption, Topic
 from structeq.ir.graph import Variable
 from structeq.logic.algebra import OutOfBudget, Poly
-from structeq.logic.algebra.comparisons import Domain
-from structeq.logic.algebra.ring import ONE, number
+from structeq.logic.algebra.ring import ONE, Domain, number
 from structeq.logic.blocks import INTEGER, Block, Ref, blocks_under
 from structeq.logic.budgets import BUDGETS
 from structeq.logic.domains import Domains, intersection

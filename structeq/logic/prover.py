@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
@@ -18,7 +19,7 @@ from structeq.logic.budgets import Budget
 from structeq.logic.cuts import Cutter
 from structeq.logic.domains import Domains
 from structeq.logic.infinities import Extended
-from structeq.logic.lemmas import Lemmas, decide
+from structeq.logic.lemmas import Lemmas, Simplifier
 from structeq.logic.literals import Literals
 from structeq.logic.lowering import Lowering
 from structeq.logic.polynomials import Polynomials
@@ -31,7 +32,7 @@ from structeq.normalise.isomorphism import Matching
 from structeq.normalise.nest import Nest, NormalGraph, Region, nests_under
 from structeq.runtime.progress import tracked
 
-Cause = Literal["unequal", "unproved", "undefined", "index", "assertion", "layout", "disputed"]
+Cause = Literal["unequal", "unproved", "undefined", "index", "assertion", "layout", "loop", "disputed"]
 Pieces = dict[str, list[list[Extended]]]  # for each result and each box of it, both programs' values
 
 
@@ -56,6 +57,7 @@ class Proof:
     assumptions: list[Assumption] = field(default_factory=list)
     partners: dict[Nest, Nest] = field(default_factory=dict)  # production's nodes that equal one of the reference's
     excludes_poles: bool = False
+    has_an_open_step: bool = False  # of an induction, so the graphs need not say what the programs do
     lemmas: Mapping[Check, int] = field(default_factory=dict)  # how many
 
     @property
@@ -70,7 +72,10 @@ class Guide(Protocol):
         self, nodes: Sequence[Nest], same: Callable[[Nest], Nest], pairs: Sequence[tuple[Region, Region]]
     ) -> Cutter: ...
 
-    def strategy(self, lowering: Lowering, lemmas: Lemmas, domains: Domains, results: list[Block]) -> Strategy: ...
+    def strategy(
+        self, lowering: Lowering, lemmas: Lemmas, domains: Domains, results: list[Block], pairs: list[tuple[Ref, Ref]]
+    ) -> Strategy:
+        """`pairs` are what is to be shown equal."""
 
     def explain(self, sweep: Sweep, name: str, expected: Ref, actual: Ref, are_equal: bool) -> Open:
         """Why a piece of a result is not proved. If the two are equal, then one may be undefined."""
@@ -95,13 +100,16 @@ class Prover:
         )
         self._pairs = {name: (reference.results[name], production.results[name]) for name in matching.unmatched}
         graphs = (reference, production)
+        assert not any(graph.recurrences for graph in graphs), "nothing is known of what its loops carry"
+        self._inductions = [*zip(reference.carried, production.carried, strict=True), *reference.steps, *production.steps]
         conditions = [
             region for graph in graphs for region in (*graph.requirements, *(u.indices for u in graph.index_uses))
         ]
         self._same = functools.partial(_stand_in, matching.partners, {})
-        reached = nests_under(region.node for graph in graphs for region in (*graph.results.values(), *conditions))
+        roots = itertools.chain(conditions, *self._inductions, *(graph.results.values() for graph in graphs))
+        reached = nests_under(region.node for region in roots)
         self._nodes = [node for node in reached if self._same(node) is node]
-        compared = [*self._pairs.values(), *((region, region) for region in conditions)]
+        compared = [*self._pairs.values(), *self._inductions, *((region, region) for region in conditions)]
         self._cutter = guide.cutter(self._nodes, self._same, compared)
         self._literals = read_literals(self._nodes)
         self._second_opinion, self._lowerings = SecondOpinion(), list[Lowering]()
@@ -110,7 +118,7 @@ class Prover:
         self._lowering = self._new_lowering(self._polynomials, self._domains, smooths_softplus)
 
     def _new_lowering(self, polynomials: Polynomials, domains: Domains, smooths_softplus: bool = False) -> Lowering:
-        real_ops = RealOps(Blocks(functools.partial(decide, polynomials, self._second_opinion)), smooths_softplus)
+        real_ops = RealOps(Blocks(Simplifier(polynomials, self._second_opinion)), smooths_softplus)
         self._lowerings.append(Lowering(real_ops, self._cutter, self._same, self._literals, domains, len(self._nodes)))
         return self._lowerings[-1]
 
@@ -128,6 +136,10 @@ class Prover:
         actual += [
             part[0] for name in pieces if name in auxiliary for pair in pieces[name] for value in pair for part in value
         ]
+        inductions = [lowering.regions(*pair) for pair in self._inductions]
+        in_lockstep, steps = inductions[: len(self._reference.carried)], inductions[len(self._reference.carried) :]
+        carried = [pair[0].finite[0] for piece in in_lockstep for pair in piece]
+        actual += [value.finite[0] for piece in in_lockstep for pair in piece for value in pair]
         # A matched result needs no proof, but what the reference divides by there is still known not to be zero.
         if auxiliary or any(block.may_be_undefined for block in (*expected, *actual)):
             names = (name for name in self._matching.matched if name not in auxiliary)
@@ -136,13 +148,18 @@ class Prover:
         given, needed = (preconditions(lowering, graph) for graph in (self._reference, self._production))
 
         lemmas = Lemmas(self._polynomials, self._second_opinion)
-        strategy = self._guide.strategy(lowering, lemmas, self._domains, [*expected, *actual])
+        goals = [(first.finite, second.finite) for piece in (*pieces.values(), *in_lockstep) for first, second in piece]
+        strategy = self._guide.strategy(lowering, lemmas, self._domains, [*expected, *actual], goals)
         forward = (piece for name, piece in own.items() if not name.endswith(".grad"))
         values = [part[0] for piece in forward for pair in piece for value in pair for part in value]
+        values += [value.finite[0] for piece in self._forward_among(inductions) for pair in piece for value in pair]
         sweep = Sweep(lowering.blocks, lemmas, strategy, values)
-        sweep.add_reference(expected, [condition[0] for condition, _, _ in given])
+        sweep.add_reference(expected, [condition[0] for condition, _, _ in given], carried)
         sweep.add_production([*actual, *(condition[0] for condition, _, _ in needed)])
+        sweep.add_steps([value.finite[0] for piece in steps for pair in piece for value in pair])
 
+        unproved = (pair for pair, piece in zip(self._inductions, inductions) if not self._carry_alike(piece, sweep))
+        open_step = next((own.node for _, own in unproved), None)
         for condition, cause, node in needed:
             is_in_doubt = condition[0] in sweep.failures or condition[0] in sweep.assumed
             if is_in_doubt or not sweep.holds(sweep.merged(condition)):
@@ -152,6 +169,9 @@ class Prover:
                 proof.proved.append(name)
             else:
                 _add_open(proof, failure)
+        if open_step is not None:
+            proof.proved, proof.has_an_open_step = [], True
+            proof.open.append(Open("loop", list(self._production.results), None, open_step))
         proof.partners, proof.excludes_poles = self._guide.partners(sweep), sweep.excludes_poles
         proof.assumptions = [*self._about_domains, *self._assumptions(sweep, pieces)]
         proof.lemmas = self._second_opinion.counts
@@ -159,6 +179,20 @@ class Prover:
             proof.proved = []
             proof.open.append(Open("disputed", list(pieces), None, node_of(claim, self._lowerings, sweep.image)))
         return proof
+
+    def _forward_among(self, inductions: list[list[list[Extended]]]) -> list[list[list[Extended]]]:
+        origins = (own.node.origins for _, own in self._inductions)
+        return [piece for piece, own in zip(inductions, origins) if not own or own[0].site.phase != "backward"]
+
+    def _carry_alike(self, piece: list[list[Extended]], sweep: Sweep) -> bool:
+        """The leaves of a recurrence are read as ordinary numbers, so both sides must be that too."""
+        for value in (value for pair in piece for value in pair):
+            block = value.finite[0]
+            if not self._lowering.real_ops.infinities.is_finite(value) or block.may_be_nan:
+                return False
+            if block in sweep.assumed or block in sweep.failures:
+                return False
+        return all(sweep.are_equal(expected.finite, actual.finite) for expected, actual in piece)
 
     def _failures(self, name: str, piece: list[list[Extended]], sweep: Sweep) -> Iterator[Open]:
         if name in self._reference.auxiliary and any(pole.attr == "nonzero" for pole in sweep.passed_poles):

@@ -83,12 +83,14 @@ class Sweep:
         self.assumed: dict[Block, OpenPair] = {}  # lowered blocks whose image rests on an unproved merge
         self.in_reference: set[Block] = set()  # merged blocks
         self.is_reference = True  # which is being swept
+        self._seeks_merges = True
         self.excludes_poles = False
         self.passed_poles: set[Block] = set()  # divisions by zero from which the reference goes on
 
-    def add_reference(self, results: list[Block], requirements: list[Block]) -> None:
+    def add_reference(self, results: list[Block], requirements: list[Block], others: list[Block]) -> None:
+        """A NaN in the `others` puts no input outside the domain."""
         shows, in_outputs = what_shows(results), what_shows(self._values.intersection(results))
-        blocks = blocks_under([*requirements, *results], self.image)
+        blocks = blocks_under([*requirements, *results, *others], self.image)
         for block in tracked("proving: the reference", blocks, len(blocks)):
             self._visit(block, shows.get(block))
             if block in in_outputs and block.may_be_undefined and (divisor := divisor_of_zero_by_zero(block)):
@@ -102,6 +104,11 @@ class Sweep:
         blocks = blocks_under(roots, self.image)
         for block in tracked("proving: production", blocks, len(blocks)):
             self._visit(block, shows=None)
+
+    def add_steps(self, roots: list[Block]) -> None:
+        """The two sides of an induction's step are one body, so they need no merges to come close."""
+        self._seeks_merges = False
+        self.add_production(roots)
 
     def merged(self, ref: Ref) -> Ref:
         return renamed(self.image[ref[0]], ref[1])
@@ -149,7 +156,7 @@ class Sweep:
         target, pair = self._merged[new]
         if pair is not None:
             self.assumed.setdefault(block, pair)
-        elif target[0] is new and new not in self._targets and block not in self.failures:
+        elif target[0] is new and self._seeks_merges and new not in self._targets and block not in self.failures:
             self._targets.add(new)
             self._strategy.add_target(new, self.is_reference)
         self.image[block] = renamed(target, args)
@@ -206,7 +213,8 @@ class Sweep:
 
     def _merge(self, block: Block) -> tuple[Ref, OpenPair | None]:
         own = whole(block)
-        found = self._strategy.for_a_block(block, self) if block.operands and block.op not in UNINTERPRETED else None
+        is_computed = bool(block.operands) and block.op not in UNINTERPRETED
+        found = self._strategy.for_a_block(block, self) if is_computed and self._seeks_merges else None
         if isinstance(found, OpenPair):
             return found.old, found
         if found is None or not self._lemmas.vouches_for(found) or found.left != own:

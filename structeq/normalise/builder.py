@@ -12,11 +12,11 @@ import numpy as np
 import torch
 
 from structeq.index.overlaps import Overlaps
-from structeq.index.strided import Box, are_disjoint, locate
+from structeq.index.strided import Box, are_disjoint, locate, merge_contiguous
 from structeq.ir.graph import Node, Table, Variable, contiguous_strides
 from structeq.normalise import folding, loops
 from structeq.normalise.constants import Constants
-from structeq.normalise.nest import COMMUTATIVE, Access, HowOften, IndexUse, Nest, Uninterpreted
+from structeq.normalise.nest import COMMUTATIVE, Access, HowOften, IndexUse, Nest, Recurrence, Region, Uninterpreted
 from structeq.normalise.value import Number, Value
 
 Spelling = Literal["compact", "by hand", "by views"]
@@ -45,7 +45,7 @@ def _checksum(*parts: Any) -> int:
 
 def _attr_label(attr: Any) -> Any:
     if isinstance(attr, Variable):
-        return attr.name
+        return id(attr) if attr.kind == "carried" else attr.name
     if isinstance(attr, Table):
         return id(attr) if attr.value.is_meta else attr.digest
     if isinstance(attr, Uninterpreted):
@@ -59,6 +59,7 @@ class Builder:
         self.written_by_hand: set[HowOften] = set()
         self.origin: Node | None = None  # the raw node that is being translated
         self.index_uses: list[IndexUse] = []
+        self.recurrences: list[Recurrence] = []
         self.added_zero: dict[Node, Nest] = {}  # raw nodes that were taken for their other term, and that term
         self._nodes: dict[Any, Nest] = {}
 
@@ -201,6 +202,10 @@ class Builder:
         return self._filled("call", call, dtype, shape, accesses)
 
     # Memory.
+
+    def view(self, region: Region, shape: Sequence[int], dtype: torch.dtype) -> Value:
+        elements = merge_contiguous(list(zip(region.box.sizes, region.box.strides)))
+        return Value(self, region.node, region.box.offset, (elements,), dtype).reshape(shape).forwarded()
 
     def copy(self, value: Value) -> Value:
         """The same tensor, as the whole of some node's buffer."""

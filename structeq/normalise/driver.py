@@ -6,6 +6,7 @@ import collections
 import contextlib
 import functools
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -26,13 +27,17 @@ from structeq.ir.graph import (
     contiguous_strides,
     map_nodes,
 )
+from structeq.ir.scans import Scan
 from structeq.normalise import complexes, fixed_indices, folding, fourier
+from structeq.normalise.batching import NotBatchable
 from structeq.normalise.builder import Builder, Spelling
 from structeq.normalise.complexes import Complex
 from structeq.normalise.constants import Constants
 from structeq.normalise.nest import HowOften, Literal, NormalGraph, Placeholder, Region, Uninterpreted
 from structeq.normalise.other_factors import row_of_other_factors
+from structeq.normalise.recurrences import needed_among, scanned
 from structeq.normalise.rules import RULES, Context, NoRule, decomposition_for, scans
+from structeq.normalise.rules.layout import concatenate
 from structeq.normalise.value import Value
 from structeq.normalise.zeros import unsigned_divisors
 from structeq.runtime import private
@@ -65,7 +70,9 @@ def normalise(graph: Graph, constants: Constants, spelling: Spelling = "compact"
     uses = [use._replace(paths=partial.get(use[:4])) for use in builder.index_uses]
     requirements = [values[node].region for node in graph.requirements if not values[node].number]
     divisors = unsigned_divisors(graph, builder.added_zero)
-    return NormalGraph(results, requirements, uses, divisors, builder.written_by_hand, graph.auxiliary)
+    normal = NormalGraph(results, requirements, uses, divisors, builder.written_by_hand, graph.auxiliary)
+    normal.recurrences = needed_among(builder.recurrences, normal.roots)
+    return normal
 
 
 def _region_of(builder: Builder, value: Value | Complex) -> Region:
@@ -94,6 +101,8 @@ class _Translator:
             greedy = [values[draw] for draw in node.inputs if draws_as_needed(draw)]
             return builder.call(Uninterpreted(op, (), ()), _values_in(greedy), [], torch.uint8)
         args, kwargs = map_nodes((node.args, node.kwargs), values.__getitem__)
+        if isinstance(op, Scan):
+            return self._scan(op, args)
         if op in UNINITIALISED and not node.meta.dtype.is_complex:
             return builder.blank(node.meta.shape, node.meta.dtype)
         if factored := fourier.without_factor(node):
@@ -121,6 +130,23 @@ class _Translator:
             elif decomposed := self._decomposition(node):
                 return _conformed(self._inline(decomposed, _values_in((args, kwargs))), node.meta, node)
         return self._uninterpreted(node, args, kwargs)
+
+    def _scan(self, scan: Scan, arguments: Sequence[Value]) -> list[Value]:
+        def run(parameters: list[Value]) -> list[Value]:
+            values: dict[Node, Any] = dict(zip(scan.parameters, parameters, strict=True))
+            for node in scan.body:
+                self._builder.origin = node
+                values[node] = self.translate(node, values)
+            return [values[node] for node in (*scan.updates, *scan.collected)]
+
+        with contextlib.suppress(NotBatchable):
+            return scanned(self._builder, scan, arguments, run)
+        (state, rows, shared), collected = scan.by_kind(arguments), []
+        for trip in range(scan.count):
+            results = run([*state, *(whole.select(0, trip) for whole in rows), *shared])
+            state = results[: len(state)]
+            collected.append([part.unsqueeze(0) for part in results[len(state) :]])
+        return [*state, *(concatenate(self._builder, parts, 0) for parts in zip(*collected))]
 
     def _on_complex_values(self, node: Node, args: Any, kwargs: Any) -> Any:
         builder = self._builder

@@ -29,10 +29,11 @@ class Matching:
     matched: list[str]
     unmatched: list[str]
     unmatched_requirements: list[Region]
+    has_open_loops: bool  # induction has left something to show, so even a matched result may differ
 
     @property
     def is_complete(self) -> bool:
-        return not self.unmatched and not self.unmatched_requirements
+        return not self.unmatched and not self.unmatched_requirements and not self.has_open_loops
 
 
 def match(reference: NormalGraph, production: NormalGraph) -> Matching:
@@ -58,11 +59,9 @@ def match(reference: NormalGraph, production: NormalGraph) -> Matching:
         return partners.get(region.node), region.box
 
     matched = [name for name, region in production.results.items() if in_reference(region) == reference.results[name]]
-    unmatched = (
-        [name for name in production.results if name not in set(matched)]
-        if len(matched) < len(production.results)
-        else []
-    )
+    has_open_loops = list(map(in_reference, production.carried)) != reference.carried
+    has_open_loops |= any(graph.recurrences or graph.steps for graph in (reference, production))
+    unmatched = [name for name, region in production.results.items() if in_reference(region) != reference.results[name]]
     requirements = [region for region in production.requirements if in_reference(region) not in reference.requirements]
     uses: dict[Hashable, Hashable] = {use[:4]: use.paths for use in reference.index_uses}
     requirements += [
@@ -70,7 +69,7 @@ def match(reference: NormalGraph, production: NormalGraph) -> Matching:
         for use in production.index_uses
         if uses.get((in_reference(use.indices), *use[1:4]), "nowhere") not in (None, use.paths)
     ]
-    return Matching(partners, matched, unmatched, requirements)
+    return Matching(partners, matched, unmatched, requirements, has_open_loops)
 
 
 def _regions(graph: NormalGraph, proposed: dict[Nest, Nest]) -> list[list[Nest]]:

@@ -24,7 +24,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -160,6 +160,20 @@ class IndexUse(NamedTuple):
         return self.paths is None
 
 
+class Recurrence(NamedTuple):
+    """A tensor that a loop carries. Each trip begins with what the one before it left, or else with `initial`.
+
+    Two `variable` leaves stand for it, and nests that have a loop over the trips read them.
+    """
+
+    shape: tuple[int, int, int]  # the trips of the loops around it, its own trips, and its elements
+    before: Nest  # its value before each trip
+    final: Nest
+    initial: Region
+    after: Region  # its value after each trip
+    runs_backwards: bool = False  # the last of the trips comes first
+
+
 class HowOften(enum.Enum):
     """How often a program that does without an op has the op's second spelling in its place."""
 
@@ -175,6 +189,9 @@ class NormalGraph:
     unsigned_divisors: dict[int, Node] = field(default_factory=dict)  # by label: a zero there has lost its sign
     written_by_hand: set[HowOften] = field(default_factory=set)  # of its ops that have a second spelling
     auxiliary: frozenset[str] = frozenset()  # results that only serve a proof, and do not narrow the domain
+    recurrences: list[Recurrence] = field(default_factory=list)  # no graph that has one is proved
+    carried: list[Region] = field(default_factory=list)  # by loops in lockstep: each must equal the other program's
+    steps: list[tuple[Region, Region]] = field(default_factory=list)  # of inductions: each pair must be equal
 
     @functools.cached_property
     def nodes(self) -> list[Nest]:
@@ -182,15 +199,18 @@ class NormalGraph:
 
     @property
     def roots(self) -> list[Region]:
-        return [*self.results.values(), *self.requirements, *(use.indices for use in self.index_uses)]
+        return [*self.results.values(), *self.requirements, *(use.indices for use in self.index_uses), *self.carried]
 
 
-def nests_under(roots: Iterable[Nest]) -> list[Nest]:
-    """The roots and all that they read, operands first."""
+def nests_under(roots: Iterable[Nest], stop: Callable[[Nest], bool] | None = None) -> list[Nest]:
+    """The roots and all that they read, operands first. `stop` marks nodes not to look behind."""
     seen = set(roots)
     pending = list(seen)
     while pending:
-        for operand in pending.pop().operands:
+        node = pending.pop()
+        if stop is not None and stop(node):
+            continue
+        for operand in node.operands:
             if operand.node not in seen:
                 seen.add(operand.node)
                 pending.append(operand.node)

@@ -247,8 +247,7 @@ class _Comparison:
         known += narrower_state(capture)
         entries: dict[object, Imprecision] = {}
         for attempt in (proof for whole in attempts if not whole.case.way.needs_algebra for proof in whole.proofs):
-            graphs, matched = (attempt.reference, attempt.production), attempt.matching.partners
-            for entry in audit(*graphs, attempt.partners, matched, known):
+            for entry in audit(*attempt.as_computed(), known):
                 entries.setdefault((entry.kind, entry.production.frame), entry)
         for entry in entries.values():
             if entry.is_waived:

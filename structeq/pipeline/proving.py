@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from structeq.ir.assumptions import Assumption
 from structeq.ir.findings import Case, Obstacle, Status
 from structeq.ir.graph import Graph, Node
-from structeq.logic.prover import Proof
+from structeq.ir.scans import scans_in, unrolled_length
+from structeq.logic.prover import Open, Proof
 from structeq.normalise import Constants, NormalGraph, normalise
-from structeq.normalise.builder import Spelling
+from structeq.normalise.builder import Builder, Spelling
 from structeq.normalise.fixed_indices import count_fixed_indices
 from structeq.normalise.isomorphism import Matching, match
 from structeq.normalise.nest import HowOften, Nest
 from structeq.normalise.precomputing import with_tables_by_value
 from structeq.options import Level, Options
+from structeq.pipeline.loop_forms import Side, Sides, as_computed, in_lockstep, unrolled_case, without_loops
 from structeq.search import prove
 
 _MAX_NODES_TO_RETRY = 2000  # of production, for a proof to be tried again in another form
 _MAX_NODES_IF_NOTHING_IS_PROVED = 20_000
+_MAX_NODES_TO_UNROLL = 100_000
+_MAX_NODES_TO_UNROLL_AGAIN = 4000  # where the loops had a form that was not proved
 
 
 @dataclass
@@ -49,10 +53,12 @@ class Attempt:
     with_hints: Attempt | None = None  # where they gave none: how far they led
     hint_obstacles: list[Obstacle] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # about hints that are not used
+    sides: Sides | None = None  # where the graphs are what induction made of two with loops
+    keeps_ops: bool = True  # no loop has given way to a closed form
 
     @property
     def level(self) -> Level | None:
-        if self.matching.is_complete:
+        if self.matching.is_complete and self.keeps_ops:
             return "structural"
         return "algebraic" if self.support or (self.proof is not None and not self.proof.open) else None
 
@@ -64,7 +70,21 @@ class Attempt:
     def proved(self) -> list[str]:
         if self.support:
             return list(self.production.results)
+        if self.matching.has_open_loops and (self.proof is None or self.proof.has_an_open_step):
+            return []
         return [*self.matching.matched, *(self.proof.proved if self.proof else ())]
+
+    @property
+    def has_the_programs_values(self) -> bool:
+        """Whether its graphs can be evaluated in the place of the case's."""
+        is_open = self.matching.has_open_loops and (self.proof is None or self.proof.has_an_open_step)
+        return not is_open and not self.production.carried
+
+    def as_computed(self) -> tuple[NormalGraph, NormalGraph, Mapping[Nest, Nest], Container[Nest]]:
+        """Graphs with the programs' own ops, the partners of production's nodes, and those that round alike too."""
+        if self.sides is None:
+            return self.reference, self.production, self.partners, self.matching.partners
+        return as_computed(self.sides, self.constants, self.partners, self.matching.partners)
 
     @property
     def proofs(self) -> list[Attempt]:
@@ -107,8 +127,22 @@ def matched(case: Case, spelling: Spelling = "compact") -> Attempt:
     return Attempt(case, reference, production, match(reference, production), constants)
 
 
+def _matched_in(sides: Sides, form: Attempt, keeps_ops: bool = False) -> Attempt:
+    graphs = sides[0].graph, sides[1].graph
+    return Attempt(form.case, *graphs, match(*graphs), form.constants, sides=sides, keeps_ops=keeps_ops)
+
+
+def _isomorphic(form: Attempt) -> Attempt | None:
+    """Two loops are isomorphic if their bodies are."""
+    if not form.production.recurrences:
+        return form if form.level else None
+    sides = Side(form.reference, form.reference), Side(form.production, form.production)
+    attempts = (_matched_in(paired, form, keeps_ops=True) for paired in in_lockstep(*sides, Builder(form.constants)))
+    return next((attempt for attempt in attempts if attempt.level), None)
+
+
 def are_isomorphic(first: Graph, second: Graph) -> bool:
-    return matched(Case(second, first)).matching.is_complete
+    return _isomorphic(matched(Case(second, first))) is not None
 
 
 def attempt_proof(
@@ -117,26 +151,54 @@ def attempt_proof(
     on_match: Callable[[Attempt], None] | None = None,
     seems_wrong: Callable[[Case], bool] | None = None,
 ) -> Attempt:
-    """The first attempt that succeeds, or else the one that proves the most. A case that seems wrong gets one only."""
+    """The first attempt that succeeds, or else the one that proves the most. A case that seems wrong gets one only.
+
+    An attempt that fails is about the case with its scans unrolled, unless they are too long for that.
+    """
+    best = _best_attempt(case, options, on_match, seems_wrong)
+    nodes = [*case.reference.nodes, *case.production.nodes]
+    if best.level or best.is_disputed or not scans_in(nodes):
+        return best
+    limit = _MAX_NODES_TO_UNROLL_AGAIN if best.sides else _MAX_NODES_TO_UNROLL
+    if unrolled_length(nodes) - len(nodes) <= limit:
+        return _best_attempt(unrolled_case(case), options, None, seems_wrong)
+    if best.proof is None and (open_loops := [*best.production.recurrences, *best.reference.recurrences]):
+        entry = Open("loop", best.matching.unmatched, None, open_loops[0].after.node)
+        best.proof = Proof(open=[entry], has_an_open_step=True)
+    return best
+
+
+def _best_attempt(
+    case: Case, options: Options, on_match: Callable[[Attempt], None] | None, seems_wrong: Callable[[Case], bool] | None
+) -> Attempt:
     first = matched(case)
     if on_match:
         on_match(first)
-    if first.level:
-        return first
+    if isomorphic := _isomorphic(first):
+        return isomorphic
     if _differ_in_constants_only(first) and (folded := _by_value(case)) and folded.level:
         return folded
     if options.level == "structural" and not case.way.needs_algebra:
         return first
     best = first
-    for attempt in _forms(first):
-        attempt.proof = prove(attempt.reference, attempt.production, attempt.matching, options.ignore_kinks)
-        if attempt.level or attempt.is_disputed:
-            return attempt
-        if best.proof is None and seems_wrong and seems_wrong(case):
-            return attempt
-        if best.proof is None or len(attempt.proved) > len(best.proved):
-            best = attempt
+    for form in _forms(first):
+        for attempt in _without_loops(form):
+            attempt.proof = prove(attempt.reference, attempt.production, attempt.matching, options.ignore_kinks)
+            if attempt.level or attempt.is_disputed:
+                return attempt
+            if best.proof is None or len(attempt.proved) > len(best.proved):
+                best = attempt
+        if best.proof and seems_wrong and seems_wrong(case):
+            break
+        seems_wrong = None
     return best
+
+
+def _without_loops(form: Attempt) -> Iterator[Attempt]:
+    if form.reference.recurrences or form.production.recurrences:
+        yield from (_matched_in(sides, form) for sides in without_loops(form.reference, form.production, form.constants))
+    else:
+        yield form
 
 
 class Disputed(Exception):

@@ -51,9 +51,8 @@ def unproved(attempt: Attempt, search: Search, blames: bool) -> Difference | Dou
     found = search.in_graphs(attempt.case)
     if found.counterexample is not None:
         return shown_on_graphs(attempt, found.counterexample)
-    if found.too_large and (
-        few := at_some_elements(attempt.case, attempt.reference, attempt.production, attempt.proved)
-    ):
+    may_evaluate = found.too_large and attempt.has_the_programs_values
+    if may_evaluate and (few := at_some_elements(attempt.case, attempt.reference, attempt.production, attempt.proved)):
         return dataclasses.replace(shown_by(few, attempt.case.description), is_too_large=True)
     stale = [variable.name for variable in attempt.case.production.variables if variable.kind == "stale"]
     if attempt.case.calls > 1 and stale:

@@ -19,10 +19,11 @@ from structeq.normalise.isomorphism import Matching
 from structeq.normalise.nest import Nest, NormalGraph, Region
 from structeq.search.axes import Axes
 from structeq.search.candidates import look_equal
-from structeq.search.fingerprints import calibrated
+from structeq.search.fingerprints import Fingerprints, calibrated
 from structeq.search.merges import Merges
 from structeq.search.positions import Positions, first_choice, second_choice
 
+_MAX_BLOCKS_SAMPLED_AHEAD = 3000  # to see at which positions the results look equal, before any lemma is tried
 _MAX_TRACED_BACK = 20  # distinct open pairs that results are traced back to
 
 
@@ -61,21 +62,32 @@ class _Guide:
         self._nodes = nodes
         return Axes(nodes, same, pairs)
 
-    def strategy(self, lowering: Lowering, lemmas: Lemmas, domains: Domains, results: list[Block]) -> Merges:
+    def strategy(self, lowering: Lowering, lemmas: Lemmas, domains: Domains, results: list[Block], pairs: list[tuple[Ref, Ref]]) -> Merges:
         self._lowering: Lowering = lowering
         self._blocks, self._domains = blocks_under(results), domains
         self._fingerprints = calibrated(
             self._nodes, self._blocks, domains, self._positions or first_choice(self._blocks)
         )
+        if self._positions is None and len(self._blocks) <= _MAX_BLOCKS_SAMPLED_AHEAD:
+            self._open_pieces = [pair for pair in pairs if not look_equal(self._fingerprints, *pair)]
+            if better := self._better_samples():
+                self._positions, self._fingerprints = better
+            self._open_pieces = []
         self._merges = Merges(lowering.blocks, lemmas, self._fingerprints, lowering.most_pieces, len(self._blocks))
         return self._merges
 
     def better_positions(self) -> Positions | None:
         """Others, at which the results that were not proved look equal."""
+        if self._positions is not None:  # they are in use, and what is open may need the representatives
+            return first_choice(self._blocks)
+        better = self._better_samples()
+        return better and better[0]
+
+    def _better_samples(self) -> tuple[Positions, Fingerprints] | None:
         if not self._open_pieces or (positions := second_choice(self._blocks)) is None:
             return None
         fingerprints = calibrated(self._nodes, self._blocks, self._domains, positions)
-        return positions if all(look_equal(fingerprints, *pair) for pair in self._open_pieces) else None
+        return (positions, fingerprints) if all(look_equal(fingerprints, *pair) for pair in self._open_pieces) else None
 
     def partners(self, sweep: Sweep) -> dict[Nest, Nest]:
         return self._sources(sweep).partners()

@@ -122,7 +122,7 @@ def compared_with_data(blocks: Sequence[Block]) -> list[Block]:
 
 
 def _indexed_sizes(blocks: Sequence[Block]) -> set[int]:
-    return {block.sizes[-1] for block in compared_with_data(blocks) if block.op == "affine"}
+    return {size for block in compared_with_data(blocks) if block.op == "affine" for size in block.sizes}
 
 
 def _routed_counts(blocks: Sequence[Block]) -> dict[int, int]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from structeq.ir.graph import Graph, Meta, Node, Opaque, Table, ancestors
+from structeq.ir.scans import Scan
 
 aten = torch.ops.aten
 
@@ -43,10 +44,17 @@ class Numbering:
             op = op.digest
         elif isinstance(op, Opaque):
             op = op.op, id(op.implementation), tuple(operand.meta for operand in node.inputs)
+        elif isinstance(op, Scan):
+            op = self._of_a_body(op)
         key = op, self._key(node.args), self._key(sorted(node.kwargs.items()))
         return self._by_key.setdefault(
             (key, node.meta.dtype if isinstance(node.meta, Meta) else None), len(self._by_key)
         )
+
+    def _of_a_body(self, scan: Scan) -> Hashable:
+        for place, parameter in enumerate(scan.parameters):
+            self._numbers[parameter] = self._by_key.setdefault((Scan, place, parameter.meta), len(self._by_key))
+        return scan.count, len(scan.carried), len(scan.sliced), *map(self.of, (*scan.updates, *scan.collected))
 
     def _key(self, value: Any) -> Hashable:
         if type(value) is Node:

@@ -27,7 +27,7 @@ from structeq.search import guide
 from structeq.search.positions import first_choice
 from tests.oracles import unchecked
 
-B = Blocks(lambda _: None)
+B = Blocks()
 ROWS, WORDS = 8192, 128256
 
 

@@ -283,5 +283,12 @@ def total(first: Known, second: Known) -> Known:
     )
 
 
+def is_at_least(larger: Known, smaller: Known, margin: int) -> Known:
+    """The mask `larger - smaller >= margin`, of integers with no data."""
+    holds = known.mask((larger.expression - smaller.expression - margin,), larger.rank)
+    as_tensor = Deferred(lambda: larger.as_tensor() - smaller.as_tensor() >= margin, (larger, smaller))
+    return dataclasses.replace(holds, as_tensor=as_tensor)
+
+
 def _scaled(value: Known, factor: int) -> Known:
     return dataclasses.replace(value, expression=value.expression * factor, scale=value.scale * factor)

@@ -20,7 +20,7 @@ from structeq.frontends.triton.touches import Grid, Kind, Touch
 from structeq.frontends.triton.ttir import Op
 from structeq.index import solving
 from structeq.index.enumeration import TooManyPoints, check_count, shape_of
-from structeq.index.expressions import Array, Axis, position
+from structeq.index.expressions import Array, Axis, Conditions, position
 from structeq.index.runs import TooManyRuns
 from structeq.index.strided import Box
 from structeq.ir.assumptions import Assumption, Topic
@@ -57,7 +57,7 @@ class OutOfBounds(Fault):
 class _Plan(NamedTuple):
     shape: tuple[int, ...]
     pieces: list[Piece]
-    guard: torch.Tensor | None  # the part of the mask that depends on data
+    guard: torch.Tensor | None  # the part of the mask that the pieces do not follow
     position: torch.Tensor | None  # where the address depends on data: the index along one more, last axis
 
 
@@ -76,7 +76,7 @@ _ATOMICS: dict[Kind, _Atomic] = {
 class Buffers:
     def __init__(self, sizes: Sequence[int], read: Callable[[torch.Tensor], Node]) -> None:
         self.sizes, self._read = tuple(sizes), read
-        self.grid: Grid = tuple(map(range, sizes))  # the programs that are running
+        self.grid: Grid = (*map(range, sizes), *[range(1)] * (GRID_RANK - len(sizes)))  # what is running
         self.all: list[Buffer] = []
         self.timeline: list[Op] = []  # the barriers, reductions, trips of loops and branches that have run
         self.assumptions: dict[Assumption, None] = {}
@@ -84,6 +84,21 @@ class Buffers:
 
     def assume(self, topic: Topic, text: str) -> None:
         self.assumptions[Assumption(topic, text)] = None
+
+    def checkpoint(self) -> Callable[[], None]:
+        """A function that undoes all accesses from now on."""
+        saved = {buffer: (buffer.memory.saved(), len(buffer.accesses)) for buffer in self.all}
+        moment, assumptions = len(self.timeline), dict(self.assumptions)
+
+        def undo() -> None:
+            for buffer in self.all:  # an address may have led to more
+                contents, count = saved.get(buffer, (buffer.at_the_start, 0))
+                buffer.memory.restore(contents)
+                del buffer.accesses[count:]
+            del self.timeline[moment:]
+            self.assumptions = dict(assumptions)
+
+        return undo
 
     def elements_written(self) -> int:
         writes = [(buffer, access) for buffer in self.all for access in buffer.accesses if access.kind != "reads"]
@@ -121,7 +136,7 @@ class Buffers:
         shapes = [] if other is None or pointer.offsets.data is not None else [other.shape]
         fill = flat.new_zeros(()) if other is None else other.to(flat.dtype)
         try:
-            plan = self._plan("reads", pointer, active, shapes, op, site)
+            plan = self._plan("reads", pointer, active, mask, shapes, op, site)
         except TooManyRuns:
             if pointer.offsets.data is not None or pointer.offsets.has_wrapped:
                 raise
@@ -147,14 +162,17 @@ class Buffers:
         )
         return pointer.buffer.flat[torch.from_numpy(np.where(is_active, offsets, low))]
 
-    def store(self, kind: Kind, pointer: Pointer, mask: Known, value: torch.Tensor, op: Op, site: Site) -> None:
+    def store(
+        self, kind: Kind, pointer: Pointer, mask: Known, value: torch.Tensor, op: Op, site: Site, own: Known | None = None
+    ) -> None:
+        """`own` is the op's own mask, where `mask` leaves out the trips and the branches that do not run too."""
         flat, atomic, lanes = pointer.buffer.flat, _ATOMICS.get(kind), op.types[0].shape
         if (dtype := _reinterpreted(pointer)) is not None:
             if atomic:
                 raise CaptureError(f"it has an atomic on the bits of {pointer.buffer.name}")
             value = value.to(dtype).view(flat.dtype).clone()
         extents = [value.shape, (*map(len, self.grid), *(lanes if atomic else [1] * len(lanes)))]
-        plan = self._plan(kind, pointer, mask, extents, op, site)
+        plan = self._plan(kind, pointer, mask, own if own and kind == "adds to" else mask, extents, op, site)
         value, guard = value.to(flat.dtype), plan.guard
         if plan.position is not None:
             hit = plan.position[..., None] == torch.arange(plan.shape[-1])
@@ -204,13 +222,17 @@ class Buffers:
         self.assume(Topic.HARDWARE, f"the stores at {store.site.frame} race, and do no harm, as their values are equal")
 
     def _plan(
-        self, kind: Kind, pointer: Pointer, mask: Known, shapes: Sequence[Sequence[int]], op: Op, site: Site
+        self, kind: Kind, pointer: Pointer, mask: Known, wider: Known, shapes: Sequence[Sequence[int]], op: Op, site: Site
     ) -> _Plan:
-        offsets, index = pointer.offsets, None
+        """The pieces hold the lanes of the `wider` mask if those lie within the memory, since it may need far fewer."""
+        offsets, index, guard = pointer.offsets, None, mask.data
         address, conditions = offsets.expression, mask.conditions
+        covered = conditions
+        if wider.conditions != conditions and offsets.data is None and _stays_inside(pointer, wider.conditions):
+            covered, guard = wider.conditions, guard if kind == "reads" else mask.as_tensor()
         if kind != "reads":
-            shapes = [*shapes, *(part.shape for part in (offsets.data, mask.data) if part is not None)]
-        shape = np.broadcast_shapes(*shapes, shape_of([address, *conditions], GRID_RANK + offsets.rank))
+            shapes = [*shapes, *(part.shape for part in (offsets.data, guard) if part is not None)]
+        shape = np.broadcast_shapes(*shapes, shape_of([address, *covered], GRID_RANK + offsets.rank))
         if offsets.data is not None:
             extent = self._extent(pointer, mask)
             indexing = wrapping.Indexing(offsets, mask, extent, pointer.buffer.name, site)
@@ -227,13 +249,13 @@ class Buffers:
         is_certain = mask.data is None and index is None
         access = Touch(kind, self.grid, address, conditions, site, is_certain, shape, [], op, len(self.timeline))
         try:
-            pieces = pieces_of(shape, address, conditions)
+            pieces = pieces_of(shape, address, covered)
         except (TooManyRuns, TooManyPoints):
             self._check_bounds(pointer, access, None)
             raise
         self._check_bounds(pointer, access, pieces)
         pointer.buffer.accesses.append(access._replace(pieces=pieces))
-        return _Plan(shape, pieces, mask.data, index)
+        return _Plan(shape, pieces, guard, index)
 
     def _extent(self, pointer: Pointer, mask: Known) -> int:
         """An offset that was loaded is taken as an index along the argument's axis with that stride."""
@@ -312,6 +334,11 @@ class Buffers:
     def name_program(self, ids: Sequence[int | np.integer]) -> str:
         rank = max((axis + 1 for axis, size in enumerate(self.sizes) if size > 1), default=1)
         return f"program {ids[0]}" if rank == 1 else f"program ({', '.join(map(str, ids[:rank]))})"
+
+
+def _stays_inside(pointer: Pointer, conditions: Conditions) -> bool:
+    low, high = solving.bounds_of(pointer.offsets.expression, conditions) or (0, 0)
+    return low >= 0 and high < pointer.buffer.memory.size
 
 
 def _reinterpreted(pointer: Pointer) -> torch.dtype | None:

@@ -75,7 +75,8 @@ class Coverage:
 
     def _cause_of_gap(self, accesses: Sequence[Touch], missed: Array) -> Site:
         """A mask that hides the elements, a loop or a grid that stops short of them, or else the address."""
-        last, trips = accesses[-1], [np.unique(self._addresses(access)) for access in accesses]
+        last = accesses[-1]
+        trips = [np.unique(self._addresses(trip)) for access in accesses for trip in access.by_trip()]
         unmasked = last._replace(conditions=())
         if np.isin(missed, self._addresses(unmasked)).all():
             return address_lines.of_mask(last.site)

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from structeq.index.expressions import Array
-from structeq.ir.evaluate import constant_value
-from structeq.ir.graph import Meta, Node, op_names
+from structeq.ir.evaluate import constant_value, elements_in
+from structeq.ir.graph import Meta, Node, ancestors, op_names
 from structeq.ir.moves import only_selects
+from structeq.ir.scans import unrolled
 from structeq.runtime import private
 
 _REDUCTIONS = op_names("sum amax amin prod")
@@ -32,6 +33,10 @@ class ElementHashes:
 
     def of(self, value: Node) -> Array:
         nodes = self._unhashed(value)
+        if any(node.name == "scan" for node in nodes) and self._cost_of(value) <= _MAX_ELEMENTS:
+            value = unrolled([value], self._starts)[value]
+            nodes = self._unhashed(value)
+        self.gave_up |= any(node.name == "scan" for node in nodes)
         with private.outside_modes():
             if sum(node.meta.numel for node in nodes) > _MAX_ELEMENTS:
                 self.gave_up, self._known[value] = True, _distinct(value)
@@ -39,6 +44,9 @@ class ElementHashes:
                 if value not in self._known:
                     self._known[node] = self._hashed(node) if self._is_understood(node) else _distinct(node)
             return self._known[value].numpy()
+
+    def _cost_of(self, value: Node) -> int:
+        return elements_in(ancestors([value], stop=self._starts.__contains__))
 
     def _unhashed(self, value: Node) -> list[Node]:
         found, pending = set(), [value]

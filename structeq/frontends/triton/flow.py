@@ -74,3 +74,20 @@ class Flow:
             key = op.name, operands, tuple(op.keywords), tuple(op.attributes.items()), tuple(op.types)
             self._spellings[name] = self._first_names.setdefault(key, name)
         return self._spellings[name]
+
+
+def may_read_back_an_address(loop: Op) -> bool:
+    """Whether the loop writes, and has an integer or a condition that it loaded steer an access."""
+    ops = list(ops_in(loop.regions[0]))
+    if not any(op.name in WRITES for op in ops):
+        return False
+    loaded: set[str] = set()
+    for op in ops:
+        if op.name == "tt.load" or op.regions or not loaded.isdisjoint(op.operands):
+            loaded.update(op.results)
+    steering = (op.operands[:1] + op.operands[2:] if op.name in WRITES else op.operands for op in ops if _steers(op))
+    return not all(map(loaded.isdisjoint, steering))
+
+
+def _steers(op: Op) -> bool:
+    return op.name in WRITES or op.name == "tt.load" or op.name in ("scf.if", "scf.condition")

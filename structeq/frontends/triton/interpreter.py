@@ -1,4 +1,4 @@
-"""Running a kernel's body. Where programs disagree on a loop's length or a branch, the grid is cut and run in parts."""
+"""Running a kernel's body. Where programs disagree on a branch or a short loop, the grid is cut and run in parts."""
 
 from __future__ import annotations
 
@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from structeq.errors import CaptureError
-from structeq.frontends.triton import arithmetic, known, locks
+from structeq.errors import CaptureError, Fault
+from structeq.frontends.triton import arithmetic, known, locks, loops
 from structeq.frontends.triton.block_ops import KernelValue
-from structeq.frontends.triton.buffers import Buffers, Pointer
-from structeq.frontends.triton.known import Known
+from structeq.frontends.triton.buffers import Buffers, OutOfBounds, Pointer
+from structeq.frontends.triton.flow import may_read_back_an_address
+from structeq.frontends.triton.known import PROGRAM_RANK, Known
 from structeq.frontends.triton.locks import Holder, Locks
 from structeq.frontends.triton.operations import Disagreement, Operations, Scope, Unusable, for_lanes
-from structeq.frontends.triton.ttir import BARRIERS, BasicBlock, Body, Op, entry_of
+from structeq.frontends.triton.ttir import BARRIERS, BasicBlock, Body, Op, entry_of, ops_in
+from structeq.index.expressions import Array, axes_in
 from structeq.runtime.patching import patched
 from structeq.runtime.source import Site
 from structeq.tracing.recorder import Recorder
@@ -38,22 +40,27 @@ class Interpreter:
         pending, buffers, entry = [self._buffers.grid], self._buffers, entry_of(body)
         self.ops.prepare(body)
         self._locks = Locks(self._recorder, buffers)
-        growing: list[list[Any]] = [self._recorder.requirements, self._locks.effects, self._locks.accesses]
         while pending:
             buffers.grid, self.ops.guard, self.ops.holder = pending.pop(0), None, None
-            saved = {buffer: (buffer.memory.saved(), len(buffer.accesses)) for buffer in buffers.all}
-            lengths = list(map(len, growing))
+            undo = self._checkpoint()
             try:
                 self._jump(body, entry, dict(zip(entry.parameters, arguments, strict=True)))
             except Disagreement as disagreement:
-                for buffer in buffers.all:  # an address may have led to more
-                    contents, count = saved.get(buffer, (buffer.at_the_start, 0))
-                    buffer.memory.restore(contents)
-                    del buffer.accesses[count:]
-                for entries, length in zip(growing, lengths):
-                    del entries[length:]
+                undo()
                 pending[:0] = disagreement.parts
         self._locks.finish()
+
+    def _checkpoint(self) -> Callable[[], None]:
+        growing: list[list[Any]] = [self._recorder.requirements, self._locks.effects, self._locks.accesses]
+        lengths, undo_accesses, guard = list(map(len, growing)), self._buffers.checkpoint(), self.ops.guard
+
+        def undo() -> None:
+            undo_accesses()
+            self.ops.guard = guard
+            for entries, length in zip(growing, lengths):
+                del entries[length:]
+
+        return undo
 
     # Control flow.
 
@@ -99,7 +106,7 @@ class Interpreter:
                     self._run_under_lock(op, remaining, scope)
                 else:
                     scope.update(zip(op.results, self._results_of(op, scope)))
-            if op.regions or op.name in BARRIERS:
+            if op.regions or (op.name in BARRIERS and self.ops.running.number):
                 self._buffers.timeline.append(op)
 
     def _results_of(self, op: Op, scope: Scope) -> Sequence[KernelValue]:
@@ -120,10 +127,32 @@ class Interpreter:
             raise CaptureError("the bounds of a loop are loaded from memory")
         if not step.number or step.number < 0:
             raise CaptureError("the step of a loop is not one positive number")
-        for trip in range(self.ops.agreed(np.maximum(-((start.table - stop.table) // step.number), 0))):
+        counts = np.maximum(-((start.table - stop.table) // step.number), 0)
+        if loops.is_long(counts) and (results := self._rolled(op, scope, counts)) is not None:
+            return results
+        for trip in range(self.ops.agreed(counts)):
             position = arithmetic.total(start, known.constant(trip * step.number, 0))
             values = self._run_region(op.regions[0], scope | {counter: position} | dict(zip(carried, values)))
         return values
+
+    def _rolled(self, op: Op, scope: Scope, counts: Array) -> list[KernelValue] | None:
+        """None if the loop has to be unrolled."""
+        if self.ops.holder is not None or any(map(locks.is_a_spin, ops_in(op.regions[0]))):
+            return None
+        undo, history, site = self._checkpoint(), self._recorder.history, self.ops.site
+        nodes, writes = len(history.nodes), len(history.writes)
+        try:
+            loop = loops.RolledLoop(op, scope, self.ops, self._buffers, self._recorder)
+            return loop.run(counts, self._run_region)
+        except OutOfBounds as fault:
+            if not fault.pointer.offsets.has_wrapped and not may_read_back_an_address(op):
+                raise
+        except (CaptureError, Fault):
+            pass
+        undo()
+        self.ops.site = site
+        del history.nodes[nodes:], history.writes[writes:]
+        return None
 
     def _while(self, op: Op, scope: Scope) -> list[KernelValue]:
         (test,), (body,) = (region.values() for region in op.regions)
@@ -141,6 +170,10 @@ class Interpreter:
 
     def _branch(self, condition: KernelValue, side: Callable[[int], list[KernelValue]]) -> list[KernelValue]:
         truth = self.ops.as_known(condition)
+        if any(axis.number >= PROGRAM_RANK for axis in axes_in(truth.conditions)):
+            if truth.data is None:
+                return self._branch_by_trip(truth, side)
+            truth = known.from_data(truth.as_tensor())
         if not self.ops.agreed(truth.table):
             return side(1)
         if truth.data is None:
@@ -150,8 +183,21 @@ class Interpreter:
             self.ops.guard = holds if outer is None else outer & holds
             sides.append(side(position))
         self.ops.guard = outer
-        pairs = ((self.ops.as_tensor(chosen), self.ops.as_tensor(other)) for chosen, other in zip(*sides))
-        return [torch.where(for_lanes(truth.data, chosen.dim()), chosen, other) for chosen, other in pairs]
+        return self._merged(truth.data, *sides)
+
+    def _branch_by_trip(self, truth: Known, side: Callable[[int], list[KernelValue]]) -> list[KernelValue]:
+        sides = []
+        for position, holds in enumerate((truth, known.negation(truth))):
+            with self.ops.only_where(holds):
+                sides.append(side(position))
+        return self._merged(truth, *sides)
+
+    def _merged(self, condition: KernelValue, chosen: list[KernelValue], other: list[KernelValue]) -> list[KernelValue]:
+        merged: list[KernelValue] = []
+        for pair in zip(chosen, other):
+            holds, first, second = map(self.ops.as_tensor, self.ops.in_the_same_trips([condition, *pair]))
+            merged.append(torch.where(for_lanes(holds, first.dim()), first, second))
+        return merged
 
     # Locks.
 

@@ -1,11 +1,13 @@
 """Integers and masks that follow from program ids, ranges and scalar arguments.
 
-Each is an index expression of the grid's three axes and of the block's, which are numbered after those.
+Each is an index expression of the grid's axes and of the block's, which are numbered after those. The grid has three
+axes of programs, and then two for the trips of loops.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,7 +18,7 @@ import torch
 from structeq.index import enumeration, expressions, solving
 from structeq.index.expressions import NEVER, Array, Atom, Axis, Conditions, Expression, Lookup, position
 
-GRID_RANK = 3
+PROGRAM_RANK, GRID_RANK = 3, 5
 
 
 class Widening(NamedTuple):
@@ -84,11 +86,12 @@ class Known:
 
 
 def is_of_programs(axes: Iterable[Axis]) -> bool:
-    return all(axis.number < GRID_RANK for axis in axes)
+    return all(axis.number < PROGRAM_RANK for axis in axes)
 
 
 def is_of_lanes(axes: Iterable[Axis]) -> bool:
-    return all(axis.number >= GRID_RANK for axis in axes)
+    """Or of trips: of what one program does."""
+    return all(axis.number >= PROGRAM_RANK for axis in axes)
 
 
 def are_equal(first: object, second: object) -> bool:
@@ -127,6 +130,22 @@ def mask(conditions: Conditions, rank: int) -> Known:
         if (len(own) > 1 or not own[0].is_affine) and solving.bounds_of(Expression(), own) is None:
             kept = (NEVER,)
     return Known(rank, _unrecorded, is_mask=True, conditions=kept)
+
+
+def conjunction(masks: Sequence[Known]) -> Known:
+    """Of masks that have one rank, and no data."""
+    needed = [own for own in masks if not own.number]
+    if not needed:
+        return constant(True, masks[0].rank)
+    both = mask(tuple(condition for own in needed for condition in own.conditions), needed[0].rank)
+    as_tensor = Deferred(lambda: functools.reduce(torch.logical_and, [own.as_tensor() for own in needed]), needed)
+    return dataclasses.replace(both, as_tensor=as_tensor)
+
+
+def negation(value: Known) -> Known:
+    """Of a mask with no data."""
+    opposite = mask(expressions.negation(value.conditions), value.rank)
+    return dataclasses.replace(opposite, as_tensor=Deferred(lambda: ~value.as_tensor(), [value]))
 
 
 def constant(value: int | bool, rank: int) -> Known:

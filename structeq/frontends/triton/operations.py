@@ -5,20 +5,22 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 import torch
 
 from structeq.errors import CaptureError
-from structeq.frontends.triton import arithmetic, block_ops, combiners, digits, known, pointers, whole_ops
+from structeq.frontends.triton import arithmetic, block_ops, combiners, digits, known, pointers, trips, whole_ops
 from structeq.frontends.triton.block_ops import KernelValue
 from structeq.frontends.triton.buffers import Buffers, Pointer
+from structeq.frontends.triton.carrying import Carrying
 from structeq.frontends.triton.flow import Flow
-from structeq.frontends.triton.known import GRID_RANK, Known
+from structeq.frontends.triton.known import GRID_RANK, PROGRAM_RANK, Known
 from structeq.frontends.triton.locks import Holder, Target
 from structeq.frontends.triton.touches import Grid, Kind
-from structeq.frontends.triton.ttir import BARRIERS, Body, Op, Place, entry_of
+from structeq.frontends.triton.ttir import BARRIERS, WRITES, Body, Op, Place, entry_of
 from structeq.gpu import ptx
 from structeq.index import enumeration
 from structeq.index.expressions import Array
@@ -26,6 +28,7 @@ from structeq.ir.assumptions import Topic
 from structeq.ir.fixed import fixed_value
 from structeq.ir.graph import Node
 from structeq.runtime import private
+from structeq.runtime.patching import patched
 from structeq.runtime.source import Frame, Site, Span, is_users, origin_of_line
 from structeq.runtime.statements import statement_at
 from structeq.tracing.recorder import Recorder
@@ -63,6 +66,9 @@ class Operations:
         self.site = launch  # of the op that is running
         self.guard: torch.Tensor | None = None  # the programs that take this branch on data
         self.holder: Holder | None = None  # while a lock is held
+        self.depth = 0  # how many loops around this op have their trips along an axis
+        self.running = known.constant(True, 0)  # the programs and trips that get here, as far as no data decides that
+        self.carrying: list[Carrying] = []  # the loops whose scans are being recorded, from the outermost
 
     def prepare(self, body: Body) -> None:
         leading = itertools.takewhile(lambda op: op.name == "arith.constant", entry_of(body).ops)
@@ -76,15 +82,30 @@ class Operations:
         table, grid = enumeration.compact(table), self._buffers.grid
         if table.size == 1:
             return int(table.item())
+        if any(size > 1 for size in table.shape[PROGRAM_RANK:]):
+            raise CaptureError("the trips of a loop go different ways")
         axis = next(axis for axis, size in enumerate(table.shape) if size > 1)
         rows = np.moveaxis(table, axis, 0).reshape(table.shape[axis], -1)
         edges = [0, *(np.flatnonzero((rows[1:] != rows[:-1]).any(axis=1)) + 1).tolist(), len(rows)]
         raise Disagreement([(*grid[:axis], grid[axis][a:b], *grid[axis + 1 :]) for a, b in itertools.pairwise(edges)])
 
+    def only_where(self, condition: Known) -> AbstractContextManager[None]:
+        return patched(self, running=known.conjunction([self.running, condition]))
+
+    def in_the_same_trips(self, values: list[KernelValue]) -> list[KernelValue]:
+        """If one of them depends on what a loop carries, all are those of a single trip."""
+        for loop in self.carrying:
+            if any(map(loop.reaches, values)):
+                values = list(map(loop.in_one_trip, values))
+        return values
+
     def apply(self, op: Op, scope: Scope) -> Sequence[KernelValue]:
+        if self.carrying and op.name in WRITES:  # it is done once the scan is known
+            return [_FROM_AN_ATOMIC] * len(op.results)
         operands, tensor = [self.operand(name, scope) for name in op.operands], self.as_tensor
         for unusable in (operand for operand in operands if isinstance(operand, Unusable)):
             unusable.as_tensor()
+        operands = self.in_the_same_trips(operands)
         if op.name in block_ops.RESHAPING:
             return [self._at_this_line(block_ops.reshaped(op, operands[0]))]
         if name := arithmetic.function_name(op):
@@ -105,7 +126,8 @@ class Operations:
                 return [self._at_this_line(known.progression(start, end, GRID_RANK, 1))]
             case "tt.addptr", [Pointer() as pointer, offset]:
                 step = arithmetic.widened(self.as_known(offset), op.types[-1].dtype)
-                return [dataclasses.replace(pointer, offsets=arithmetic.total(pointer.offsets, step))]
+                offsets = self._simplified(arithmetic.total(pointer.offsets, step), [pointer.offsets, step])
+                return [dataclasses.replace(pointer, offsets=offsets)]
             case "tt.bitcast", [Pointer() as pointer]:
                 return [pointers.retyped(op, pointer)]
             case "tt.bitcast" | "arith.bitcast", [value]:
@@ -193,8 +215,11 @@ class Operations:
             if (result := arithmetic.on_known(op, name, integers, self._here)) is not None:
                 if result.is_mask and not result.has_wrapped:
                     result.as_tensor()  # so that blame can try it where a mask is missing
-                return result
+                return self._simplified(result, integers)
         return arithmetic.on_tensors(op, name, [self.as_tensor(operand) for operand in operands])
+
+    def _simplified(self, value: Known, operands: Sequence[Known]) -> Known:
+        return trips.simplified(value, operands) if self.depth else value
 
     def _constant(self, op: Op) -> KernelValue:
         rank, dtype = (len(op.types[-1].shape), op.types[-1].dtype) if op.types else (0, torch.bool)
@@ -216,21 +241,27 @@ class Operations:
         self, kind: Kind | None, op: Op, pointer: Pointer, value: KernelValue, mask: Sequence[KernelValue]
     ) -> None:
         """An exchange has no kind."""
-        active, tensor = self._guarded(self.mask(mask, op), op), self.as_tensor(value)
+        own = self.mask(mask, op)
+        active, tensor = self._guarded(own, op), self.as_tensor(value)
         if self.holder is not None and kind in ("writes", None):
             self.holder.store(Target(pointer, active), value if isinstance(value, Known) else tensor, op, self.site)
         elif self.holder is not None or kind is None:
             raise CaptureError(f"it uses an atomic {op.word}{' under a lock' if self.holder else ''}")
         else:
-            self._buffers.store(kind, pointer, active, tensor, op, self.site)
+            self._buffers.store(kind, pointer, active, tensor, op, self.site, own)
 
     def mask(self, given: Sequence[KernelValue], op: Op) -> Known:
         return self.as_known(given[0]) if given else known.constant(True, len(op.types[0].shape))
 
     def _guarded(self, mask: Known, op: Op) -> Known:
+        rank = GRID_RANK + len(op.types[0].shape)
+        if not (running := self.running).number:
+            own, conditions = mask, known.mask(mask.conditions + running.conditions, mask.rank).conditions
+            both = known.Deferred(lambda: own.as_tensor() & for_lanes(running.as_tensor(), rank), [own, running])
+            mask = dataclasses.replace(mask, conditions=conditions, as_tensor=both)
         if self.guard is None:
             return mask
-        guard = for_lanes(self.guard, GRID_RANK + len(op.types[0].shape))
+        guard = for_lanes(self.guard, rank)
         data = guard if mask.data is None else guard & mask.data
         return dataclasses.replace(mask, as_tensor=lambda: mask.as_tensor() & guard, data=data)
 

@@ -95,6 +95,9 @@ class _Reader:
     def _continue(self, op: Op, text: str) -> None:
         """Read the rest of a line into the op, and any regions that it opens."""
         while text.endswith("{"):
+            if op.name == "scf.for":
+                results = _split_signature(_PARAMETER.sub("", text))[0].partition(" -> ")[2]
+                op.attributes["carried"] = [_type(found) for found in _TYPE.finditer(results)]
             _read_tokens(op, _split_signature(_PARAMETER.sub("", text))[0])
             region, text = self._region(_PARAMETER.findall(text))
             op.regions.append(region)

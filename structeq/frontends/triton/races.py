@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from structeq.frontends.triton.known import GRID_RANK, is_of_lanes, is_of_programs
-from structeq.frontends.triton.pieces import are_distinct
+from structeq.frontends.triton.known import PROGRAM_RANK, is_of_lanes, is_of_programs
+from structeq.frontends.triton.pieces import are_distinct, overlap
 from structeq.frontends.triton.touches import Meeting, Touch
 from structeq.index import enumeration, solving
-from structeq.index.expressions import Array
+from structeq.index.expressions import Array, Expression, position
 from structeq.index.overlaps import Overlaps
 from structeq.index.strided import are_disjoint
 
@@ -55,13 +55,28 @@ def find_harmful_race(accesses: Sequence[Touch], sizes: Sequence[int], stored: C
     return lanes.race(between_stores=False) or lanes.race_of_unequal_stores(stored)
 
 
+def may_meet_across_trips(first: Touch, second: Touch, sizes: Sequence[int], axis: int | None) -> bool:
+    """Whether one program may touch an address in both, at different positions along the axis, if one is given."""
+    if not overlap(first.pieces, second.pieces):
+        return False
+    is_alike = (first.shape, first.lanes, first.pieces) == (second.shape, second.shape, second.pieces)
+    if axis is not None and is_alike and are_distinct([piece.memory for piece in first.pieces]):
+        return False
+    meeting, gaps = Meeting(first, second), [Expression(1)]
+    if axis is not None:
+        trip = position(axis, first.shape[axis])
+        gaps = [trip - meeting.of_the_second(trip), meeting.of_the_second(trip) - trip]
+    return any(solving.find_point((*meeting.in_one_program(sizes), gap - 1)) is not None for gap in gaps)
+
+
 def _keep_apart(accesses: Sequence[Touch], sizes: Sequence[int]) -> bool:
     """Whether each program stays within a stretch of memory of its own, as in a row-wise kernel."""
     if math.prod(sizes) > enumeration.MAX_ENUMERATED:
         return False
     lows, highs = np.full(sizes, _FAR), np.full(sizes, -_FAR)
     for access in (access for access in accesses if access.pieces):
-        start, programs = access.address.with_terms(is_of_programs), tuple(slice(r.start, r.stop) for r in access.grid)
+        start = access.address.with_terms(is_of_programs)
+        programs = tuple(slice(ids.start, ids.stop) for ids in access.grid[:PROGRAM_RANK])
         reach = access.address - start
         if not is_of_lanes(reach.axes):
             return False
@@ -69,7 +84,8 @@ def _keep_apart(accesses: Sequence[Touch], sizes: Sequence[int]) -> bool:
             tuple(own for own in access.conditions if is_of(own.axes)) for is_of in (is_of_lanes, is_of_programs)
         )
         low, high = solving.bounds_of(reach, of_lanes) or reach.envelope
-        starts, is_active = enumeration.table_of(start, GRID_RANK), enumeration.truth_table_of(of_programs, GRID_RANK)
+        starts = enumeration.table_of(start, PROGRAM_RANK)
+        is_active = enumeration.truth_table_of(of_programs, PROGRAM_RANK)
         lows[programs] = np.minimum(lows[programs], np.where(is_active, starts + low, _FAR))
         highs[programs] = np.maximum(highs[programs], np.where(is_active, starts + high, -_FAR))
     order = np.argsort(lows[lows <= highs])

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from structeq.frontends.triton.known import GRID_RANK
+from structeq.frontends.triton.known import GRID_RANK, PROGRAM_RANK
 from structeq.frontends.triton.pieces import Piece
 from structeq.frontends.triton.ttir import Op
 from structeq.index import enumeration, solving
@@ -22,7 +22,7 @@ Kind = Literal["reads", "writes", "adds to", "takes a maximum in", "takes a mini
 
 class Touch(NamedTuple):
     kind: Kind
-    grid: Grid  # the programs that make it
+    grid: Grid  # the programs that make it, and their trips
     address: Expression
     conditions: Conditions  # under which a lane is active
     site: Site
@@ -36,6 +36,19 @@ class Touch(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         return *map(len, self.grid), *self.lanes[GRID_RANK:]
+
+    @property
+    def trips(self) -> tuple[int, ...]:
+        return tuple(map(len, self.grid[PROGRAM_RANK:]))
+
+    def by_trip(self) -> Iterator[Touch]:
+        """As the unrolled loops would make it, but for the pieces."""
+        axes = [Axis(*axis) for axis in enumerate(self.trips, PROGRAM_RANK)]
+        grid = (*self.grid[:PROGRAM_RANK], *[range(1)] * len(axes))
+        for trip in np.ndindex(self.trips):
+            fixed = dict(zip(axes, map(Expression, trip)))
+            conditions = tuple(condition.substituted(fixed) for condition in self.conditions)
+            yield self._replace(grid=grid, address=self.address.substituted(fixed), conditions=conditions)
 
     def program(self, sizes: Sequence[int]) -> Expression:
         """Its number, in a grid of those sizes."""
@@ -78,3 +91,7 @@ class Meeting:
 
     def programs(self, sizes: Sequence[int]) -> tuple[Expression, Expression]:
         return self._first.program(sizes), self.of_the_second(self._second.program(sizes))
+
+    def in_one_program(self, sizes: Sequence[int]) -> Conditions:
+        one, other = self.programs(sizes)
+        return *self.conditions, one - other, other - one

@@ -14,7 +14,7 @@ BARRIERS = frozenset({"gpu.barrier", "ttg.barrier"})
 WRITES = frozenset({"tt.store", "tt.atomic_rmw"})
 
 Attributes = dict[str, Any]
-"""Booleans, integers, strings and tuples of integers. A value of any other kind is kept as it is printed."""
+"""Booleans, integers, strings, tuples of integers, and the types that a loop carries. Others are kept as printed."""
 
 
 class Place(NamedTuple):

@@ -13,13 +13,13 @@ from structeq.errors import Fault
 from structeq.frontends.triton.buffers import Buffer, Buffers
 from structeq.frontends.triton.compiling import Build
 from structeq.frontends.triton.flow import Flow
-from structeq.frontends.triton.known import GRID_RANK, is_of_programs
+from structeq.frontends.triton.known import GRID_RANK, PROGRAM_RANK, is_of_programs
 from structeq.frontends.triton.layouts import Lowered, may_wait, waits
 from structeq.frontends.triton.pieces import overlap
 from structeq.frontends.triton.touches import Meeting, Touch
 from structeq.frontends.triton.ttir import BARRIERS, Op
 from structeq.index import enumeration, solving
-from structeq.index.expressions import Array, Axis
+from structeq.index.expressions import Array, Axis, flat_position
 from structeq.ir.assumptions import Topic
 
 _MAX_LANES = 1 << 18  # that are enumerated for one access
@@ -30,6 +30,7 @@ class _Lanes(NamedTuple):
 
     programs: Array
     addresses: Array
+    trips: Array
     positions: Array  # in the block
 
 
@@ -39,7 +40,7 @@ def check(buffers: Buffers, build: Build) -> None:
     for buffer in buffers.all:
         for first, second in _neighbours(buffer, buffers.timeline):
             is_shared = first.kind == "reads" and flow.is_broadcast(first.op)
-            if _are_lane_for_lane(first, second) and not is_shared:
+            if _are_lane_for_lane(first, second, buffers.sizes) and not is_shared:
                 continue
             if not overlap(first.pieces, second.pieces) or _are_apart(first, second, buffer, buffers.sizes):
                 continue
@@ -57,7 +58,7 @@ def check(buffers: Buffers, build: Build) -> None:
 def _neighbours(buffer: Buffer, timeline: Sequence[Op]) -> Iterator[tuple[Touch, Touch]]:
     """Pairs that the same programs make between two barriers, whose spans of addresses meet, and which conflict."""
     barriers = np.cumsum([0, *(op.name in BARRIERS for op in timeline)])
-    for _, group in itertools.groupby(buffer.accesses, lambda access: (access.grid, barriers[access.moment])):
+    for _, group in itertools.groupby(buffer.accesses, lambda own: (own.grid[:PROGRAM_RANK], barriers[own.moment])):
         accesses = [access for access in group if access.pieces]
         kinds = {access.kind for access in accesses}
         if len(accesses) < 2 or (len(kinds) == 1 and "writes" not in kinds):
@@ -74,7 +75,7 @@ def _neighbours(buffer: Buffer, timeline: Sequence[Op]) -> Iterator[tuple[Touch,
             is_latest[position], latest[key] = True, position
 
 
-def _are_lane_for_lane(first: Touch, second: Touch) -> bool:
+def _are_lane_for_lane(first: Touch, second: Touch, sizes: Sequence[int]) -> bool:
     """Triton lays equal blocks of pointers out alike, so that each address stays with one thread."""
     block = first.op.types[0].shape
     if block != second.op.types[0].shape:
@@ -85,25 +86,39 @@ def _are_lane_for_lane(first: Touch, second: Touch) -> bool:
             return False
     if (first.lanes, first.pieces) == (second.lanes, second.pieces):
         return True
-    return solving.is_always_zero(first.address - second.address)
+    if solving.is_always_zero(first.address - second.address):
+        return True
+    if math.prod(first.trips + second.trips) == 1:
+        return False
+    meeting, lane = Meeting(first, second), flat_position(range(GRID_RANK, GRID_RANK + len(block)), block)
+    gaps = lane - meeting.of_the_second(lane), meeting.of_the_second(lane) - lane
+    try:  # two loops may take the same blocks in another order
+        return all(solving.find_point((*meeting.in_one_program(sizes), gap - 1)) is None for gap in gaps)
+    except solving.Unsolved:
+        return False
+
+
+def _programs_of(access: Touch) -> tuple[int, ...]:
+    return tuple(map(len, access.grid[:PROGRAM_RANK]))
 
 
 def _count_enumerated(first: Touch, second: Touch) -> int:
-    block = max(math.prod(access.op.types[0].shape) for access in (first, second))
-    return min(math.prod(map(len, first.grid)), max(_MAX_LANES // block, 1))
+    lanes = max(math.prod(access.trips + access.op.types[0].shape) for access in (first, second))
+    return min(math.prod(_programs_of(first)), max(_MAX_LANES // lanes, 1))
 
 
 def _lanes(access: Touch, count: int) -> _Lanes:
-    sizes, block = tuple(map(len, access.grid)), access.op.types[0].shape
+    sizes, block = _programs_of(access), access.trips + access.op.types[0].shape
+    enumeration.check_count(math.prod(block))
     ids = [own.reshape(count, *[1] * len(block)) for own in np.unravel_index(np.arange(count), sizes)]
     positions = [*ids, *np.indices(block, sparse=True)]
     values = {Axis(*axis): own for axis, own in zip(enumerate(sizes + block), positions)}
     is_active, addresses = (
-        np.broadcast_to(table, (count, *block)).reshape(count, -1)
+        np.broadcast_to(table, (count, *block)).reshape(count, math.prod(access.trips), -1)
         for table in (enumeration.holding(access.conditions, values), access.address.evaluated(values))
     )
     active = is_active.nonzero()
-    return _Lanes(active[0], addresses[active], active[1])
+    return _Lanes(active[0], addresses[active], *active[1:])
 
 
 def _meetings(first: Touch, second: Touch, buffer: Buffer) -> tuple[_Lanes, _Lanes]:
@@ -118,12 +133,10 @@ def _are_apart(first: Touch, second: Touch, buffer: Buffer, sizes: Sequence[int]
     """Whether no program touches one address in both."""
     if not (first.is_certain and second.is_certain):
         return False
-    meeting = Meeting(first, second)
-    one, other = meeting.programs(sizes)
     try:
-        return solving.find_point((*meeting.conditions, one - other, other - one)) is None
+        return solving.find_point(Meeting(first, second).in_one_program(sizes)) is None
     except solving.Unsolved:
-        is_whole = _count_enumerated(first, second) == math.prod(map(len, first.grid))
+        is_whole = _count_enumerated(first, second) == math.prod(_programs_of(first))
         return is_whole and not len(_meetings(first, second, buffer)[0].programs)
 
 
@@ -161,7 +174,7 @@ def _refuse_a_race(first: Touch, second: Touch, buffer: Buffer, buffers: Buffers
         clashes &= _values(first, meetings[0], buffers) != _values(second, meetings[1], buffers)
     if clashes.any():
         clash = np.flatnonzero(clashes)[0]
-        position = np.unravel_index(meetings[0].programs[clash], tuple(map(len, first.grid)))
+        position = np.unravel_index(meetings[0].programs[clash], _programs_of(first))
         program = buffers.name_program([axis[int(k)] for axis, k in zip(first.grid, position)])
         raise Fault(
             f"a race between the {warps} warps of {program}: warp {other[clash]} {second.kind} {buffer.name} at offset "
@@ -180,7 +193,8 @@ def _owners(access: Touch, build: Build) -> Array | None:
 def _warps_that_use(load: Touch, buffers: Buffers, build: Build, flow: Flow) -> list[int]:
     """Those that surely store something which they compute from a broadcast of it."""
     fed = {id(op) for op in flow.stores_fed_by(load.op)} if flow.is_broadcast(load.op) else set()
-    stores = {id(own.op): own for buffer in buffers.all for own in buffer.accesses if own.grid == load.grid}
+    accesses = (own for buffer in buffers.all for own in buffer.accesses)
+    stores = {id(own.op): own for own in accesses if own.grid[:PROGRAM_RANK] == load.grid[:PROGRAM_RANK]}
     users: set[int] = set()
     for store in (store for key, store in stores.items() if key in fed and store.is_certain):
         if (owners := _owners(store, build)) is not None:
@@ -190,6 +204,7 @@ def _warps_that_use(load: Touch, buffers: Buffers, build: Build, flow: Flow) -> 
 
 def _values(store: Touch, lanes: _Lanes, buffers: Buffers) -> Array:
     sizes, block = tuple(map(len, store.grid)), store.op.types[0].shape
-    index = (*np.unravel_index(lanes.programs, sizes), *(np.unravel_index(lanes.positions, block) if block else ()))
+    places = lanes.programs * math.prod(store.trips) + lanes.trips
+    index = (*np.unravel_index(places, sizes), *(np.unravel_index(lanes.positions, block) if block else ()))
     values: Array = np.broadcast_to(buffers.stored(store), sizes + block)[index]
     return values

@@ -10,11 +10,8 @@ from structeq.ir import intervals
 from structeq.logic.algebra.dependence import Dependences
 from structeq.logic.algebra.functions import Functions, Unit
 from structeq.logic.algebra.integer_sets import bounds_of, has_a_floor, is_affine
-from structeq.logic.algebra.ring import ONE, add, as_number, atom, scaled, subtract
+from structeq.logic.algebra.ring import ONE, Domain, add, as_number, atom, scaled, subtract
 from structeq.logic.algebra.terms import Args, Head, Poly, Rational, simplest
-
-Domain = Sequence[tuple[float, float]]
-"""The values that an integer can take, as inclusive ranges in rising order."""
 
 
 class Comparisons(Functions):
@@ -23,7 +20,6 @@ class Comparisons(Functions):
         self.ignore_kinks = ignore_kinks
         self.ignored_a_kink = False
         self.dependences = Dependences(self)
-        self.domains: dict[int, Domain] = {}  # by leaf
 
     def describe(self, head: Head) -> None:
         super().describe(head)
@@ -110,9 +106,7 @@ class Comparisons(Functions):
     def _domain(self, subject: Head) -> Domain:
         (monomial, coefficient), *rest = subject.bodies[0].items()
         if not rest and len(monomial) == 1 and monomial[0][2] == 1 and coefficient == 1:
-            head = self.heads[monomial[0][0]]
-            if domain := self.domains.get(head.payload if head.kind == "at" else head.id):
-                return domain
+            return self.domain_of(self.heads[monomial[0][0]]) or [subject.range.ends]
         return [subject.range.ends]
 
     def _condition(self, kind: str, subject: Head, args: Args, threshold: Rational) -> Poly:

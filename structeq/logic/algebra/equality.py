@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from fractions import Fraction
 
+from structeq.logic.algebra.congruence import vanishes_by_congruence
 from structeq.logic.algebra.prefixes import Prefixes
 from structeq.logic.algebra.residues import reads_bits, vanishes
 from structeq.logic.algebra.ring import accumulate, subtract, without
@@ -67,9 +69,10 @@ class Algebra(Prefixes):
         if not may_overlap and not any(head.kind in ("iota", "at") for head in heads) and not reads_bits(self, poly):
             return False
         poly = self.partial_fractions(poly)
-        if not vanishes(self, self.templates, poly):
+        by_indices = functools.partial(vanishes, self, self.templates)
+        if not by_indices(poly) and not vanishes_by_congruence(self, poly, by_indices):
             cleared = self._clear_denominators(poly, lambda head: head.range.is_positive or head.range.is_negative)
-            if cleared == poly or not vanishes(self, self.templates, cleared):
+            if cleared == poly or not by_indices(cleared):
                 return False
         self.used_addresses = may_overlap
         return True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
@@ -22,7 +23,7 @@ _STEPS_PER_RELATION = 40  # of algebra, which take about as long
 
 
 @functools.cache
-def _context() -> isl.Context:
+def isl_context() -> isl.Context:
     import islpy
 
     context = islpy.Context()
@@ -35,7 +36,7 @@ def one_question() -> Iterator[None]:
     """isl counts its operations, and gives up with an error when they are spent."""
     import islpy
 
-    _context().reset_operations()
+    isl_context().reset_operations()
     try:
         yield
     except islpy.Error:
@@ -121,6 +122,8 @@ class Points:
             low, high = head.range.low, head.range.high
             self._constraints += [f"{name} >= {math.ceil(low)}"] if low > -math.inf else []
             self._constraints += [f"{name} <= {math.floor(high)}"] if high < math.inf else []
+            for (_, end), (start, _) in itertools.pairwise(self._ring.domain_of(head) or ()):
+                self._constraints.append(f"({name} <= {int(end)} or {name} >= {int(start)})")
         return self.data[index, args]
 
     def mapped_to(self, expressions: Sequence[str]) -> isl.Map:
@@ -129,13 +132,13 @@ class Points:
         self._ring.spend(_STEPS_PER_RELATION)
         variables = ", ".join([*self._indices.values(), *self.data.values()])
         constraints = " and ".join(self._constraints) or "true"
-        return islpy.Map(f"{{ [{variables}] -> [{', '.join(expressions)}] : {constraints} }}", _context())
+        return islpy.Map(f"{{ [{variables}] -> [{', '.join(expressions)}] : {constraints} }}", isl_context())
 
 
 def scaled_by(function: isl.PwAff, factor: int) -> isl.PwAff:
     import islpy
 
-    return function.scale_val(islpy.Val(str(factor), _context()))
+    return function.scale_val(islpy.Val(str(factor), isl_context()))
 
 
 def holds_for_some(ring: Ring, condition: Poly, bound: Sequence[Var]) -> bool | None:

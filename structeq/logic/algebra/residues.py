@@ -60,7 +60,9 @@ def vanishes(ring: Ring, templates: Templates, poly: Poly) -> bool:
         return False
     free, products, on_bits = variables_in([poly]), collections.defaultdict(list), reads_bits(ring, poly)
     opened = [term for monomial, c in poly.items() for term in _with_sums_opened(ring, monomial, c, [])]
-    parts = [_parts(ring, monomial, free + bound, on_bits) for monomial, _, bound in opened]
+    with_indices = {f for monomial, _, _ in opened for f in monomial if is_affine_condition(ring, f, with_data=True)}
+    as_indices = frozenset().union(*(ring.heads[index].contains for index, _, _ in with_indices))
+    parts = [_parts(ring, monomial, free + bound, on_bits, as_indices) for monomial, _, bound in opened]
     integers = {integer for own in parts for integer in own.points.data}
     summed = {index for index, args in integers if not set(args) <= set(free)}
     shared = [integer for integer in integers if integer[0] not in summed]  # every term is split by their values
@@ -94,8 +96,14 @@ def _with_sums_opened(
     yield monomial, coefficient, bound
 
 
-def _parts(ring: Ring, monomial: Monomial, indices: list[Var], on_bits: bool) -> _Parts:
-    conditions = [f for f in monomial if is_affine_condition(ring, f, with_data=True, needs_an_index=not on_bits)]
+def _parts(ring: Ring, monomial: Monomial, indices: list[Var], on_bits: bool, as_indices: frozenset[int]) -> _Parts:
+    """`as_indices` are the heads that are compared with indices, so that isl needs every condition on them."""
+
+    def is_for_isl(factor: Factor) -> bool:
+        needs_an_index = not on_bits and not ring.heads[factor[0]].contains <= as_indices
+        return is_affine_condition(ring, factor, with_data=True, needs_an_index=needs_an_index)
+
+    conditions = list(filter(is_for_isl, monomial))
     points, weight = Points(ring, indices, conditions), None
     factors = [factor for factor in monomial if factor not in conditions]
     numbers = (factor for factor in factors if ring.heads[factor[0]].kind not in ("gt", "eq"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fractions import Fraction
 
 from structeq.ir import intervals
@@ -24,6 +24,9 @@ from structeq.logic.algebra.terms import (
 )
 
 ONE: Poly = {(): 1}
+
+Domain = Sequence[tuple[float, float]]
+"""The values that an integer can take, as inclusive ranges in rising order."""
 
 
 def number(value: Rational) -> Poly:
@@ -79,6 +82,10 @@ class Ring(Heads):
     def __init__(self) -> None:
         super().__init__()
         self._products: dict[tuple[Monomial, Monomial], Poly] = {}
+        self.domains: dict[int, Domain] = {}  # of the leaves whose ranges have gaps
+
+    def domain_of(self, head: Head) -> Domain | None:
+        return self.domains.get(head.payload if head.kind == "at" else head.id)
 
     def iota(self, var: Var) -> Poly:
         size = size_of(var)

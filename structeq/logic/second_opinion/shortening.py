@@ -28,7 +28,7 @@ def shortened(claim: Claim, axes: Axes) -> Claim:
 
 class _Shortening:
     def __init__(self, claim: Claim, axes: Axes) -> None:
-        self._claim, self._axes, self._blocks = claim, axes, Blocks(lambda _: None)
+        self._claim, self._axes, self._blocks = claim, axes, Blocks()
         self._images: dict[Block, Ref] = {}
         self._smaller = {0: 0}
         for before, number in itertools.pairwise(sorted({0, *map(abs, self._integers())})):
