@@ -21,7 +21,6 @@ from typing import NamedTuple
 
 import torch
 
-from structeq.ir.graph import Meta, Variable
 from structeq.normalise import folding, loops
 from structeq.normalise.builder import Builder
 from structeq.normalise.nest import Nest, NormalGraph, Recurrence, nests_under
@@ -198,7 +197,7 @@ def _scaled(builder: Builder, recurrence: Recurrence, guess: ScaledSum) -> _Solu
 
     start = own.initial if own.initial.number == 0 else unstarted[0].where(0, own.initial / scales[0])
     sums = _running(builder, "add", start, term.expand(recurrence.shape), recurrence.runs_backwards)
-    any_sum = builder.variable(Variable("the sum so far", "carried", Meta.contiguous(recurrence.shape, dtype)))
+    any_sum = builder.unknown("sum", recurrence.shape, dtype)
     so_far = unstarted[1].where(0, any_sum)
     body = Substitution(builder, {recurrence.before: builder.copy(value_at(1, so_far)).node})
     steps = [

@@ -13,7 +13,7 @@ import torch
 
 from structeq.index.overlaps import Overlaps
 from structeq.index.strided import Box, are_disjoint, locate, merge_contiguous
-from structeq.ir.graph import Node, Table, Variable, contiguous_strides
+from structeq.ir.graph import Meta, Node, Table, Variable, contiguous_strides
 from structeq.normalise import folding, loops
 from structeq.normalise.constants import Constants
 from structeq.normalise.nest import COMMUTATIVE, Access, HowOften, IndexUse, Nest, Recurrence, Region, Uninterpreted
@@ -45,12 +45,12 @@ def _checksum(*parts: Any) -> int:
 
 def _attr_label(attr: Any) -> Any:
     if isinstance(attr, Variable):
-        return id(attr) if attr.kind == "carried" else attr.name
+        return attr.name
     if isinstance(attr, Table):
         return id(attr) if attr.value.is_meta else attr.digest
     if isinstance(attr, Uninterpreted):
         return str(getattr(attr.function, "op", attr.function)), getattr(attr.function, "after", ""), repr(attr[1:])
-    return attr
+    return None if type(attr) is object else attr  # a blank's address in this process would order operands by chance
 
 
 class Builder:
@@ -103,6 +103,10 @@ class Builder:
 
     def variable(self, variable: Variable) -> Value:
         return self._filled("variable", variable, variable.meta.dtype, variable.meta.shape)
+
+    def unknown(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Value:
+        """A leaf of its own for something that a loop carries."""
+        return self.variable(Variable(f"{name} {next(self.constants.serials)}", "carried", Meta.contiguous(shape, dtype)))
 
     def table(self, table: Table) -> Value:
         return self._filled("table", self.constants.table(table), table.value.dtype, table.value.shape)

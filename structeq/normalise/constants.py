@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 import math
 import struct
 
@@ -45,6 +46,7 @@ class Constants:
         self._numbers: list[float] = []
         self._chosen: dict[tuple[float, float], float] = {}
         self._tables: dict[int, list[Table]] = {}
+        self.serials = itertools.count(1)  # for the names of leaves that neither program has
         self.identified: dict[tuple[float, float], None] = {}
         self.identified_tables: list[Table] = []
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import torch
 
-from structeq.ir.graph import Meta, Variable
 from structeq.ir.scans import Scan
 from structeq.normalise.batching import Batch
 from structeq.normalise.builder import Builder
@@ -27,11 +26,7 @@ class Moments(NamedTuple):
 
 def new_leaves(builder: Builder, shape: tuple[int, int, int], dtype: torch.dtype) -> tuple[Nest, Nest]:
     """For the values before each trip, and for the final one."""
-    before, final = (
-        builder.variable(Variable(name, "carried", Meta.contiguous([shape[0], trips, shape[2]], dtype))).node
-        for name, trips in (("carried", shape[1]), ("carried to the end", 1))
-    )
-    return before, final
+    return builder.unknown("carried", shape, dtype).node, builder.unknown("final", [shape[0], shape[2]], dtype).node
 
 
 def moments_of(builder: Builder, recurrence: Recurrence) -> Moments:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from fractions import Fraction
 
 from structeq.logic.algebra.congruence import vanishes_by_congruence
@@ -80,12 +80,18 @@ class Algebra(Prefixes):
     def ratio(self, left: Poly, right: Poly, estimate: float) -> Exact | None:
         """The constant k with left = k * right, given roughly what it is."""
 
-        def varying(monomial: Monomial) -> Monomial:
+        def atoms(monomial: Monomial) -> Hashable:
             return tuple(factor for factor in monomial if not self.heads[factor[0]].is_constant)
 
-        by_shape = {varying(monomial): (monomial, coefficient) for monomial, coefficient in right.items()}
-        for monomial, coefficient in left.items():
-            if (match := by_shape.get(varying(monomial))) is not None:
+        def kinds(monomial: Monomial) -> Hashable:
+            """Sums over other stretches may yet add up alike."""
+            return frozenset((self.heads[f[0]].kind, f[2]) for f in monomial if not self.heads[f[0]].is_constant)
+
+        for shape in (atoms, kinds):
+            by_shape = {shape(monomial): (monomial, coefficient) for monomial, coefficient in right.items()}
+            for monomial, coefficient in left.items():
+                if (match := by_shape.get(shape(monomial))) is None:
+                    continue
                 own, theirs = (tuple(f for f in m if self.heads[f[0]].is_constant) for m in (monomial, match[0]))
                 ((symbols, value),) = self.divided({own: Fraction(coefficient) / match[1]}, theirs).items()
                 constant = self.as_constant(symbols, value)
