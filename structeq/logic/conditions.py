@@ -54,7 +54,9 @@ class Conditions:
 
         rank = len(block.sizes) + len(block.inner)
         if block.op == "affine":
-            return _function(rank, " + ".join([str(block.attr[0]), *(f"{k}*i{i}" for i, k in enumerate(block.attr[1]))]))
+            return _function(
+                rank, " + ".join([str(block.attr[0]), *(f"{k}*i{i}" for i, k in enumerate(block.attr[1]))])
+            )
         if block.op == "const":
             if block.attr.symbols:
                 return None
@@ -100,7 +102,9 @@ def _applied(block: Block, operands: list[Any]) -> Any:
             return numbers[0].mul(numbers[1])
         case "fn" if block.attr == "floor":
             return numbers[0].floor()
-        case "fn" if block.attr == "floordiv" and block.operands[1][0].op == "const" and block.operands[1][0].attr.rational:
+        case "fn" if (
+            block.attr == "floordiv" and block.operands[1][0].op == "const" and block.operands[1][0].attr.rational
+        ):
             return numbers[0].div(numbers[1]).floor()
     return None
 

@@ -6,8 +6,9 @@ value there, and adds to the graph what the prover must show for it to meet them
 | rule | the carried value is | to show |
 | --- | --- | --- |
 | fold | its start and the terms so far, joined by `+`, `max`, `min` or `or` | nothing: the body is read as that op |
+| delay | what the trip before computed, if that does not read it | nothing |
 | scaled sum | a known scale times a running sum | the base, and the step for any value of the sum |
-| lockstep | what a loop of the reference carries | that both start alike, and that both bodies are equal |
+| lockstep | what a loop of the reference carries | that both bodies are equal, whatever earlier trips left |
 """
 
 from __future__ import annotations
@@ -15,7 +16,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ from structeq.normalise import folding, loops
 from structeq.normalise.builder import Builder
 from structeq.normalise.nest import Nest, NormalGraph, Recurrence, nests_under
 from structeq.normalise.recurrences import Moments, moments_of
+from structeq.normalise.rules.layout import concatenate
 from structeq.normalise.substitution import Substitution
 from structeq.normalise.value import Number, Value
 
@@ -111,7 +112,10 @@ class _Fold(NamedTuple):
 
 def _folded(builder: Builder, recurrence: Recurrence) -> _Solution | None:
     moments = moments_of(builder, recurrence)
-    fold = _as_a_fold(moments.after, moments.before, readers_of(recurrence.before, moments.after.node), 0)
+    readers = readers_of(recurrence.before, moments.after.node)
+    if moments.after.node not in readers:
+        return _shifted(builder, recurrence, moments.after)
+    fold = _as_a_fold(moments.after, moments.before, readers, 0)
     if fold is None:
         return None
     if fold.op is None or fold.term is None:
@@ -126,7 +130,11 @@ def _as_a_fold(value: Value, before: Value, readers: set[Nest], depth: int) -> _
     if value.region == before.region:
         return _Fold()
     only_rounds = all(dtype.is_floating_point and dtype.itemsize > 1 for dtype in (node.dtype, before.dtype))
-    if node.op not in _FOLDS | {"cast", "where"} or depth > _MAX_DEPTH or not (only_rounds or node.dtype == before.dtype):
+    if (
+        node.op not in _FOLDS | {"cast", "where"}
+        or depth > _MAX_DEPTH
+        or not (only_rounds or node.dtype == before.dtype)
+    ):
         return None
     operands = folding.operands_of(value) or []
     carrying = [operand for operand in operands if operand.node in readers]
@@ -222,24 +230,41 @@ def _states(builder: Builder, shift: Shift, scaled: Recurrence) -> list[Value] |
 
 
 def in_lockstep(
-    reference: NormalGraph, production: NormalGraph, builder: Builder, partners: Mapping[Recurrence, Recurrence]
-) -> tuple[NormalGraph, NormalGraph, Substitution]:
-    """`partners` has one of the reference's recurrences for each of production's, and names them all.
+    graphs: Sequence[NormalGraph], builder: Builder, partners: Sequence[Sequence[Recurrence]], hides_updates: bool
+) -> list[tuple[NormalGraph, Substitution]]:
+    """Each of the `partners` is a recurrence of each program. Both are read as one unknown, with a row for each trip.
 
-    The reference's leaves stay, as unknowns.
+    With `hides_updates`, the rest of a trip reads the unknown too, in the place of the nest that computes it.
     """
-    replacements = {}
-    if set(partners) != set(production.recurrences) or set(partners.values()) != set(reference.recurrences):
-        raise AssertionError("a recurrence has no partner")
-    for own, theirs in partners.items():
-        if not can_be_partners(own, theirs):
-            raise AssertionError("two recurrences of different kinds were proposed as partners")
-        replacements |= {own.before: theirs.before, own.final: theirs.final}
-    ends = operator.attrgetter("initial", "after")
-    expected, actual = ([end for own in side for end in ends(own)] for side in (partners.values(), partners))
-    substitution = Substitution(builder, replacements)
-    production = substitution.graph(dataclasses.replace(production, carried=actual))
-    return dataclasses.replace(reference, recurrences=[], carried=expected), production, substitution
+    if not all(can_be_partners(*pair) for pair in partners):
+        raise AssertionError("two recurrences of different kinds were proposed as partners")
+    unknowns, solved = [builder.unknown("carried", theirs.shape, theirs.before.dtype) for theirs, _ in partners], []
+    for side, graph in enumerate(graphs):
+        recurrences, replacements = [pair[side] for pair in partners], dict[Nest, Nest]()
+        if sorted(map(id, recurrences)) != sorted(map(id, graph.recurrences)):
+            raise AssertionError("each recurrence needs one partner")
+        for recurrence, after in zip(recurrences, unknowns):
+            before, final, _ = _shifted(builder, recurrence, after)
+            replacements |= {recurrence.before: builder.copy(before).node, recurrence.final: builder.copy(final).node}
+            update = builder.view(recurrence.after, [math.prod(recurrence.shape)], after.dtype)
+            if hides_updates and update.node is recurrence.after.node and update.node.operands and update.is_whole:
+                replacements[update.node] = after.node
+        substitution = Substitution(builder, replacements)
+        carried = [substitution.beneath(recurrence.after) for recurrence in recurrences]
+        solved.append((dataclasses.replace(substitution.graph(graph), carried=carried), substitution))
+    return solved
+
+
+def _shifted(builder: Builder, recurrence: Recurrence, after: Value) -> _Solution:
+    """Given its values after each trip."""
+    initial, rest = moments_of(builder, recurrence).initial, recurrence.shape[_TRIPS] - 1
+    if recurrence.runs_backwards:
+        return _Solution(
+            concatenate(builder, [after.narrow(_TRIPS, 1, rest), initial], _TRIPS), after.narrow(_TRIPS, 0, 1)
+        )
+    return _Solution(
+        concatenate(builder, [initial, after.narrow(_TRIPS, 0, rest)], _TRIPS), after.narrow(_TRIPS, rest, 1)
+    )
 
 
 def can_be_partners(first: Recurrence, second: Recurrence) -> bool:

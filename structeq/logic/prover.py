@@ -101,7 +101,11 @@ class Prover:
         self._pairs = {name: (reference.results[name], production.results[name]) for name in matching.unmatched}
         graphs = (reference, production)
         assert not any(graph.recurrences for graph in graphs), "nothing is known of what its loops carry"
-        self._inductions = [*zip(reference.carried, production.carried, strict=True), *reference.steps, *production.steps]
+        self._inductions = [
+            *zip(reference.carried, production.carried, strict=True),
+            *reference.steps,
+            *production.steps,
+        ]
         conditions = [
             region for graph in graphs for region in (*graph.requirements, *(u.indices for u in graph.index_uses))
         ]

@@ -23,7 +23,7 @@ Spelling = Literal["compact", "by hand", "by views"]
 """Which of equal forms some ops get: the one that scales, the one that people write in place of the op, or the first
 with views in place of fixed indices."""
 
-_MAX_PIECES = 512  # of one overlay; more writes start another on top of it
+_FEW_PIECES = 8  # of an overlay, which any write may be merged into
 
 
 def broadcast(values: Sequence[Value]) -> list[Value]:
@@ -58,6 +58,7 @@ class Builder:
         self.constants, self.spelling = constants, spelling
         self.written_by_hand: set[HowOften] = set()
         self.origin: Node | None = None  # the raw node that is being translated
+        self.expects_more_writes = False  # to the memory that it writes to
         self.index_uses: list[IndexUse] = []
         self.recurrences: list[Recurrence] = []
         self.added_zero: dict[Node, Nest] = {}  # raw nodes that were taken for their other term, and that term
@@ -106,7 +107,9 @@ class Builder:
 
     def unknown(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Value:
         """A leaf of its own for something that a loop carries."""
-        return self.variable(Variable(f"{name} {next(self.constants.serials)}", "carried", Meta.contiguous(shape, dtype)))
+        return self.variable(
+            Variable(f"{name} {next(self.constants.serials)}", "carried", Meta.contiguous(shape, dtype))
+        )
 
     def table(self, table: Table) -> Value:
         return self._filled("table", self.constants.table(table), table.value.dtype, table.value.shape)
@@ -221,19 +224,24 @@ class Builder:
         return Value(self, node, 0, loops.dims_of(value.shape, contiguous_strides(value.shape)), value.dtype)
 
     def overwrite(self, base: Value, writes: Sequence[tuple[Value, Sequence[int], int]]) -> Value:
-        """`base` after `as_strided_scatter` of each (value, strides, offset), were it contiguous."""
+        """`base` after `as_strided_scatter` of each (value, strides, offset), were it contiguous.
+
+        While a loop writes, overlays are merged only with those of a like size, so that it takes no quadratic time.
+        """
         if not base.numel:
             return base
-        if base.node.op == "overlay" and base.is_whole and len(base.node.operands) < _MAX_PIECES:
-            pieces = list(zip(base.node.attr, base.node.operands))
-        else:
-            pieces = [_piece(base, contiguous_strides(base.shape), 0)]
-        pieces = _stacked(pieces, [_piece(*write) for write in writes if write[0].numel])
-        upper = [box for box, _ in pieces[1:]]
-        if sum(box.numel for box in upper) == base.numel and _are_all_disjoint(upper):
+        whole, upper = _piece(base, contiguous_strides(base.shape), 0), [_piece(*own) for own in writes if own[0].numel]
+        lower = [whole]
+        while (below := _overlay_in(lower[0], base.numel)) is not None:
+            if self.expects_more_writes and len(below.operands) > max(_FEW_PIECES, 2 * (len(lower) + len(upper))):
+                break
+            lower = [*zip(below.attr, below.operands), *lower[1:]]
+        pieces = _stacked(lower[:1], [*lower[1:], *upper])
+        boxes = [box for box, _ in pieces[1:]]
+        if sum(box.numel for box in boxes) == base.numel and are_all_disjoint(boxes):
             del pieces[0]
-        boxes, operands = zip(*pieces)
-        return self._filled("overlay", boxes, base.dtype, base.shape, operands).forwarded()
+        places, operands = zip(*pieces)
+        return self._filled("overlay", places, base.dtype, base.shape, operands).forwarded()
 
     def use_as_index(self, indices: Value, low: int, high: int, ignored: int | None = None) -> None:
         is_known = indices.number is not None and low <= indices.number < high
@@ -242,9 +250,13 @@ class Builder:
             self.index_uses.append(IndexUse(indices.region, low, high, ignored, self.origin))
 
 
-def _rank(value: Value) -> tuple[bool, int, int, int]:
-    """The operand that decides the order of loops comes first: the largest that depends on a variable."""
-    return not value.node.varies, -_touched(value.dims), value.node.label, value.offset
+def _rank(value: Value) -> tuple[Any, ...]:
+    """The operand that decides the order of loops comes first: the largest that depends on a variable.
+
+    Its form counts before its label, so that the layers of a model choose alike.
+    """
+    node = value.node
+    return not node.varies, -_touched(value.dims), node.sizes, node.inner, node.op, node.label, value.offset
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -260,10 +272,19 @@ def _piece(value: Value, strides: Sequence[int], offset: int) -> tuple[Box, Acce
     return box, Access(value.node, value.offset, tuple(loop.strides[1] for loop in merged))
 
 
+def _overlay_in(piece: tuple[Box, Access], numel: int) -> Nest | None:
+    """The overlay that the piece is, if it is the whole of one, in order, and fills a buffer of that size."""
+    box, (node, offset, strides) = piece
+    is_whole = node.numel == box.numel == numel and not offset and strides == box.strides == (1,)
+    return node if node.op == "overlay" and is_whole else None
+
+
 def _stacked(lower: list[tuple[Box, Access]], upper: list[tuple[Box, Access]]) -> list[tuple[Box, Access]]:
     """Drop what each new piece hides, and keep pieces that do not overlap in the order of their offsets."""
     pieces = lower + upper
     boxes = [box for box, _ in pieces]
+    if len(lower) == 1 and len(upper) > _FEW_PIECES and are_all_disjoint(boxes[1:]):
+        return lower + sorted(upper, key=lambda piece: piece[0])
     overlaps, order, hidden = Overlaps(boxes), list(range(len(lower))), set[int]()
     for number, box in enumerate(boxes[len(lower) :], len(lower)):
         near = {old for old in overlaps.near(box) if old < number and old not in hidden}
@@ -277,7 +298,7 @@ def _stacked(lower: list[tuple[Box, Access]], upper: list[tuple[Box, Access]]) -
     return [pieces[number] for number in order]
 
 
-def _are_all_disjoint(boxes: Sequence[Box]) -> bool:
+def are_all_disjoint(boxes: Sequence[Box]) -> bool:
     overlaps = Overlaps(boxes)
     return all(
         are_disjoint(box, boxes[other])

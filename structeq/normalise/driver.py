@@ -28,7 +28,8 @@ from structeq.ir.graph import (
     map_nodes,
 )
 from structeq.ir.scans import Scan
-from structeq.normalise import complexes, fixed_indices, folding, fourier
+from structeq.normalise import complexes, fixed_indices, fourier
+from structeq.normalise.accumulations import Accumulations
 from structeq.normalise.batching import NotBatchable
 from structeq.normalise.builder import Builder, Spelling
 from structeq.normalise.complexes import Complex
@@ -54,12 +55,15 @@ _MAX_SPELLED_OUT = 8  # elements of a table that is taken as separate numbers
 def normalise(graph: Graph, constants: Constants, spelling: Spelling = "compact") -> NormalGraph:
     """`constants` must be the same object for graphs that are to be compared."""
     builder = Builder(constants, spelling)
-    translator, flattened = _Translator(builder), _flattened_accumulations(graph)
+    translator, accumulations = _Translator(builder), Accumulations(graph)
+    written_again = {node.inputs[0] for node in graph.nodes if node.op is aten.as_strided_scatter.default}
     values: dict[Node, Any] = {}
     for node in tracked("normalising", graph.nodes, len(graph.nodes)):
-        builder.origin = node
-        if node in flattened:
-            values[node] = _accumulate(node, values, flattened[node])
+        builder.origin, builder.expects_more_writes = node, node in written_again
+        if node in accumulations.skipped:
+            continue
+        if node in accumulations:
+            values[node] = accumulations.total(builder, node, values)
         else:
             values[node] = translator.translate(node, values)
     results = {name: _region_of(builder, values[node]) for name, node in graph.results.items()}
@@ -310,36 +314,3 @@ def _conformed(result: Any, meta: Any, node: Node) -> Any:
     if isinstance(meta, list | tuple) and result is not NoRule:
         return [_conformed(item, part, node) if part is not None else None for item, part in zip(result, meta)]
     return result
-
-
-def _flattened_accumulations(graph: Graph) -> dict[Node, list[bool]]:
-    """Additions of gradients that continue other such additions: for each operand, whether it is one."""
-    uses = collections.Counter(parent for node in graph.nodes for parent in node.inputs)
-    uses.update(graph.results.values())
-    gradients, sums, flattened = set(), set(), {}
-    for node in graph.nodes:
-        is_seed = node.op.kind == "cotangent" if isinstance(node.op, Variable) else node.site.derived
-        if is_seed or any(parent in gradients for parent in node.inputs):
-            gradients.add(node)
-        if node.op is aten.add.Tensor and node.kwargs.get("alpha", 1) == 1 and len(node.inputs) == 2:
-            alike = all((p.meta.shape, p.meta.dtype) == (node.meta.shape, node.meta.dtype) for p in node.inputs)
-            if alike and node.meta.dtype.is_floating_point and all(parent in gradients for parent in node.inputs):
-                sums.add(node)
-                if any(continues := [parent in sums and uses[parent] == 1 for parent in node.inputs]):
-                    flattened[node] = continues
-        elif node.is_view and node.inputs[0] in sums and uses[node.inputs[0]] == 1:
-            sums.add(node)
-    return flattened
-
-
-def _accumulate(node: Node, values: dict[Node, Any], continues: list[bool]) -> Value:
-    """The order in which gradients accumulate does not count, so a chain of additions is one sum."""
-    terms: list[Value] = []
-    for parent, is_sum in zip(node.inputs, continues):
-        value = values[parent]
-        can_open = (
-            is_sum and value.node.op == "add" and value.node.dtype == value.dtype and len(value.node.operands) < 16
-        )
-        terms += (can_open and folding.operands_of(value)) or [value]
-    terms = [term for term in terms if term.number != 0] or terms[:1]
-    return terms[0] if len(terms) == 1 else terms[0].factory.pointwise("add", terms, node.meta.dtype)

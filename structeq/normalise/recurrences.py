@@ -36,7 +36,9 @@ def moments_of(builder: Builder, recurrence: Recurrence) -> Moments:
     return Moments(*(builder.view(region, (around, trips, size), recurrence.before.dtype) for region, trips in regions))
 
 
-def scanned(builder: Builder, scan: Scan, arguments: Sequence[Value], run: Callable[[list[Value]], list[Value]]) -> list[Value]:
+def scanned(
+    builder: Builder, scan: Scan, arguments: Sequence[Value], run: Callable[[list[Value]], list[Value]]
+) -> list[Value]:
     """A scan's results. `run` gives the updates and what is collected, for values of the parameters.
 
     Raises `NotBatchable`.

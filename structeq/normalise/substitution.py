@@ -3,15 +3,32 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 from structeq.normalise.builder import Builder
 from structeq.normalise.nest import Nest, NormalGraph, Region
 from structeq.normalise.value import Value
 
+T = TypeVar("T")
+
 
 class Circular(Exception):
     """A replacement depends on the node that it replaces."""
+
+
+def in_dependency_order(root: T, sources_of: Callable[[T], Sequence[T]], done: Container[T]) -> Iterator[T]:
+    """What the root needs, and then the root, short of what is done. The caller marks each as done when it comes."""
+    pending, waiting = [root], set[T]()
+    while pending:
+        item = pending[-1]
+        missing = [] if item in done else [source for source in sources_of(item) if source not in done]
+        if missing and item in waiting:
+            raise Circular
+        waiting.add(item)
+        pending += reversed(missing)
+        if not missing and pending.pop() not in done:
+            yield item
 
 
 class Substitution:
@@ -23,17 +40,19 @@ class Substitution:
         self.copies: dict[Nest, Nest] = {}
 
     def node(self, root: Nest) -> Nest:
-        pending, waiting = [root], set[Nest]()
-        while pending:
-            node = pending[-1]
-            missing = [] if node in self.copies else [own for own in self._sources(node) if own not in self.copies]
-            if missing and node in waiting:
-                raise Circular
-            waiting.add(node)
-            pending += missing
-            if not missing and pending.pop() not in self.copies:
-                self.copies[node] = self._copy(node)
+        for node in in_dependency_order(root, self._sources, self.copies):
+            self.copies[node] = (
+                self.copies[self._replacements[node]] if node in self._replacements else self._copy(node)
+            )
         return self.copies[root]
+
+    def beneath(self, region: Region) -> Region:
+        """Its operands are substituted, even if it is replaced itself."""
+        if region.node not in self._replacements:
+            return self.region(region)
+        for operand in region.node.operands:
+            self.node(operand.node)
+        return region._replace(node=self._copy(region.node))
 
     def _sources(self, node: Nest) -> list[Nest]:
         if node in self._replacements:
@@ -41,10 +60,7 @@ class Substitution:
         return [operand.node for operand in node.operands] if node.serial > self._oldest else []
 
     def _copy(self, node: Nest) -> Nest:
-        sources = self._sources(node)
-        if node in self._replacements:
-            return self.copies[sources[0]]
-        if all(self.copies[source] is source for source in sources):
+        if all(self.copies.get(operand.node, operand.node) is operand.node for operand in node.operands):
             return node
         operands = tuple(operand._replace(node=self.copies[operand.node]) for operand in node.operands)
         copy = self._builder.node(node.op, node.attr, node.dtype, node.sizes, node.inner, operands)
@@ -60,7 +76,7 @@ class Substitution:
     def graph(self, graph: NormalGraph) -> NormalGraph:
         """Without the recurrences whose leaves are replaced."""
         region, left = self.region, [own for own in graph.recurrences if own.final not in self._replacements]
-        copy = dataclasses.replace(
+        return dataclasses.replace(
             graph,
             results={name: region(own) for name, own in graph.results.items()},
             requirements=list(map(region, graph.requirements)),
@@ -69,7 +85,3 @@ class Substitution:
             carried=list(map(region, graph.carried)),
             steps=[(region(left), region(right)) for left, right in graph.steps],
         )
-        if divisors := graph.unsigned_divisors:
-            labels = {old.label: new.label for old, new in self.copies.items() if old.label in divisors}
-            copy.unsigned_divisors = {labels.get(label, label): division for label, division in divisors.items()}
-        return copy

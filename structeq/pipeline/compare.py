@@ -228,8 +228,8 @@ class _Comparison:
 
     def _note(self, attempts: list[Attempt]) -> None:
         scope = self._scope
-        scope.compared = list({name: None for attempt in attempts for name in attempt.production.results})
-        unproved = {name for attempt in attempts for name in attempt.production.results.keys() - set(attempt.proved)}
+        scope.compared = list({name: None for attempt in attempts for name in attempt.case.production.results})
+        unproved = {name for own in attempts for name in own.case.production.results.keys() - set(own.proved)}
         scope.proved = [name for name in scope.compared if name not in unproved]
         of_the_proofs = (assumption for attempt in attempts for assumption in assumptions_in(attempt))
         scope.assumptions = list(dict.fromkeys([*self._standing, *of_the_proofs]))

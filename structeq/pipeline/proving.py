@@ -68,8 +68,8 @@ class Attempt:
 
     @property
     def proved(self) -> list[str]:
-        if self.support:
-            return list(self.production.results)
+        if self.level:
+            return list(self.case.production.results)
         if self.matching.has_open_loops and (self.proof is None or self.proof.has_an_open_step):
             return []
         return [*self.matching.matched, *(self.proof.proved if self.proof else ())]
@@ -137,7 +137,7 @@ def _isomorphic(form: Attempt) -> Attempt | None:
     if not form.production.recurrences:
         return form if form.level else None
     sides = Side(form.reference, form.reference), Side(form.production, form.production)
-    attempts = (_matched_in(paired, form, keeps_ops=True) for paired in in_lockstep(*sides, Builder(form.constants)))
+    attempts = (_matched_in(paired, form, keeps_ops=True) for paired in in_lockstep(sides, Builder(form.constants)))
     return next((attempt for attempt in attempts if attempt.level), None)
 
 
@@ -186,7 +186,8 @@ def _best_attempt(
             attempt.proof = prove(attempt.reference, attempt.production, attempt.matching, options.ignore_kinks)
             if attempt.level or attempt.is_disputed:
                 return attempt
-            if best.proof is None or len(attempt.proved) > len(best.proved):
+            is_of_the_results = not (attempt.sides and attempt.sides[0].is_rolled)
+            if is_of_the_results and (best.proof is None or len(attempt.proved) > len(best.proved)):
                 best = attempt
         if best.proof and seems_wrong and seems_wrong(case):
             break
@@ -195,9 +196,8 @@ def _best_attempt(
 
 
 def _without_loops(form: Attempt) -> Iterator[Attempt]:
-    if form.reference.recurrences or form.production.recurrences:
-        yield from (_matched_in(sides, form) for sides in without_loops(form.reference, form.production, form.constants))
-    else:
+    yield from (_matched_in(sides, form) for sides in without_loops(form.reference, form.production, form.constants))
+    if not (form.reference.recurrences or form.production.recurrences):
         yield form
 
 

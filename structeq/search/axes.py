@@ -177,6 +177,8 @@ class Axes:
                 continue
             self._attempt(_MAX_THIN_PIECES, self._cut_at_threshold, node)
             for position, operand in enumerate(node.operands):
+                if operand.node.op == "variable" and operand.node.attr.kind == "carried":
+                    continue  # its trips are read at a shift, and would be cut into single ones
                 if operand.node.op == "variable" and not operand.node.dtype.is_floating_point:
                     indices.append((node, position))
                 elif operand.node.sizes or node.op == "overlay":

@@ -62,7 +62,9 @@ class _Guide:
         self._nodes = nodes
         return Axes(nodes, same, pairs)
 
-    def strategy(self, lowering: Lowering, lemmas: Lemmas, domains: Domains, results: list[Block], pairs: list[tuple[Ref, Ref]]) -> Merges:
+    def strategy(
+        self, lowering: Lowering, lemmas: Lemmas, domains: Domains, results: list[Block], pairs: list[tuple[Ref, Ref]]
+    ) -> Merges:
         self._lowering: Lowering = lowering
         self._blocks, self._domains = blocks_under(results), domains
         self._fingerprints = calibrated(

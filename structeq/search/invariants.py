@@ -88,7 +88,9 @@ def _linear_in(leaf: Nest, value: Value, readers: set[Nest], depth: int = 0) -> 
     op = value.node.op
     if value.node is leaf:
         return _Linear(value, [], value.like(0).expand(value.shape))
-    operands = folding.operands_of(value) if op in ("add", "mul", "div", "neg", "where") and depth < _MAX_DEPTH else None
+    operands = (
+        folding.operands_of(value) if op in ("add", "mul", "div", "neg", "where") and depth < _MAX_DEPTH else None
+    )
     reading = [operand for operand in operands or () if operand.node in readers]
     parts = [part for operand in reading if (part := _linear_in(leaf, operand, readers, depth + 1))]
     if not operands or not parts or len(parts) < len(reading):
@@ -110,4 +112,6 @@ def _chosen(condition: Value, chosen: _Linear, other: _Linear) -> _Linear | None
     if chosen.factors and other.factors:
         return chosen._replace(rest=rest)
     scaling, holds = (chosen, condition) if chosen.factors else (other, ~condition)
-    return _Linear(scaling.read, [(own, holds if more is None else holds & more) for own, more in scaling.factors], rest)
+    return _Linear(
+        scaling.read, [(own, holds if more is None else holds & more) for own, more in scaling.factors], rest
+    )

@@ -12,9 +12,11 @@ _MAX_PAIRINGS = 2
 _MAX_PERMUTED = 6  # recurrences
 
 
-def partners_of(theirs: Sequence[Recurrence], own: Sequence[Recurrence]) -> Iterator[dict[Recurrence, Recurrence]]:
+def partners_of(
+    theirs: Sequence[Recurrence], own: Sequence[Recurrence]
+) -> Iterator[list[tuple[Recurrence, Recurrence]]]:
     """In the order in which the programs compute them, and then in others."""
     if len(theirs) == len(own):
         orders = itertools.permutations(theirs) if len(theirs) <= _MAX_PERMUTED else iter([tuple(theirs)])
         fitting = (order for order in orders if all(map(can_be_partners, own, order)))
-        yield from (dict(zip(own, order)) for order in itertools.islice(fitting, _MAX_PAIRINGS))
+        yield from (list(zip(order, own)) for order in itertools.islice(fitting, _MAX_PAIRINGS))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from structeq.ir.graph import Meta, Node, op_names
+from structeq.ir.graph import Meta, Node, Variable, op_names
 from structeq.runtime.source import Site
 
 _ADDING = op_names("add sub")
@@ -28,6 +28,10 @@ def _is_carried(node: Node) -> bool:
     return node.name in _CARRYING or node.is_view
 
 
+def _is_carried_by_a_scan(node: Node) -> bool:
+    return isinstance(node.op, Variable) and node.op.kind == "carried"
+
+
 def _carried_from(node: Node) -> Node:
     while _is_carried(node) and node.inputs:
         node = node.inputs[1 if node.name == "as_strided_scatter" else 0]
@@ -39,13 +43,15 @@ def _earlier_sums(node: Node) -> Iterator[tuple[Node, bool]]:
     pending = [(summand, False, False) for summand in _summands(node)]
     for source, is_scaled, was_narrow in pending:
         was_narrow |= isinstance(source.meta, Meta) and source.meta.dtype.itemsize == 2
-        if _summands(source) and was_narrow:
+        if (_summands(source) or _is_carried_by_a_scan(source)) and was_narrow:
             yield source, is_scaled
         elif len(pending) < _MAX_STEPS and (_is_carried(source) or source.name in _SCALING):
             pending += [(operand, is_scaled or source.name in _SCALING, was_narrow) for operand in source.inputs]
 
 
 def _is_repeated(node: Node, earlier: Node, is_scaled: bool) -> bool:
+    if _is_carried_by_a_scan(earlier):
+        return True
     return earlier.site.frame == node.site.frame and (not is_scaled or earlier.site.expression == node.site.expression)
 
 
@@ -74,6 +80,8 @@ def initialiser_of(accumulation: Node) -> Site | None:
     pending, seen = [accumulation], {accumulation}
     while pending and not accumulation.site.derived:
         node = pending.pop()
+        while _is_carried_by_a_scan(node):
+            node = _carried_from(node.op.example)
         if _is_a_start(node) and node.site.stack and node.site.frame != accumulation.site.frame:
             return node.site if node.meta.dtype == accumulation.meta.dtype else None
         if _summands(node) or _is_carried(node) or node.name in _SCALING:

@@ -163,7 +163,14 @@ class Buffers:
         return pointer.buffer.flat[torch.from_numpy(np.where(is_active, offsets, low))]
 
     def store(
-        self, kind: Kind, pointer: Pointer, mask: Known, value: torch.Tensor, op: Op, site: Site, own: Known | None = None
+        self,
+        kind: Kind,
+        pointer: Pointer,
+        mask: Known,
+        value: torch.Tensor,
+        op: Op,
+        site: Site,
+        own: Known | None = None,
     ) -> None:
         """`own` is the op's own mask, where `mask` leaves out the trips and the branches that do not run too."""
         flat, atomic, lanes = pointer.buffer.flat, _ATOMICS.get(kind), op.types[0].shape
@@ -222,7 +229,14 @@ class Buffers:
         self.assume(Topic.HARDWARE, f"the stores at {store.site.frame} race, and do no harm, as their values are equal")
 
     def _plan(
-        self, kind: Kind, pointer: Pointer, mask: Known, wider: Known, shapes: Sequence[Sequence[int]], op: Op, site: Site
+        self,
+        kind: Kind,
+        pointer: Pointer,
+        mask: Known,
+        wider: Known,
+        shapes: Sequence[Sequence[int]],
+        op: Op,
+        site: Site,
     ) -> _Plan:
         """The pieces hold the lanes of the `wider` mask if those lie within the memory, since it may need far fewer."""
         offsets, index, guard = pointer.offsets, None, mask.data

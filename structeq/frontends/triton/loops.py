@@ -43,7 +43,9 @@ def is_long(counts: Array) -> bool:
 
 
 def _is_uniform_in_few_parts(counts: Array) -> bool:
-    changes = [np.diff(np.moveaxis(counts, axis, 0).reshape(size, -1), axis=0) for axis, size in enumerate(counts.shape)]
+    changes = [
+        np.diff(np.moveaxis(counts, axis, 0).reshape(size, -1), axis=0) for axis, size in enumerate(counts.shape)
+    ]
     cuts = [int(change.any(axis=1).sum()) for change in changes]
     return sum(cuts) <= _MAX_CUTS and not any(cuts[PROGRAM_RANK:])
 

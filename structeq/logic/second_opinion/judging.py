@@ -35,6 +35,7 @@ _WITH_CASES = 192
 _MAX_SUSPECTS = 6
 
 _TOLERANCE = 1e-11
+_GROSS = 1e-9  # of the largest value
 _STEADINESS = 30  # how many times greater a gap must be than what coarser floats do to it
 
 
@@ -87,7 +88,7 @@ class SecondOpinion:
         count = max(_FEWEST, min(_USUAL_ELEMENTS // elements, _WITH_CASES if thresholds.has_cases else _WITHOUT_CASES))
         instances = Drawing(claim, axes, thresholds, count, self._rng).instances()
         try:
-            agreeing, suspects = _screened(claim, axes, instances)
+            agreeing, suspects = _screened(claim, axes, instances, is_costly=elements > _MAX_EXACT_ELEMENTS)
             examined = suspects[: min(_MAX_SUSPECTS, 1 + _MAX_EXACT_ELEMENTS // elements)]
             if any(_refutes(claim, axes, instances.only(index)) for index in examined):
                 return "fails"
@@ -96,8 +97,11 @@ class SecondOpinion:
         return "holds" if agreeing > len(suspects) - len(examined) else "open"
 
 
-def _screened(claim: Claim, axes: Axes, instances: Instances) -> tuple[int, list[int]]:
-    """In floats: on how many instances the sides are defined and agree, and on which they seem to differ."""
+def _screened(claim: Claim, axes: Axes, instances: Instances, is_costly: bool) -> tuple[int, list[int]]:
+    """In floats: on how many instances the sides are defined and agree, and on which they seem to differ.
+
+    Where exact arithmetic is costly, it is kept for gaps that rounding hardly explains.
+    """
 
     def in_each(truths: Array) -> Array:
         found: Array = truths.reshape(-1, truths.shape[-1]).any(0) | np.zeros(instances.size, dtype=bool)
@@ -110,6 +114,9 @@ def _screened(claim: Claim, axes: Axes, instances: Instances) -> tuple[int, list
         return int(is_defined.sum()), []
     coarse_left, coarse_right = Evaluation(claim, axes, instances, CoarseFloats()).sides()
     noise = np.abs(coarse_left - left) + np.abs(coarse_right - right)
+    if is_costly:
+        is_suspect = in_each(gap > _STEADINESS * noise + _GROSS * np.nanmax(np.abs(left) + np.abs(right)))
+        return int((is_defined & ~is_suspect).sum()), np.flatnonzero(is_suspect).tolist()
     is_suspect = in_each(differs & (gap > _STEADINESS * noise))
     if not is_suspect.any() and not (is_defined & ~in_each(differs)).any():  # rounding may hide anything
         is_suspect = is_defined & (np.cumsum(is_defined) == 1)
