@@ -23,6 +23,7 @@ Spelling = Literal["compact", "by hand", "by views"]
 """Which of equal forms some ops get: the one that scales, the one that people write in place of the op, or the first
 with views in place of fixed indices."""
 
+_OUTLINED = 4  # ops back from an operand
 _FEW_PIECES = 8  # of an overlay, which any write may be merged into
 
 
@@ -186,13 +187,14 @@ class Builder:
     def _loop_nest(
         self, op: str, attr: Any, dtype: torch.dtype, operands: list[Value], reduced: tuple[int, ...]
     ) -> Value:
-        order = sorted(range(len(operands)), key=lambda position: _rank(operands[position]))
+        ranks = _ranks(operands) if len(operands) > 1 else [()]
+        order = sorted(range(len(operands)), key=ranks.__getitem__)
         directing = 0 if op == "row" else sum(operand.node.varies for operand in operands)
         plan = loops.plan(tuple(operands[position].dims for position in order), reduced, directing)
         if isinstance(plan, int):
             copied = [self.copy(value) if position == order[plan] else value for position, value in enumerate(operands)]
             return self._loop_nest(op, attr, dtype, copied, reduced)
-        if op in COMMUTATIVE and len(operands) == 2 and _rank(operands[0]) == _rank(operands[1]):  # as in x * x.T
+        if op in COMMUTATIVE and len(operands) == 2 and ranks[0] == ranks[1]:  # as in x * x.T
             swapped = loops.plan((operands[1].dims, operands[0].dims), reduced, directing)
             if not isinstance(swapped, int) and swapped[:3] < plan[:3]:
                 order, plan = [1, 0], swapped
@@ -250,13 +252,22 @@ class Builder:
             self.index_uses.append(IndexUse(indices.region, low, high, ignored, self.origin))
 
 
-def _rank(value: Value) -> tuple[Any, ...]:
+def _ranks(operands: Sequence[Value]) -> list[tuple[Any, ...]]:
     """The operand that decides the order of loops comes first: the largest that depends on a variable.
 
-    Its form counts before its label, so that the layers of a model choose alike.
+    Where that leaves a choice of layout, the last few ops count before the label, so that all layers choose alike.
     """
-    node = value.node
-    return not node.varies, -_touched(value.dims), node.sizes, node.inner, node.op, node.label, value.offset
+    sizes = [(not value.node.varies, -_touched(value.dims)) for value in operands]
+    has_a_choice = len(set(zip(sizes, (value.dims for value in operands)))) > len(set(sizes))
+    return [
+        (*size, _outline(value.node, _OUTLINED) if has_a_choice else (), value.node.label, value.offset)
+        for size, value in zip(sizes, operands)
+    ]
+
+
+def _outline(node: Nest, depth: int) -> tuple[Any, ...]:
+    operands = node.operands if depth and len(node.operands) <= _OUTLINED else ()
+    return node.op, node.sizes, node.inner, sorted([_outline(operand.node, depth - 1) for operand in operands])
 
 
 @functools.lru_cache(maxsize=1 << 14)

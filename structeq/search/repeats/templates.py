@@ -34,9 +34,10 @@ class Lines:
         """Its operands, each in the place of the model's that is most like it."""
         if node.op not in COMMUTATIVE:
             return node.operands
-        left, ordered = list(node.operands), dict[int, Access]()
+        left, ordered = sorted(node.operands, key=_age), dict[int, Access]()
+        places = sorted(enumerate(model), key=lambda place: _age(place[1]))
         for kind in (_itself, self._line_of, _layout_of):
-            for place, theirs in enumerate(model):
+            for place, theirs in places:
                 if place not in ordered:
                     wanted = kind(theirs)
                     if (found := next((own for own in left if kind(own) == wanted), None)) is not None:
@@ -49,6 +50,10 @@ class Lines:
     def _line_of(self, read: Access) -> Hashable:
         place = self.places.get(read.node)
         return (id(place[0]), read.offset) if place else (read.node.op, read.node.sizes), read.strides
+
+
+def _age(read: Access) -> tuple[int, int]:
+    return read.node.serial, read.offset
 
 
 def _itself(read: Access) -> Hashable:
