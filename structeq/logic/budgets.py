@@ -16,6 +16,7 @@ class Budget(NamedTuple):
 class Budgets(NamedTuple):
     # Lowering.
     pieces: Budget = Budget(8192, "pieces for one result or reduction")
+    pieces_in_lockstep: Budget = Budget(512, "pieces for what two loops carry")  # more mean a wrong guess at a layout
     blocks: Budget = Budget(150_000, "blocks")
     blocks_per_node: int = 200  # where that comes to more
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -44,6 +45,17 @@ class Cut:
                 cut._check(end - start)
                 pending += reversed(list(zip(starts, cut.parts)))
         return list(map(_from_its_end, boxes)) if self.is_reversed else boxes
+
+    @functools.cached_property
+    def count(self) -> int:
+        """Of its boxes."""
+        count, pending = 0, [self]
+        while pending:
+            if (cut := pending.pop()).is_product or not cut.parts:
+                count += math.prod(part.count for part in cut.parts)
+            else:
+                pending += cut.parts
+        return count
 
     def _check(self, covered: int) -> None:
         if covered != self.size:

@@ -21,9 +21,10 @@ from typing import NamedTuple
 
 import torch
 
+from structeq.index.strided import merge_contiguous
 from structeq.normalise import folding, loops
 from structeq.normalise.builder import Builder
-from structeq.normalise.nest import Nest, NormalGraph, Recurrence, nests_under
+from structeq.normalise.nest import Nest, NormalGraph, Recurrence, Region, nests_under
 from structeq.normalise.recurrences import Moments, moments_of
 from structeq.normalise.rules.layout import concatenate
 from structeq.normalise.substitution import Substitution
@@ -223,36 +224,56 @@ def _states(builder: Builder, shift: Shift, scaled: Recurrence) -> list[Value] |
     if not is_alike or box.numel != scaled.shape[2] or box.bounds[0] < 0 or box.bounds[1] >= state.shape[2]:
         return None
     wholes = map(builder.copy, moments_of(builder, state))
-    return [whole.with_dims((*whole.dims[:2], shift.elements), shift.offset).forwarded() for whole in wholes]
+    return [_laid_out(whole, shift.elements, shift.offset) for whole in wholes]
 
 
 # Lockstep.
 
 
+class Partners(NamedTuple):
+    reference: Recurrence
+    production: Recurrence
+    layout: loops.Dim  # where the reference keeps each of production's elements
+
+
 def in_lockstep(
-    graphs: Sequence[NormalGraph], builder: Builder, partners: Sequence[Sequence[Recurrence]], hides_updates: bool
+    graphs: Sequence[NormalGraph], builder: Builder, partners: Sequence[Partners], hides_updates: bool
 ) -> list[tuple[NormalGraph, Substitution]]:
-    """Each of the `partners` is a recurrence of each program. Both are read as one unknown, with a row for each trip.
+    """Both recurrences of each pair are read as one unknown, which has a row for each trip.
 
     With `hides_updates`, the rest of a trip reads the unknown too, in the place of the nest that computes it.
     """
-    if not all(can_be_partners(*pair) for pair in partners):
-        raise AssertionError("two recurrences of different kinds were proposed as partners")
-    unknowns, solved = [builder.unknown("carried", theirs.shape, theirs.before.dtype) for theirs, _ in partners], []
     for side, graph in enumerate(graphs):
-        recurrences, replacements = [pair[side] for pair in partners], dict[Nest, Nest]()
-        if sorted(map(id, recurrences)) != sorted(map(id, graph.recurrences)):
+        if sorted(id(pair[side]) for pair in partners) != sorted(map(id, graph.recurrences)):
             raise AssertionError("each recurrence needs one partner")
-        for recurrence, after in zip(recurrences, unknowns):
+    replacements: tuple[dict[Nest, Nest], ...] = {}, {}
+    updates: tuple[list[Region], ...] = [], []
+    for theirs, own, layout in partners:
+        box = loops.box_of(0, (layout,))
+        if not can_be_partners(theirs, own) or not box.is_nested or (box.numel, *box.bounds) != (own.shape[2], 0, own.shape[2] - 1):
+            raise AssertionError("two recurrences that are not alike were proposed as partners")
+        unknown = builder.unknown("carried", theirs.shape, theirs.before.dtype)
+        for recurrence, after, replaced in zip((theirs, own), (unknown, _laid_out(unknown, layout)), replacements):
             before, final, _ = _shifted(builder, recurrence, after)
-            replacements |= {recurrence.before: builder.copy(before).node, recurrence.final: builder.copy(final).node}
-            update = builder.view(recurrence.after, [math.prod(recurrence.shape)], after.dtype)
-            if hides_updates and update.node is recurrence.after.node and update.node.operands and update.is_whole:
-                replacements[update.node] = after.node
-        substitution = Substitution(builder, replacements)
-        carried = [substitution.beneath(recurrence.after) for recurrence in recurrences]
-        solved.append((dataclasses.replace(substitution.graph(graph), carried=carried), substitution))
-    return solved
+            replaced |= {recurrence.before: builder.copy(before).node, recurrence.final: builder.copy(final).node}
+            node, elements = recurrence.after
+            if hides_updates and node.operands and loops.flattened(elements.offset, loops.dims_of(*elements[1:])) == node.box.canonical():
+                replaced[node] = builder.copy(after).node
+        updates[0].append(theirs.after)
+        updates[1].append(own.after)
+    substitutions = [Substitution(builder, replaced) for replaced in replacements]
+    expected, actual = (list(map(substitution.beneath, own)) for substitution, own in zip(substitutions, updates))
+    for place, (theirs, _, layout) in enumerate(partners):
+        update = builder.copy(builder.view(expected[place], theirs.shape, theirs.before.dtype))
+        expected[place] = _laid_out(update, layout).region
+    return [
+        (dataclasses.replace(substitution.graph(graph), carried=carried), substitution)
+        for graph, substitution, carried in zip(graphs, substitutions, (expected, actual))
+    ]
+
+
+def _laid_out(whole: Value, elements: loops.Dim, offset: int = 0) -> Value:
+    return whole.with_dims((*whole.dims[:2], merge_contiguous(elements)), offset).forwarded()
 
 
 def _shifted(builder: Builder, recurrence: Recurrence, after: Value) -> _Solution:

@@ -109,7 +109,7 @@ class Prover:
         conditions = [
             region for graph in graphs for region in (*graph.requirements, *(u.indices for u in graph.index_uses))
         ]
-        self._same = functools.partial(_stand_in, matching.partners, {})
+        self._same = functools.partial(stand_in, matching.partners, {})
         roots = itertools.chain(conditions, *self._inductions, *(graph.results.values() for graph in graphs))
         reached = nests_under(region.node for region in roots)
         self._nodes = [node for node in reached if self._same(node) is node]
@@ -240,7 +240,7 @@ def _add_open(proof: Proof, failure: Open) -> None:
     proof.open.append(failure)
 
 
-def _stand_in(partners: dict[Nest, Nest], leaves: dict[object, Nest], node: Nest) -> Nest:
+def stand_in(partners: dict[Nest, Nest], leaves: dict[object, Nest], node: Nest) -> Nest:
     return leaves.setdefault(node.attr, node) if node.op == "variable" else partners.get(node, node)
 
 

@@ -105,7 +105,7 @@ def _solved(sides: Sides, builder: Builder) -> Iterator[Sides]:
 
 def in_lockstep(sides: Sides, builder: Builder) -> Iterator[Sides]:
     graphs = [side.graph for side in sides]
-    for partners in partners_of(graphs[0].recurrences, graphs[1].recurrences):
+    for partners in partners_of(*graphs):
         for hides_updates in (True, False):
             with contextlib.suppress(Circular):
                 theirs, own = induction.in_lockstep(graphs, builder, partners, hides_updates)

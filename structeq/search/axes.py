@@ -143,6 +143,19 @@ class Axes:
             start += piece.size
         return sorted(edge for edge in edges if 0 < edge < row.size)
 
+    def factors_of(self, node: Nest, size: int) -> list[Axis]:
+        """The axes whose product each row of that size is, from the outermost."""
+        try:
+            pending, factors = [self._factor(self._buffers[node], size)[1]], []
+        except _GiveUp:
+            return [Axis(size)]
+        while pending:
+            if (axis := _find(pending.pop())).is_product:
+                pending += reversed(axis.parts)
+            elif axis.size > 1:
+                factors.append(axis)
+        return factors
+
     def _as_cut(self, root: Axis) -> Cut:
         pending = [_find(root)]
         while pending:
@@ -177,7 +190,7 @@ class Axes:
                 continue
             self._attempt(_MAX_THIN_PIECES, self._cut_at_threshold, node)
             for position, operand in enumerate(node.operands):
-                if operand.node.op == "variable" and operand.node.attr.kind == "carried":
+                if node.op == "overlay" and operand.node.op == "variable" and operand.node.attr.kind == "carried":
                     continue  # its trips are read at a shift, and would be cut into single ones
                 if operand.node.op == "variable" and not operand.node.dtype.is_floating_point:
                     indices.append((node, position))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from structeq.logic.blocks import Block, Ref, blocks_under
+from structeq.logic.budgets import BUDGETS
 from structeq.logic.domains import Domains
 from structeq.logic.infinities import Extended
 from structeq.logic.lemmas import Lemmas
@@ -46,7 +47,7 @@ def prove(reference: NormalGraph, production: NormalGraph, matching: Matching, i
             exact = attempt(smooths_softplus=False)
             return proof if exact.open and not exact.is_disputed else exact
     except TooManyBlocks as error:
-        return Proof(open=[Open("layout", list(matching.unmatched), None, error.node, error.budget)])
+        return Proof(open=[Open("layout", list(matching.unmatched), None, error.node, error.budget)], has_an_open_step=True)
 
 
 class _Guide:
@@ -60,7 +61,11 @@ class _Guide:
         self, nodes: Sequence[Nest], same: Callable[[Nest], Nest], pairs: Sequence[tuple[Region, Region]]
     ) -> Axes:
         self._nodes = nodes
-        return Axes(nodes, same, pairs)
+        axes = Axes(nodes, same, pairs)
+        for region in self._production.carried:
+            if axes.cut_of_result(region).count > BUDGETS.pieces_in_lockstep.amount:
+                raise TooManyBlocks(region.node, BUDGETS.pieces_in_lockstep)
+        return axes
 
     def strategy(
         self, lowering: Lowering, lemmas: Lemmas, domains: Domains, results: list[Block], pairs: list[tuple[Ref, Ref]]
