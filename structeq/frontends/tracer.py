@@ -314,8 +314,9 @@ class Tracer:
             outcome = run_step(instance, self._signature, self.world, way, earlier)
         self.code_of(instance).add(recorder.provenance.functions.values())
         results = {name: recorder.read(t) for name, t in outcome.outputs.items() if isinstance(t, torch.Tensor)}
+        variables = self._signature.named_variables
         for name, gradient in outcome.gradients.items():
-            meta = self._signature.named_variables[name].meta
+            meta = variables[name].meta
             results[f"{name}.grad"] = zeros(meta) if gradient is None else recorder.read(gradient.to(meta.dtype))
         results |= {name: recorder.read(outcome.returned[name]) for name in outcome.misfits}
         results |= hidden.gradients(self._trained)

@@ -8,7 +8,7 @@ import hashlib
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -154,6 +154,9 @@ def op_names(names: str) -> frozenset[str]:
 
 
 _serials = itertools.count()
+_FREE, _SEQUENCES = (Variable, Arrival), (list, tuple)
+_names: dict[int, str] = {}  # by the op's id, since torch hashes an op in Python
+_named_ops: list[private.Op] = []  # so that those ids stay theirs
 
 
 def next_serial() -> int:
@@ -171,22 +174,29 @@ class Node:
 
     def __init__(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], meta: Any, site: Site) -> None:
         self.op, self.args, self.kwargs, self.meta, self.site = op, tuple(args), kwargs, meta, site
-        self.inputs: tuple[Node, ...] = tuple(_nodes_in((*args, *kwargs.values())))
+        self.inputs: tuple[Node, ...] = tuple(_nodes_in((*args, *kwargs.values()) if kwargs else args))
         self.serial = next(_serials)
-        is_free = isinstance(op, Variable | Arrival) or (isinstance(op, Draw) and site.phase != "setup")
-        self.varies: bool = is_free or any(node.varies for node in self.inputs)
+        self.varies: bool = (
+            True in [node.varies for node in self.inputs]
+            or isinstance(op, _FREE)
+            or (isinstance(op, Draw) and site.phase != "setup")
+        )
 
     @property
     def name(self) -> str:
         """A short name for the operation, for people."""
-        op = self.op.op if isinstance(self.op, Draw | Opaque) else self.op
+        op = self.op
+        if (name := _names.get(id(op))) is not None:
+            return name
         if isinstance(op, Variable):
             return op.name
         if op is operator.getitem:
             return self.inputs[0].name
-        if isinstance(op, private.Op):
-            return str(op.overloadpacket).removeprefix("aten.")
-        return type(op).__name__.lower()
+        op = op.op if isinstance(op, Draw | Opaque) else op
+        if not isinstance(op, private.Op):
+            return type(op).__name__.lower()
+        _named_ops.append(op)
+        return _names.setdefault(id(op), str(op.overloadpacket).removeprefix("aten."))
 
     @property
     def is_view(self) -> bool:
@@ -196,21 +206,24 @@ class Node:
         return f"<{self.name} {self.meta}>"
 
 
-def _nodes_in(values: Iterable[Any]) -> Iterator[Node]:
+def _nodes_in(values: Iterable[Any]) -> list[Node]:
+    nodes = []
     for value in values:
         if type(value) is Node:
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _nodes_in(value)
+            nodes.append(value)
+        elif isinstance(value, _SEQUENCES):
+            nodes += _nodes_in(value)
+    return nodes
 
 
 def map_nodes(value: Any, function: Callable[[Node], Any]) -> Any:
     """Rebuild an argument with each node in it replaced."""
-    if type(value) is Node:
+    kind = type(value)
+    if kind is Node:
         return function(value)
-    if type(value) in (list, tuple):
-        return type(value)([map_nodes(item, function) for item in value])
-    if type(value) is dict:
+    if kind is tuple or kind is list:
+        return kind([item if type(item) is int else map_nodes(item, function) for item in value])
+    if kind is dict:
         return {key: map_nodes(item, function) for key, item in value.items()}
     return value
 

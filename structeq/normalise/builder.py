@@ -28,6 +28,8 @@ _FEW_PIECES = 8  # of an overlay, which any write may be merged into
 
 
 def broadcast(values: Sequence[Value]) -> list[Value]:
+    if len({value.shape for value in values}) == 1:
+        return list(values)
     shape = _broadcast_shape(tuple(value.shape for value in values))
     return [value.expand(shape) for value in values]
 
@@ -276,11 +278,16 @@ def _touched(dims: loops.Dims) -> int:
 
 
 def _piece(value: Value, strides: Sequence[int], offset: int) -> tuple[Box, Access]:
-    found = loops.common_loops([loops.dims_of(value.shape, strides), value.dims])
+    sizes, written, read = _loops_of_a_piece(loops.dims_of(value.shape, strides), value.dims)
+    return Box(offset, sizes, written), Access(value.node, value.offset, read)
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _loops_of_a_piece(target: loops.Dims, source: loops.Dims) -> tuple[tuple[int, ...], ...]:
+    found = loops.common_loops([target, source])
     assert not isinstance(found, int), "a dimension with one factor can be split to suit any other"
     merged = loops.merged_loops(sorted(found, key=lambda loop: loop.strides, reverse=True))
-    box = Box(offset, tuple(loop.size for loop in merged), tuple(loop.strides[0] for loop in merged))
-    return box, Access(value.node, value.offset, tuple(loop.strides[1] for loop in merged))
+    return tuple(loop.size for loop in merged), *(tuple(loop.strides[side] for loop in merged) for side in (0, 1))
 
 
 def _overlay_in(piece: tuple[Box, Access], numel: int) -> Nest | None:

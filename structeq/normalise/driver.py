@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -50,6 +49,8 @@ from structeq.tracing.schemas import with_defaults
 aten = torch.ops.aten
 
 _MAX_SPELLED_OUT = 8  # elements of a table that is taken as separate numbers
+_COMPLEX = frozenset(own for own in vars(torch).values() if isinstance(own, torch.dtype) and own.is_complex)
+_WIDE_UNSIGNED = frozenset({torch.uint16, torch.uint32, torch.uint64})  # for which no rule holds
 
 
 def normalise(graph: Graph, constants: Constants, spelling: Spelling = "compact") -> NormalGraph:
@@ -104,7 +105,7 @@ class _Translator:
         if isinstance(op, Position):
             greedy = [values[draw] for draw in node.inputs if draws_as_needed(draw)]
             return builder.call(Uninterpreted(op, (), ()), _values_in(greedy), [], torch.uint8)
-        args, kwargs = map_nodes((node.args, node.kwargs), values.__getitem__)
+        args, kwargs = map_nodes(node.args, values.__getitem__), map_nodes(node.kwargs, values.__getitem__)
         if isinstance(op, Scan):
             return self._scan(op, args)
         if op in UNINITIALISED and not node.meta.dtype.is_complex:
@@ -114,7 +115,8 @@ class _Translator:
             return Complex(*(part * factor for part in plain)) if isinstance(plain, Complex) else plain * factor
         if (row := row_of_other_factors(node)) and not builder.spells_by_hand(HowOften.SOMETIMES):
             return scans.product_of_the_others(builder, values[row[0]], row[1])
-        if _has_complex_values(node):
+        dtypes = _dtypes_of(node)
+        if not dtypes.isdisjoint(_COMPLEX):
             return self._on_complex_values(node, args, kwargs)
         if isinstance(op, Draw):
             return self._draw(node, args, kwargs)
@@ -123,15 +125,17 @@ class _Translator:
             return _conformed(viewed, node.meta, node)
         if isinstance(op, Opaque) and op.written and op.op in RULES:  # one of torch's, with no functional twin
             op = op.op
-        if not isinstance(op, Opaque) and _has_ordinary_dtypes(node):
+        if not isinstance(op, Opaque) and dtypes.isdisjoint(_WIDE_UNSIGNED):
             if rule := RULES.get(op):
-                with contextlib.suppress(NoRule):
+                try:
                     results = _conformed(rule(Context(builder, node.meta), *args, **kwargs), node.meta, node)
-                    if not isinstance(results, list) or NoRule not in results:
-                        return results
-                    calls = self._uninterpreted(node, args, kwargs)
-                    return [call if result is NoRule else result for result, call in zip(results, calls)]
-            elif decomposed := self._decomposition(node):
+                except NoRule:
+                    return self._uninterpreted(node, args, kwargs)
+                if not isinstance(results, list) or NoRule not in results:
+                    return results
+                calls = self._uninterpreted(node, args, kwargs)
+                return [call if result is NoRule else result for result, call in zip(results, calls)]
+            if decomposed := self._decomposition(node):
                 return _conformed(self._inline(decomposed, _values_in((args, kwargs))), node.meta, node)
         return self._uninterpreted(node, args, kwargs)
 
@@ -286,19 +290,11 @@ def _values_in(tree: Any) -> list[Value]:
     return [value for item in items for value in _values_in(item)]
 
 
-@functools.cache
-def _is_ordinary(dtype: torch.dtype) -> bool:
-    return dtype not in (torch.uint16, torch.uint32, torch.uint64)
-
-
-def _has_ordinary_dtypes(node: Node) -> bool:
-    metas = (n.meta for n in (node, *node.inputs) if isinstance(n.meta, Meta))
-    return all(_is_ordinary(meta.dtype) for meta in metas)
-
-
-def _has_complex_values(node: Node) -> bool:
-    metas = [n.meta for n in (node, *node.inputs)] + (list(node.meta) if type(node.meta) in (list, tuple) else [])
-    return any(isinstance(meta, Meta) and meta.dtype.is_complex for meta in metas)
+def _dtypes_of(node: Node) -> set[torch.dtype]:
+    """Of its results and its operands."""
+    metas = [parent.meta for parent in node.inputs]
+    metas += node.meta if type(node.meta) in (list, tuple) else [node.meta]
+    return {meta.dtype for meta in metas if type(meta) is Meta}
 
 
 def _conformed(result: Any, meta: Any, node: Node) -> Any:

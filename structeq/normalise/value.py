@@ -33,6 +33,15 @@ def _shape_of(dims: Dims) -> tuple[int, ...]:
     return tuple(math.prod(size for size, _ in dim) for dim in dims)
 
 
+@functools.lru_cache(maxsize=1 << 14)
+def _reshaped(dims: Dims, shape: tuple[int, ...]) -> Dims | None:
+    """None if that is no view."""
+    own = loops.flattened(0, dims)
+    positions, wanted = Box(0, own.sizes, contiguous_strides(own.sizes)), loops.dims_of(shape, contiguous_strides(shape))
+    found = None if 0 in shape else loops.readdress(0, wanted, positions, Affine(0, own.strides))
+    return found.dims if isinstance(found, loops.View) else None
+
+
 class Value:
     __slots__ = ("dims", "dtype", "factory", "node", "offset", "shape")
 
@@ -99,7 +108,11 @@ class Value:
         return self.with_dims([dim or (((size, 0),) if size != 1 else ()) for dim, size in zip(dims, shape)])
 
     def reshape(self, shape: Sequence[int]) -> Value:
-        return self if tuple(shape) == self.shape else self.strided(shape, contiguous_strides(tuple(shape)), 0)
+        if (shape := tuple(shape)) == self.shape:
+            return self
+        if (dims := _reshaped(self.dims, shape)) is not None:
+            return Value(self.factory, self.node, self.offset, dims, self.dtype).forwarded()
+        return self.strided(shape, contiguous_strides(shape), 0)
 
     def unflatten(self, dim: int, sizes: Sequence[int]) -> Value:
         dim = self.axis(dim)

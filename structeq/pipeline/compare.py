@@ -34,6 +34,7 @@ from structeq.pipeline.verdict import Difference, Doubt, Finding, Proved, conclu
 from structeq.programs.loading import FilePair
 from structeq.report.result import Result, Sources, Verdict
 from structeq.runtime.progress import Listener, Progress, TimeIsUp, report, watched
+from structeq.runtime.settings import seldom_collecting
 
 _BUG = "structeq proved these graphs equal and then saw them disagree. That is a bug in structeq: please report it"
 _BUG_IN_A_LEMMA = "the algebra proved a step that is false. That is a bug in structeq: please report it"
@@ -48,7 +49,7 @@ def compare_pair(
     """
     comparison, watch = _Comparison(pair, options, on_verdict or _ignore), Progress(listener)
     try:
-        with watched(watch, options.timeout):
+        with watched(watch, options.timeout), seldom_collecting():
             result = comparison.run()
             if result.is_too_large and isinstance(pair, FilePair) and (options.blames or not result.counterexample):
                 try_smaller_sizes(pair, result, lambda smaller: _Comparison(smaller, options, _ignore).run())

@@ -98,8 +98,9 @@ class Runner:
                     outcome = run_step(instance, self.signature, world, own_way, outcome)
             assert outcome is not None
             results = {name: value for name, value in outcome.outputs.items() if isinstance(value, torch.Tensor)}
+            variables = self.signature.named_variables
             for name, gradient in outcome.gradients.items():
-                meta = self.signature.named_variables[name].meta
+                meta = variables[name].meta
                 results[f"{name}.grad"] = (
                     torch.zeros(meta.shape, dtype=meta.dtype, device=self._device)
                     if gradient is None

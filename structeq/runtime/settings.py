@@ -41,16 +41,25 @@ def write_settings(values: list[Any]) -> None:
 
 
 @contextmanager
-def preserved_settings() -> Iterator[None]:
-    """Restore torch's settings and the global random generators on the way out."""
-    settings, generators = read_settings(), (torch.get_rng_state(), random.getstate(), np.random.get_state())
-    on_gpus = [(generator, generator.get_state()) for generator in torch.cuda.default_generators]
+def seldom_collecting() -> Iterator[None]:
+    """Graphs are many small objects that all stay alive, so Python's search for cycles would find little."""
     thresholds = gc.get_threshold()
-    gc.set_threshold(200_000, 50, 100)  # graphs are many small objects that all stay alive
+    gc.set_threshold(200_000, 50, 100)
     try:
         yield
     finally:
         gc.set_threshold(*thresholds)
+
+
+@contextmanager
+def preserved_settings() -> Iterator[None]:
+    """Restore torch's settings and the global random generators on the way out."""
+    settings, generators = read_settings(), (torch.get_rng_state(), random.getstate(), np.random.get_state())
+    on_gpus = [(generator, generator.get_state()) for generator in torch.cuda.default_generators]
+    try:
+        with seldom_collecting():
+            yield
+    finally:
         write_settings(settings)
         torch.set_rng_state(generators[0])
         for generator, state in on_gpus:

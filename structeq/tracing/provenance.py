@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from types import CodeType, FrameType
+from typing import NamedTuple
 
 import torch
 
@@ -20,6 +21,19 @@ from structeq.tracing.code import Function
 _MAX_DEPTH = 12
 
 
+class _Role(NamedTuple):
+    code: CodeType  # which keeps its id
+    ends_the_walk: bool
+    is_a_line: bool  # of the user's
+    may_be_a_method: bool  # of a module
+
+
+class _Place(NamedTuple):
+    stack: tuple[Frame, ...]
+    expression: Span | None
+    names_a_backward: bool
+
+
 class Provenance:
     def __init__(self) -> None:
         self.phase: Phase = "setup"
@@ -29,11 +43,12 @@ class Provenance:
         self._forward_sites: dict[int, Site] = {}
         self._last_number, self._last_site = private.next_sequence_number() - 1, Site()
         self._pinned: Site | None = None
-        self._stacks: dict[tuple[tuple[str, CodeType, int], ...], tuple[Frame, ...]] = {}
+        self._roles: dict[int, _Role] = {}  # by the id of the code, which is slow to hash
+        self._places: dict[tuple[tuple[int, int], ...], _Place] = {}  # by those ids, and the instructions that run
         self.functions: dict[tuple[str, CodeType], Function] = {}  # that have run an op
 
     def start_call(self, roots: list[torch.nn.Module]) -> None:
-        self._stacks, self.functions = {}, {}
+        self._places, self.functions = {}, {}
         self._module_paths = {id(module): path for root in roots for path, module in root.named_modules()}
 
     @contextmanager
@@ -60,25 +75,23 @@ class Provenance:
         return site
 
     def _walk(self) -> Site:
-        lines, module, expression = list[FrameType](), None, None
+        lines, module = list[FrameType](), None
         frame: FrameType | None = sys._getframe(2)
         while frame is not None and len(lines) < _MAX_DEPTH:
             code = frame.f_code
-            if code is private.BACKWARD_ENTRY or code.co_filename == step.__file__:
+            _, ends_the_walk, is_a_line, may_be_a_method = self._roles.get(id(code)) or self._role_of(code)
+            if ends_the_walk:
                 break
-            if is_users(code.co_filename):
-                expression = expression if lines else _span_of(code, frame.f_lasti)
+            if is_a_line:
                 lines.append(frame)
-            if module is None and self._module_paths and code.co_argcount and _may_be_a_module_method(code):
+            if may_be_a_method and module is None and self._module_paths:
                 module = self._module_paths.get(id(frame.f_locals.get("self")))
             frame = frame.f_back
-        key = tuple([(f.f_code.co_filename, f.f_code, f.f_lineno) for f in lines])  # two files' code may be equal
-        if key not in self._stacks:
-            self._stacks[key] = tuple(Frame(file, line, code.co_name) for file, code, line in key)
-            self.functions |= {(f.f_code.co_filename, f.f_code): Function(f.f_code, f.f_globals) for f in lines}
-        stack, number = self._stacks[key], private.running_sequence_number()
+        key = tuple([(id(line.f_code), line.f_lasti) for line in lines])
+        stack, expression, names_a_backward = self._places.get(key) or self._place_of(key, lines)
+        number = private.running_sequence_number()
         if number is None:
-            phase = "backward" if self.phase == "forward" and _names_a_backward(stack) else self.phase
+            phase = "backward" if self.phase == "forward" and names_a_backward else self.phase
             return Site(stack, module or "", phase, False, self.path, expression, self.rank)
         forward = self._forward_sites.get(number, Site())
         phase = "convert" if self.phase == "convert" else "backward"
@@ -87,6 +100,17 @@ class Provenance:
                 stack, forward.module if module is None else module, phase, False, self.path, expression, self.rank
             )
         return forward._replace(phase=phase, derived=True, path=self.path, rank=self.rank)
+
+    def _role_of(self, code: CodeType) -> _Role:
+        ends_the_walk = code is private.BACKWARD_ENTRY or code.co_filename == step.__file__
+        may_be_a_method = bool(code.co_argcount) and _may_be_a_module_method(code)
+        return self._roles.setdefault(id(code), _Role(code, ends_the_walk, is_users(code.co_filename), may_be_a_method))
+
+    def _place_of(self, key: tuple[tuple[int, int], ...], lines: list[FrameType]) -> _Place:
+        stack = tuple(Frame(line.f_code.co_filename, line.f_lineno, line.f_code.co_name) for line in lines)
+        self.functions |= {(f.f_code.co_filename, f.f_code): Function(f.f_code, f.f_globals) for f in lines}
+        expression = _span_of(lines[0].f_code, lines[0].f_lasti) if lines else None
+        return self._places.setdefault(key, _Place(stack, expression, _names_a_backward(stack)))
 
 
 @functools.lru_cache(maxsize=1 << 14)

@@ -60,7 +60,16 @@ _RAISING = op_names("""
     index_copy index_fill index_reduce scatter_reduce take put remainder fmod div
 """)
 _ASSERTS = {aten._assert_async.default, aten._assert_async.msg}
+_PLAIN_TENSORS = frozenset({Symbolic, torch.Tensor})
 _rewrite_for = functools.cache(rewrite_for)
+
+
+@functools.cache
+def _is_ordinary(op: private.Op) -> bool:
+    """Whether nothing but its kind says how it is recorded."""
+    is_special = op in {*_ASSERTS, *fixed_masks.OPS, *conditions.CHECKS, aten._local_scalar_dense.default}
+    takes_a_shape = op is aten._to_copy.default or re.fullmatch("new_.*|.*_like", op.overloadpacket.__name__)
+    return op.namespace == "aten" and not (is_special or takes_a_shape or _rewrite_for(op))
 
 
 class Recorder(private.DispatchMode):
@@ -84,7 +93,7 @@ class Recorder(private.DispatchMode):
         self._site = Site()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(kind is not Symbolic and kind is not torch.Tensor for kind in types):
+        if not _PLAIN_TENSORS.issuperset(types):
             return NotImplemented  # a tensor subclass unwraps itself, and calls us again
         count_op()
         try:
@@ -109,6 +118,10 @@ class Recorder(private.DispatchMode):
         if op.namespace == "profiler":
             return op(*args, **kwargs)
         self.usage.is_in_a_function |= private.is_in_a_function()
+        if not kwargs and not self.replacements and _is_ordinary(op):  # the short way, for most calls
+            if (info := info_of(op)).kind is Kind.VIEW or info.kind is Kind.PURE:
+                self._site = self.provenance.site()
+                return self.view(op, args, kwargs) if info.kind is Kind.VIEW else self.wrap(self._call(op, info, args, kwargs))
         if replacement := self.replacements.get(op) or _rewrite_for(op):
             with self:
                 return replacement(*args, **kwargs)
@@ -241,17 +254,19 @@ class Recorder(private.DispatchMode):
         return self.emit(aten._to_copy.default, (node,), {"dtype": dtype}, node.meta._replace(dtype=dtype))
 
     def map_arguments(self, values: Any, part: Callable[[torch.Tensor], Any]) -> Any:
-        if isinstance(values, torch.Tensor):
+        kind = type(values)
+        if kind is Symbolic:
             return part(values)
-        if isinstance(values, list | tuple):
-            return (tuple if type(values) is tuple else list)([self.map_arguments(value, part) for value in values])
-        if type(values) is dict:
+        if kind is dict:
             return {name: self.map_arguments(value, part) for name, value in values.items()}
-        return values
+        if issubclass(kind, (list, tuple)):
+            items = [value if type(value) is int else self.map_arguments(value, part) for value in values]
+            return tuple(items) if kind is tuple else items
+        return part(values) if isinstance(values, torch.Tensor) else values
 
     def infer(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            return infer(op, *self.map_arguments((args, kwargs), lambda tensor: self.window(tensor).meta))
+            return infer(op, args, kwargs, self._meta_of)
         except (RuntimeError, NotImplementedError) as error:
             if info_of(op).is_library and ("fake" in str(error).lower() or isinstance(error, private.NO_SHAPE_RULE)):
                 raise CaptureError(
@@ -262,7 +277,10 @@ class Recorder(private.DispatchMode):
 
     def check_dtypes(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """For an op that is recorded as another, whose kernel may accept more."""
-        check_dtypes(op, *self.map_arguments((args, kwargs), lambda tensor: self.window(tensor).meta))
+        check_dtypes(op, args, kwargs, self._meta_of)
+
+    def _meta_of(self, tensor: torch.Tensor) -> Meta:
+        return self.window(tensor).meta
 
     def unpack(self, node: Node, meta: Any) -> Any:
         """One node for each tensor that an op returns."""
@@ -296,9 +314,10 @@ class Recorder(private.DispatchMode):
         elif op in UNINITIALISED:
             return self.blank(meta)
         node = self.emit(target, node_args, node_kwargs, meta)
-        if node.name in PRODUCTS and node.varies and not (self._site.in_kernel or self._site.fused):
+        name = node.name
+        if name in PRODUCTS and node.varies and not (self._site.in_kernel or self._site.fused):
             self.history.products.append(Product(node.name, node.inputs[0].meta.dtype, self._site, switches_on()))
-        if node.varies and node.name in _RAISING and any(not n.meta.dtype.is_floating_point for n in node.inputs[1:]):
+        if name in _RAISING and node.varies and any(not n.meta.dtype.is_floating_point for n in node.inputs[1:]):
             self.requirements.append(self.emit(completes, (node,), {}, Meta((), (), 0, torch.bool)))
         return self.unpack(node, meta)
 

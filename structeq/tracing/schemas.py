@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import enum
 import functools
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +20,7 @@ from structeq.tracing.miniatures import with_real_rules
 aten = torch.ops.aten
 
 _UNDECLARED_VIEWS = {aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default}
+_PLAIN = frozenset({float, bool, complex, str, torch.dtype, type(None)})
 _FACTORY_OPTIONS = {"dtype", "layout", "device", "pin_memory", "memory_format"}
 
 
@@ -38,6 +41,7 @@ class OpInfo:
     is_out: bool
     is_random: bool
     is_library: bool
+    reads_offsets: bool  # the layout of its results may depend on where its arguments start in their memory
 
 
 @functools.cache
@@ -56,7 +60,9 @@ def info_of(op: private.Op) -> OpInfo:
         kind = Kind.VIEW if op.is_view or op in _UNDECLARED_VIEWS else Kind.PURE
     twin = _twin_of(op, is_out) if (is_out or written == ("self",)) and not is_library else None
     is_random = torch.Tag.nondeterministic_seeded in op.tags
-    return OpInfo(kind, tuple(p.name for p in parameters), written, twin, is_out, is_random, is_library)
+    makes_new_memory = kind is Kind.PURE and not is_library and not re.search("strided|scatter|view", op.name())
+    names = tuple(p.name for p in parameters)
+    return OpInfo(kind, names, written, twin, is_out, is_random, is_library, reads_offsets=not makes_new_memory)
 
 
 def _twin_of(op: private.Op, is_out: bool) -> private.Op | None:
@@ -102,32 +108,64 @@ class NeedsData(CaptureError):
 _inferred: dict[Any, Any] = {}
 
 
-def infer(op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The op's results, with a `Meta` for each tensor. The arguments have one for each tensor too."""
-    key = (op, _key(args), _key(tuple(kwargs.items())), torch.get_default_dtype(), is_pretended())
-    is_cacheable = op.namespace in ("aten", "prims")  # a library op may be defined again
-    if not is_cacheable or key not in _inferred:
+def infer(op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any], meta_of: Callable[[Any], Meta]) -> Any:
+    """The op's results, with a `Meta` for each tensor. `meta_of` gives that of a tensor among the arguments."""
+    info = info_of(op)
+    if op is aten.select.int or op is aten.slice.Tensor:  # a loop asks for another at each trip
+        return _run_without_data(op, meta_of(args[0]), args[1:], kwargs)
+    kept = 4 if info.reads_offsets else 2
+    key = (id(info), _key((*args, *kwargs.items()), meta_of, kept), torch.get_default_dtype(), is_pretended())
+    if info.is_library or (result := _inferred.get(key, _inferred)) is _inferred:  # a library op may be defined again
         if len(_inferred) > 50_000:
             _inferred.clear()
+        args, kwargs = _described((args, kwargs), meta_of)
         result = _run_on_fake_tensors(op, args, kwargs)
         real = with_real_rules(op, args, kwargs, result)
-        _inferred[key] = result if is_pretended() else real  # a GPU's kernels need not lay results out as the CPU's do
-    return _inferred[key]
+        result = _inferred[key] = result if is_pretended() else real  # a GPU need not lay results out as the CPU does
+    return result
 
 
-def check_dtypes(op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    key = (op, _key(args), _key(tuple(kwargs.items())))
-    if key not in _inferred and op is not aten.copy_.default:
-        _inferred[key] = with_real_rules(op, args, kwargs, None)
+def check_dtypes(op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any], meta_of: Callable[[Any], Meta]) -> None:
+    if op is not aten.copy_.default and (key := (op, _key((*args, *kwargs.items()), meta_of, 2))) not in _inferred:
+        _inferred[key] = with_real_rules(op, *_described((args, kwargs), meta_of), None)
 
 
-def _key(value: Any) -> Any:
-    kind = type(value)
-    if kind is Meta or kind is int:
-        return value
-    if kind is list or kind is tuple:
-        return tuple([_key(item) for item in value])
-    return (kind, value) if kind in (float, bool, complex, str, torch.dtype) else repr(value)
+def _key(values: Iterable[Any], meta_of: Callable[[Any], Meta], kept: int) -> tuple[Any, ...]:
+    """Of each tensor it holds the dtype, and the first `kept` fields."""
+    parts: list[Any] = []
+    for value in values:
+        kind = type(value)
+        if kind is int:
+            parts.append(value)
+        elif kind is list or kind is tuple:
+            parts.append(_key(value, meta_of, kept))
+        elif kind in _PLAIN:
+            parts.append((kind, value))
+        elif isinstance(value, torch.Tensor):
+            meta = meta_of(value)
+            parts.append((Meta, meta.dtype, meta[:kept]))
+        else:
+            parts.append(repr(value))
+    return tuple(parts)
+
+
+def _described(value: Any, meta_of: Callable[[Any], Meta]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return meta_of(value)
+    if isinstance(value, list | tuple):
+        return (tuple if type(value) is tuple else list)(_described(item, meta_of) for item in value)
+    return {name: _described(item, meta_of) for name, item in value.items()} if type(value) is dict else value
+
+
+def _run_without_data(op: private.Op, meta: Meta, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Meta:
+    """For a view, whose kernel is the same on every device."""
+    key = (id(op), meta, args, *kwargs.items())
+    if key not in _inferred:
+        with private.outside_modes():
+            memory = torch.empty(meta.span, dtype=meta.dtype, device="meta")
+            _inferred[key] = Meta.of(op(memory.as_strided(meta.shape, meta.strides, meta.offset), *args, **kwargs))
+    viewed: Meta = _inferred[key]
+    return viewed
 
 
 def _run_on_fake_tensors(op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

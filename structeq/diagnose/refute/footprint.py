@@ -6,8 +6,6 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from structeq.ir.evaluate import elements_in
 from structeq.ir.graph import Graph, Meta
 from structeq.runtime import private
@@ -52,15 +50,11 @@ class _Footprint(private.DispatchMode):
         kwargs, size = kwargs or {}, 0
         if not op.is_view and not private.schema(op).is_mutable:
             with contextlib.suppress(Exception):  # sizes that depend on data, or an op with no shape rule
-                size = _elements_in(infer(op, *private.tree_map(_described, (args, kwargs))))
+                size = _elements_in(infer(op, args, kwargs, Meta.of))
         self._elements += size
         if self._elements > 2 * MAX_ELEMENTS or not _is_affordable(_IN_THE_LARGEST * size):
             raise _TooLarge
         return op(*args, **kwargs)
-
-
-def _described(value: Any) -> Any:
-    return Meta.of(value) if isinstance(value, torch.Tensor) else value
 
 
 def _elements_in(result: Any) -> int:
