@@ -12,6 +12,7 @@ import torch
 from structeq.commands import jobs
 from structeq.commands.run import RunOptions, RunReport, run_pair
 from structeq.commands.translate import Limits, Translation, translate_file
+from structeq.ir.scans import without_scans
 from structeq.options import Level, Options
 from structeq.pipeline import capture_one, compare_pair
 from structeq.programs.loading import FilePair, ObjectPair
@@ -132,7 +133,7 @@ def capture(
     with limited(timeout):
         graph, signature = capture_one(pair, options)
     cotangents = [] if signature.loss_only else signature.cotangents.values()
-    return to_graph_module(graph, [*signature.variables, *cotangents])
+    return to_graph_module(without_scans(graph), [*signature.variables, *cotangents])
 
 
 def run(

@@ -131,8 +131,9 @@ class Tracer:
         from structeq.frontends.distributed.tracing_ranks import TracedJob
 
         network = Network(self._recorder, program.mesh)
+        ranks = [program.ranks[number] for number in program.mesh.traced]
         with network.connected():
-            instances = [self.build(rank) for rank in program.ranks]
+            instances = list(map(self.build, ranks))
         with self._recording(program):
             network.settle()
             return TracedJob(program, instances, self._recorder, network)
@@ -179,7 +180,7 @@ class Tracer:
         if instance.program.mesh is not None:
             from structeq.frontends.distributed.joining import join_ranks
 
-            join_ranks(trace, instance)
+            join_ranks(trace, instance, self.world.leaf)
         trace.assumptions += trace.kernels.assumptions
         return trace
 

@@ -96,7 +96,8 @@ def _scan(scan: Scan, arguments: Sequence[torch.Tensor], generator: _Generator) 
     state, rows, shared = scan.by_kind(arguments)
     collected = []
     for trip in range(scan.count):
-        known = dict(zip(scan.parameters, (*state, *(whole[trip] for whole in rows), *shared), strict=True))
+        slices = (whole[trip].clone(memory_format=torch.contiguous_format) for whole in rows)  # for `as_strided`
+        known = dict(zip(scan.parameters, (*state, *slices, *shared), strict=True))
         for node in scan.body:
             args, kwargs = map_nodes((node.args, node.kwargs), known.__getitem__)
             known[node] = _apply(node, args, kwargs, {}, generator)

@@ -6,14 +6,18 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 
 from structeq.ir.globs import matches_any
 
 Ranks = tuple[int, ...]
+Questions = set[Ranks | None]
+"""The groups within which ranks have asked for their places. None stands for the whole job."""
+
+MAX_REPLAYED_RANKS = 16
 
 REDUCTIONS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "sum": torch.add,
@@ -57,10 +61,21 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"ranks {', '.join(others)} and {last}" if others else f"rank {last}"
 
 
+class Alike(Protocol):
+    """For an axis along which one rank stands for all."""
+
+    def shard(self, whole: torch.Tensor, axis: str, dim: int) -> torch.Tensor: ...
+
+    def together(self, part: torch.Tensor, axis: str, placement: Placement) -> torch.Tensor: ...
+
+
 @dataclass(frozen=True)
 class Mesh:
     axes: Mapping[str, int]
     declared: Mapping[str, Placements]
+    questions: Questions = field(default_factory=set, compare=False)
+    alike: tuple[str, ...] = ()  # the axes along which only the first rank is traced
+    traces_the_last: bool = False  # in its place
 
     @property
     def size(self) -> int:
@@ -73,8 +88,22 @@ class Mesh:
 
     def peers(self, rank: int, axes: Sequence[str]) -> Ranks:
         """The ranks that differ from this one along these axes only."""
-        fixed, own = [k for k, name in enumerate(self.axes) if name not in axes], self.coordinates[rank]
-        return tuple(other for other, at in enumerate(self.coordinates) if all(at[k] == own[k] for k in fixed))
+        ranks = [0]
+        for (name, size), own in zip(self.axes.items(), self.coordinates[rank]):
+            ranks = [other * size + place for other in ranks for place in (range(size) if name in axes else [own])]
+        return tuple(ranks)
+
+    @functools.cached_property
+    def traced(self) -> Ranks:
+        return self.peers(self.size - 1 if self.traces_the_last else 0, [own for own in self.axes if own not in self.alike])
+
+    def traced_among(self, group: Ranks) -> Ranks:
+        return tuple(filter(set(self.traced).__contains__, group)) if self.alike else group
+
+    def axes_asked_for(self) -> set[str]:
+        """Of those along which the ranks are taken to be alike."""
+        spans = (group and (self.axes_of(group) if len(group) > 1 else ()) for group in self.questions)
+        return {axis for axes in spans for axis in self.alike if axes is None or axis in axes}
 
     @property
     def spans(self) -> list[tuple[str, ...]]:
@@ -83,7 +112,8 @@ class Mesh:
         return [axes for count in range(len(names)) for axes in itertools.combinations(names, count + 1)]
 
     def axes_of(self, group: Ranks) -> tuple[str, ...] | None:
-        return next((axes for axes in self.spans if self.peers(group[0], axes) == tuple(sorted(group))), None)
+        fitting = (axes for axes in self.spans if math.prod(map(self.axes.__getitem__, axes)) == len(group))
+        return next((axes for axes in fitting if self.peers(group[0], axes) == tuple(sorted(group))), None)
 
     def name_group(self, group: Ranks) -> str:
         return " and ".join(self.axes_of(group) or [name_ranks(group)])
@@ -99,19 +129,24 @@ class Mesh:
         key = self.key_for(name) or self.key_for(name.removesuffix(".grad"))
         return (Placement(),) * len(self.axes) if key is None else self.declared[key]
 
-    def piece(self, whole: torch.Tensor, placements: Placements, rank: int) -> torch.Tensor:
+    def piece(self, whole: torch.Tensor, placements: Placements, rank: int, alike: Alike | None = None) -> torch.Tensor:
         """Shards are cut as DTensor cuts them, so the last may be short or empty."""
-        for placement, ways, position in zip(placements, self.axes.values(), self.coordinates[rank]):
-            if placement.kind == "shard":
+        for placement, (axis, ways), position in zip(placements, self.axes.items(), self.coordinates[rank]):
+            if placement.kind == "shard" and alike and axis in self.alike:
+                whole = alike.shard(whole, axis, placement.dim)
+            elif placement.kind == "shard":
                 length = whole.shape[placement.dim]
                 start, end = (min(-(-length // ways) * k, length) for k in (position, position + 1))
                 whole = whole.narrow(placement.dim, start, end - start)
         return whole
 
-    def wholes(self, pieces: Sequence[torch.Tensor], placements: Placements) -> dict[Ranks, torch.Tensor]:
-        """The tensor that each replica's ranks hold together."""
-        replicas: list[list[tuple[Ranks, torch.Tensor]]] = [[((rank,), piece) for rank, piece in enumerate(pieces)]]
-        for placement, ways in reversed(list(zip(placements, self.axes.values()))):
+    def wholes(self, pieces: Sequence[torch.Tensor], placements: Placements, alike: Alike | None = None) -> dict[Ranks, torch.Tensor]:
+        """The tensor that each replica's ranks hold together, from the pieces of those that are traced."""
+        replicas: list[list[tuple[Ranks, torch.Tensor]]] = [[((rank,), own) for rank, own in zip(self.traced, pieces)]]
+        for placement, (axis, ways) in reversed(list(zip(placements, self.axes.items()))):
+            if alike and axis in self.alike:
+                replicas = [[(ranks, alike.together(part, axis, placement)) for ranks, part in held] for held in replicas]
+                continue
             grouped = [[held[start : start + ways] for start in range(0, len(held), ways)] for held in replicas]
             if placement.kind == "replicate":
                 replicas = [[group[position] for group in groups] for groups in grouped for position in range(ways)]

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from structeq.ir.graph import Meta, Node, ancestors, map_nodes
+from structeq.ir.graph import Graph, Meta, Node, ancestors, map_nodes
 
 aten = torch.ops.aten
 
@@ -72,6 +72,12 @@ def unrolled(roots: Iterable[Node], kept: Collection[Node] = ()) -> dict[Node, A
     return copies
 
 
+def without_scans(graph: Graph) -> Graph:
+    if not scans_in(graph.nodes):
+        return graph
+    return graph.copied(unrolled([*graph.results.values(), *graph.requirements, *graph.hints.nodes]).__getitem__)
+
+
 def _copy(nodes: Sequence[Node], copies: dict[Node, Any]) -> None:
     """The copy of a scan is the list of its results."""
     for node in nodes:
@@ -91,10 +97,7 @@ def _trips_of(node: Node, arguments: Sequence[Node]) -> list[Node]:
     state, rows, shared = scan.by_kind(arguments)
     collected: list[list[Node]] = [[] for _ in scan.collected]
     for trip in range(scan.count):
-        slices = [
-            Node(aten.select.int, (whole, 0, trip), {}, parameter.meta, whole.site)
-            for whole, parameter in zip(rows, scan.sliced)
-        ]
+        slices = [_row_of(whole, trip, parameter.meta) for whole, parameter in zip(rows, scan.sliced)]
         copies = dict(zip(scan.parameters, (*state, *slices, *shared), strict=True))
         _copy(scan.body, copies)
         state = [copies[update] for update in scan.updates]
@@ -102,3 +105,9 @@ def _trips_of(node: Node, arguments: Sequence[Node]) -> list[Node]:
             parts.append(copies[part])
     metas = scan.meta[len(state) :]
     return [*state, *(Node(aten.stack.default, (parts,), {}, meta, node.site) for parts, meta in zip(collected, metas))]
+
+
+def _row_of(whole: Node, trip: int, meta: Meta) -> Node:
+    """In memory of its own, as `as_strided` needs."""
+    row = Node(aten.select.int, (whole, 0, trip), {}, meta, whole.site)
+    return Node(aten.clone.default, (row,), {"memory_format": torch.contiguous_format}, meta, whole.site)

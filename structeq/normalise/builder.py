@@ -17,6 +17,7 @@ from structeq.ir.graph import Meta, Node, Table, Variable, contiguous_strides
 from structeq.normalise import folding, loops
 from structeq.normalise.constants import Constants
 from structeq.normalise.nest import COMMUTATIVE, Access, HowOften, IndexUse, Nest, Recurrence, Region, Uninterpreted
+from structeq.normalise.progressions import joined_pieces
 from structeq.normalise.value import Number, Value
 
 Spelling = Literal["compact", "by hand", "by views"]
@@ -242,8 +243,10 @@ class Builder:
             lower = [*zip(below.attr, below.operands), *lower[1:]]
         pieces = _stacked(lower[:1], [*lower[1:], *upper])
         boxes = [box for box, _ in pieces[1:]]
-        if sum(box.numel for box in boxes) == base.numel and are_all_disjoint(boxes):
-            del pieces[0]
+        is_covered = sum(box.numel for box in boxes) == base.numel
+        has_many = len(boxes) > 2 * _FEW_PIECES and not self.expects_more_writes
+        if (is_covered or has_many) and are_all_disjoint(boxes):
+            pieces = pieces[: not is_covered] + (joined_pieces(pieces[1:]) if has_many else pieces[1:])
         places, operands = zip(*pieces)
         return self._filled("overlay", places, base.dtype, base.shape, operands).forwarded()
 

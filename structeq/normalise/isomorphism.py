@@ -50,6 +50,7 @@ def match(reference: NormalGraph, production: NormalGraph) -> Matching:
         theirs = _outline([proposed[node] for node in members], [partners[pin] for pin in pins])
         if own is None or theirs is None:
             continue
+        own, theirs = _with_relative_offsets(own, theirs)
         if (own, theirs) not in verdicts:
             verdicts[own, theirs] = _are_isomorphic(own, theirs)
         if verdicts[own, theirs]:
@@ -107,6 +108,14 @@ def _outline(members: list[Nest], pins: list[Nest]) -> Outline | None:
         for node in members
     ]
     return (*pinned, *described)
+
+
+def _with_relative_offsets(first: Outline, second: Outline) -> tuple[Outline, Outline]:
+    """Equal offsets become zeros, so that the trips of a loop ask one question."""
+    if first != second:
+        return first, second
+    zeroed = tuple((kind, tuple((source, 0, strides) for source, _, strides in reads)) for kind, reads in first)
+    return zeroed, zeroed
 
 
 def _are_isomorphic(first: Outline, second: Outline) -> bool:

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TypeVar
 
-from structeq.errors import CaptureError, ProgramError
+from structeq.errors import CaptureError, ProgramError, StructeqError
 from structeq.frontends.tracer import Tracer
 from structeq.frontends.variation import Subject, Variation
 from structeq.gpu import libraries, models
 from structeq.gpu.cuda import Gpu, asks_for_a_gpu, require_pretence
 from structeq.ir.graph import Graph, Opaque
+from structeq.ir.scans import without_scans
 from structeq.normalise import Constants, NormalGraph, normalise
 from structeq.options import Options
+from structeq.pipeline.large_meshes import check_the_last_ranks, with_ranks_alike
 from structeq.pipeline.surroundings import libraries_that_ask_for_the_device
 from structeq.programs.loading import FilePair, ObjectPair
 from structeq.programs.program import Instance, Program, Role
@@ -143,18 +146,37 @@ def capture_pair(pair: Pair, options: Options, max_elements: int | None = None) 
     expected = _attempt(lambda: tracer.trace(reference, signature))
 
     report("tracing production")
-    known = len(registrations())
-    production = tracer.build(pair.production())
+    known, apart = len(registrations()), set[str]()
+    while True:
+        program = with_ranks_alike(pair.production(), apart)
+        try:
+            capture = _with_production(tracer, reference, signature, expected, known, program)
+        except StructeqError:
+            if not (program.mesh and program.mesh.axes_asked_for()):
+                raise
+        if not (program.mesh and (asked := program.mesh.axes_asked_for())):
+            return capture
+        apart |= asked
+
+
+def _with_production(
+    tracer: Tracer, reference: Instance, signature: Signature, expected: Trace | Failure, known: int, program: Program
+) -> Capture:
+    """`known` is the number of registrations with which the reference was traced."""
+    production = tracer.build(program)
+    if program.mesh and program.mesh.axes_asked_for():
+        raise CaptureError("the ranks are not alike")
     loss_only = "loss" in (reference.form, production.form)
     if loss_only != signature.loss_only or _is_outdated(expected, known):
-        signature.loss_only, signature.cotangents = loss_only, {}
+        signature = dataclasses.replace(signature, loss_only=loss_only, cotangents={})
         expected = _attempt(lambda: tracer.trace(reference, signature))
     signature = tracer.paired(production, signature)
 
     def trace_production(theirs: Trace) -> Trace:
         own, code = tracer.trace(production, signature), tracer.code_of(production)
-        files = (production.program.ranks or [production.program])[0].namespaces
-        code.add_modules(file for file in files if not any(file is known for known in program.namespaces))
+        check_the_last_ranks(tracer, program, signature, own.graph)
+        files, shared = (program.ranks or [program])[0].namespaces, reference.program.namespaces
+        code.add_modules(file for file in files if not any(file is other for other in shared))
         if any("triton" in function.namespace for function in libraries_that_ask_for_the_device(code)):
             require_pretence()
         sides = Subject(reference, theirs, tracer.code_of(reference)), Subject(production, own, code)
@@ -212,4 +234,5 @@ def normal_form_of(pair: Pair, options: Options, is_production: bool) -> tuple[N
         return capture.traces[1].graph
 
     graph = on_a_suitable_device(pair, production, options.gpu) if is_production else capture_one(pair, options)[0]
+    graph = without_scans(graph)
     return normalise(graph, Constants()), graph

@@ -106,7 +106,7 @@ class Attempt:
         alike = {*self.matching.partners, *self.matching.partners.values()}
         proved = {*partners, *partners.values()}
         for graph in (self.reference, self.production):
-            proved.update(graph.results[name].node for name in self.proved)
+            proved.update(graph.results[name].node for name in (graph.results if self.level else self.proved))
             for node in reversed(graph.nodes):
                 if node in proved:
                     proved.update(operand.node for operand in node.operands)

@@ -12,6 +12,7 @@ from structeq.errors import NotReplayable, StructeqError
 from structeq.gpu.cuda import Gpu
 from structeq.ir.findings import Case, Divergence, Obstacle, Replay
 from structeq.ir.graph import Opaque
+from structeq.ir.mesh import MAX_REPLAYED_RANKS
 from structeq.ir.ways import ORDINARY, Way
 from structeq.options import Options
 from structeq.pipeline.capturing import Capture, Pair, capture_pair, on_a_suitable_device
@@ -36,6 +37,8 @@ def replayed(capture: Capture, gpu: Gpu | None, options: Options) -> Replayed:
     report("running the real programs")
     if obstacle := capture.obstacle_to_running:
         return Replayed(Replay(limitation=obstacle))
+    if (mesh := capture.programs[1].mesh) is not None and mesh.size > MAX_REPLAYED_RANKS:
+        return Replayed(Replay(limitation=f"the mesh has more than {MAX_REPLAYED_RANKS} ranks"))
     first = first_case(capture)
     if not can_evaluate(first.reference, first.production, limit=_MAX_ELEMENTS):
         return Replayed(Replay(limitation="the programs are too large to run here"), needs_smaller_sizes=True)

@@ -1,6 +1,6 @@
 """Being one rank of a distributed job, in a process that takes turns at all of them.
 
-With `private.py`, this holds the uses of torch's private API: those of `torch.distributed`.
+With `private.py` and `places.py`, this holds the uses of torch's private API: those of `torch.distributed`.
 """
 
 from __future__ import annotations
@@ -23,7 +23,8 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from structeq.ir.mesh import Ranks
+from structeq.ir.mesh import Questions, Ranks
+from structeq.programs import places
 from structeq.runtime import private
 from structeq.runtime.patching import patched
 
@@ -39,8 +40,8 @@ Work: Any = bindings.FakeWork
 class Rank:
     """Its process groups exist only inside `active`, and they communicate nothing."""
 
-    def __init__(self, number: int, world_size: int) -> None:
-        self.number, self._world_size = number, world_size
+    def __init__(self, number: int, world_size: int, questions: Questions | None) -> None:
+        self.number, self._world_size, self._questions = number, world_size, questions
         self._state: dict[str, Any] = {name: {} for name in _TABLES} | {"_group_count": 0, "_world": c10d._World()}
         self._requests: dict[Ranks, None] = {}
 
@@ -63,6 +64,8 @@ class Rank:
             )
             _clear_sharding_prop_cache()  # it would hand this rank another's place in the mesh
             stack.callback(_clear_sharding_prop_cache)
+            if self._questions is not None:
+                stack.enter_context(places.noted_in(self._questions))
             yield
 
     @contextmanager

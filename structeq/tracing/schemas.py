@@ -20,6 +20,7 @@ from structeq.tracing.miniatures import with_real_rules
 aten = torch.ops.aten
 
 _UNDECLARED_VIEWS = {aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default}
+_BY_PLACE = (aten.select.int, aten.slice.Tensor, aten.select_backward.default, aten.slice_backward.default)
 _PLAIN = frozenset({float, bool, complex, str, torch.dtype, type(None)})
 _FACTORY_OPTIONS = {"dtype", "layout", "device", "pin_memory", "memory_format"}
 
@@ -61,8 +62,9 @@ def info_of(op: private.Op) -> OpInfo:
     twin = _twin_of(op, is_out) if (is_out or written == ("self",)) and not is_library else None
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     makes_new_memory = kind is Kind.PURE and not is_library and not re.search("strided|scatter|view", op.name())
+    reads_offsets = not makes_new_memory and op is not aten.copy_.default  # which is inferred only for its errors
     names = tuple(p.name for p in parameters)
-    return OpInfo(kind, names, written, twin, is_out, is_random, is_library, reads_offsets=not makes_new_memory)
+    return OpInfo(kind, names, written, twin, is_out, is_random, is_library, reads_offsets)
 
 
 def _twin_of(op: private.Op, is_out: bool) -> private.Op | None:
@@ -111,7 +113,7 @@ _inferred: dict[Any, Any] = {}
 def infer(op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any], meta_of: Callable[[Any], Meta]) -> Any:
     """The op's results, with a `Meta` for each tensor. `meta_of` gives that of a tensor among the arguments."""
     info = info_of(op)
-    if op is aten.select.int or op is aten.slice.Tensor:  # a loop asks for another at each trip
+    if op in _BY_PLACE:
         return _run_without_data(op, meta_of(args[0]), args[1:], kwargs)
     kept = 4 if info.reads_offsets else 2
     key = (id(info), _key((*args, *kwargs.items()), meta_of, kept), torch.get_default_dtype(), is_pretended())
@@ -158,8 +160,8 @@ def _described(value: Any, meta_of: Callable[[Any], Meta]) -> Any:
 
 
 def _run_without_data(op: private.Op, meta: Meta, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Meta:
-    """For a view, whose kernel is the same on every device."""
-    key = (id(op), meta, args, *kwargs.items())
+    """A loop asks these ops for another place at each trip. Their kernels are the same on every device."""
+    key = (id(op), meta, _key((*args, *kwargs.items()), Meta.of, 0))
     if key not in _inferred:
         with private.outside_modes():
             memory = torch.empty(meta.span, dtype=meta.dtype, device="meta")

@@ -3,28 +3,31 @@
 from __future__ import annotations
 
 import collections
+import functools
 import operator
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
 
 from structeq.errors import Fault
+from structeq.frontends.distributed.stages import RanksDiffer, in_stages
 from structeq.frontends.distributed.tracing_ranks import TracedJob
 from structeq.ir.assumptions import Assumption, Topic
-from structeq.ir.graph import Graph, History, Node, Table, map_nodes
-from structeq.ir.mesh import Ranks, name_ranks
+from structeq.ir.graph import Graph, History, Meta, Node, Table, Variable, map_nodes
+from structeq.ir.mesh import Mesh, Ranks, name_ranks
 from structeq.programs.program import Instance
 from structeq.tracing.trace import Trace, Variant
 
 _MAX_KEPT_APART = 40_000  # nodes. Beyond that nothing can run, so blame has no use for each rank's own copy
 
 
-def join_ranks(trace: Trace, job: Instance) -> None:
+def join_ranks(trace: Trace, job: Instance, leaf: Callable[[Variable], Node]) -> None:
     """Also adds a variant for each further replica of the results, unless it is plainly the same as the first."""
-    assert isinstance(job, TracedJob)
+    mesh = job.program.mesh
+    assert isinstance(job, TracedJob) and mesh is not None
     job.check_keys()
-    merges = len(trace.history.nodes) > _MAX_KEPT_APART
+    merges = len(trace.history.nodes) > _MAX_KEPT_APART or bool(mesh.alike)
     for call in trace.every_call:
         joiner, graph = _Joiner(job.network.definitions, call.history, merges), call.graph
         call.history = joiner.history()
@@ -40,6 +43,27 @@ def join_ranks(trace: Trace, job: Instance) -> None:
     apart = "the ranks, which were traced in one process, share no Python state inside libraries"
     trace.assumptions.append(Assumption(Topic.SURROUNDINGS, apart))
     trace.assumptions += job.network.assumptions
+    if mesh.alike:
+        _stand_for_all(trace, job, mesh, leaf)
+
+
+def _stand_for_all(trace: Trace, job: TracedJob, mesh: Mesh, leaf: Callable[[Variable], Node]) -> None:
+    """Ranks that keep state, or branch on data, may part ways although none asks for its place."""
+    try:
+        if trace.changes_state or any(call.graph.path_count > 1 for call in trace.every_call):
+            raise RanksDiffer
+        for call in trace.every_call:
+            call.graph = in_stages(call.graph, mesh, lambda axis: leaf(_place_on(axis, mesh.axes[axis])))
+    except RanksDiffer:
+        job.network.alike.refuse(mesh.alike)
+    axes = " and ".join(mesh.alike)
+    text = f"the ranks along {axes} run the same Python: none was seen to ask for its place, and the first and the last agree"
+    trace.assumptions.append(Assumption(Topic.SURROUNDINGS, text))
+
+
+@functools.cache
+def _place_on(axis: str, size: int) -> Variable:
+    return Variable(f"the rank along {axis}", "input", Meta.contiguous([1], torch.int64), bounds=(0, size - 1))
 
 
 class _Joiner:

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from structeq.errors import CaptureError, Fault
 from structeq.frontends.distributed import backends
+from structeq.frontends.distributed.alike import AlikeRanks
 from structeq.frontends.distributed.collectives import Contribution, received
 from structeq.frontends.distributed.handles import Calls
 from structeq.frontends.distributed.pairing import Event, Operation, channel_of, describe, paired
@@ -30,6 +31,7 @@ _SAME_FOR_ALL = ("all_reduce", "all_gather", "broadcast")
 class Network(Calls[Operation]):
     def __init__(self, recorder: Recorder, mesh: Mesh) -> None:
         self._recorder, self._mesh = recorder, mesh
+        self.alike = AlikeRanks(recorder, mesh)
         self.definitions: dict[Node, Node] = {}
         self.assumptions: dict[Assumption, None] = {}  # about the backend
         super().__init__()
@@ -56,6 +58,8 @@ class Network(Calls[Operation]):
 
     def _start(self, call: Contribution, is_batched: bool) -> Operation:
         recorder, rank, site = self._recorder, dist.get_rank(), self._recorder.provenance.site()
+        if self._mesh.alike:
+            self.alike.check(call)
         number = self._counts[rank, channel_of(call)]
         self._counts[rank, channel_of(call)] += 1
         inputs: list[torch.Tensor] = [recorder.tensor(recorder.read(tensor), _dense(tensor)) for tensor in call.inputs]
@@ -114,7 +118,8 @@ class Network(Calls[Operation]):
             first = members[0]
             with recorder.pinned(first.site._replace(rank=None)):
                 self._check_sizes(members)
-                for member, values in zip(members, received([member.call for member in members])):
+                receive = self.alike.received if self.alike.spans_any(first.call.group) else received
+                for member, values in zip(members, receive([member.call for member in members])):
                     for arrival, value in zip(member.arrivals, values):
                         self._define(member, arrival, value)
             if first.call.kind == "all_reduce":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from typing import NamedTuple
 from structeq.errors import Fault
 from structeq.frontends.distributed.collectives import TRANSFERS, Contribution
 from structeq.ir.graph import Node
-from structeq.ir.mesh import Mesh, name_ranks
+from structeq.ir.mesh import Mesh, Ranks, name_ranks
 from structeq.runtime.source import Site
 
 
@@ -64,11 +65,12 @@ def paired(events: Mapping[int, Sequence[Event]], mesh: Mesh) -> list[list[Opera
                 raise Fault(f"rank {first.rank} calls {describe(first, mesh)} where {theirs}", first.site)
     for members in by_key.values():
         first = next(iter(members.values()))
-        if absent := set(first.call.group) - members.keys():
+        if absent := set(mesh.traced_among(first.call.group)) - members.keys():
             problem = f"the {describe(first, mesh)} on {name_ranks(members)} has no counterpart on {name_ranks(absent)}"
             raise Fault(problem, first.site)
     _check_progress(events, mesh)
-    return [[members[rank] for rank in next(iter(members.values())).call.group] for members in by_key.values()]
+    groups = (mesh.traced_among(next(iter(members.values())).call.group) for members in by_key.values())
+    return [[members[rank] for rank in group] for members, group in zip(by_key.values(), groups)]
 
 
 def _check_progress(events: Mapping[int, Sequence[Event]], mesh: Mesh) -> None:
@@ -76,11 +78,15 @@ def _check_progress(events: Mapping[int, Sequence[Event]], mesh: Mesh) -> None:
     started: collections.Counter[Hashable] = collections.Counter()
     queues = {rank: collections.deque(own) for rank, own in events.items()}
 
+    @functools.cache
+    def size_of(group: Ranks) -> int:
+        return len(set(mesh.traced_among(group)))
+
     def can_go_on(queue: collections.deque[Event]) -> bool:
         if not queue:
             return False
         operation, is_a_wait = queue[0]
-        return not is_a_wait or started[operation.key] >= len(set(operation.call.group))
+        return not is_a_wait or started[operation.key] >= size_of(operation.call.group)
 
     while running := [queue for queue in queues.values() if can_go_on(queue)]:
         for queue in running:

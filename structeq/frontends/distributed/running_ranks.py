@@ -18,14 +18,12 @@ from structeq.frontends.distributed.collectives import Contribution, received
 from structeq.frontends.distributed.handles import Calls
 from structeq.frontends.distributed.pairing import channel_of
 from structeq.frontends.distributed.whole_program import Job, RankProgram
-from structeq.ir.mesh import Ranks
+from structeq.ir.mesh import MAX_REPLAYED_RANKS, Ranks
 from structeq.programs.program import Instance, Program
 from structeq.programs.ranks import local_part
 from structeq.runtime import private
 
 T = TypeVar("T")
-
-MAX_RANKS = 16
 
 
 class RunnableProgram(Program):
@@ -36,8 +34,8 @@ class RunnableProgram(Program):
         return RunnableProgram(**vars(program))
 
     def build(self, evaluation_mode: bool) -> Instance:
-        if len(self.ranks) > MAX_RANKS:
-            raise NotReplayable(f"the mesh has more than {MAX_RANKS} ranks")
+        if len(self.ranks) > MAX_REPLAYED_RANKS:
+            raise NotReplayable(f"the mesh has more than {MAX_REPLAYED_RANKS} ranks")
         network, instances = _RealNetwork(), []
         for rank in self.ranks:
             with _inconclusive_if_it_raises(), rank.environment(), network.connected(), _Communicating(network):

@@ -1,4 +1,4 @@
-"""A job on tensors without data: the ranks are traced one after another."""
+"""A job on tensors without data: the ranks are traced one after another, and one may stand for a whole axis."""
 
 from __future__ import annotations
 
@@ -27,15 +27,16 @@ class TracedJob(Job):
         self.replicas: dict[Node, dict[Ranks, Node]] = {}  # for the first replica of each result, the others
         self._groups: dict[int, list[Ranks]] = {}  # that each rank has asked `new_group` for
         self._untouched: dict[int, Snapshot] = {}  # of the ranks that have yet to run their forward
-        super().__init__(program, instances)
+        super().__init__(program, instances, network.alike)
         self.replicas.clear()
 
     def finish(self) -> None:
         """Also defines what the ranks received."""
         super().finish()
-        if odd := [number for number, groups in self._groups.items() if groups != self._groups[0]]:
+        first = self._ranks[0].number
+        if odd := [number for number, groups in self._groups.items() if groups != self._groups[first]]:
             raise CaptureError(
-                f"ranks 0 and {odd[0]} make other calls of new_group, which can hang",
+                f"ranks {first} and {odd[0]} make other calls of new_group, which can hang",
                 fix="make every group on every rank, in one order",
             )
         self.network.settle()

@@ -15,7 +15,7 @@ import torch
 from structeq.errors import CaptureError, Fault, LoadError
 from structeq.frontends.distributed import dtensors
 from structeq.ir.graph import Meta, Variable
-from structeq.ir.mesh import Placements, Ranks, name_ranks, reduced
+from structeq.ir.mesh import Alike, Placements, Ranks, name_ranks, reduced
 from structeq.ir.ways import Way
 from structeq.programs import forms, trees
 from structeq.programs.program import Instance, Program
@@ -59,11 +59,11 @@ class RankProgram:
 
 
 class Job(Instance, abc.ABC):
-    def __init__(self, program: Program, instances: Sequence[Instance]) -> None:
+    def __init__(self, program: Program, instances: Sequence[Instance], alike: Alike | None = None) -> None:
         assert program.mesh is not None
         _refuse_wrappers(instances[0])
-        self._mesh = program.mesh
-        self._ranks = [RankProgram(number, instance) for number, instance in enumerate(instances)]
+        self._mesh, self._alike = program.mesh, alike
+        self._ranks = [RankProgram(*rank) for rank in zip(program.mesh.traced, instances, strict=True)]
         is_loss = instances[0].form == "loss"
         entries = {"forward_backward": self._forward_backward} if is_loss else {"forward": self._forward}
         super().__init__(program, types.SimpleNamespace(**entries))
@@ -241,14 +241,16 @@ class Job(Instance, abc.ABC):
     def _piece(self, whole: torch.Tensor, placements: Placements, rank: RankProgram) -> torch.Tensor:
         if any(p.kind == "shard" and not -whole.dim() <= p.dim < whole.dim() for p in placements):
             raise LoadError(f"PLACEMENTS shards a {Meta.of(whole)} along a dimension that it does not have")
-        piece = self._mesh.piece(whole.detach(), placements, rank.number)
+        piece = self._mesh.piece(whole.detach(), placements, rank.number, self._alike)
         return self._world.copy(piece if piece.shape == whole.shape else piece.contiguous())
 
     def _input(self, name: str, whole: torch.Tensor, placements: Placements, rank: RankProgram) -> torch.Tensor:
         """Where an input is partial, the parts of all ranks but the first are free, and the first has the rest."""
         position, path = self._mesh.coordinates[rank.number], tuple[int, ...]()
-        for placement, ways, own in zip(placements, self._mesh.axes.values(), position):
-            if placement.kind == "partial" and ways > 1:
+        for placement, (axis, ways), own in zip(placements, self._mesh.axes.items(), position):
+            if placement.kind == "partial" and axis in self._mesh.alike:
+                self._mesh.questions.add(self._mesh.peers(0, [axis]))  # the first rank's part is unlike the others
+            elif placement.kind == "partial" and ways > 1:
                 if placement.reduction not in ("sum", "avg") or not whole.is_floating_point():
                     raise LoadError(f"{name} is a partial input, so it must be a float, and a sum or an average")
                 free = [self._free_part(name, (*path, other), whole) for other in range(1, ways)]
@@ -270,11 +272,12 @@ class Job(Instance, abc.ABC):
         for part in parts:
             self._check_readable(part)
         try:
-            wholes = self._mesh.wholes(parts, self._placements(name, pieces[0]))
+            wholes = self._mesh.wholes(parts, self._placements(name, pieces[0]), self._alike)
         except (RuntimeError, IndexError):
             wholes = {}
         if len({(whole.shape, whole.dtype) for whole in wholes.values()}) != 1:
-            kinds = itertools.groupby(range(len(parts)), lambda number: str(Meta.of(parts[number])))
+            metas = {rank.number: str(Meta.of(part)) for rank, part in zip(self._ranks, parts)}
+            kinds = itertools.groupby(metas, metas.__getitem__)
             held = ", ".join(f"{meta} on {name_ranks(numbers)}" for meta, numbers in kinds)
             raise Fault(f"the pieces of {name} do not fit its placement: {held}", self._definition())
         shape = next(iter(wholes.values())).shape

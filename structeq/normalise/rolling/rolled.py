@@ -12,16 +12,17 @@ import torch
 
 from structeq.index.strided import Box
 from structeq.ir.graph import contiguous_strides
+from structeq.normalise import progressions
 from structeq.normalise.batching import batched
 from structeq.normalise.builder import Builder, are_all_disjoint
 from structeq.normalise.nest import Access, Nest, NormalGraph, Recurrence, Region
 from structeq.normalise.recurrences import new_leaves
-from structeq.normalise.rolling import progressions
 from structeq.normalise.rolling.families import Family, Loop
 from structeq.normalise.rolling.stacks import Stacks, stacks_for
 from structeq.normalise.substitution import in_dependency_order
 
 _MANY = 6  # operands of a sum or an overlay, for them to be joined
+_MAX_RUNS = 16  # of one operand. The prover would take each apart, so more gain nothing
 
 
 class NotRollable(Exception):
@@ -216,7 +217,7 @@ class _Roller:
         runs = list(progressions.in_order([(own.node, own.strides) for own in reads], [(own.offset,) for own in reads]))
         if len(runs) == 1:
             return reads[0], runs[0].steps[0]
-        if len({read.node.dtype for read in reads}) > 1:
+        if len(runs) > _MAX_RUNS or len({read.node.dtype for read in reads}) > 1:
             raise NotRollable
         moving = [loop for loop in range(len(loops)) if any(read.strides[loop] for read in reads)]
         sizes = tuple(loops[loop] for loop in moving)

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from structeq.errors import LoadError
+from structeq.ir.mesh import Mesh
 from structeq.programs.calling import split_arguments
 from structeq.programs.loading.choice import Choice, check_is_not_overlooked, chosen_in, misspelt_backward
 from structeq.programs.loading.dispatcher import earlier_definitions
@@ -26,7 +27,7 @@ from structeq.programs.loading.objects import checked_hooks, checked_ranges, exa
 from structeq.programs.loading.overrides import Source, resolve, siblings_of
 from structeq.programs.loading.reach import objects_reached
 from structeq.programs.loading.script import Script, existing_file
-from structeq.programs.loading.sharded import checked_mesh, on_a_rank, rank_contexts, together
+from structeq.programs.loading.sharded import RankPrograms, checked_mesh, on_a_rank, rank_context, together
 from structeq.programs.loading.watch import Watch
 from structeq.programs.pins import checked_pins
 from structeq.programs.program import Inputs, Program, Role, running_users_code
@@ -137,18 +138,22 @@ class FilePair:
             return _archived(_load_archive(self.paths["production"]), "production", self.paths["production"])
         axes = self.overrides.get("MESH", self.scripts["production"].literal("MESH"))
         if axes is None:
-            with rank_contexts(1)[0]() if "MESH" in self.scripts["production"].constants else nullcontext():
+            with rank_context(0, Mesh({}, {}))() if "MESH" in self.scripts["production"].constants else nullcontext():
                 program, names = self._production(self.scripts["production"].up_to("MESH"))
             if (axes := names.get("MESH")) is None and "PLACEMENTS" in names:
                 raise LoadError("production has PLACEMENTS, but no MESH", fix='declare one, as in MESH = {"tp": 2}')
             if axes is None:
                 return program()
-        programs, job = [], Isolation(self._watch)
-        for rank in rank_contexts(checked_mesh(axes, {}).size):
-            with rank():
+        mesh, job, declared = checked_mesh(axes, {}), Isolation(self._watch), []
+
+        def load(number: int) -> Program:
+            with (rank := rank_context(number, mesh))():
                 program, names = self._production(self.scripts["production"], job)
-            programs.append(on_a_rank(program(), rank))
-        return together(programs, checked_mesh(axes, names.get("PLACEMENTS", {})), job.active)
+            declared.append(names.get("PLACEMENTS", {}))
+            return on_a_rank(program(), rank)
+
+        programs = RankPrograms(load, mesh.size)
+        return together(programs, dataclasses.replace(mesh, declared=checked_mesh(axes, declared[-1]).declared), job.active)
 
     def _production(self, source: Script, job: Isolation | None = None) -> tuple[Callable[[], Program], dict[str, Any]]:
         if len(self._environments) <= ("reference" in self.scripts):

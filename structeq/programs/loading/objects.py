@@ -16,7 +16,7 @@ from structeq.errors import LoadError
 from structeq.ir.mesh import Mesh
 from structeq.programs.loading.gpu_mentions import object_mentions_cuda
 from structeq.programs.loading.isolation import Isolation
-from structeq.programs.loading.sharded import on_a_rank, rank_contexts, together
+from structeq.programs.loading.sharded import RankPrograms, on_a_rank, rank_context, together
 from structeq.programs.loading.watch import Watch
 from structeq.programs.program import Bounds, Hooks, Inputs, Program, Role
 from structeq.programs.snapshot import Snapshot
@@ -45,9 +45,6 @@ class ObjectPair:
         self._hooks, self._mesh = hooks, mesh
         self._inputs = Inputs(inputs if callable(inputs) else lambda: inputs, checked_ranges(ranges or {}))
         self._roots = {"reference": reference, "production": production, "inputs": inputs}
-        self._copies = (
-            [deepcopy(production) for _ in range(mesh.size)] if mesh and isinstance(production, torch.nn.Module) else []
-        )
         self.is_for_gpu = any(map(object_mentions_cuda, (reference, production, inputs)))
         self.expects_loss_form = hasattr(production, "forward_backward")
 
@@ -58,7 +55,7 @@ class ObjectPair:
     @functools.cached_property
     def _watch(self) -> Watch:
         watch = Watch()
-        watch.add_objects([*self._roots.values(), *self._copies, *vars(self._hooks).values()])
+        watch.add_objects([*self._roots.values(), *vars(self._hooks).values()])
         return watch
 
     @contextmanager
@@ -74,12 +71,16 @@ class ObjectPair:
         program = dataclasses.replace(_isolated(self._programs[1], isolation), hooks=self._hooks)
         if self._mesh is None:
             return program
-        ranks = [on_a_rank(program, rank) for rank in rank_contexts(self._mesh.size)]
-        for number, copy in enumerate(self._copies):  # each rank has its own parameters
-            ranks[number] = dataclasses.replace(
-                ranks[number], construct=program_from_object(copy, "production").construct
-            )
-        return together(ranks, self._mesh, isolation.active)
+        mesh, target = dataclasses.replace(self._mesh, questions=set()), self._roots["production"]
+
+        def load(number: int) -> Program:
+            rank = on_a_rank(program, rank_context(number, mesh))
+            if not isinstance(target, torch.nn.Module):
+                return rank
+            self._watch.add_objects([copy := deepcopy(target)])  # each rank has its own parameters
+            return dataclasses.replace(rank, construct=program_from_object(copy, "production").construct)
+
+        return together(RankPrograms(load, mesh.size), mesh, isolation.active)
 
 
 def _isolated(program: Program, isolation: Isolation) -> Program:

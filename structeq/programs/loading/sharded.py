@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 
 from structeq.errors import LoadError
-from structeq.ir.mesh import Mesh, Placements, placement_from
+from structeq.ir.mesh import MAX_REPLAYED_RANKS, Mesh, Placements, placement_from
 from structeq.programs.program import Program
 from structeq.runtime.releases import importing_private_api
 
-MAX_RANKS = 256
+MAX_RANKS = 16_384
 
 Context = Callable[[], AbstractContextManager[Any]]
 
@@ -29,7 +29,7 @@ def checked_mesh(axes: Any, placements: Any) -> Mesh:
     mesh = Mesh(dict(axes), {str(key): _checked_placements(key, own, len(axes)) for key, own in placements.items()})
     if mesh.size > MAX_RANKS:
         raise LoadError(
-            f"MESH has {mesh.size} ranks, and the limit is {MAX_RANKS}", fix="check a smaller mesh, with --set"
+            f"MESH has {mesh.size:,} ranks, and the limit is {MAX_RANKS:,}", fix="check a smaller mesh, with --set"
         )
     return mesh
 
@@ -45,13 +45,29 @@ def _checked_placements(key: str, given: Any, count: int) -> Placements:
     return known
 
 
-def rank_contexts(size: int) -> list[Context]:
+def rank_context(number: int, mesh: Mesh) -> Context:
+    """In a large mesh, it notes what the rank asks about its place."""
     if not torch.distributed.is_available():
         raise LoadError("MESH needs torch.distributed, which this build of torch lacks")
     with importing_private_api():
         from structeq.programs.ranks import Rank  # only now, since torch.distributed is slow to import
 
-    return [Rank(number, size).active for number in range(size)]
+    return Rank(number, mesh.size, mesh.questions if mesh.size > MAX_REPLAYED_RANKS else None).active
+
+
+class RankPrograms(Sequence[Program]):
+    """In a large mesh, each is loaded when it is first needed."""
+
+    def __init__(self, load: Callable[[int], Program], size: int) -> None:
+        self._load, self._size = functools.cache(load), size
+        for number in range(size if size <= MAX_REPLAYED_RANKS else 1):
+            self._load(number)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, number: Any) -> Any:
+        return self._load(range(self._size)[number])
 
 
 def on_a_rank(program: Program, rank: Context) -> Program:
@@ -63,7 +79,7 @@ def on_a_rank(program: Program, rank: Context) -> Program:
     return dataclasses.replace(program, environment=environment)
 
 
-def together(programs: list[Program], mesh: Mesh, environment: Context) -> Program:
+def together(programs: RankPrograms, mesh: Mesh, environment: Context) -> Program:
     """The first rank's conversions serve for the whole job."""
     first = programs[0]
 
