@@ -6,7 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from structeq.errors import StructeqError
-from structeq.hints import cut_point, lemma
+from structeq.hints import cut_point, invariant, lemma
 
 if TYPE_CHECKING:
     from structeq.api import assert_equivalent, capture, compare, compare_files, draft, run, run_files, translate
@@ -26,6 +26,7 @@ __all__ = [
     "compare_files",
     "cut_point",
     "draft",
+    "invariant",
     "lemma",
     "reference_for",
     "run",

@@ -29,6 +29,8 @@ class Lemma:
 class Listener(Protocol):
     def mark(self, tensor: Any, name: str) -> None: ...
 
+    def state(self, subject: Any, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None: ...
+
     def call(self, claim: Lemma, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
 
@@ -52,6 +54,16 @@ def cut_point(tensor: T, name: str) -> T:
     if (listener := _listeners[-1]) is not None:
         listener.mark(tensor, name)
     return tensor
+
+
+def invariant(subject: Any, function: Callable[..., Any], *arguments: Any) -> None:
+    """Claim that a tensor of production's, such as a loop's state, equals `function(*arguments)`.
+
+    The subject may be the name of a variable that a loop of the next Triton kernel carries. The function then gives
+    its value after each trip, with shape `[*grid, trips, *tile]`. A claim is used only after it is proved.
+    """
+    if (listener := _listeners[-1]) is not None:
+        listener.state(subject, function, arguments)
 
 
 def lemma(readable: Callable[..., Any], *, assumed: bool = False) -> Callable[[Function], Function]:

@@ -244,7 +244,7 @@ class Tracer:
                     hidden.advance(before.given)
                     records = hidden.forget_values(drifting)
                 self._way = way
-                with heard_by(marks := Marks(recorder, follows_lemmas=instance.program.role == "production")):
+                with heard_by(marks := Marks(recorder, is_production=instance.program.role == "production")):
                     trace = self._trace_call(instance, hidden, path, before)
                 changed = hidden.advance(trace.outcome.given) if way.as_a_first_call in _REPEATED else []
                 trace.drifting_state = [name for name in changed if not (records and records.accounts_for(name))]

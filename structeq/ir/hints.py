@@ -36,6 +36,19 @@ class CutPoint(NamedTuple):
     is_written: bool  # as opposed to the gradient of one that is
 
 
+class Invariant(NamedTuple):
+    """For a kernel's variable, the tensor is its last value, and what is stated has a row for each trip."""
+
+    variable: str  # empty for a tensor
+    site: Site
+    tensor: Held | None = None
+    stated: Node | None = None
+    problem: str = ""  # why it has neither
+
+    def copied(self, copy: Copy) -> Invariant:
+        return self._replace(tensor=self.tensor and self.tensor.copied(copy), stated=self.stated and copy(self.stated))
+
+
 class Claim(NamedTuple):
     """One result of a marked call. A gradient has a term for each use of the argument, and autograd adds them."""
 
@@ -93,17 +106,19 @@ def name_of(function: Callable[..., object]) -> str:
 class Hints:
     cut_points: tuple[CutPoint, ...] = ()
     calls: tuple[LemmaCall, ...] = ()
+    invariants: tuple[Invariant, ...] = ()
 
     def __bool__(self) -> bool:
-        return bool(self.cut_points or self.calls)
+        return bool(self.cut_points or self.calls or self.invariants)
 
     def __add__(self, other: Hints) -> Hints:
-        return Hints(self.cut_points + other.cut_points, self.calls + other.calls)
+        return Hints(self.cut_points + other.cut_points, self.calls + other.calls, self.invariants + other.invariants)
 
     def copied(self, copy: Copy) -> Hints:
         """For a graph in which `copy` gives each node's counterpart."""
         cut_points = tuple(cut._replace(tensor=cut.tensor.copied(copy)) for cut in self.cut_points)
-        return Hints(cut_points, tuple(call.copied(copy) for call in self.calls))
+        invariants = tuple(invariant.copied(copy) for invariant in self.invariants)
+        return Hints(cut_points, tuple(call.copied(copy) for call in self.calls), invariants)
 
     @property
     def nodes(self) -> list[Node]:

@@ -95,7 +95,9 @@ class Mesh:
 
     @functools.cached_property
     def traced(self) -> Ranks:
-        return self.peers(self.size - 1 if self.traces_the_last else 0, [own for own in self.axes if own not in self.alike])
+        return self.peers(
+            self.size - 1 if self.traces_the_last else 0, [own for own in self.axes if own not in self.alike]
+        )
 
     def traced_among(self, group: Ranks) -> Ranks:
         return tuple(filter(set(self.traced).__contains__, group)) if self.alike else group
@@ -140,12 +142,16 @@ class Mesh:
                 whole = whole.narrow(placement.dim, start, end - start)
         return whole
 
-    def wholes(self, pieces: Sequence[torch.Tensor], placements: Placements, alike: Alike | None = None) -> dict[Ranks, torch.Tensor]:
+    def wholes(
+        self, pieces: Sequence[torch.Tensor], placements: Placements, alike: Alike | None = None
+    ) -> dict[Ranks, torch.Tensor]:
         """The tensor that each replica's ranks hold together, from the pieces of those that are traced."""
         replicas: list[list[tuple[Ranks, torch.Tensor]]] = [[((rank,), own) for rank, own in zip(self.traced, pieces)]]
         for placement, (axis, ways) in reversed(list(zip(placements, self.axes.items()))):
             if alike and axis in self.alike:
-                replicas = [[(ranks, alike.together(part, axis, placement)) for ranks, part in held] for held in replicas]
+                replicas = [
+                    [(ranks, alike.together(part, axis, placement)) for ranks, part in held] for held in replicas
+                ]
                 continue
             grouped = [[held[start : start + ways] for start in range(0, len(held), ways)] for held in replicas]
             if placement.kind == "replicate":

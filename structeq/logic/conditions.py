@@ -31,6 +31,8 @@ class Conditions:
 
     def simplest(self, blocks: Blocks, condition: Block) -> Ref | None:
         """An equal condition with fewer comparisons, or without a reduction. None if there is none."""
+        import islpy
+
         new = blocks_under([condition], self._values)
         if len(new) > _MAX_BLOCKS:
             return None
@@ -40,7 +42,7 @@ class Conditions:
                     self._values[block] = self._value_of(block)
                     own = [block] if block.op in ("gt", "eq") else []
                     self._comparisons[block] = frozenset(own).union(*(self._comparisons[o] for o, _ in block.operands))
-                if (points := self._values[condition]) is None:
+                if not isinstance(points := self._values[condition], islpy.Set):
                     return None
                 limit = _MAX_COMPARISONS if condition.op == "any" else len(self._comparisons[condition]) - 1
                 return _as_a_block(blocks, points, condition.sizes, limit)
@@ -66,10 +68,10 @@ class Conditions:
         if not known or any(value is None for value in known):
             return None
         operands = [_renamed(value, args, rank) for value, (_, args) in zip(known, block.operands)]
-        value = _applied(block, operands)
-        if isinstance(value, islpy.PwAff) and block.kind == BOOLEAN:
-            value = value.non_zero_set()
-        return None if value is None else value.coalesce()
+        result = _applied(block, operands)
+        if isinstance(result, islpy.PwAff) and block.kind == BOOLEAN:
+            result = result.non_zero_set()
+        return None if result is None else result.coalesce()
 
 
 def _applied(block: Block, operands: list[Any]) -> Any:

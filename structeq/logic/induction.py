@@ -87,7 +87,7 @@ def _leads_back(recurrence: Recurrence, roots: list[Nest], replacements: Mapping
     seen, oldest = set[Nest](), recurrence.before.serial
     while roots:
         reached = set(nests_under(roots, lambda node: node in seen or node.serial < oldest)) - seen
-        seen |= reached
+        seen.update(reached)
         roots = [replacements[node] for node in reached if node in replacements]
     return recurrence.before in seen or recurrence.final in seen
 
@@ -250,14 +250,22 @@ def in_lockstep(
     updates: tuple[list[Region], ...] = [], []
     for theirs, own, layout in partners:
         box = loops.box_of(0, (layout,))
-        if not can_be_partners(theirs, own) or not box.is_nested or (box.numel, *box.bounds) != (own.shape[2], 0, own.shape[2] - 1):
+        if (
+            not can_be_partners(theirs, own)
+            or not box.is_nested
+            or (box.numel, *box.bounds) != (own.shape[2], 0, own.shape[2] - 1)
+        ):
             raise AssertionError("two recurrences that are not alike were proposed as partners")
         unknown = builder.unknown("carried", theirs.shape, theirs.before.dtype)
         for recurrence, after, replaced in zip((theirs, own), (unknown, _laid_out(unknown, layout)), replacements):
             before, final, _ = _shifted(builder, recurrence, after)
             replaced |= {recurrence.before: builder.copy(before).node, recurrence.final: builder.copy(final).node}
             node, elements = recurrence.after
-            if hides_updates and node.operands and loops.flattened(elements.offset, loops.dims_of(*elements[1:])) == node.box.canonical():
+            if (
+                hides_updates
+                and node.operands
+                and loops.flattened(elements.offset, loops.dims_of(*elements[1:])) == node.box.canonical()
+            ):
                 replaced[node] = builder.copy(after).node
         updates[0].append(theirs.after)
         updates[1].append(own.after)

@@ -63,7 +63,7 @@ def _continued_sums(graph: Graph) -> dict[Node, list[bool]]:
     """Additions of gradients that continue other such additions: for each operand, whether it is one."""
     uses = collections.Counter(parent for node in graph.nodes for parent in node.inputs)
     uses.update(graph.results.values())
-    gradients, sums, continued = set(), set(), {}
+    gradients, sums, continued = set[Node](), set[Node](), {}
     for node in graph.nodes:
         is_seed = node.op.kind == "cotangent" if isinstance(node.op, Variable) else node.site.derived
         if is_seed or not gradients.isdisjoint(node.inputs):

@@ -68,6 +68,10 @@ def normalise(graph: Graph, constants: Constants, spelling: Spelling = "compact"
         else:
             values[node] = translator.translate(node, values)
     results = {name: _region_of(builder, values[node]) for name, node in graph.results.items()}
+    if graph.auxiliary:
+        outputs = (node for name, node in graph.results.items() if name not in graph.auxiliary)
+        own = set(ancestors([*outputs, *graph.requirements]))
+        builder.index_uses = [use for use in builder.index_uses if use.origin in own]
     paths = collections.defaultdict(set)
     for use in builder.index_uses:
         paths[use[:4]].add(use.origin.site.path)

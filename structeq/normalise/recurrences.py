@@ -69,8 +69,8 @@ def scanned(
         Recurrence(shape, *new, batch.region(own.initial), batch.region(own.after), own.runs_backwards)
         for own, shape, new in zip(inner, shapes, inner_leaves)
     ]
-    for own, new, initial, after in zip(carried, leaves, initials, values):
-        recurrences.append(Recurrence((1, count, own.numel), *new, initial.region, after.region))
+    for state, new, initial, after in zip(carried, leaves, initials, values):
+        recurrences.append(Recurrence((1, count, state.numel), *new, initial.region, after.region))
     builder.index_uses += [use._replace(indices=batch.region(use.indices)) for use in inner_uses]
     builder.recurrences += recurrences
     finals = (builder.view(Region(final, final.box), own.shape, own.dtype) for own, (_, final) in zip(carried, leaves))

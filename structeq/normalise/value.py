@@ -37,7 +37,10 @@ def _shape_of(dims: Dims) -> tuple[int, ...]:
 def _reshaped(dims: Dims, shape: tuple[int, ...]) -> Dims | None:
     """None if that is no view."""
     own = loops.flattened(0, dims)
-    positions, wanted = Box(0, own.sizes, contiguous_strides(own.sizes)), loops.dims_of(shape, contiguous_strides(shape))
+    positions, wanted = (
+        Box(0, own.sizes, contiguous_strides(own.sizes)),
+        loops.dims_of(shape, contiguous_strides(shape)),
+    )
     found = None if 0 in shape else loops.readdress(0, wanted, positions, Affine(0, own.strides))
     return found.dims if isinstance(found, loops.View) else None
 

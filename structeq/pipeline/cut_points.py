@@ -1,17 +1,19 @@
-"""Pairing both programs' cut points, and making each pair a result to prove and one value thereafter."""
+"""Making each pair of cut points, and each invariant, a result to prove and one value thereafter."""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
 from structeq.ir.findings import Case
-from structeq.ir.graph import Graph, Meta
-from structeq.ir.hints import CutPoint, Hints
+from structeq.ir.graph import Graph, Meta, Node
+from structeq.ir.hints import CutPoint, Held, Hints
+from structeq.pipeline.invariants import opened
 from structeq.pipeline.rewriting import Rewriting, stand_in, value_of
 
 _ROUNDING_TYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
@@ -23,14 +25,54 @@ class CutPair(NamedTuple):
     result: str  # the name under which it is proved
 
     @property
+    def name(self) -> str:
+        return self.production.name
+
+    @property
+    def node(self) -> Node:
+        """What it replaces."""
+        return self.production.tensor.node
+
+    @property
     def description(self) -> str:
         theirs, own = self.reference, self.production
         occurrence = f", occurrence {own.occurrence + 1}," if own.occurrence else ""
         return f"the cut point {own.name!r}{occurrence} at {theirs.site.frame} and {own.site.frame}"
 
 
-def paired_cut_points(reference: Graph, production: Graph) -> tuple[list[CutPair], list[str]]:
-    """The pairs, and in words, what is left unpaired."""
+class StatedPair(NamedTuple):
+    description: str
+    tensor: Held
+    stated: Node
+    is_carried: bool
+    result: str
+
+    @property
+    def name(self) -> str:
+        return self.description
+
+    @property
+    def node(self) -> Node:
+        return self.tensor.node.inputs[0] if self.is_carried else self.tensor.node
+
+
+Pair = CutPair | StatedPair
+
+
+def hinted_pairs(reference: Graph, production: Graph) -> tuple[list[Pair], list[str]]:
+    """The pairs, and in words, the hints that make none."""
+    cuts, notes = _paired_cut_points(reference, production)
+    pairs: list[Pair] = [*cuts]
+    for variable, site, tensor, stated, problem in production.hints.invariants:
+        description = f"the invariant at {site.frame}"
+        if tensor is None or stated is None:
+            notes.append(f"{description} is not used: {problem}")
+        else:
+            pairs.append(StatedPair(description, tensor, stated, bool(variable), f"invariant {len(pairs) + 1}"))
+    return pairs, list(dict.fromkeys(notes))
+
+
+def _paired_cut_points(reference: Graph, production: Graph) -> tuple[list[CutPair], list[str]]:
     theirs, own = _by_name(reference.hints), _by_name(production.hints)
     if theirs and reference.path_count > 1:
         return [], ["no cut point is used, because the reference branches on data"]
@@ -77,16 +119,29 @@ def _are_comparable(expected: Meta, actual: Meta) -> bool:
     return expected.shape == actual.shape and is_same_kind
 
 
-def with_cut_points(reference: Graph, production: Graph, pairs: Sequence[CutPair]) -> Case:
-    """Production reads the reference's tensor in the place of its own, and each pair is a further result.
+def with_pairs(reference: Graph, production: Graph, pairs: Sequence[Pair]) -> Case:
+    """Production reads the reference's tensor, or the stated one, in the place of its own. Each pair is a result.
 
     Each of those rests on the earlier ones alone. So if all are proved, the other results are production's own.
     """
-    rewriting, expected, actual = Rewriting(), {}, {}
-    for pair in sorted(pairs, key=lambda pair: pair.production.tensor.node.serial):
-        theirs, own = value_of(pair.reference.tensor), pair.production.tensor
-        expected[pair.result], actual[pair.result] = theirs, value_of(own.copied(rewriting.copy))
-        rewriting.replace(own.node, stand_in(theirs, own))
+    rewriting, expected, actual = Rewriting(), dict[str, Node](), dict[str, Node]()
+    for node, group in itertools.groupby(sorted(pairs, key=lambda pair: pair.node.serial), lambda pair: pair.node):
+        carried: dict[int, StatedPair] = {}
+        for pair in group:
+            if isinstance(pair, CutPair):
+                theirs, own = value_of(pair.reference.tensor), pair.production.tensor
+            else:
+                theirs, own = rewriting.copy(pair.stated), pair.tensor
+            expected[pair.result] = theirs
+            if isinstance(pair, StatedPair) and pair.is_carried:
+                carried[own.node.args[1]] = pair
+            else:
+                actual[pair.result] = value_of(own.copied(rewriting.copy))
+                rewriting.replace(node, stand_in(theirs, own))
+        if carried:
+            scan, rows = opened(rewriting.copy(node), {place: expected[own.result] for place, own in carried.items()})
+            actual |= {carried[place].result: computed for place, computed in rows.items()}
+            rewriting.replace(node, scan)
     production = dataclasses.replace(production, hints=Hints()).copied(rewriting.copy)
     auxiliary = reference.auxiliary.union(expected)
     return Case(

@@ -10,7 +10,7 @@ from structeq.ir.findings import Case, Obstacle
 from structeq.ir.graph import Table
 from structeq.logic.prover import Proof
 from structeq.options import Options
-from structeq.pipeline.cut_points import CutPair, paired_cut_points, with_cut_points
+from structeq.pipeline.cut_points import Pair, hinted_pairs, with_pairs
 from structeq.pipeline.lemma_calls import LemmaCalls, Reading
 from structeq.pipeline.proving import Attempt, Disputed, Support, attempt_proof, matched, undisputed_attempt
 
@@ -82,19 +82,19 @@ class Hinted:
     def _tries(self, case: Case, with_lemmas: Reading | None) -> Iterator[_Try]:
         """The last is without any hint."""
         for reading in filter(None, (with_lemmas, Reading(case))):
-            pairs, notes = paired_cut_points(reading.case.reference, reading.case.production)
+            pairs, notes = hinted_pairs(reading.case.reference, reading.case.production)
             kept, attempt = self._proved_among(pairs, reading.case)
             notes += _about([pair for pair in pairs if pair not in kept])
             if attempt is not None:
                 yield _Try(reading, attempt, notes, uses_hints=True)
             yield _Try(reading, undisputed_attempt(reading.case, self._options), notes, uses_hints=bool(reading.used))
 
-    def _proved_among(self, pairs: list[CutPair], case: Case) -> tuple[list[CutPair], Attempt | None]:
+    def _proved_among(self, pairs: list[Pair], case: Case) -> tuple[list[Pair], Attempt | None]:
         """With an attempt that uses those alone, if there are any."""
         for _ in range(_MAX_ROUNDS):
             if not pairs:
                 break
-            attempt = undisputed_attempt(with_cut_points(case.reference, case.production, pairs), self._options)
+            attempt = undisputed_attempt(with_pairs(case.reference, case.production, pairs), self._options)
             proved = set(attempt.proved)
             if all(pair.result in proved for pair in pairs):
                 return pairs, attempt
@@ -102,10 +102,10 @@ class Hinted:
         return [], None
 
 
-def _about(unproved: Sequence[CutPair]) -> Iterator[str]:
-    for name in dict.fromkeys(pair.production.name for pair in unproved):
-        first, *others = (pair for pair in unproved if pair.production.name == name)
-        more = f", and neither were {len(others)} more of that name" if others else ""
+def _about(unproved: Sequence[Pair]) -> Iterator[str]:
+    for name in dict.fromkeys(pair.name for pair in unproved):
+        first, *others = (pair for pair in unproved if pair.name == name)
+        more = f", and neither were {len(others)} more like it" if others else ""
         yield f"{first.description} was not proved{more}. What is not proved is not used"
 
 

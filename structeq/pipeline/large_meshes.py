@@ -21,11 +21,14 @@ def with_ranks_alike(program: Program, apart: Collection[str]) -> Program:
     mesh = program.mesh
     if mesh is None or mesh.size <= MAX_REPLAYED_RANKS:
         return program
-    mesh = dataclasses.replace(mesh, alike=tuple(name for name, size in mesh.axes.items() if size > 2 and name not in apart))
+    mesh = dataclasses.replace(
+        mesh, alike=tuple(name for name, size in mesh.axes.items() if size > 2 and name not in apart)
+    )
     if len(mesh.traced) > MAX_TRACED_RANKS:
+        axes = " and ".join(name for name in mesh.axes if name not in mesh.alike)
         raise LoadError(
-            f"the ranks along {' and '.join(name for name in mesh.axes if name not in mesh.alike)} differ, as when they "
-            f"ask for their places, so {len(mesh.traced):,} would have to be traced, and the limit is {MAX_TRACED_RANKS:,}",
+            f"the ranks along {axes} differ, as when they ask for their places, so {len(mesh.traced):,} would have to "
+            f"be traced, and the limit is {MAX_TRACED_RANKS:,}",
             fix="check a smaller mesh, with --set",
         )
     return dataclasses.replace(program, mesh=mesh)

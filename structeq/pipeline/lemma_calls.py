@@ -78,7 +78,8 @@ class LemmaCalls:
         reading.premises = {result: (call, name) for result, (_, call, name) in premises.items()}
         actual = {result: condition for result, (condition, _, _) in premises.items()}
         expected = {result: zeros_like(condition) for result, condition in actual.items()}
-        whole = Graph(production.results | actual, required, production.path_count, Hints(production.hints.cut_points))
+        other_hints = dataclasses.replace(production.hints, calls=())
+        whole = Graph(production.results | actual, required, production.path_count, other_hints)
         reading.case = Case(
             dataclasses.replace(reference, results=reference.results | expected, auxiliary=frozenset(expected)),
             whole.copied(_rewriting_for(claims).copy),

@@ -137,4 +137,5 @@ def unrolled_case(case: Case) -> Case:
         history.mesh,
         history.products,
     )
-    return Case(*(graph.copied(copies.__getitem__) for graph in graphs), case.description, case.way, history)
+    reference, production = (graph.copied(copies.__getitem__) for graph in graphs)
+    return Case(reference, production, case.description, case.way, history)

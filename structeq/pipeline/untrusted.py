@@ -41,7 +41,7 @@ def check_source(pair: FilePair) -> None:
             if module.split(".")[0] == "structeq" and not _imports_hints_alone(node):
                 fix = (
                     "leave reference_for to the reference's file, or to one that --with names. "
-                    "For hints, write `from structeq import cut_point, lemma`"
+                    "For hints, write `from structeq import cut_point, invariant, lemma`"
                 )
                 raise Rejected("production imports structeq, and may register nothing", where=where(), fix=fix)
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node.id in _DECLARATIONS:
@@ -56,7 +56,9 @@ def _modules_imported_by(node: ast.AST) -> list[str]:
 
 def _imports_hints_alone(node: ast.AST) -> bool:
     is_from_the_package = isinstance(node, ast.ImportFrom) and node.module == "structeq"
-    return is_from_the_package and all(alias.name in ("cut_point", "lemma") for alias in getattr(node, "names", ()))
+    return is_from_the_package and all(
+        alias.name in ("cut_point", "invariant", "lemma") for alias in getattr(node, "names", ())
+    )
 
 
 def _check_waivers(file: Path) -> None:

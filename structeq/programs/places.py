@@ -25,7 +25,28 @@ _VARIABLES = ("RANK", "LOCAL_RANK")
 _ABOUT_GROUPS = ("get_process_group_ranks", "get_global_rank", "get_group_rank")
 _ABOUT_MESHES = ("get_coordinate", "_sym_get_coordinate", "__repr__")
 _DISCREET = frozenset(
-    ["init_device_mesh", "__getitem__", "_flatten", "_unflatten", "get_group", "get_all_groups", "size", "get_world_size", "barrier", "all_reduce", "all_reduce_coalesced", "all_gather", "all_gather_into_tensor", "all_gather_tensor", "all_gather_single", "reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single", "all_to_all", "all_to_all_single"]
+    [
+        "init_device_mesh",
+        "__getitem__",
+        "_flatten",
+        "_unflatten",
+        "get_group",
+        "get_all_groups",
+        "size",
+        "get_world_size",
+        "barrier",
+        "all_reduce",
+        "all_reduce_coalesced",
+        "all_gather",
+        "all_gather_into_tensor",
+        "all_gather_tensor",
+        "all_gather_single",
+        "reduce_scatter",
+        "reduce_scatter_tensor",
+        "reduce_scatter_single",
+        "all_to_all",
+        "all_to_all_single",
+    ]
 )
 """Functions of torch's that look the rank up, and do not tell."""
 

@@ -47,7 +47,9 @@ def prove(reference: NormalGraph, production: NormalGraph, matching: Matching, i
             exact = attempt(smooths_softplus=False)
             return proof if exact.open and not exact.is_disputed else exact
     except TooManyBlocks as error:
-        return Proof(open=[Open("layout", list(matching.unmatched), None, error.node, error.budget)], has_an_open_step=True)
+        return Proof(
+            open=[Open("layout", list(matching.unmatched), None, error.node, error.budget)], has_an_open_step=True
+        )
 
 
 class _Guide:

@@ -107,7 +107,7 @@ def _linear_in(leaf: Nest, value: Value, readers: set[Nest], depth: int = 0) -> 
 
 
 def _chosen(condition: Value, chosen: _Linear, other: _Linear) -> _Linear | None:
-    """Where both sides scale the value, they are taken to do so alike, as the two sides of a test for the diagonal do."""
+    """Where both sides scale the value, they are taken to do so alike, as those of a test for the diagonal do."""
     rest = condition.where(chosen.rest, other.rest)
     if chosen.factors and other.factors:
         return chosen._replace(rest=rest)

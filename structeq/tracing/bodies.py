@@ -3,10 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from structeq.ir.graph import Meta, Node, Variable, ancestors, next_serial, substitute
 from structeq.ir.scans import Scan
 from structeq.runtime.source import Site
+
+
+class CarriedVariable(NamedTuple):
+    """A tensor that a kernel's loop carries."""
+
+    final: Node  # one of the scan's results
+    grid: tuple[int, ...]
+    programs: tuple[range, ...]  # the part of the grid that the scan is for
+    tile: tuple[int, ...]
 
 
 class OpenBody:

@@ -42,7 +42,7 @@ class HiddenState:
 
     def _look(self) -> tuple[Snapshot, dict[str, Node | None]]:
         snapshot = self._snapshot()
-        marks = {name: {k: v for k, v in vars(t).items() if k != "window"} for name, t in self._arguments.items()}
+        marks = {name: _marks_on(tensor) for name, tensor in self._arguments.items()}
         if any(marks.values()):
             on_arguments = Snapshot({name: attributes for name, attributes in marks.items() if attributes})
             snapshot.values |= on_arguments.values
@@ -122,6 +122,11 @@ class HiddenState:
             assert tensor.grad is not None
             results[f"{name}.grad"], tensor.grad = self._recorder.read(tensor.grad), None
         return results
+
+
+def _marks_on(tensor: torch.Tensor) -> dict[str, object]:
+    """The attributes that a program has given it."""
+    return {name: value for name, value in vars(tensor).items() if name not in ("window", "_is_param")}
 
 
 @contextmanager

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from structeq.errors import StructeqError
 from structeq.hints import Lemma
 from structeq.ir.graph import Arrival, Meta, Node, Variable, ancestors, next_serial
 from structeq.ir.hints import Claim, Held, LemmaCall, name_of
@@ -21,9 +20,8 @@ from structeq.ir.moves import only_moves
 from structeq.ir.ways import FINAL
 from structeq.programs import trees
 from structeq.runtime import private
-from structeq.runtime.patching import patched
+from structeq.tracing.aside import Unreadable, traced_aside
 from structeq.tracing.memory import Window, fills
-from structeq.tracing.paths import Path
 from structeq.tracing.recorder import Recorder
 from structeq.tracing.symbolic import Symbolic
 from structeq.tracing.value_numbering import Numbering
@@ -38,10 +36,6 @@ def held(recorder: Recorder, tensor: torch.Tensor) -> Held:
     if not window.replay and fills(window.meta, memory.size) and fills(memory.layout, memory.size):
         return Held(memory.node, memory.layout, window.meta)
     return Held(window.read(recorder.emit), window.meta, window.meta)
-
-
-class _Unreadable(Exception):
-    """Why the call cannot be compared with the readable function."""
 
 
 class _Argument(NamedTuple):
@@ -168,14 +162,14 @@ class MarkedCall:
         inner = tuple(call.read(numbering, infinities) for call in self.inner)
         try:
             if self._problem:
-                raise _Unreadable(self._problem)
+                raise Unreadable(self._problem)
             first_serial = next_serial()
             with self._as_at_the_call():
                 claims, requirements = list(self._claims()), tuple(self._recorder.requirements)
             claims, operands = self._with_operands(
                 claims, requirements, first_serial, _Operands(self._first_serial, numbering, infinities)
             )
-        except _Unreadable as problem:
+        except Unreadable as problem:
             return LemmaCall(self._lemma, self.site, str(problem), inner=inner)
         own = self._requirements
         return LemmaCall(
@@ -184,27 +178,15 @@ class MarkedCall:
 
     @contextmanager
     def _as_at_the_call(self) -> Iterator[None]:
-        recorder, readable, path = self._recorder, name_of(self._lemma.readable), Path()
+        site = self.site._replace(fused=name_of(self._lemma.function))
         with ExitStack() as stack:
-            stack.enter_context(patched(recorder, requirements=[], path=path, refusal=None, refusal_site=None))
-            stack.enter_context(recorder.pinned(self.site._replace(fused=name_of(self._lemma.function))))
+            stack.enter_context(traced_aside(self._recorder, name_of(self._lemma.readable), site))
             stack.enter_context(torch.set_grad_enabled(self._has_gradients))
             for device, dtype in self._autocast.items():
                 stack.enter_context(torch.autocast(device, dtype))
             with private.outside_modes():
                 torch.set_rng_state(self._generator)
-            try:
-                yield
-                failure: Exception | None = recorder.refusal
-            except Exception as error:  # the user's code may raise anything
-                failure = error
-        if path.decisions:
-            raise _Unreadable(f"{readable} branches on data, or asserts something about it")
-        if isinstance(failure, _Unreadable):
-            raise failure
-        if failure is not None:
-            cause = failure.cause if isinstance(failure, StructeqError) else f"{type(failure).__name__}: {failure}"
-            raise _Unreadable(f"{readable} cannot be traced on its arguments: {cause.splitlines()[0]}")
+            yield
 
     def _claims(self) -> Iterator[Claim]:
         recorder, leaves, copies = self._recorder, dict(self._weights), dict[str, torch.Tensor]()
@@ -221,7 +203,7 @@ class MarkedCall:
             theirs = Meta.of(outputs[name]) if isinstance(outputs.get(name), torch.Tensor) else None
             if theirs is None or (theirs.shape, theirs.dtype) != (own.window.shape, own.window.dtype):
                 readable = name_of(self._lemma.readable)
-                raise _Unreadable(f"its {name} is {own.window}, and that of {readable} is {theirs or 'no tensor'}")
+                raise Unreadable(f"its {name} is {own.window}, and that of {readable} is {theirs or 'no tensor'}")
             yield Claim(name, (own,), recorder.read(outputs[name]))
         site = self.site._replace(fused=name_of(self._lemma.function), phase="backward", derived=True)
         with recorder.pinned(site), ExitStack() as stack:
@@ -261,14 +243,14 @@ class MarkedCall:
         theirs = operands.beneath([*(claim.readable for claim in claims), *requirements])
         readable = name_of(self._lemma.readable)
         if any(n not in operands and operands.may_hold(n) and n.serial < readables_first_serial for n in theirs):
-            raise _Unreadable(f"{readable} reads a tensor that is no argument, and that changes after the call")
+            raise Unreadable(f"{readable} reads a tensor that is no argument, and that changes after the call")
         if any(isinstance(node.op, Arrival) and node not in operands for node in own):
-            raise _Unreadable("it communicates with other ranks")
+            raise Unreadable("it communicates with other ranks")
         for node in (node for node in theirs if node in operands):
             operands.add(node, "a tensor that is no argument")
         named = {node: operands.name_of(node) for node in (*theirs, *own) if node in operands}
         if not all(named.values()):
-            raise _Unreadable(f"it depends on a tensor that is no argument, and that {readable} does not read")
+            raise Unreadable(f"it depends on a tensor that is no argument, and that {readable} does not read")
         return claims, tuple((name, node) for node, name in named.items())
 
     def _computes(self, claim: Claim, operands: _Operands) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from structeq.hints import Lemma, heard_by
 from structeq.ir.hints import CutPoint, Held, Hints
 from structeq.ir.infinities import Infinities
 from structeq.runtime.source import Site
+from structeq.tracing.invariants import StatedInvariant
 from structeq.tracing.marked_calls import MarkedCall, held
 from structeq.tracing.recorder import Recorder
 from structeq.tracing.symbolic import Symbolic
@@ -24,13 +25,15 @@ _Series = tuple[str, int | None]  # a name, on a rank
 class Marks:
     """Those of one call of a program."""
 
-    def __init__(self, recorder: Recorder, follows_lemmas: bool) -> None:
-        self._recorder, self._follows_lemmas, self._numbering = recorder, follows_lemmas, Numbering()
+    def __init__(self, recorder: Recorder, is_production: bool) -> None:
+        self._recorder, self._is_production, self._numbering = recorder, is_production, Numbering()
         self._written: list[CutPoint] = []
         self._occurrences: dict[_Series, list[Held]] = collections.defaultdict(list)
         self._gradients: dict[_Series, dict[int, tuple[Held, Site]]] = collections.defaultdict(dict)
         self._calls: list[MarkedCall] = []
         self._running: list[MarkedCall] = []
+        self._invariants: list[StatedInvariant] = []
+        recorder.watched_variables = {}
 
     def mark(self, tensor: Any, name: str) -> None:
         site = self._recorder.provenance.site()
@@ -63,8 +66,19 @@ class Marks:
         earlier.append(value)
         return len(earlier) - 1
 
+    def state(self, subject: Any, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        if not isinstance(subject, torch.Tensor | str) or not callable(function):
+            frame, given = self._recorder.provenance.site().frame, (type(own).__name__ for own in (subject, function))
+            raise LoadError(
+                f"invariant takes a tensor or a name, and then a function, and got a {' and a '.join(given)}",
+                where=frame.excerpt() if frame else None,
+                fix="write it as in structeq.invariant(state, plain_steps, before, inputs)",
+            )
+        if self._is_production and type(subject) in (Symbolic, str):
+            self._invariants.append(StatedInvariant(self._recorder, subject, function, arguments))
+
     def call(self, claim: Lemma, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self._follows_lemmas:
+        if not self._is_production:
             return claim.function(*args, **kwargs)
         call = MarkedCall(self._recorder, claim, args, kwargs)
         self._running.append(call)
@@ -78,7 +92,7 @@ class Marks:
 
     @property
     def has_calls(self) -> bool:
-        return bool(self._calls)
+        return bool(self._calls or self._invariants)
 
     def hints(self) -> Hints:
         """This runs the readable functions. It comes after the step, so that nothing that they do can reach that."""
@@ -90,6 +104,6 @@ class Marks:
         ]
         infinities = Infinities()
         with heard_by(None):
-            return Hints(
-                (*self._written, *gradients), tuple(call.read(self._numbering, infinities) for call in self._calls)
-            )
+            calls = tuple(call.read(self._numbering, infinities) for call in self._calls)
+            invariants = tuple(own for stated in self._invariants for own in stated.read())
+        return Hints((*self._written, *gradients), calls, invariants)

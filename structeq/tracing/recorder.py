@@ -37,6 +37,7 @@ from structeq.runtime.source import Site
 from structeq.runtime.switches import PRODUCTS, switches_on
 from structeq.tracing import conditions, draws, fixed_masks
 from structeq.tracing.addresses import RAW_MEMORY_FIX, Addresses
+from structeq.tracing.bodies import CarriedVariable
 from structeq.tracing.claims import Claims
 from structeq.tracing.logs import is_only_logged
 from structeq.tracing.memory import Window, same_window
@@ -84,6 +85,7 @@ class Recorder(private.DispatchMode):
         self.refusal_site: Site | None = None
         self.elements_made = 0
         self.usage = Usage()
+        self.watched_variables: dict[str, list[CarriedVariable]] = {}  # of the next kernel, by an invariant
         self.path = Path()
         self.addresses = Addresses(self.refuse, self.assume)
         self.assumptions: dict[Assumption, None] = {}
@@ -118,10 +120,12 @@ class Recorder(private.DispatchMode):
         if op.namespace == "profiler":
             return op(*args, **kwargs)
         self.usage.is_in_a_function |= private.is_in_a_function()
-        if not kwargs and not self.replacements and _is_ordinary(op):  # the short way, for most calls
-            if (info := info_of(op)).kind is Kind.VIEW or info.kind is Kind.PURE:
-                self._site = self.provenance.site()
-                return self.view(op, args, kwargs) if info.kind is Kind.VIEW else self.wrap(self._call(op, info, args, kwargs))
+        is_ordinary = not kwargs and not self.replacements and _is_ordinary(op)
+        if is_ordinary and (info := info_of(op)).kind in (Kind.VIEW, Kind.PURE):  # the short way, for most calls
+            self._site = self.provenance.site()
+            if info.kind is Kind.VIEW:
+                return self.view(op, args, kwargs)
+            return self.wrap(self._call(op, info, args, kwargs))
         if replacement := self.replacements.get(op) or _rewrite_for(op):
             with self:
                 return replacement(*args, **kwargs)

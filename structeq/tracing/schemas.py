@@ -129,7 +129,8 @@ def infer(op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any], meta_of
 
 def check_dtypes(op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any], meta_of: Callable[[Any], Meta]) -> None:
     if op is not aten.copy_.default and (key := (op, _key((*args, *kwargs.items()), meta_of, 2))) not in _inferred:
-        _inferred[key] = with_real_rules(op, *_described((args, kwargs), meta_of), None)
+        args, kwargs = _described((args, kwargs), meta_of)
+        _inferred[key] = with_real_rules(op, args, kwargs, None)
 
 
 def _key(values: Iterable[Any], meta_of: Callable[[Any], Meta], kept: int) -> tuple[Any, ...]:

@@ -14,6 +14,7 @@ from structeq.commands.draft.writer import Writer
 from structeq.errors import CaptureError, InternalError, LoadError, ProgramError
 from structeq.frontends.tracer import Tracer
 from structeq.gpu.cuda import Gpu
+from structeq.ir.scans import without_scans
 from structeq.options import Options
 from structeq.pipeline import compare_pair
 from structeq.pipeline.capturing import on_a_suitable_device
@@ -70,6 +71,7 @@ def _drafted(pair: FilePair, options: Options, style: _Style) -> str:
         if trace.drifting_state:
             fix = "make it a persistent buffer"
             raise CaptureError(f"{trace.drifting_state[0]} changes at every call, and a draft keeps no state", fix=fix)
+        trace.graph = without_scans(trace.graph)
         writer = Writer(trace, signature, labels, instance.module is not None, style.is_literal)
         return writer.text(pair.paths["reference"].name)
 

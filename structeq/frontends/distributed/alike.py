@@ -50,7 +50,11 @@ class AlikeRanks:
         raise CaptureError(f"the ranks along {' and '.join(axes)} are not alike")
 
     def _marked(self, marker: OwnRow | AllRows | AnyRow, tensor: torch.Tensor) -> torch.Tensor:
-        shapes = {OwnRow: tensor.shape[1:], AllRows: (self._mesh.axes[marker.axis], *tensor.shape), AnyRow: tensor.shape}
+        shapes = {
+            OwnRow: tensor.shape[1:],
+            AllRows: (self._mesh.axes[marker.axis], *tensor.shape),
+            AnyRow: tensor.shape,
+        }
         meta = Meta.contiguous(shapes[type(marker)], tensor.dtype)
         return self._recorder.tensor(self._recorder.emit(marker, (self._recorder.read(tensor),), {}, meta))
 

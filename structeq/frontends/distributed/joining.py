@@ -56,8 +56,8 @@ def _stand_for_all(trace: Trace, job: TracedJob, mesh: Mesh, leaf: Callable[[Var
             call.graph = in_stages(call.graph, mesh, lambda axis: leaf(_place_on(axis, mesh.axes[axis])))
     except RanksDiffer:
         job.network.alike.refuse(mesh.alike)
-    axes = " and ".join(mesh.alike)
-    text = f"the ranks along {axes} run the same Python: none was seen to ask for its place, and the first and the last agree"
+    evidence = "none was seen to ask for its place, and the first and the last agree"
+    text = f"the ranks along {' and '.join(mesh.alike)} run the same Python: {evidence}"
     trace.assumptions.append(Assumption(Topic.SURROUNDINGS, text))
 
 

@@ -47,7 +47,9 @@ def in_stages(graph: Graph, mesh: Mesh, place_on: Callable[[str], Node]) -> Grap
 
 
 class _Stages:
-    def __init__(self, nodes: Sequence[Node], roots: Sequence[Node], mesh: Mesh, place_on: Callable[[str], Node]) -> None:
+    def __init__(
+        self, nodes: Sequence[Node], roots: Sequence[Node], mesh: Mesh, place_on: Callable[[str], Node]
+    ) -> None:
         self._mesh, self._place_on = mesh, place_on
         self.axes: dict[Node, tuple[str, ...]] = {}
         self.rows: dict[Node, Node] = {}  # each node's values, with a leading dimension for each of its axes
@@ -65,7 +67,10 @@ class _Stages:
                 self.rows[node] = self._unmarked(node) if stage.depth < 0 else _copy(node, self.rows)
 
     def _stage_of(self, node: Node, operands: Sequence[_Stage]) -> _Stage:
-        number, along = max((own.number for own in operands), default=0), {axis for own in operands for axis in own.axes}
+        number, along = (
+            max((own.number for own in operands), default=0),
+            {axis for own in operands for axis in own.axes},
+        )
         if isinstance(node.op, _MARKERS):
             along = along | {node.op.axis} if isinstance(node.op, OwnRow) else along - {node.op.axis}
         axes = tuple(axis for axis in self._mesh.alike if axis in along)
@@ -101,8 +106,8 @@ class _Stages:
         copies = {node: _parameter_for(node) for node in outside}
         for node in body:
             copies[node] = _copy(node, copies)
-        parameters, collected = ([tuple(map(copies.__getitem__, own)) for own in (sliced, shared)], map(copies.__getitem__, results))
-        scan = Scan(math.prod(sizes), (), *parameters, (), tuple(collected))
+        own_rows, wholes, collected = (tuple(map(copies.__getitem__, own)) for own in (sliced, shared, results))
+        scan = Scan(math.prod(sizes), (), own_rows, wholes, (), collected)
         rows = [_reshaped(self._along(node, axes), [scan.count, *node.meta.shape]) for node in sliced]
         whole = Node(scan, [*rows, *map(self.rows.__getitem__, shared)], {}, scan.meta, body[-1].site)
         for place, (node, meta) in enumerate(zip(results, scan.meta)):

@@ -138,6 +138,7 @@ class Launches:
                 CaptureError(reason, where=line, fix=error.fix or _registration_for(kernel))
             ) from None
         recorder.history.suspicions += _coverage(buffers, arguments, values, site).suspicions()
+        recorder.watched_variables = {}
         self.seen.read[kernel.__name__] = None
         self.seen.assumptions += buffers.assumptions
         self.seen.imprecisions += imprecisions_in(interpreter.executed.values(), buffers)

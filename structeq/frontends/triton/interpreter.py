@@ -16,7 +16,7 @@ from structeq.frontends.triton.flow import may_read_back_an_address
 from structeq.frontends.triton.known import PROGRAM_RANK, Known
 from structeq.frontends.triton.locks import Holder, Locks
 from structeq.frontends.triton.operations import Disagreement, Operations, Scope, Unusable, for_lanes
-from structeq.frontends.triton.ttir import BARRIERS, BasicBlock, Body, Op, entry_of, ops_in
+from structeq.frontends.triton.ttir import BARRIERS, BasicBlock, Body, Op, entry_of, ops_in, variable_name
 from structeq.index.expressions import Array, axes_in
 from structeq.runtime.patching import patched
 from structeq.runtime.source import Site
@@ -128,7 +128,8 @@ class Interpreter:
         if not step.number or step.number < 0:
             raise CaptureError("the step of a loop is not one positive number")
         counts = np.maximum(-((start.table - stop.table) // step.number), 0)
-        if loops.is_long(counts) and (results := self._rolled(op, scope, counts)) is not None:
+        is_watched = any(variable_name(name) in self._recorder.watched_variables for name in carried)
+        if (is_watched or loops.is_long(counts)) and (results := self._rolled(op, scope, counts)) is not None:
             return results
         for trip in range(self.ops.agreed(counts)):
             position = arithmetic.total(start, known.constant(trip * step.number, 0))

@@ -23,10 +23,11 @@ from structeq.frontends.triton.known import GRID_RANK, PROGRAM_RANK, Known
 from structeq.frontends.triton.operations import Operations, Scope, Unusable, for_lanes
 from structeq.frontends.triton.races import may_meet_across_trips
 from structeq.frontends.triton.trips import Trips
-from structeq.frontends.triton.ttir import WRITES, Body, Op, entry_of, ops_in
+from structeq.frontends.triton.ttir import WRITES, Body, Op, entry_of, ops_in, variable_name
 from structeq.index import enumeration
 from structeq.index.expressions import Array, Expression
 from structeq.runtime.patching import patched
+from structeq.tracing.bodies import CarriedVariable
 from structeq.tracing.recorder import Recorder
 
 MAX_UNROLLED_TRIPS = 10  # of all parts of the grid together. So few are proved sooner one by one
@@ -79,8 +80,16 @@ class RolledLoop:
                     undo()
             if not tensors or (has_writes and not self._ops.carrying):
                 self._run_for_all_trips(axis, scope, run_region, follows_a_scan=bool(tensors))
+        self._tell_invariants(finals)
         finals |= self._after(known.from_table(counts).expression)
         return [finals[name] for name in self._names]
+
+    def _tell_invariants(self, finals: Scope) -> None:
+        recorder, grid = self._recorder, self._buffers.sizes[:PROGRAM_RANK]
+        for name, final in finals.items():
+            if not self._ops.depth and (loops := recorder.watched_variables.get(variable_name(name))) is not None:
+                node, programs = recorder.read(self._ops.as_tensor(final)), self._buffers.grid[: len(grid)]
+                loops.append(CarriedVariable(node, grid, programs, node.meta.shape[GRID_RANK:]))
 
     # Integers and pointers.
 

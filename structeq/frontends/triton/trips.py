@@ -1,7 +1,7 @@
 """The axis along which a loop's trips lie, and the integers that grow along it.
 
-Where programs walk over the same tiles from different starts, as in a sliding window, the axis numbers the tiles and not
-the trips. A load is then one box for all programs, and each runs only along a stretch of the axis.
+Where programs walk over the same tiles from different starts, as in a sliding window, the axis numbers the tiles and
+not the trips. A load is then one box for all programs, and each runs only along a stretch of the axis.
 """
 
 from __future__ import annotations

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -83,6 +84,11 @@ class Module(NamedTuple):
     @property
     def kernel(self) -> Body:
         return next(function for function in self.functions if function.word == "public").regions[0]
+
+
+def variable_name(value: str) -> str:
+    """In the source, where Triton keeps it. A number at the end tells values of one name apart."""
+    return re.sub(r"^%|_\d+$", "", value)
 
 
 def entry_of(region: Body) -> BasicBlock:

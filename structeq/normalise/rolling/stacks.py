@@ -32,4 +32,12 @@ def stacks_for(loops: Iterable[Loop], defined: Container[Nest]) -> Stacks:
 
 
 def _what_is_known_of(variable: Variable) -> Hashable:
-    return variable.kind, variable.meta.numel, variable.meta.dtype, variable.meta.is_expanded, variable.bounds, variable.infinities, variable.holds_nan
+    return (
+        variable.kind,
+        variable.meta.numel,
+        variable.meta.dtype,
+        variable.meta.is_expanded,
+        variable.bounds,
+        variable.infinities,
+        variable.holds_nan,
+    )

@@ -153,7 +153,9 @@ class FilePair:
             return on_a_rank(program(), rank)
 
         programs = RankPrograms(load, mesh.size)
-        return together(programs, dataclasses.replace(mesh, declared=checked_mesh(axes, declared[-1]).declared), job.active)
+        return together(
+            programs, dataclasses.replace(mesh, declared=checked_mesh(axes, declared[-1]).declared), job.active
+        )
 
     def _production(self, source: Script, job: Isolation | None = None) -> tuple[Callable[[], Program], dict[str, Any]]:
         if len(self._environments) <= ("reference" in self.scripts):

@@ -81,7 +81,7 @@ def on_a_rank(program: Program, rank: Context) -> Program:
 
 def together(programs: RankPrograms, mesh: Mesh, environment: Context) -> Program:
     """The first rank's conversions serve for the whole job."""
-    first = programs[0]
+    first: Program = programs[0]
 
     def as_first_rank(hook: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(hook)
@@ -92,5 +92,5 @@ def together(programs: RankPrograms, mesh: Mesh, environment: Context) -> Progra
         return convert
 
     hooks = {name: as_first_rank(hook) for name, hook in vars(first.hooks).items() if callable(hook)}
-    changed = dataclasses.replace(first.hooks, **hooks)  # type: ignore[arg-type]
+    changed = dataclasses.replace(first.hooks, **hooks)
     return dataclasses.replace(first, hooks=changed, environment=environment, namespaces=(), mesh=mesh, ranks=programs)

@@ -69,7 +69,7 @@ def _trip_at(lines: Lines, strands: Sequence[Strand], number: int, outwards: int
         if (member := strand.at(own)) is None:
             return [], True
         expected = [_expected(strand, place, own) for place in range(len(strand.edges))]
-        reads = member.operands
+        reads: Sequence[Access] = member.operands
         if list(reads) != expected and list(reads := reads[::-1] if member.op in COMMUTATIVE else reads) != expected:
             reads = lines.ordered_like(member, [own or model for own, model in zip(expected, strand.reads[0])])
             for read, wanted, edge, *models in zip(reads, expected, strand.edges, *strand.reads):
@@ -88,7 +88,7 @@ def _expected(strand: Strand, place: int, trip: int) -> Access | None:
     (first, second), edge = (reads[place] for reads in strand.reads), strand.edges[place]
     if edge is not None:
         node = edge.source.at(trip + edge.lag)
-        return node and Access(node, first.offset, first.strides)
+        return None if node is None else Access(node, first.offset, first.strides)
     if first.node is not second.node:
         return None
     return Access(first.node, first.offset + trip * (second.offset - first.offset), first.strides)
