@@ -1,4 +1,4 @@
-"""Denominators and logarithms whose arguments are equal only by what their indices do.
+"""Denominators, logarithms and exponentials whose arguments are equal only by what their indices do.
 
 A softmax's sum under a mask is such a one, against the sum over the tiles below the diagonal and the tile on it.
 """
@@ -9,8 +9,8 @@ import functools
 from collections.abc import Callable, Iterator
 
 from structeq.logic.algebra.integer_sets import is_affine_condition
-from structeq.logic.algebra.ring import ONE, Ring, accumulate, atom, scaled, subtract
-from structeq.logic.algebra.terms import Atom, Head, Poly, size_of, variables_in
+from structeq.logic.algebra.ring import ONE, Ring, accumulate, add, atom, scaled, subtract
+from structeq.logic.algebra.terms import Atom, Head, Monomial, Poly, size_of, variables_in
 
 _MAX_CONDITIONS = 3
 _MAX_ATOMS = 6
@@ -18,7 +18,7 @@ _MAX_ATOMS = 6
 
 def vanishes_by_congruence(ring: Ring, poly: Poly, vanishes: Callable[[Poly], bool]) -> bool:
     """`vanishes` shows that a polynomial is zero by its indices."""
-    if not 1 < len(_wrapped_sums(ring, poly)) <= _MAX_ATOMS * 2:
+    if not 1 < len(_wrapped_sums(ring, poly)) <= _MAX_ATOMS * 2 and not _has_few_exponentials_of_sums(ring, poly):
         return False
     conditions = [own for own in dict.fromkeys(ring.conditions_in([poly])) if is_affine_condition(ring, (*own, 1))]
     for guard, case in _cases(ring, poly, conditions if len(conditions) <= _MAX_CONDITIONS else []):
@@ -27,6 +27,7 @@ def vanishes_by_congruence(ring: Ring, poly: Poly, vanishes: Callable[[Poly], bo
             guarded = ring.multiply(guard, difference)
             return not guarded or vanishes(guarded)
 
+        case = _with_equal_exponentials_joined(ring, case, holds_here)
         if not holds_here(_with_equal_atoms_joined(ring, case, holds_here)):
             return False
     return True
@@ -56,6 +57,28 @@ def _is_wrapped(head: Head, divides: bool) -> bool:
 
 def _has_a_sum(ring: Ring, head: Head) -> bool:
     return head.kind == "sum" or any(ring.heads[inner].kind == "sum" for inner in head.contains)
+
+
+def _has_few_exponentials_of_sums(ring: Ring, poly: Poly) -> bool:
+    heads = (ring.heads[index] for monomial in poly for index, _, _ in monomial)
+    return len(poly) <= _MAX_ATOMS and any(head.kind == "exp" and _has_a_sum(ring, head) for head in heads)
+
+
+def _with_equal_exponentials_joined(ring: Ring, poly: Poly, is_zero: Callable[[Poly], bool]) -> Poly:
+    """Of terms that are otherwise alike. All the exponentials of one term count as one."""
+    if not _has_few_exponentials_of_sums(ring, poly):
+        return poly
+    total: Poly = {}
+    earlier: dict[Monomial, list[tuple[Poly, Monomial]]] = {}
+    for monomial, coefficient in poly.items():
+        powers = [factor for factor in monomial if ring.heads[factor[0]].kind == "exp"]
+        exponent = add(*(scaled(ring.body(ring.heads[index], args), power) for index, args, power in powers))
+        rivals = earlier.setdefault(tuple(factor for factor in monomial if factor not in powers), [])
+        model = next((term for theirs, term in rivals if is_zero(subtract(exponent, theirs))), None)
+        if model is None:
+            rivals.append((exponent, model := monomial))
+        accumulate(total, {model: coefficient})
+    return total
 
 
 def _with_equal_atoms_joined(ring: Ring, poly: Poly, is_zero: Callable[[Poly], bool]) -> Poly:

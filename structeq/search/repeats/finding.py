@@ -13,6 +13,7 @@ from structeq.search.repeats.templates import Lines, Strand, Template
 
 SHORTEST = 10  # loop that is rolled
 _HEAD = 3  # trips at its start that may be unlike the rest
+_MAX_STEP = 3  # nests of one line in one trip
 
 
 def loops_in(graphs: Sequence[NormalGraph]) -> list[list[Loop]]:
@@ -33,19 +34,30 @@ def _loops_of(graph: NormalGraph) -> Iterator[Loop]:
             if not taken.isdisjoint(group[start : start + SHORTEST]):
                 start += 1
                 continue
-            strands = Template(lines, group[start + _HEAD : start + _HEAD + 3], taken).strands
-            trips = _regular_trips(lines, strands, taken) if choose_shifts(strands) else []
-            members = [member for trip in trips for member, _ in trip]
-            if len(trips) < SHORTEST - _HEAD or len(set(members)) < len(members):
+            strands, trips = _loop_from(lines, group[start:], taken)
+            if not trips:
                 hopeless.update(id(strand.group) for strand in strands)
                 continue
-            taken.update(members)
+            taken.update(member for trip in trips for member, _ in trip)
             start += 1
             families = [Family([member for member, _ in column], [own for _, own in column]) for column in zip(*trips)]
             yield _forwards(families)
 
 
 Trip = list[tuple[Nest, Sequence[Access]]]  # for each strand, its nest and what that reads
+
+
+def _loop_from(lines: Lines, nests: Sequence[Nest], taken: set[Nest]) -> tuple[list[Strand], list[Trip]]:
+    """There are no trips if none is found. A line may make several nests that are alike in each trip."""
+    tried = []
+    for step in range(1, min(_MAX_STEP, len(nests) // SHORTEST) + 1):
+        strands = Template(lines, nests[_HEAD * step : (_HEAD + 3) * step : step], taken).strands
+        trips = _regular_trips(lines, strands, taken) if choose_shifts(strands) else []
+        members = [member for trip in trips for member, _ in trip]
+        if len(trips) >= SHORTEST - _HEAD and len(set(members)) == len(members):
+            return strands, trips
+        tried += strands
+    return tried, []
 
 
 def _regular_trips(lines: Lines, strands: Sequence[Strand], taken: set[Nest]) -> list[Trip]:
