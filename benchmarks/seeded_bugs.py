@@ -17,7 +17,7 @@ from unittest import mock
 import torch
 
 from structeq.errors import InternalError
-from structeq.logic import polynomials
+from structeq.logic import conditions, polynomials
 from structeq.logic.algebra import Algebra, functions, guards, integer_sets, order
 from structeq.logic.algebra.ring import ONE, add, as_number, number, scaled
 from structeq.logic.algebra.rules import Identity
@@ -67,6 +67,14 @@ def row(statement: str, guard=None):
         return mock.patch.dict(table, {identity.function: [identity, *table.get(identity.function, ())]})
 
     return seeded
+
+
+def any_that_always_holds():
+    def applied(block, operands, true=conditions._applied):
+        points = true(block, operands)
+        return points.union(points.complement()) if block.op == "any" else points
+
+    return mock.patch.object(conditions, "_applied", applied)
 
 
 def method(name: str, replacement: Callable):
@@ -286,7 +294,7 @@ BUGS = {
     ),
     "a minimum as a maximum": Bug(method("sup", termwise), lambda x: x.amin(1), lambda x: x.amax(1)),
     "a witness that always exists": Bug(
-        method("exists", lambda true, _, condition, bound: ONE if as_number(condition) is None else condition),
+        any_that_always_holds,
         lambda scores: scores * (lag(scores) > 0).any(-1, keepdim=True),
         lambda scores: scores * 1,
     ),

@@ -49,15 +49,15 @@ def enlarged(case: str) -> Pair:
 def tracing_with_make_fx(pair: Pair) -> float:
     with tempfile.TemporaryDirectory() as folder:
         names = runpy.run_path(str(pair.write(Path(folder))[0]))
-    with FakeTensorMode():
-        model, inputs = names["Model"](*names["get_init_inputs"]()), names["get_inputs"]()
 
-    def joint(parameters: dict, buffers: dict, inputs: list) -> tuple:
-        loss = torch.func.functional_call(model, (parameters, buffers), tuple(inputs))
+    def joint(parameters: dict, inputs: list) -> tuple:
+        loss = torch.func.functional_call(model, parameters, tuple(inputs))
         return loss, torch.autograd.grad(loss, list(parameters.values()))
 
-    start = time.perf_counter()
-    make_fx(joint, tracing_mode="fake")(dict(model.named_parameters()), dict(model.named_buffers()), inputs)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        model, inputs = names["Model"](*names["get_init_inputs"]()), names["get_inputs"]()
+        start = time.perf_counter()
+        make_fx(joint)(dict(model.named_parameters()), inputs)
     return time.perf_counter() - start
 
 
@@ -93,8 +93,8 @@ def startup() -> None:
 
 def ranks() -> None:
     llama, first = enlarged("sharded/llama_dp_tp"), None
-    for dp, tp in ((1, 2), (2, 2), (2, 4), (2, 8)):
-        seconds, memory = alone(proving, llama, {"MESH": {"dp": dp, "tp": tp}})
+    for dp, tp in ((2, 2), (128, 8), (2048, 8)):
+        seconds, memory = alone(proving, llama, {"MESH": {"dp": dp, "tp": tp}, "BATCH": 2 * dp})
         first = first or seconds
         print(f"Llama 70B on {dp * tp} ranks: {seconds / first:.1f}x ({seconds:.0f} s), {memory:.2f} GB", flush=True)
 
@@ -104,6 +104,14 @@ def kernels() -> None:
     alone(proving, pair)  # fills the disk's cache
     large, small = (alone(proving, pair, sizes)[0] for sizes in ({"ROWS": 8192, "D": 4096}, {}))
     print(f"Triton's RMSNorm at 8,192 x 4,096 against its own size: {large / small:.2f}x ({large:.1f} s)")
+
+
+def loops() -> None:
+    for case, name, short, long in (("flash_attention_causal", "T", 64, 8192), ("matmul_epilogue", "K", 56, 16376)):
+        pair = next(pairs_in(f"triton/{case}"))
+        alone(proving, pair)  # fills the disk's cache
+        large, small = (alone(proving, pair, {name: size})[0] for size in (long, short))
+        print(f"{case} at {name} = {long:,} against {short}: {large / small:.2f}x ({large:.1f} s)")
 
 
 def repetition() -> None:
@@ -121,7 +129,7 @@ def repetition() -> None:
     print(f"from 100 comparisons to 1,000: {after - before:+.0f} MB at the peak, {later - objects:+} Python objects")
 
 
-MEASURES = {measure.__name__: measure for measure in (sizes, depth, startup, ranks, kernels, repetition)}
+MEASURES = {measure.__name__: measure for measure in (sizes, depth, startup, ranks, kernels, loops, repetition)}
 
 
 def main() -> None:

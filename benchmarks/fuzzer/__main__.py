@@ -13,11 +13,13 @@ import signal
 import sys
 import textwrap
 import time
+from collections.abc import Callable
 
 import torch
 
+from benchmarks.fuzzer import loops, programs
 from benchmarks.fuzzer.judging import FAILURES, Effort, Outcome, judge
-from benchmarks.fuzzer.programs import Trial, generate
+from benchmarks.fuzzer.programs import Trial
 from benchmarks.fuzzer.totals import Totals
 from benchmarks.fuzzer.workers import Lost, results_of
 
@@ -32,6 +34,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--pairs", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0, help="the first one")
     parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--loops", action="store_true", help="generate long loops, in kernels and in Python")
     parser.add_argument("--quick", action="store_true", help="seek no counterexample where there is no proof")
     parser.add_argument(
         "--timeout",
@@ -57,11 +60,11 @@ def _options() -> argparse.Namespace:
 def _warm_up() -> None:
     """So that imports count against no pair's timeout."""
     torch.set_num_threads(1)
-    judge(generate(0), "rewrite", Effort(timeout=60, refutes=False))
+    judge(programs.generate(0), "rewrite", Effort(timeout=60, refutes=False))
     gc.freeze()  # or each collection would walk all of torch
 
 
-def _outcome(job: tuple[int, str], is_quick: bool, timeout: float) -> Outcome:
+def _outcome(job: tuple[int, str], generate: Callable[[int], Trial], is_quick: bool, timeout: float) -> Outcome:
     seed, side = job
     if not is_quick:
         return judge(generate(seed), side, Effort(timeout))
@@ -86,10 +89,11 @@ def main() -> int:
     options, totals = _options(), Totals()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     deadline, patience = time.monotonic() + 60 * options.minutes, 4 * options.timeout + _GRACE
+    generate = loops.generate if options.loops else programs.generate
     sides = [options.only] if options.only else ["rewrite", "mutation"]
     pairs = itertools.islice(((seed, side) for seed in itertools.count(options.seed) for side in sides), options.pairs)
     jobs = itertools.takewhile(lambda job: time.monotonic() < deadline, pairs)
-    work = functools.partial(_outcome, is_quick=options.quick, timeout=options.timeout)
+    work = functools.partial(_outcome, generate=generate, is_quick=options.quick, timeout=options.timeout)
     results = results_of(work, jobs, options.jobs, patience, _warm_up)
     with contextlib.suppress(KeyboardInterrupt), contextlib.closing(results):
         for (seed, side), result in results:

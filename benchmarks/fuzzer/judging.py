@@ -10,7 +10,7 @@ from typing import NamedTuple
 from unittest import mock
 
 from benchmarks.fuzzer import eager
-from benchmarks.fuzzer.programs import Setting, Trial, compiled
+from benchmarks.fuzzer.programs import HAS_TRITON, Setting, Trial, compiled
 from structeq.diagnose.refute.counterexamples import Search, SearchResult
 from structeq.errors import ProgramError
 from structeq.options import Options
@@ -91,10 +91,19 @@ def _on_mutation(trial: Trial, effort: Effort) -> Outcome:
     if raises(trial):
         return Outcome("WRONG", "it is called equivalent, and raises")
     if not _differs(trial, trial.mutated):
-        return outcome
+        is_refuted = trial.family.endswith("loop") and _with_loops_unrolled(trial, effort).name == "different"
+        return Outcome("WRONG", "it is called equivalent, and different when it is unrolled") if is_refuted else outcome
     if _differs(trial, trial.rewritten) and not _differs(trial, trial.mutated, base=trial.rewritten):
         return Outcome("unconfirmed", "the slip is harmless, and the judge doubts the rewrite")
     return Outcome("WRONG", "it is called equivalent")
+
+
+def _with_loops_unrolled(trial: Trial, effort: Effort) -> Outcome:
+    with (
+        mock.patch("structeq.frontends.triton.loops.is_long", return_value=False) if HAS_TRITON else nullcontext(),
+        mock.patch("structeq.pipeline.loop_forms.loops_in", return_value=[]),
+    ):
+        return _verdict(trial, trial.mutated, effort._replace(refutes=True))
 
 
 def _verdict(trial: Trial, production: str, effort: Effort) -> Outcome:

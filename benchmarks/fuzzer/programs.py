@@ -1,6 +1,8 @@
 """From a seed to three programs, and their inputs."""
 
+import hashlib
 import importlib.util
+import linecache
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -119,5 +121,7 @@ def compiled(source: str, to_run: bool, **names: object) -> Callable:
     namespace = {name: value for name, value in vars(helpers).items() if not name.startswith("_")} | names
     if HAS_TRITON:
         namespace |= importlib.import_module("benchmarks.fuzzer.kernels").names(twins=to_run)
-    exec(source, namespace)
-    return namespace["forward"]
+    file = f"/fuzzed/{hashlib.sha256(source.encode()).hexdigest()[:16]}.py"
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file  # Triton reads a kernel's source
+    exec(compile(source, file, "exec"), namespace)
+    return namespace["twin" if to_run and "twin" in namespace else "forward"]

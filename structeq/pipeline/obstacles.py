@@ -31,7 +31,7 @@ _REASONS = {
     "assertion": ("this assertion may fail on an input that the reference handles", "bound the input with RANGES"),
     "loop": (
         "no closed form was proved for what this loop carries, and it is too long to unroll",
-        "check the pair with fewer trips, with --set",
+        "state what it carries with structeq.invariant, or check the pair with fewer trips, with --set",
     ),
     "layout": (
         "the programs cut this tensor up in ways that have too little in common",

@@ -90,3 +90,25 @@ def test_what_has_no_draft_is_refused_by_name(expression, words, write, tmp_path
     with pytest.raises(structeq.StructeqError, match=words):
         structeq.draft(write("ref.py", f"forward = lambda x: {expression}" + INPUTS), tmp_path / "prod.py")
     assert not (tmp_path / "prod.py").exists()
+
+
+def test_a_kernel_with_a_long_loop_gets_a_draft(write):
+    pytest.importorskip("triton")
+    source = """
+    import triton, triton.language as tl
+
+    @triton.jit
+    def total(X, OUT):
+        carried = 0.0
+        for step in range(12):
+            carried += tl.load(X + step)
+        tl.store(OUT, carried)
+
+    def forward(x):
+        out = x.new_empty(())
+        total[(1,)](x, out)
+        return out
+
+    get_inputs = lambda: [torch.randn(12)]
+    """
+    assert "def forward(" in structeq.draft(write("ref.py", source))

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks.fuzzer import eager, judging
+from benchmarks.fuzzer import eager, judging, loops
 from benchmarks.fuzzer.judging import FAILURES, Effort, judge
 from benchmarks.fuzzer.nodes import Input
 from benchmarks.fuzzer.programs import HAS_TRITON, Setting, Trial, compiled, generate
@@ -88,6 +88,15 @@ def test_no_verdict_on_small_programs_is_wrong(trials, family):
     assert [outcome for outcome in rewrites + mutations if outcome.name in FAILURES] == []
     assert sum(outcome.name == "equivalent" for outcome in rewrites) >= len(chosen) / 2
     assert sum(outcome.name == "different" for outcome in mutations) >= len(chosen) / 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_no_verdict_on_long_loops_is_wrong(seed):
+    trial = loops.generate(seed)
+    assert not differs(trial, trial.rewritten)
+    assert judge(trial, "rewrite", QUICK).name == "equivalent"
+    assert judge(trial, "mutation", QUICK._replace(timeout=3)).name not in FAILURES
 
 
 @forks

@@ -2,11 +2,13 @@
 
 import pytest
 import torch
-import triton
-import triton.language as tl
 
 import structeq
 from structeq import invariant
+
+triton = pytest.importorskip("triton")
+
+import triton.language as tl  # noqa: E402
 
 HEADS, WIDTH = 3, 4
 

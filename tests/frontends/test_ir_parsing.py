@@ -70,7 +70,8 @@ def test_a_loop_passes_its_operands_to_the_parameters_of_its_region():
       scf.yield %b, %a : f32, f32 loc(#loc)
     } {tt.num_stages = 3 : i32} loc(#loc)""")
     assert (loop.results, loop.operands) == (["%r#0", "%r#1"], ["%c0", "%n", "%c1", "%x", "%y"])
-    assert entry_of(loop.regions[0]).parameters == ["%i", "%a", "%b"] and loop.attributes == {"tt.num_stages": 3}
+    assert entry_of(loop.regions[0]).parameters == ["%i", "%a", "%b"] and loop.attributes["tt.num_stages"] == 3
+    assert [kind.dtype for kind in loop.attributes["carried"]] == [torch.float32] * 2
 
 
 def test_jumps_name_blocks_and_what_they_pass():

@@ -9,6 +9,7 @@ import torch
 
 from structeq.errors import CaptureError
 from structeq.frontends.triton import arithmetic, known, races
+from structeq.frontends.triton.known import GRID_RANK
 from structeq.frontends.triton.pieces import pieces_of
 from structeq.frontends.triton.touches import Touch
 from structeq.frontends.triton.ttir import Op, Type
@@ -104,7 +105,7 @@ def test_integers_are_those_of_the_hardware(monkeypatch, limit):
 
 def random_touch(draws, stride):
     programs = draws.choice([range(PROGRAMS), range(PROGRAMS), range(1), range(4, 9)])
-    program, lane = position(0, len(programs)) + programs.start, position(3, LANES)
+    program, lane = position(0, len(programs)) + programs.start, position(GRID_RANK, LANES)
     flat, shift = program * LANES + lane, draws.choice([0, 0, 0, 1, 4, 200])
     address = draws.choice(
         [
@@ -117,8 +118,8 @@ def random_touch(draws, stride):
         ]
     )
     conditions = all_of(draws.choice([[], [], [-lane + 5], [-flat + 30], [lane % 2 - 1], [Expression(-1)]]))
-    kind, shape = draws.choice(["reads", "writes", "adds to"]), (len(programs), 1, 1, LANES)
-    grid, pieces = (programs, range(1), range(1)), pieces_of(shape, address + shift, conditions)
+    kind, shape = draws.choice(["reads", "writes", "adds to"]), (len(programs), *[1] * (GRID_RANK - 1), LANES)
+    grid, pieces = (programs, *[range(1)] * (GRID_RANK - 1)), pieces_of(shape, address + shift, conditions)
     return Touch(kind, grid, address + shift, conditions, Site(), True, shape, pieces, Op("tt.load"), 0)
 
 

@@ -1,4 +1,4 @@
-"""What Python repeats is rolled: the rolled graph is held against eager execution, and its proof against near misses."""
+"""What Python repeats is rolled. The graph is held against eager execution, and its proof against near misses."""
 
 import itertools
 import random

@@ -91,6 +91,6 @@ def together(programs: RankPrograms, mesh: Mesh, environment: Context) -> Progra
 
         return convert
 
-    hooks = {name: as_first_rank(hook) for name, hook in vars(first.hooks).items() if callable(hook)}
+    hooks: dict[str, Any] = {name: as_first_rank(hook) for name, hook in vars(first.hooks).items() if callable(hook)}
     changed = dataclasses.replace(first.hooks, **hooks)
     return dataclasses.replace(first, hooks=changed, environment=environment, namespaces=(), mesh=mesh, ranks=programs)
