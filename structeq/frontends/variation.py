@@ -9,6 +9,7 @@ from structeq.errors import CaptureError, Fault, LoadError, ProgramError, Struct
 from structeq.frontends.tracer import Tracer
 from structeq.ir.assumptions import Assumption, Topic
 from structeq.ir.graph import Graph, Opaque, Variable, ancestors
+from structeq.ir.numbering import Numbering
 from structeq.ir.ways import Layout, Way
 from structeq.programs.program import Instance
 from structeq.programs.signature import Signature
@@ -18,7 +19,6 @@ from structeq.runtime.source import Frame, is_users
 from structeq.tracing.code import Code
 from structeq.tracing.paths import was_raised_by_a_statement
 from structeq.tracing.trace import Trace
-from structeq.tracing.value_numbering import Numbering
 
 _ABOUT_HISTORY = frozenset({"grad_fn", "is_leaf"})
 _ABOUT_REQUIRES_GRAD = _ABOUT_HISTORY | {"requires_grad", "needs_input_grad"}

@@ -10,6 +10,7 @@ import torch
 
 from structeq.errors import CaptureError
 from structeq.ir.graph import Draw, Meta, Node, Position, Table, Variable, ancestors, map_nodes
+from structeq.ir.portable import PORTABLE
 from structeq.ir.scans import Scan
 from structeq.runtime import private
 
@@ -88,7 +89,7 @@ def _apply(node: Node, args: Any, kwargs: Any, values: Mapping[Variable, torch.T
             return args[0].to(source).view(node.meta.dtype)
     if trusts_its_caller(op):
         args = [argument.contiguous() if isinstance(argument, torch.Tensor) else argument for argument in args]
-    result = op(*args, **kwargs)
+    result = PORTABLE.get(op, op)(*args, **kwargs)
     return poison_(result) if op in UNINITIALISED else result
 
 

@@ -345,3 +345,8 @@ class History:
 def completes(value: object) -> torch.Tensor:
     """A requirement that keeps an op that can raise in the graph, although nothing may use its result."""
     return torch.ones((), dtype=torch.bool)
+
+
+def presumed(condition: torch.Tensor) -> torch.Tensor:
+    """A requirement of capture's own. Where it fails, the program may well run, but the graph is not what it does."""
+    return condition

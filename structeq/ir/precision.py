@@ -13,6 +13,7 @@ import torch
 
 from structeq.ir.evaluate import UNINITIALISED, poison_
 from structeq.ir.graph import op_names
+from structeq.ir.portable import PORTABLE
 from structeq.ir.primitives import FUNCTIONS, PRIMITIVES, TRUNCATIONS, Hazard, Result, prone_to
 from structeq.runtime import private
 from structeq.runtime.bounds_checks import GUARDS
@@ -107,7 +108,7 @@ class Unwidened(private.DispatchMode):
         count_op()
         if op.namespace == "aten" and (guard := GUARDS.get(op.overloadpacket.__name__)):
             guard(*args, **(kwargs or {}))
-        result = op(*args, **(kwargs or {}))
+        result = (PORTABLE[op] if op is aten.histc.default else op)(*args, **(kwargs or {}))
         return poison_(result) if op in UNINITIALISED else result
 
 
@@ -162,7 +163,7 @@ class Float64(private.DispatchMode):
         terms = _size_of_terms(name, args) if nudges else None
         if name in _JUMPING and (margin := _margin(name, args)) is not None:
             self.margins.append(margin)
-        result = _scaled_mm(*args, **kwargs) if op is aten._scaled_mm.default else op(*args, **kwargs)
+        result = (_scaled_mm if op is aten._scaled_mm.default else PORTABLE.get(op, op))(*args, **kwargs)
         if op in UNINITIALISED:
             return poison_(result)
         if name in _GROWING or name in _VANISHING:
@@ -215,7 +216,7 @@ def _size_of_terms(name: str, args: Any) -> torch.Tensor | None:
         return None
     if name in ("add", "sub", "rsub"):
         return functools.reduce(torch.maximum, sizes)
-    if name in ("mm", "bmm", "mv", "dot", "addmm", "baddbmm"):
+    if name in ("mm", "bmm", "mv", "dot", "addmm", "baddbmm", "_grouped_mm"):
         return sizes[-1].max() * sizes[-2].max()
     return sizes[0].max() if name in _SUMMING else None
 

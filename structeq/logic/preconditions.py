@@ -20,7 +20,7 @@ from structeq.normalise.nest import IndexUse, Nest, NormalGraph, Region
 
 class Precondition(NamedTuple):
     condition: Ref
-    cause: Literal["assertion", "index"]
+    cause: Literal["assertion", "index", "presumption"]
     node: Nest
 
 
@@ -31,6 +31,12 @@ def preconditions(lowering: Lowering, graph: NormalGraph) -> list[Precondition]:
     for use in {use[:4]: use for use in graph.index_uses}.values():
         found += [Precondition(condition, "index", use.indices.node) for condition in _in_range(lowering, use)]
     return [entry for entry in found if entry.condition != lowering.blocks.one]
+
+
+def presumptions(lowering: Lowering, graph: NormalGraph) -> list[Precondition]:
+    """On which the graph is what its program does."""
+    pieces = ((value, region) for region in graph.presumptions for (value,) in lowering.regions(region))
+    return [Precondition(value.finite, "presumption", region.node) for value, region in pieces]
 
 
 def find_domains(

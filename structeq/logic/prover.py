@@ -23,7 +23,7 @@ from structeq.logic.lemmas import Lemmas, Simplifier
 from structeq.logic.literals import Literals
 from structeq.logic.lowering import Lowering
 from structeq.logic.polynomials import Polynomials
-from structeq.logic.preconditions import find_domains, preconditions
+from structeq.logic.preconditions import find_domains, preconditions, presumptions
 from structeq.logic.real_ops import RealOps
 from structeq.logic.second_opinion import SecondOpinion
 from structeq.logic.second_opinion.origins import node_of
@@ -32,7 +32,7 @@ from structeq.normalise.isomorphism import Matching
 from structeq.normalise.nest import Nest, NormalGraph, Region, nests_under
 from structeq.runtime.progress import tracked
 
-Cause = Literal["unequal", "unproved", "undefined", "index", "assertion", "layout", "loop", "disputed"]
+Cause = Literal["unequal", "unproved", "undefined", "index", "assertion", "presumption", "layout", "loop", "disputed"]
 Pieces = dict[str, list[list[Extended]]]  # for each result and each box of it, both programs' values
 
 
@@ -106,9 +106,7 @@ class Prover:
             *reference.steps,
             *production.steps,
         ]
-        conditions = [
-            region for graph in graphs for region in (*graph.requirements, *(u.indices for u in graph.index_uses))
-        ]
+        conditions = [*reference.conditions, *production.conditions]
         self._same = functools.partial(stand_in, matching.partners, {})
         roots = itertools.chain(conditions, *self._inductions, *(graph.results.values() for graph in graphs))
         reached = nests_under(region.node for region in roots)
@@ -150,6 +148,7 @@ class Prover:
             matched = (lowering.regions(self._reference.results[name]) for name in names)
             expected += [values[0].finite[0] for piece in matched for values in piece]
         given, needed = (preconditions(lowering, graph) for graph in (self._reference, self._production))
+        needed += presumptions(lowering, self._reference) + presumptions(lowering, self._production)
 
         lemmas = Lemmas(self._polynomials, self._second_opinion)
         goals = [(first.finite, second.finite) for piece in (*pieces.values(), *in_lockstep) for first, second in piece]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -91,6 +91,10 @@ class Builder:
         if self.origin is not None and operands and (not node.origins or node.origins[-1] is not self.origin):
             node.origins.append(self.origin)
         return node
+
+    def rename_origins(self, origin_of: Callable[[Node], Node]) -> None:
+        for node in self._nodes.values():
+            node.origins = list(map(origin_of, node.origins))
 
     def _filled(
         self, op: str, attr: Any, dtype: torch.dtype, shape: Sequence[int], operands: tuple[Access, ...] = ()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import operator
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ from structeq.ir.graph import (
     completes,
     contiguous_strides,
     map_nodes,
+    presumed,
 )
 from structeq.ir.scans import Scan
 from structeq.normalise import complexes, fixed_indices, fourier
@@ -33,9 +34,10 @@ from structeq.normalise.batching import NotBatchable
 from structeq.normalise.builder import Builder, Spelling
 from structeq.normalise.complexes import Complex
 from structeq.normalise.constants import Constants
-from structeq.normalise.nest import HowOften, Literal, NormalGraph, Placeholder, Region, Uninterpreted
+from structeq.normalise.nest import HowOften, IndexUse, Literal, NormalGraph, Placeholder, Region, Uninterpreted
 from structeq.normalise.other_factors import row_of_other_factors
 from structeq.normalise.recurrences import needed_among, scanned
+from structeq.normalise.routing import rerouted
 from structeq.normalise.rules import RULES, Context, NoRule, decomposition_for, scans
 from structeq.normalise.rules.layout import concatenate
 from structeq.normalise.value import Value
@@ -53,10 +55,13 @@ _COMPLEX = frozenset(own for own in vars(torch).values() if isinstance(own, torc
 _WIDE_UNSIGNED = frozenset({torch.uint16, torch.uint32, torch.uint64})  # for which no rule holds
 
 
-def normalise(graph: Graph, constants: Constants, spelling: Spelling = "compact") -> NormalGraph:
-    """`constants` must be the same object for graphs that are to be compared."""
+def normalise(
+    graph: Graph, constants: Constants, spelling: Spelling = "compact", reference: Graph | None = None
+) -> NormalGraph:
+    """`constants` must be the same object for graphs that are to be compared. They need hold only where `reference` runs."""
     builder = Builder(constants, spelling)
-    translator, accumulations = _Translator(builder), Accumulations(graph)
+    graph, origin_of, with_fixed_indices, ignored_overflow = rerouted(graph, reference)
+    translator, accumulations = _Translator(builder, with_fixed_indices), Accumulations(graph)
     written_again = {node.inputs[0] for node in graph.nodes if node.op is aten.as_strided_scatter.default}
     values: dict[Node, Any] = {}
     for node in tracked("normalising", graph.nodes, len(graph.nodes)):
@@ -68,20 +73,30 @@ def normalise(graph: Graph, constants: Constants, spelling: Spelling = "compact"
         else:
             values[node] = translator.translate(node, values)
     results = {name: _region_of(builder, values[node]) for name, node in graph.results.items()}
+    requirements, presumptions = (
+        [values[node].region for node in graph.requirements if (node.op is presumed) == own and not values[node].number]
+        for own in (False, True)
+    )
+    divisors = {label: origin_of(node) for label, node in unsigned_divisors(graph, builder.added_zero).items()}
+    uses = [use._replace(origin=origin_of(use.origin)) for use in _index_uses(graph, builder.index_uses)]
+    normal = NormalGraph(results, requirements, uses, divisors, builder.written_by_hand, graph.auxiliary)
+    normal.presumptions, normal.ignored_overflow = presumptions, ignored_overflow
+    normal.recurrences = needed_among(builder.recurrences, normal.roots)
+    builder.rename_origins(origin_of)
+    return normal
+
+
+def _index_uses(graph: Graph, uses: list[IndexUse]) -> list[IndexUse]:
+    """Those of the program itself, with the paths that they are on."""
     if graph.auxiliary:
         outputs = (node for name, node in graph.results.items() if name not in graph.auxiliary)
         own = set(ancestors([*outputs, *graph.requirements]))
-        builder.index_uses = [use for use in builder.index_uses if use.origin in own]
+        uses = [use for use in uses if use.origin in own]
     paths = collections.defaultdict(set)
-    for use in builder.index_uses:
+    for use in uses:
         paths[use[:4]].add(use.origin.site.path)
     partial = {key: (frozenset(own), graph.path_count) for key, own in paths.items() if len(own) < graph.path_count}
-    uses = [use._replace(paths=partial.get(use[:4])) for use in builder.index_uses]
-    requirements = [values[node].region for node in graph.requirements if not values[node].number]
-    divisors = unsigned_divisors(graph, builder.added_zero)
-    normal = NormalGraph(results, requirements, uses, divisors, builder.written_by_hand, graph.auxiliary)
-    normal.recurrences = needed_among(builder.recurrences, normal.roots)
-    return normal
+    return [use._replace(paths=partial.get(use[:4])) for use in uses]
 
 
 def _region_of(builder: Builder, value: Value | Complex) -> Region:
@@ -89,14 +104,16 @@ def _region_of(builder: Builder, value: Value | Complex) -> Region:
 
 
 class _Translator:
-    def __init__(self, builder: Builder) -> None:
-        self._builder = builder
+    def __init__(self, builder: Builder, read_as_views: Container[Node]) -> None:
+        self._builder, self._read_as_views = builder, read_as_views
         self._decompositions: dict[Any, tuple[list[Node], list[Node], Any] | None] = {}
 
     def translate(self, node: Node, values: dict[Node, Any]) -> Any:
         op, builder = node.op, self._builder
         if op is operator.getitem:
             return values[node.args[0]][node.args[1]]
+        if op is presumed:
+            return values[node.args[0]]
         if op is completes and (node.inputs[0].op in RULES or decomposition_for(node.inputs[0].op)):
             return builder.constant(True, torch.bool)  # its rule has said when it raises
         if op is completes:
@@ -124,8 +141,8 @@ class _Translator:
             return self._on_complex_values(node, args, kwargs)
         if isinstance(op, Draw):
             return self._draw(node, args, kwargs)
-        viewed = fixed_indices.as_views(builder, node, args, kwargs) if builder.spelling == "by views" else None
-        if viewed is not None:
+        by_views = builder.spelling == "by views" or node in self._read_as_views
+        if by_views and (viewed := fixed_indices.as_views(builder, node, args, kwargs)) is not None:
             return _conformed(viewed, node.meta, node)
         if isinstance(op, Opaque) and op.written and op.op in RULES:  # one of torch's, with no functional twin
             op = op.op

@@ -70,6 +70,7 @@ def match(reference: NormalGraph, production: NormalGraph) -> Matching:
         for use in production.index_uses
         if uses.get((in_reference(use.indices), *use[1:4]), "nowhere") not in (None, use.paths)
     ]
+    requirements += [*reference.presumptions, *production.presumptions]
     return Matching(partners, matched, unmatched, requirements, has_open_loops)
 
 

@@ -192,6 +192,8 @@ class NormalGraph:
     recurrences: list[Recurrence] = field(default_factory=list)  # no graph that has one is proved
     carried: list[Region] = field(default_factory=list)  # by loops in lockstep: each must equal the other program's
     steps: list[tuple[Region, Region]] = field(default_factory=list)  # of inductions: each pair must be equal
+    presumptions: list[Region] = field(default_factory=list)  # of capture's: each must be true
+    ignored_overflow: bool = False  # in an assertion about offsets
 
     @functools.cached_property
     def nodes(self) -> list[Nest]:
@@ -199,7 +201,11 @@ class NormalGraph:
 
     @property
     def roots(self) -> list[Region]:
-        return [*self.results.values(), *self.requirements, *(use.indices for use in self.index_uses), *self.carried]
+        return [*self.results.values(), *self.conditions, *self.carried]
+
+    @property
+    def conditions(self) -> list[Region]:
+        return [*self.requirements, *(use.indices for use in self.index_uses), *self.presumptions]
 
 
 def nests_under(roots: Iterable[Nest], stop: Callable[[Nest], bool] | None = None) -> list[Nest]:

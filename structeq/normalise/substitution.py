@@ -80,6 +80,7 @@ class Substitution:
             graph,
             results={name: region(own) for name, own in graph.results.items()},
             requirements=list(map(region, graph.requirements)),
+            presumptions=list(map(region, graph.presumptions)),
             index_uses=[use._replace(indices=region(use.indices)) for use in graph.index_uses],
             recurrences=[own._replace(initial=region(own.initial), after=region(own.after)) for own in left],
             carried=list(map(region, graph.carried)),

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 
 from structeq.ir.findings import Case
 from structeq.ir.graph import Graph
+from structeq.ir.numbering import Numbering
 from structeq.ir.ways import ORDINARY, Way
 from structeq.pipeline.capturing import Capture
 from structeq.pipeline.proving import are_isomorphic
 from structeq.tracing import Trace, Variant
-from structeq.tracing.value_numbering import Numbering
 
 
 def first_case(capture: Capture) -> Case:

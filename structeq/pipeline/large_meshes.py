@@ -9,9 +9,9 @@ from structeq.errors import CaptureError, LoadError, ProgramError
 from structeq.frontends.tracer import Tracer
 from structeq.ir.graph import Graph
 from structeq.ir.mesh import MAX_REPLAYED_RANKS
+from structeq.ir.numbering import Numbering
 from structeq.programs.program import Program
 from structeq.programs.signature import Signature
-from structeq.tracing.value_numbering import Numbering
 
 MAX_TRACED_RANKS = 1024
 

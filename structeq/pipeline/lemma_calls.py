@@ -20,13 +20,13 @@ from structeq.ir.findings import Case, Obstacle
 from structeq.ir.graph import Graph, Meta, Node, Variable, ancestors
 from structeq.ir.hints import Claim, Held, Hints, LemmaCall, name_of
 from structeq.ir.infinities import Infinities
+from structeq.ir.numbering import Numbering
 from structeq.options import Options
 from structeq.pipeline.obstacles import describe_search, obstacles_of
 from structeq.pipeline.proving import Attempt, Support, undisputed_attempt
 from structeq.pipeline.rewriting import Rewriting, stand_in, value_of, with_strides_of, zeros_like
 from structeq.pipeline.trust import assumptions_in
 from structeq.runtime.source import Frame, Site
-from structeq.tracing.value_numbering import Numbering
 
 aten = torch.ops.aten
 

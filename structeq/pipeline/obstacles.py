@@ -29,6 +29,10 @@ _REASONS = {
         "mask it as the reference does, or bound the input with RANGES",
     ),
     "assertion": ("this assertion may fail on an input that the reference handles", "bound the input with RANGES"),
+    "presumption": (
+        "this was captured for sizes or indices that fit, and those from data were not shown to",
+        "bound the input with RANGES, or state what holds of it with an assert in the reference",
+    ),
     "loop": (
         "no closed form was proved for what this loop carries, and it is too long to unroll",
         "state what it carries with structeq.invariant, or check the pair with fewer trips, with --set",

@@ -123,7 +123,9 @@ class Attempt:
 
 def matched(case: Case, spelling: Spelling = "compact") -> Attempt:
     constants = Constants()
-    reference, production = (normalise(graph, constants, spelling) for graph in (case.reference, case.production))
+    reference, production = (
+        normalise(graph, constants, spelling, case.reference) for graph in (case.reference, case.production)
+    )
     return Attempt(case, reference, production, match(reference, production), constants)
 
 

@@ -9,6 +9,7 @@ import torch
 from structeq.ir.assumptions import Assumption, Topic
 from structeq.ir.globs import matches_any
 from structeq.ir.graph import Meta, Node, Opaque
+from structeq.ir.integers import NO_OVERFLOW
 from structeq.ir.moves import only_rearranges
 from structeq.normalise.zeros import about_zeros
 from structeq.pipeline.capturing import Capture
@@ -50,6 +51,7 @@ def assumptions_in(attempt: Attempt) -> list[Assumption]:
         return [*zeros, *assumptions_in(attempt.support.proofs[0]), *attempt.support.assumptions]
     found = [Assumption(Topic.CONSTANT, text) for text in _about_constants(attempt)]
     found += about_zeros(attempt.reference, attempt.production)
+    found += [NO_OVERFLOW] * attempt.production.ignored_overflow
     return found + (attempt.proof.assumptions if attempt.proof else [])
 
 

@@ -10,7 +10,19 @@ from typing import Any
 import torch
 
 from structeq.ir.evaluate import START
-from structeq.ir.graph import GENERATOR, Draw, Graph, Node, Opaque, Position, Table, Variable, completes, map_nodes
+from structeq.ir.graph import (
+    GENERATOR,
+    Draw,
+    Graph,
+    Node,
+    Opaque,
+    Position,
+    Table,
+    Variable,
+    completes,
+    map_nodes,
+    presumed,
+)
 
 
 def to_graph_module(graph: Graph, variables: Sequence[Variable]) -> torch.fx.GraphModule:
@@ -30,7 +42,7 @@ def to_graph_module(graph: Graph, variables: Sequence[Variable]) -> torch.fx.Gra
             made[node] = placeholders[op]
         elif isinstance(op, Draw) and op.after in drawn:  # recomputed from a restored generator
             made[node] = drawn[op.after]
-        elif not isinstance(op, Position) and op is not completes:
+        elif not isinstance(op, Position) and op not in (completes, presumed):
             if isinstance(op, Table):
                 root.register_buffer(f"table_{len(made)}", op.value, persistent=False)
                 made[node] = fx.get_attr(f"table_{len(made)}")

@@ -17,6 +17,7 @@ from structeq.ir.graph import Arrival, Meta, Node, Variable, ancestors, next_ser
 from structeq.ir.hints import Claim, Held, LemmaCall, name_of
 from structeq.ir.infinities import Infinities
 from structeq.ir.moves import only_moves
+from structeq.ir.numbering import Numbering
 from structeq.ir.ways import FINAL
 from structeq.programs import trees
 from structeq.runtime import private
@@ -24,7 +25,6 @@ from structeq.tracing.aside import Unreadable, traced_aside
 from structeq.tracing.memory import Window, fills
 from structeq.tracing.recorder import Recorder
 from structeq.tracing.symbolic import Symbolic
-from structeq.tracing.value_numbering import Numbering
 
 Gradients = Sequence[torch.Tensor | None]
 _DEVICES = ("cpu", "cuda")

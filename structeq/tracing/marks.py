@@ -12,12 +12,12 @@ from structeq.errors import LoadError
 from structeq.hints import Lemma, heard_by
 from structeq.ir.hints import CutPoint, Held, Hints
 from structeq.ir.infinities import Infinities
+from structeq.ir.numbering import Numbering
 from structeq.runtime.source import Site
 from structeq.tracing.invariants import StatedInvariant
 from structeq.tracing.marked_calls import MarkedCall, held
 from structeq.tracing.recorder import Recorder
 from structeq.tracing.symbolic import Symbolic
-from structeq.tracing.value_numbering import Numbering
 
 _Series = tuple[str, int | None]  # a name, on a rank
 

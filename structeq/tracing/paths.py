@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from structeq.errors import CaptureError, ProgramError
-from structeq.ir.graph import Graph, Meta, Node, Position, ancestors, completes, map_nodes, op_label
+from structeq.ir.graph import Graph, Meta, Node, Position, ancestors, completes, map_nodes, op_label, presumed
 from structeq.ir.hints import Hints
 from structeq.programs import traced_number
 from structeq.runtime.source import Site, is_users
@@ -149,12 +149,13 @@ def _not(condition: Node) -> Node:
 
 
 def _implied(condition: Node, graph: Graph) -> Iterator[Node]:
-    return (
-        _node(aten.logical_or.default, (_not(condition), need), _BOOLEAN, need.site)
-        if need.op is not completes
-        else need
-        for need in graph.requirements
-    )
+    for need in graph.requirements:
+        holds = need.inputs[0] if need.op is presumed else need
+        implied = _node(aten.logical_or.default, (_not(condition), holds), _BOOLEAN, need.site)
+        if need.op is presumed:
+            yield _node(presumed, (implied,), _BOOLEAN, need.site)
+        else:
+            yield need if need.op is completes else implied
 
 
 def _where(condition: Node, chosen: Node, other: Node) -> Node:

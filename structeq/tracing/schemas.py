@@ -15,6 +15,7 @@ from structeq.errors import CaptureError
 from structeq.gpu.cuda import is_pretended
 from structeq.ir.graph import Meta
 from structeq.runtime import private
+from structeq.tracing.grouped import grouped_result
 from structeq.tracing.miniatures import with_real_rules
 
 aten = torch.ops.aten
@@ -115,6 +116,10 @@ def infer(op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any], meta_of
     info = info_of(op)
     if op in _BY_PLACE:
         return _run_without_data(op, meta_of(args[0]), args[1:], kwargs)
+    if op is aten._grouped_mm.default:
+        return grouped_result(*_described(args, meta_of))
+    if op is aten.histc.default and is_pretended() and not (own := meta_of(args[0])).dtype.is_floating_point:
+        return Meta.contiguous(args[1:2] or [100], own.dtype)
     kept = 4 if info.reads_offsets else 2
     key = (id(info), _key((*args, *kwargs.items()), meta_of, kept), torch.get_default_dtype(), is_pretended())
     if info.is_library or (result := _inferred.get(key, _inferred)) is _inferred:  # a library op may be defined again

@@ -26,9 +26,9 @@ from structeq.index.enumeration import table_of, truth_table_of
 from structeq.index.expressions import Array, Expression, axes_in
 from structeq.ir.fixed import fixed_value
 from structeq.ir.graph import Meta, Node, Variable, ancestors, substitute
+from structeq.ir.numbering import Numbering
 from structeq.runtime.source import Site
 from structeq.tracing.recorder import Recorder
-from structeq.tracing.value_numbering import Numbering
 
 
 class Target(NamedTuple):

@@ -106,15 +106,16 @@ class _Roller:
         uses = {use._replace(indices=self.region(use.indices)) for use in graph.index_uses}
         in_order = sorted(uses, key=lambda use: (use.origin.serial, use.indices.node.serial, use.indices.box))
         joined_uses = progressions.joined(in_order, lambda use: [use.indices], lambda use: (*use[1:4], use.paths))
-        requirements, steps = (
+        requirements, presumptions, steps = (
             [regions for _, regions in progressions.joined((tuple(map(self.region, own)) for own in roots), list, len)]
-            for roots in ([(region,) for region in graph.requirements], graph.steps)
+            for roots in (zip(graph.requirements), zip(graph.presumptions), graph.steps)
         )
         assert not graph.carried, "lockstep comes last"
         new = dataclasses.replace(
             graph,
             results=results,
             requirements=[region for (region,) in requirements],
+            presumptions=[region for (region,) in presumptions],
             index_uses=[use._replace(indices=indices) for use, (indices,) in joined_uses],
             recurrences=recurrences,
             steps=[(left, right) for left, right in steps],

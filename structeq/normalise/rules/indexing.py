@@ -242,6 +242,14 @@ def index_fill(c: Context, x: Value, dim: int, index: Value, value: Value | Numb
     return index_put(c, x, [*[None] * x.axis(dim), index.reshape([index.numel])], source)
 
 
+@rule("bincount")
+def bincount(c: Context, x: Value, weights: Value | None = None, least_length: int = 0) -> Value:
+    """Capture presumes that no value makes the result longer."""
+    c.builder.use_as_index(x, 0, 2**63)
+    hit = x.to(torch.int64).equals(c.builder.iota([c.shape[0], 1], [1, 0]))
+    return (hit.to(torch.int64) if weights is None else hit.where(weights.to(c.dtype), 0)).sum([1], "scatter")
+
+
 @rule("embedding_dense_backward")
 def embedding_backward(c: Context, grad: Value, index: Value, rows: int, padding: int, scale_by_count: bool) -> Value:
     if scale_by_count:
