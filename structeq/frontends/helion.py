@@ -49,7 +49,7 @@ class TracedCalls(Calls):
         args, numbers = kernel.normalize_args(*args), list[Scalar]()
 
         def example(values: dict[type, Any], value: Any) -> Any:
-            if type(value) is not Scalar:
+            if not issubclass(type(value), Scalar):
                 return value
             numbers.append(value)
             return values[value.__class__]

@@ -33,7 +33,7 @@ from structeq.runtime.source import Site, is_installed
 from structeq.tracing import alignment
 from structeq.tracing.addresses import RAW_MEMORY_FIX
 from structeq.tracing.bypasses import bypasses_closed, libraries_told_of_tracing, stand_ins
-from structeq.tracing.code import Code
+from structeq.tracing.code import Code, Namespace
 from structeq.tracing.disguise import Disguise
 from structeq.tracing.fused import References
 from structeq.tracing.hidden import HiddenState, objects_unchanged
@@ -43,7 +43,9 @@ from structeq.tracing.memory import Memory
 from structeq.tracing.pairing import pair_state
 from structeq.tracing.paths import Explored, Path, explore, join
 from structeq.tracing.pins import WorldWithPins
+from structeq.tracing.ragged.conversions import sizes_kept_in
 from structeq.tracing.recorder import Recorder
+from structeq.tracing.schemas import NeedsData
 from structeq.tracing.trace import Trace
 from structeq.tracing.tunings import other_tunings
 from structeq.tracing.usage import Usage, surprises, surprises_on_a_gpu
@@ -67,6 +69,8 @@ class Tracer:
         self._trained: dict[str, torch.Tensor] = {}  # fixed tensors that get gradients
         self._code: dict[Instance, Code] = {}
         self._way, self._tuning = ORDINARY, Tuning()
+        self._facts: list[Node] = []  # that hold wherever the reference runs
+        self._converting: dict[int, Namespace] = {}  # where `int` or `len` has met a size from data
         self.saw_kernels = self.saw_a_launch_fail = False
         self._signature: Signature
 
@@ -80,6 +84,7 @@ class Tracer:
             stack.enter_context(bypasses_closed(recorder))
             stack.callback(recorder.real_tensors.forget)
             stack.enter_context(recorder)
+            stack.callback(recorder.skips.abandon)
             try:
                 yield
             except ProgramError as error:
@@ -171,6 +176,7 @@ class Tracer:
                 fix="call the new kernel directly, or through an op of its own",
             )
         if instance.program.role == "reference":
+            self._facts = trace.graph.facts if way == ORDINARY else self._facts
             for kernel, configurations in trace.kernels.configurations.items():
                 if len(configurations) > 1:
                     choice = f"autotuning gives the reference's {kernel} {configurations[0]}"
@@ -230,16 +236,17 @@ class Tracer:
         def snapshot() -> Snapshot:
             return Snapshot(dict(instance.roots()) | functions) if functions else instance.snapshot()
 
-        def run(path: Path) -> Trace:
+        def run_once(path: Path) -> Trace:
             with (
                 self._recording(instance.program),
                 disguise.worn(),
+                sizes_kept_in(self._converting.values()),
                 HiddenState(recorder, snapshot, lambda: instance.tensors_for(bound)) as hidden,
                 objects_unchanged(recorder, self._signature),
             ):
                 before, records = None, None
                 if earlier is not None:
-                    self._way, same_path = way.of_earlier_calls, Path([answer for _, answer in earlier.decisions])
+                    self._way, same_path = way.of_earlier_calls, Path(earlier.answers)
                     before = self._trace_call(instance, hidden, same_path).outcome
                     hidden.advance(before.given)
                     records = hidden.forget_values(drifting)
@@ -251,6 +258,16 @@ class Tracer:
                 trace.needs |= recorder.usage.needs_for(hidden.memories)
                 self._add_hints(trace, marks)
             return trace
+
+        def run(path: Path) -> Trace:
+            while True:
+                try:
+                    return run_once(path)
+                except NeedsData as error:
+                    if (namespace := error.converting) is None or id(namespace) in self._converting:
+                        raise
+                    self._converting[id(namespace)] = namespace
+                    path.restart()
 
         disguise, functions, assumptions = Disguise(code, stand_ins()), unreached(), []
         explored = explore(run)
@@ -303,6 +320,7 @@ class Tracer:
         recorder.requirements, recorder.history, recorder.usage = [], History(), Usage()
         recorder.path, recorder.provenance.path, recorder.assumptions = path, path.number, {}
         recorder.addresses.start_call()
+        recorder.start_shapes(self._facts if instance.program.role == "production" else [])
         backends: dict[str, bool] = {}
         midway: list[bool] = []
         self.world.before_backward = (lambda: midway.append(hidden.has_changed())) if way == ORDINARY else None

@@ -285,6 +285,12 @@ class Graph:
     def variables(self) -> list[Variable]:
         return list(dict.fromkeys(node.op for node in self.nodes if isinstance(node.op, Variable)))
 
+    @property
+    def facts(self) -> list[Node]:
+        """The requirements that hold whenever the program runs, on whichever path."""
+        is_one_path = self.path_count == 1
+        return [own for own in self.requirements if own.op is not presumed and (is_one_path or own.op is not completes)]
+
     def replacing(self, replacements: dict[Node, Node]) -> Graph:
         roots = [*self.results.values(), *self.requirements, *self.hints.nodes]
         return self.copied(dict(zip(roots, substitute(roots, replacements))).__getitem__)

@@ -99,7 +99,7 @@ class Snapshot:
         for path, thing, _ in self.reached:
             if issubclass(type(thing), Sealed):
                 self.values[path].append(type(thing))
-            elif type(thing) is Scalar:
+            elif issubclass(type(thing), Scalar):
                 self._add_tensor(path, thing.tensor)
             elif isinstance(thing, _VALUES):
                 self.values[path].append(repr(thing))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -13,6 +14,9 @@ from structeq.ir.intervals import ANY, Interval
 from structeq.ir.primitives import PRIMITIVES, TRUNCATIONS
 from structeq.runtime import private
 
+sized: list[Callable[[torch.Tensor], Any]] = []
+"""While a program is traced: what gives the inside of a `SymInt` for a scalar."""
+
 NO_VALUE = "that depends on data"
 """What stands in a string where the digits would."""
 
@@ -22,6 +26,9 @@ class Scalar:
 
     It is no subclass of float, because C code would then read a value that it does not have.
     """
+
+    def __new__(cls, tensor: torch.Tensor) -> Scalar:
+        return object.__new__(Scalar if tensor.is_floating_point() or tensor.dtype == torch.bool else _Integer)
 
     def __init__(self, tensor: torch.Tensor) -> None:
         if tensor.dtype not in (torch.bool, torch.float64):
@@ -87,6 +94,14 @@ class Scalar:
         return function(*private.tree_map(as_tensor, args), **private.tree_map(as_tensor, kwargs))
 
 
+class _Integer(Scalar, torch.SymInt):  # type: ignore[misc]
+    """torch takes it as a size, too."""
+
+    @functools.cached_property
+    def node(self) -> Any:  # type: ignore[override]
+        return sized[-1](self.tensor)
+
+
 def _number(value: Any) -> Any:
     """In Python's arithmetic, `True + True` is 2."""
     if not isinstance(value, Scalar):
@@ -96,6 +111,8 @@ def _number(value: Any) -> Any:
 
 def _binary(function: Callable[[Any, Any], Any], is_reflected: bool) -> Callable[[Scalar, Any], Any]:
     def method(self: Scalar, other: Any) -> Any:
+        if type(other) is torch.SymInt:
+            other = Scalar(torch.scalar_tensor(other, dtype=torch.int64))
         if not isinstance(other, Scalar | int | float):
             return NotImplemented
         left, right = (_number(other), _number(self)) if is_reflected else (_number(self), _number(other))

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from structeq.programs import traced_number
 from structeq.programs.traced_number import MATH_FUNCTIONS, Scalar
 from structeq.runtime import private
 from structeq.runtime.patching import patched
@@ -33,6 +34,7 @@ def bypasses_closed(recorder: Recorder) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(patched(torch.Tensor, **_tensor_methods(recorder)))
         stack.enter_context(patched(torch, tensor=_tensor_from_numbers(recorder, torch.tensor)))
+        stack.enter_context(patched(traced_number, sized=[lambda tensor: recorder.shapes.integer_in(tensor)]))
         stack.enter_context(patched(math, **MATH_FUNCTIONS))
         stack.enter_context(patched(torch.nn.init, _no_grad_trunc_normal_=_truncated_normal()))
         stack.enter_context(patched(torch.nn.modules.batchnorm, float=torch.Tensor.item))

@@ -117,7 +117,8 @@ class Window:
     def write(self, value: Node, emit: Emit) -> None:
         if self.replay:
             raise CaptureError(
-                "a write through a view of another dtype cannot be captured", fix="write to a copy of the view"
+                "a write through a view of another dtype, or at an index from data, cannot be captured",
+                fix="write to a copy of the view",
             )
         self.memory.write(self.meta, value, emit)
         self.node, self.version = value, self.memory.version

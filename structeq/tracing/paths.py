@@ -27,17 +27,44 @@ _BOOLEAN = Meta((), (), 0, torch.bool)
 _FIX = "replace branches with torch.where, or register a reference for the function that has them"
 
 
+@dataclass(eq=False)
+class Decision:
+    condition: Node
+    answer: bool
+    is_open: bool = False  # the body that it leads to is running, and may yet turn out to need no other path
+    is_settled: bool = False  # it has turned out so
+
+
 class Path:
     """One run's answers to its branches. Those beyond `planned` are guessed, and the other way is tried later."""
 
     def __init__(self, planned: Sequence[bool] = (), number: int = 0) -> None:
         self.planned, self.number = planned, number
-        self.decisions: list[tuple[Node, bool]] = []
-        self._answers: dict[int, bool] = {}
+        self.restart()
+
+    def restart(self) -> None:
+        self.asked: list[Decision] = []
+        self._branches: dict[int, Decision] = {}  # those that are not settled, by their conditions' values
         self._values: dict[Node, int] = {}
         self._numbers: dict[str, int] = {}
 
-    def decide(self, condition: Node) -> bool:
+    @property
+    def decisions(self) -> list[tuple[Node, bool]]:
+        return [(own.condition, own.answer) for own in self._branches.values()]
+
+    @property
+    def answers(self) -> list[bool]:
+        return [own.answer for own in self.asked]
+
+    @property
+    def last_branch(self) -> Decision | None:
+        return next(reversed(self._branches.values()), None)
+
+    @property
+    def is_skipping(self) -> bool:
+        return any(own.is_open for own in reversed(self._branches.values()))
+
+    def decide(self, condition: Node, first: bool = False) -> bool:
         """A condition that was computed before in the same way, as in a recomputation, keeps its answer."""
         for node in ancestors([condition], stop=self._values.__contains__):
             if node not in self._values:
@@ -46,13 +73,20 @@ class Path:
                 key = repr((op if isinstance(op, str) else id(op), arguments))
                 self._values[node] = self._numbers.setdefault(key, len(self._numbers))
         value = self._values[condition]
-        if value not in self._answers:
-            position = len(self.decisions)
-            if position >= _MAX_DECISIONS:
+        if value not in self._branches:
+            position = len(self.asked)
+            if len(self._branches) >= _MAX_DECISIONS:
                 raise CaptureError(f"one path branches on data more than {_MAX_DECISIONS} times", fix=_FIX)
-            self._answers[value] = self.planned[position] if position < len(self.planned) else False
-            self.decisions.append((condition, self._answers[value]))
-        return self._answers[value]
+            self._branches[value] = Decision(
+                condition, self.planned[position] if position < len(self.planned) else first
+            )
+            self.asked.append(self._branches[value])
+        return self._branches[value].answer
+
+    def settle(self, decision: Decision) -> None:
+        """The graph is right for either answer."""
+        decision.is_settled = True
+        del self._branches[self._values[decision.condition]]
 
 
 @dataclass
@@ -81,8 +115,8 @@ def explore(run: Callable[[Path], T]) -> list[Explored[T]]:
             if not _is_deliberate(error.__cause__):
                 raise CaptureError(f"on one side of a branch on data, {error.cause}", where=error.where) from error
             found.append(Explored(path, None, error))
-        answers = [answer for _, answer in path.decisions]
-        pending += [[*answers[:position], True] for position in range(len(path.planned), len(answers))]
+        guessed, answers = [*enumerate(path.asked)][len(path.planned) :], path.answers
+        pending += [[*answers[:position], not own.answer] for position, own in guessed if not own.is_settled]
     if all(entry.error for entry in found) and found[0].error:
         raise found[0].error
     return found

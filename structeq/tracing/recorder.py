@@ -29,6 +29,7 @@ from structeq.ir.graph import (
     completes,
     op_names,
 )
+from structeq.ir.integers.analysis import is_integral
 from structeq.programs.references import registration_stub
 from structeq.runtime import private
 from structeq.runtime.limits import count_op
@@ -44,6 +45,11 @@ from structeq.tracing.memory import Window, same_window
 from structeq.tracing.mutations import Mutations
 from structeq.tracing.paths import Path
 from structeq.tracing.provenance import Provenance
+from structeq.tracing.ragged.conversions import converting_namespace
+from structeq.tracing.ragged.dispatch import MAKING, dispatched, has_sizes_from_data, makes_a_size_from_data
+from structeq.tracing.ragged.shapes import Shapes
+from structeq.tracing.ragged.skips import Skips
+from structeq.tracing.ragged.tensor import Ragged
 from structeq.tracing.real_tensors import MAX_COPIED, RealTensors
 from structeq.tracing.rewrites import rewrite_for
 from structeq.tracing.schemas import Kind, NeedsData, OpInfo, check_dtypes, infer, info_of
@@ -61,14 +67,14 @@ _RAISING = op_names("""
     index_copy index_fill index_reduce scatter_reduce take put remainder fmod div
 """)
 _ASSERTS = {aten._assert_async.default, aten._assert_async.msg}
-_PLAIN_TENSORS = frozenset({Symbolic, torch.Tensor})
+_PLAIN_TENSORS = frozenset({Symbolic, Ragged, torch.Tensor})
 _rewrite_for = functools.cache(rewrite_for)
 
 
 @functools.cache
 def _is_ordinary(op: private.Op) -> bool:
     """Whether nothing but its kind says how it is recorded."""
-    is_special = op in {*_ASSERTS, *fixed_masks.OPS, *conditions.CHECKS, aten._local_scalar_dense.default}
+    is_special = op in {*_ASSERTS, *fixed_masks.OPS, *conditions.CHECKS, *MAKING, aten._local_scalar_dense.default}
     takes_a_shape = op is aten._to_copy.default or re.fullmatch("new_.*|.*_like", op.overloadpacket.__name__)
     return op.namespace == "aten" and not (is_special or takes_a_shape or _rewrite_for(op))
 
@@ -93,13 +99,22 @@ class Recorder(private.DispatchMode):
         self.claims, self.real_tensors = Claims(), RealTensors(self.emit, on_meeting_a_gpu)
         self._mutations = Mutations(self)
         self._site = Site()
+        self.skips = Skips(self)
+        self.start_shapes([])
+
+    def start_shapes(self, facts: list[Node]) -> None:
+        """The facts are requirements of the reference's."""
+        self.facts, self.shapes = facts, Shapes(self, self.skips.rows_of)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not _PLAIN_TENSORS.issuperset(types):
             return NotImplemented  # a tensor subclass unwraps itself, and calls us again
         count_op()
         try:
-            return self._dispatch(op, args, kwargs or {})
+            if not self.skips.running:
+                return self._dispatch(op, args, kwargs or {})
+            with self.skips.paused():
+                return self._dispatch(op, args, kwargs or {})
         except CaptureError as error:
             raise self.refuse(error) from None
 
@@ -120,6 +135,8 @@ class Recorder(private.DispatchMode):
         if op.namespace == "profiler":
             return op(*args, **kwargs)
         self.usage.is_in_a_function |= private.is_in_a_function()
+        if self.shapes.are_in_use and has_sizes_from_data((*args, *kwargs.values())) and op not in self.replacements:
+            return self._with_sizes_from_data(op, args, kwargs)
         is_ordinary = not kwargs and not self.replacements and _is_ordinary(op)
         if is_ordinary and (info := info_of(op)).kind in (Kind.VIEW, Kind.PURE):  # the short way, for most calls
             self._site = self.provenance.site()
@@ -131,12 +148,15 @@ class Recorder(private.DispatchMode):
                 return replacement(*args, **kwargs)
         if op.namespace.lstrip("_").startswith("c10d"):
             self._site = self.provenance.site()
+            self.skips.give_up()
             with self:
                 return self.communicate(op, args, kwargs)
         if op in fixed_masks.OPS:
             with self:
                 if call := fixed_masks.by_positions(op, args, lambda mask: fixed_value(self.read(mask))):
                     return call[0](*call[1], **kwargs)
+        if makes_a_size_from_data(op, args, lambda tensor: self.read(tensor).varies):
+            return self._with_sizes_from_data(op, args, kwargs)
         info = info_of(op)
         if info.is_library and (opened := self._through_its_kernel(op, args, kwargs)):
             return opened[0]
@@ -165,10 +185,29 @@ class Recorder(private.DispatchMode):
         if op is aten._to_copy.default and not isinstance(args[0], torch.Tensor):  # vmap casts a wrapped number
             with self:
                 return torch.full((), args[0], dtype=kwargs.get("dtype"))
-        if op is aten._local_scalar_dense.default and args[0].dtype == torch.bool and self.read(args[0]).varies:
-            condition = self.emit(aten.reshape.default, (self.read(args[0]), []), {}, Meta((), (), 0, torch.bool))
-            return self.path.decide(condition)
+        if op is aten._local_scalar_dense.default and is_integral(node := self.read(args[0])) and node.varies:
+            return self._python_integer(node)
         return self.wrap(self._call(op, info, args, kwargs))
+
+    def _python_integer(self, node: Node) -> Any:
+        """A boolean is a branch, and any other a `SymInt`."""
+        dtype = node.meta.dtype
+        scalar = self.emit(aten.reshape.default, (node, []), {}, Meta((), (), 0, dtype))
+        if dtype == torch.bool:
+            return self.skips.decide(scalar)
+        return self.shapes.number(self.shapes.sizes.of(self._cast(scalar, torch.int64)))
+
+    def _with_sizes_from_data(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._site, first = self.provenance.site(), len(self.history.nodes)
+        with self, self.pinned(self._site):
+            if check := conditions.CHECKS.get(op):
+                check(*args)
+            if op.namespace.lstrip("_").startswith("c10d"):
+                self.skips.give_up()
+                return self.communicate(op, args, kwargs)
+            result = (_rewrite_for(op) or functools.partial(_by_its_rule, self.shapes, op))(*args, **kwargs)
+        self.skips.note_ragged_work(self.history.nodes[first:])
+        return result
 
     def _through_its_kernel(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any] | None:
         """None if the op stays whole. So does one that only passes its arguments on to compiled code."""
@@ -203,7 +242,12 @@ class Recorder(private.DispatchMode):
         return node
 
     def window(self, tensor: torch.Tensor) -> Window:
-        return tensor.window if type(tensor) is Symbolic else self.real_tensors.window(tensor)
+        if type(tensor) is Symbolic:
+            return tensor.window
+        if type(tensor) is Ragged:
+            problem = "a tensor whose shape depends on data is returned, kept, or given to code that has no rule for it"
+            raise self.refuse(NeedsData(problem, fix="write it into a tensor of a fixed size"))
+        return self.real_tensors.window(tensor)
 
     def read(self, tensor: torch.Tensor) -> Node:
         if self.claims:
@@ -224,6 +268,7 @@ class Recorder(private.DispatchMode):
             else:
                 value = self.emit(aten.expand.default, (value, list(shape)), {}, value.meta._replace(shape=shape))
         before = window.memory.node
+        self.skips.note_a_write(window.memory)
         if self._site.phase == "backward" and self._site.stack:
             self.usage.written_in_backward.setdefault(window.memory, (self._site, before))
         window.write(self._cast(value, window.meta.dtype), self.emit)
@@ -407,7 +452,9 @@ class Recorder(private.DispatchMode):
             return fixed
         if node.varies:
             fix = "use tensor operations such as torch.where, or register a reference for the function that does this"
-            raise self.refuse(NeedsData(f"{use} depends on a tensor's data, which a graph cannot follow", fix=fix))
+            error = NeedsData(f"{use} depends on a tensor's data, which a graph cannot follow", fix=fix)
+            error.converting = converting_namespace() if is_integral(node) else None
+            raise self.refuse(error)
         if elements_in(ancestors([node])) > _MAX_COMPUTED:
             raise self.refuse(NeedsData(f"{use} needs the value of a constant that is too large to compute"))
         if reads_uninitialised_memory(node):
@@ -425,6 +472,10 @@ class Recorder(private.DispatchMode):
             raise self.refuse(CaptureError(message, fix="use `tensor.data.copy_(value)`"))
         private.set_data(tensor, Symbolic.over(window))
         tensor.window = Window(window.memory, window.meta, window.read(self.emit), window.replay)
+
+
+def _by_its_rule(shapes: Shapes, op: private.Op, *args: Any, **kwargs: Any) -> Any:
+    return dispatched(shapes, op, args, kwargs)
 
 
 def _refuse_collective(op: private.Op, *arguments: Any) -> None:

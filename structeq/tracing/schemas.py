@@ -107,6 +107,8 @@ def with_defaults(op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any])
 class NeedsData(CaptureError):
     """The op's result, or the shape of its result, depends on the values of its arguments."""
 
+    converting: dict[str, Any] | None = None  # the globals of the code that asked, if it may have called `int` or `len`
+
 
 _inferred: dict[Any, Any] = {}
 

@@ -44,6 +44,12 @@ class Symbolic(torch.Tensor):
         args, kwargs = private.tree_map(escaped_value, (args, kwargs or {}))
         return op(*args, **kwargs)
 
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        return torch.Tensor.__getitem__(self, with_sizes_in_slices(index))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        torch.Tensor.__setitem__(self, with_sizes_in_slices(index), value)
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<a {self.window.meta} {NO_VALUE}>"
 
@@ -59,6 +65,19 @@ class Symbolic(torch.Tensor):
 
 
 Symbolic.__name__ = "Tensor"  # in the messages of the errors that a program raises
+
+
+def with_sizes_in_slices(index: Any) -> Any:
+    """For a tensor as the end of a slice, Python would ask for a number."""
+    if type(index) is tuple:
+        return tuple(map(with_sizes_in_slices, index))
+    if type(index) is not slice or Symbolic not in (type(index.start), type(index.stop)):
+        return index
+    ends = (
+        end.item() if type(end) is Symbolic and not end.is_floating_point() else end
+        for end in (index.start, index.stop)
+    )
+    return slice(*ends, index.step)
 
 
 def escaped_value(value: Any) -> Any:

@@ -51,6 +51,8 @@ def _unwrapped(node: Node, range_of: Callable[[Any], Range]) -> Range:
     if isinstance(node.op, Variable):
         low, high = (end if bound is None else bound for bound, end in zip(node.op.bounds, ANYTHING))
         return float(np.ceil(low)), float(np.floor(high))
+    if part := _stacked_part(node):
+        return range_of(part)
     if node.op is operator.getitem:
         return _of_a_result(node.inputs[0], node.args[1], range_of)
     if not isinstance(node.op, private.Op) or not node.inputs or "alpha" in node.kwargs:
@@ -76,6 +78,16 @@ def _unwrapped(node: Node, range_of: Callable[[Any], Range]) -> Range:
     if node.meta.dtype == torch.bool:
         return _of_a_condition(node, [range_of(own) for own in node.args[:2] if not isinstance(own, list)])
     return _of_arithmetic(node, range_of(args[0]), range_of(args[1])) if len(node.args) == 2 else ANYTHING
+
+
+def _stacked_part(node: Node) -> Node | None:
+    """Such as one coordinate of `nonzero`."""
+    call = node.inputs[0] if node.op is operator.getitem else node
+    if call.name not in ("select", "unbind") or (stack := call.inputs[0]).name != "stack":
+        return None
+    dims = {(*own.args, 0)[1] % len(stack.meta.shape) for own in (call, stack)}
+    part: Node = stack.args[0][node.args[-1]] if len(dims) == 1 else None
+    return part
 
 
 def _of_a_result(call: Node, position: int, range_of: Callable[[Any], Range]) -> Range:

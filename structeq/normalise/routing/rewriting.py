@@ -33,15 +33,11 @@ class Rerouted(NamedTuple):
 
 def rerouted(graph: Graph, reference: Graph | None) -> Rerouted:
     """The graph is equal to the new one wherever the reference runs."""
-    facts = [] if reference is None else [own for own in reference.requirements if _is_certain(own, reference)]
+    facts = [] if reference is None else reference.facts
     has_facts = any(own.op is not completes and _is_about_integers(own) for own in facts)
     if not has_facts and not any(_routes(node) for own in (graph, reference or graph) for node in own.nodes):
         return Rerouted(graph, lambda node: node, set())
     return _Rewriting(facts).of(graph)
-
-
-def _is_certain(requirement: Node, graph: Graph) -> bool:
-    return requirement.op is not presumed and (requirement.op is not completes or graph.path_count == 1)
 
 
 def _is_about_integers(requirement: Node) -> bool:
@@ -65,9 +61,7 @@ class _Rewriting:
             learn_from(self._integers, fact)
 
     def of(self, graph: Graph) -> Rerouted:
-        to_prove = {
-            node for node in graph.requirements if node.op is presumed or _is_certain(node, graph)
-        } - self._facts
+        to_prove = {*graph.facts, *(node for node in graph.requirements if node.op is presumed)} - self._facts
         copies, starts = self._copies, []
         for node in graph.nodes:
             starts.append(next_serial())
