@@ -19,6 +19,7 @@ from structeq.logic.domains import Domains
 from structeq.logic.literals import Exact, exact
 from structeq.logic.polynomials import Polynomials, Unknown
 from structeq.logic.second_opinion import Claim, SecondOpinion
+from structeq.runtime.patching import patched
 
 _ONE = exact(1)
 
@@ -29,6 +30,13 @@ class Equation(NamedTuple):
     left: Ref
     ratio: Exact
     right: Ref
+
+
+class Style(NamedTuple):
+    """Choices between forms that are all right, of which either may be the one that works."""
+
+    splits_maxima: bool = True
+    keeps_equations: bool = False
 
 
 class _Opened(NamedTuple):
@@ -71,15 +79,15 @@ class Lemmas:
         return None
 
     def prove(
-        self, left: Ref, right: Ref, scale: float, cuts: Container[Block], splits_maxima: bool
+        self, left: Ref, right: Ref, scale: float, cuts: Container[Block], style: Style
     ) -> Equation | None:
         """By algebra, on the blocks above `cuts`. Raises `OutOfBudget`."""
-        ratio = _ratio(self._polynomials, left, right, scale, cuts, splits_maxima)
+        ratio = _ratio(self._polynomials, left, right, scale, cuts, style)
         if ratio is None:
             return None
         claim = Claim.above(cuts, left, ratio, right, self._polynomials.unknown, self.algebra.ignore_kinks)
         claim = claim.with_addresses() if self.algebra.used_addresses else claim
-        if not self._second_opinion.accepts(claim, functools.partial(_is_proved, splits_maxima=splits_maxima)):
+        if not self._second_opinion.accepts(claim, functools.partial(_is_proved, style=style)):
             return None
         if left[0] is not right[0]:
             self._patterns.setdefault(_shape(left, right), []).insert(0, self._pattern(left, right, cuts, ratio))
@@ -154,14 +162,15 @@ class Simplifier:
 
 
 def _ratio(
-    polynomials: Polynomials, left: Ref, right: Ref, scale: float, cuts: Container[Block], splits_maxima: bool
+    polynomials: Polynomials, left: Ref, right: Ref, scale: float, cuts: Container[Block], style: Style
 ) -> Exact | None:
-    terms = dict[Block, Poly]()
-    polynomials.translate([left[0], right[0]], cuts, terms, splits_maxima)
-    first, second = (polynomials.term(ref, (), terms) for ref in (left, right))
-    if scale == 1.0:
-        return _ONE if polynomials.algebra.are_equal(first, second) else None
-    return polynomials.algebra.ratio(first, second, scale)
+    terms, algebra = dict[Block, Poly](), polynomials.algebra
+    with patched(algebra, keeps_equations=style.keeps_equations):
+        polynomials.translate([left[0], right[0]], cuts, terms, style.splits_maxima)
+        first, second = (polynomials.term(ref, (), terms) for ref in (left, right))
+        if scale == 1.0:
+            return _ONE if algebra.are_equal(first, second) else None
+        return algebra.ratio(first, second, scale)
 
 
 class _Afresh(Polynomials):
@@ -175,11 +184,11 @@ class _Afresh(Polynomials):
         return self._given.get(block) or super().unknown(block)
 
 
-def _is_proved(claim: Claim, splits_maxima: bool) -> bool:
+def _is_proved(claim: Claim, style: Style) -> bool:
     polynomials = _Afresh(claim.unknowns, claim.waives_ties)
     try:
         with polynomials.algebra.within(BUDGETS.lemma):
-            ratio = _ratio(polynomials, claim.left, claim.right, float(claim.ratio), claim.unknowns, splits_maxima)
+            ratio = _ratio(polynomials, claim.left, claim.right, float(claim.ratio), claim.unknowns, style)
     except OutOfBudget:
         return False
     return ratio == claim.ratio
@@ -187,7 +196,7 @@ def _is_proved(claim: Claim, splits_maxima: bool) -> bool:
 
 def _is_decided(claim: Claim) -> bool:
     if claim.right[0].op != "const":
-        return _is_proved(claim, splits_maxima=True)
+        return _is_proved(claim, Style())
     return _Afresh(claim.unknowns, claim.waives_ties).decide(claim.left[0]) == bool(claim.ratio.rational)
 
 

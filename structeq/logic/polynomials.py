@@ -22,6 +22,10 @@ from structeq.logic.kinks import Kinks
 from structeq.logic.literals import exact
 
 
+_KEPT = {True: Interval(-1, 1), False: Interval(-1, 15)}
+"""The ranges that an unknown keeps, by whether it is real."""
+
+
 class Unknown(NamedTuple):
     """All that a lemma may use about a block that it does not open."""
 
@@ -67,7 +71,7 @@ class Polynomials:
         ):
             allowed: Domain = intersection(self._domains.of(*block.attr[:2]), [bounds.ends])
             domain = tuple((math.ceil(low), math.floor(high)) for low, high in allowed) if len(allowed) > 1 else ()
-        elif block.op not in UNINTERPRETED and not bounds.lies_in(Interval(-1, 1)):  # so that layers look alike
+        elif block.op not in UNINTERPRETED and not bounds.lies_in(_KEPT[block.kind == REAL]):  # so layers look alike
             low, high = (0 if bounds.low >= 0 else -math.inf), (0 if bounds.high <= 0 else math.inf)
             bounds = Interval(low, high, low == 0 and bounds.is_positive, high == 0 and bounds.is_negative)
             if block.kind != REAL and bounds.is_positive:
@@ -156,6 +160,9 @@ class Polynomials:
                 return algebra.is_positive(value) if block.kind == BOOLEAN else value
             case "where":
                 return algebra.choose(*operands)
+            case "eq" if algebra.keeps_equations and (values := _common_values(block)):
+                cases = ([algebra.is_zero(subtract(own, number(value))) for own in operands] for value in values)
+                return add(*map(algebra.multiply_all, cases))
             case "gt" | "eq":
                 return (algebra.is_positive if op == "gt" else algebra.is_zero)(subtract(*operands))
             case "not":
@@ -185,6 +192,14 @@ def view_of(block: Block) -> View | None:
         part, box, _ = block.attr
         return View((block.operands[0][0], part), box)
     return None
+
+
+def _common_values(equation: Block) -> range:
+    """Those that two integers from data can both have, if they are few."""
+    operands = [operand for operand, _ in equation.operands]
+    if not all(own.varies and own.kind != REAL and own.range.lies_in(_KEPT[False]) for own in operands):
+        return range(0)
+    return range(max(int(own.range.low) for own in operands), min(int(own.range.high) for own in operands) + 1)
 
 
 def is_a_maximum(block: Block) -> bool:

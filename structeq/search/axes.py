@@ -174,9 +174,10 @@ class Axes:
     def _relate(self, nodes: Sequence[Nest], pairs: Sequence[tuple[Region, Region]]) -> None:
         calls: dict[object, Nest] = {}
         indices = []
-        for node in nodes:
+        for node in nodes:  # a node's stand-in may be younger than its users
             loops = self._loops[node] = [Axis(size) for size in node.sizes + node.inner]
             self._buffers[node] = _product(loops[: len(node.sizes)])
+        for node in nodes:
             if node.op == "call":
                 self._attempt(
                     _MAX_THIN_PIECES, self._relate_calls, node, calls.setdefault(node.attr._replace(result=()), node)

@@ -36,6 +36,7 @@ _WIDEST = 2**31  # of a sample of packed bits
 _CANCELLED = 1e-12
 _MAX_TERMS = 1 << 14  # of a sum, for them to be held all at once
 _MASKING = -1e4  # a constant this low would drown out whatever stands beside it
+_MAX_CASES = 16  # values of an integer, for it to keep them where it is made arbitrary
 _LOWEST = -37.3
 _AT_A_POLE = -math.log(1e-300)
 
@@ -161,6 +162,8 @@ class Fingerprints:
         """Other values of the same sign and magnitude."""
         array, (low, high) = self[block], block.range.ends
         uniform = _uniform(self._samples, block.serial, np.arange(array[0].size).reshape(array.shape[1:]))
+        if block.kind != REAL and high - low < _MAX_CASES:
+            return np.floor(low + uniform * (high - low + 1))
         size = float(np.abs(array).mean()) or 1.0
         values = size * (_signed(uniform) if low < 0 < high else (0.4 + uniform) * (1 if low >= 0 else -1))
         if low >= -1 and high <= 1:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from structeq.logic.algebra import OutOfBudget
 from structeq.logic.blocks import BOOLEAN, REAL, Block, Ref, is_opaque
 from structeq.logic.budgets import BUDGETS, Budget
-from structeq.logic.lemmas import Equation, Lemmas
+from structeq.logic.lemmas import Equation, Lemmas, Style
 from structeq.logic.polynomials import is_a_maximum
 from structeq.search.candidates import agree
 from structeq.search.fingerprints import Array, Fingerprints, aligned
@@ -25,7 +25,14 @@ class _Window:
     opened: list[Block] = field(default_factory=list)  # newest first
     cuts: dict[Block, None] = field(default_factory=dict)
 
-    def ways_to_take_maxima(self) -> list[bool]:
+    def styles(self) -> list[Style]:
+        """Equations are kept first where an integer picks one of several cases, as an expert's number does."""
+        equations = (sorted((own for own, _ in block.operands), key=_is_constant) for block in self.opened if block.op == "eq")
+        cases = collections.Counter(own for own, other in equations if own.kind != REAL and _is_constant(other))
+        ways = self._ways_to_take_maxima()
+        return [Style(ways[0], True)] * (max(cases.values(), default=0) > 1) + list(map(Style, ways))
+
+    def _ways_to_take_maxima(self) -> list[bool]:
         """For each attempt, whether it splits them. A long chain has too many cases for that."""
         links = [
             (outer.op, inner.op)
@@ -37,6 +44,10 @@ class _Window:
         if not links:
             return [True]
         return [False] if links.count(("maximum", "maximum")) > _MAX_SPLIT_LINKS else [False, True]
+
+
+def _is_constant(block: Block) -> bool:
+    return block.op == "const"
 
 
 def _may_be_cut(block: Block) -> bool:
@@ -66,8 +77,8 @@ class Windows:
         try:
             with self._algebra.within(budget):
                 for window in self._windows(left, right, scale, probe):
-                    for splits_maxima in window.ways_to_take_maxima():
-                        if equation := self._lemmas.prove(left, right, scale, window.cuts, splits_maxima):
+                    for style in window.styles():
+                        if equation := self._lemmas.prove(left, right, scale, window.cuts, style):
                             return equation
         except OutOfBudget as error:
             self.ran_out = error.budget or budget

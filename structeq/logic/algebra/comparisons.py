@@ -19,6 +19,7 @@ class Comparisons(Functions):
         super().__init__()
         self.ignore_kinks = ignore_kinks
         self.ignored_a_kink = False
+        self.keeps_equations = False  # of integers. That is no normal form, but is short for one that picks a case
         self.dependences = Dependences(self)
 
     def describe(self, head: Head) -> None:
@@ -87,7 +88,7 @@ class Comparisons(Functions):
         if subject.is_integer:
             if threshold.denominator != 1 or not subject.range.low <= threshold <= subject.range.high:
                 return {}
-            if not self.has_index(subject):  # steps alone are a basis for the functions of one integer
+            if not self.keeps_equations and not self.has_index(subject):  # steps alone are a basis for the functions of one integer
                 return subtract(self.exceeds(subject, args, threshold - 1), self.exceeds(subject, args, threshold))
         elif self.ignore_kinks and self.dependences.of(subject.bodies[0]).drivers:
             self.ignored_a_kink = True

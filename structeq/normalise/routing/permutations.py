@@ -90,6 +90,8 @@ class Permutations:
         if node.op is operator.getitem:
             return self._result(node, self._twins[source])
         if node.op is completes:
+            if source in self._inverted and source.name.startswith(("index_put", "index_copy", "scatter")):
+                return made(node.site, lambda: torch.ones((), dtype=torch.bool))
             twin = self._twins.get(source)
             return twin and _with_operands(node, [twin.node])
         if node.name in _SHAPED_LIKE:
@@ -180,6 +182,9 @@ class Permutations:
         """Whether all its rows along the axis are equal."""
         if node.meta.shape[axis] == 1 or node.name in _UNIFORM:
             return True
+        if (value := self._integers.value_of(node)) is not None:
+            with private.outside_modes():
+                return bool((value == value.narrow(axis, 0, 1)).all())
         if depth == _MAX_DEPTH or not isinstance(node.op, private.Op) or not (dimensions := dimensions_of_a_node(node)):
             return False
         label = dimensions.results[0][axis]

@@ -104,7 +104,7 @@ class _Rewriting:
         if isinstance(node.op, private.Op) and (plainer := self._plainer(node)):
             return self._copy_all(plainer, start, is_plain=False)
         if node.name in COMPARISONS and (threshold := self._thresholds.found_in(node)):
-            comparison = self._copy_all(thresholds.compared(threshold, node), start, is_plain=True)
+            comparison = self._copy_all(thresholds.compared(threshold, node, self._integers), start, is_plain=True)
             self._comparisons[comparison] = threshold
             return comparison
         if node.name == "_to_copy" and is_integral(node) and node.inputs[0] in self._comparisons:

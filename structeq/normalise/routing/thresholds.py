@@ -122,9 +122,12 @@ def _segments(positions: torch.Tensor, base: torch.Tensor, are_ends: bool, first
     return (positions.long().unsqueeze(-1) >= ends[first:stop]).sum(-1)
 
 
-def compared(threshold: Threshold, node: Node) -> Node:
-    function = torch.ge if threshold.holds_above else torch.lt
-    return made(node.site, lambda segments: function(segments, numbers(threshold.least)), threshold.segments)
+def compared(threshold: Threshold, node: Node, integers: Integers) -> Node:
+    """The first segment and the last are spelled as the others are, by an equation."""
+    (segments, least, holds_above), (low, high) = threshold, integers.range_of(threshold.segments)
+    if (least == (high if holds_above else low + 1)).all():
+        return made(node.site, lambda own: own == numbers(least - (not holds_above)), segments)
+    return made(node.site, lambda own: (torch.ge if holds_above else torch.lt)(own, numbers(least)), segments)
 
 
 def as_an_equation(node: Node, first: Threshold, second: Threshold, integers: Integers) -> Node | None:

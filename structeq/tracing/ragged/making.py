@@ -109,7 +109,10 @@ def _along_a_row(op: Any, neutral: float, shapes: Shapes, x: torch.Tensor, dim: 
     """The live elements are in their order, so the dead ones need only count for nothing."""
     padded, extents = shapes.parts(x)
     own = {axis: extent for axis, extent in extents.items() if axis == dim % x.dim()}
-    return shapes.wrapped(op(shapes.masked(padded, own, neutral), dim, *rest, **options), extents)
+    rows = shapes.masked(padded, own, neutral)
+    if own and math.isinf(neutral):  # a dead row keeps all its elements, and so does not divide by zero
+        rows = shapes.masked(rows, {axis: extent for axis, extent in extents.items() if axis not in own}, padded)
+    return shapes.wrapped(op(rows, dim, *rest, **options), extents)
 
 
 for _name, _neutral in {

@@ -139,8 +139,9 @@ class Shapes:
 
     def _live_in(self, piece: Piece) -> torch.Tensor:
         positions, end = torch.arange(piece.bound), self.sizes.simplest(sizes.plus(piece.start, piece.size))
-        is_before_the_end: torch.Tensor = positions < self.tensor(end)
-        return is_before_the_end if piece.start == ZERO else (positions >= self.tensor(piece.start)) & is_before_the_end
+        tests = [] if piece.start == ZERO else [positions >= self.tensor(piece.start)]
+        tests += [] if tests and end == constant(piece.bound) else [positions < self.tensor(end)]
+        return functools.reduce(torch.logical_and, tests)
 
     def masked(self, padded: torch.Tensor, extents: Extents, other: Any) -> torch.Tensor:
         """With `other` in the place of its dead elements."""
