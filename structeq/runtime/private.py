@@ -313,6 +313,12 @@ def next_sequence_number() -> int:
     return int(_autograd._get_sequence_nr())
 
 
+def is_in_a_products_backward() -> bool:
+    """Those formulas compare strides with sizes, only to choose the layout of the gradient."""
+    node = _current_autograd_node()
+    return node is not None and node.name() in ("MmBackward0", "AddmmBackward0")
+
+
 def running_sequence_number() -> int | None:
     """The number of the autograd node whose backward is running."""
     node = _current_autograd_node()

@@ -45,10 +45,10 @@ class Symbolic(torch.Tensor):
         return op(*args, **kwargs)
 
     def __getitem__(self, index: Any) -> torch.Tensor:
-        return torch.Tensor.__getitem__(self, with_sizes_in_slices(index))
+        return torch.Tensor.__getitem__(self, with_python_integers(index))
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        torch.Tensor.__setitem__(self, with_sizes_in_slices(index), value)
+        torch.Tensor.__setitem__(self, with_python_integers(index), value)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<a {self.window.meta} {NO_VALUE}>"
@@ -67,10 +67,12 @@ class Symbolic(torch.Tensor):
 Symbolic.__name__ = "Tensor"  # in the messages of the errors that a program raises
 
 
-def with_sizes_in_slices(index: Any) -> Any:
+def with_python_integers(index: Any) -> Any:
     """For a tensor as the end of a slice, Python would ask for a number."""
     if type(index) is tuple:
-        return tuple(map(with_sizes_in_slices, index))
+        return tuple(map(with_python_integers, index))
+    if type(index) is Symbolic and not index.dim() and index.dtype in (torch.int32, torch.int64):
+        return index if index.window.memory.node.varies else index.item()  # a real one selects a view too
     if type(index) is not slice or Symbolic not in (type(index.start), type(index.stop)):
         return index
     ends = (

@@ -10,7 +10,7 @@ import torch
 
 from structeq.ir.evaluate import UNINITIALISED
 from structeq.ir.fixed import fixed_value
-from structeq.ir.graph import Meta, Node, ancestors, map_nodes, op_names
+from structeq.ir.graph import Arrival, Meta, Node, Variable, ancestors, map_nodes, op_names
 from structeq.ir.integers import ranges
 from structeq.ir.integers.counts import Count, as_a_count
 from structeq.ir.integers.keys import MAX_VALUES, ByKey, Keys
@@ -20,6 +20,7 @@ from structeq.ir.moves import only_selects
 from structeq.ir.numbering import Numbering
 from structeq.runtime import private
 
+_SHORT = 64
 _MAX_FIXED = 1 << 22
 _MOVES = op_names("cat stack constant_pad_nd index index_select as_strided_scatter split split_with_sizes unbind roll")
 _COUNTS = op_names("sum bincount histc index_add scatter_add searchsorted")
@@ -63,9 +64,7 @@ class Integers:
             form = Linear.of(operand) if isinstance(operand, int) and abs(operand) < 2**62 else None
             return form if form and form.is_modest else None
         self._visit(operand)
-        if self._forms[operand] is None and is_integral(operand) and 0 < operand.meta.numel <= MAX_VALUES:
-            if operand.op in UNINITIALISED:
-                return None
+        if self._forms[operand] is None and _may_be_a_base(operand):
             count, number = operand.meta.numel, self.numbering.of(operand)
             base = self._bases.setdefault(number, Base(operand, count, *ANYTHING))
             low, high = self._ranges[operand]
@@ -233,6 +232,14 @@ def _summed(form: Linear, node: Node) -> Linear:
 
 def is_integral(node: Node) -> bool:
     return isinstance(node.meta, Meta) and not (node.meta.dtype.is_floating_point or node.meta.dtype.is_complex)
+
+
+def _may_be_a_base(node: Node) -> bool:
+    """A long one is costly, so it must look like lengths or offsets."""
+    if not is_integral(node) or node.op in UNINITIALISED or not node.meta.numel:
+        return False
+    is_given = isinstance(node.op, Variable | Arrival) or node.name in ("sum", "cumsum")
+    return bool(node.meta.numel <= (MAX_VALUES if is_given and len(node.meta.shape) == 1 else _SHORT))
 
 
 def _may_be_whole(node: Node) -> bool:

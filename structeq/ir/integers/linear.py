@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
@@ -113,12 +114,13 @@ class Linear:
         """The elements at these flat positions."""
         return self.mapped(lambda array: array.reshape(-1, array.shape[-1])[positions])
 
-    @property
+    @functools.cached_property
     def ends(self) -> Ends:
         """Bounds on each element."""
         low = high = self.constant.astype(float)
         for base, weights in self.weights.items():
-            low, high = low + base.least_of(weights), high - base.least_of(-weights)
+            least = base.least_of(np.stack([weights, -weights]))
+            low, high = low + least[0], high - least[1]
         return np.asarray(low), np.asarray(high)
 
     @property

@@ -12,7 +12,7 @@ from structeq.ir.graph import op_names
 from structeq.runtime import private
 from structeq.tracing.ragged import making, selecting, slicing
 from structeq.tracing.ragged.numbers import SYMBOLIC
-from structeq.tracing.ragged.rowwise import row_by_row, tensors_in
+from structeq.tracing.ragged.rowwise import row_by_row, tensors_in, with_tensors
 from structeq.tracing.ragged.rules import RULES
 from structeq.tracing.ragged.shapes import Shapes, refusal
 from structeq.tracing.ragged.tensor import Ragged, whole
@@ -40,10 +40,10 @@ def makes_a_size_from_data(op: private.Op, args: Sequence[Any], varies: Callable
     return is_indexing and any(selecting.is_a_mask(index) and varies(index) for index in tensors_in(args[1]))
 
 
-def has_sizes_from_data(values: Sequence[Any]) -> bool:
+def has_sizes_from_data(values: Sequence[Any], among: tuple[type, ...] = (Ragged, *SYMBOLIC)) -> bool:
     for value in values:
         kind = type(value)
-        if kind is Ragged or issubclass(kind, SYMBOLIC) or (kind in (list, tuple) and has_sizes_from_data(value)):
+        if issubclass(kind, among) or ((kind is list or kind is tuple) and has_sizes_from_data(value, among)):
             return True
     return False
 
@@ -61,11 +61,11 @@ def dispatched(shapes: Shapes, op: private.Op, args: Sequence[Any], kwargs: dict
         return decomposition(*args, **kwargs)
     kwargs = {key: value for key, value in kwargs.items() if key not in ("device", "pin_memory", "layout")}
     if info.kind is Kind.PURE and not name.endswith("_like") and not name.startswith("new_"):
-        args, kwargs = private.tree_map(lambda own: shapes.settled(own) if type(own) is Ragged else own, (args, kwargs))
+        args = with_tensors(args, list(map(shapes.settled, tensors_in(args))))
     rule = RULES.get(str(op).removeprefix("aten.")) or RULES.get(name)
     if rule and (result := rule(shapes, *args, **kwargs)) is not NotImplemented:
         return result
-    if any(issubclass(type(leaf), SYMBOLIC) for leaf in private.tree_leaves((args, kwargs))):
+    if has_sizes_from_data((*args, *kwargs.values()), among=SYMBOLIC):
         return _with_tensors_for_numbers(shapes, op, list(args), kwargs)
     return row_by_row(shapes, op, args, kwargs) if has_sizes_from_data(args) else op(*args, **kwargs)
 

@@ -67,7 +67,7 @@ class Effects:
     def are_undone_by(self, runs: Node, offset: int) -> bool:
         """Whether the graph is right where the body does not run. If it can be made so, it is."""
         recorder, shapes, has_gradients = self._recorder, self._shapes, private.next_sequence_number() > self._autograd
-        is_empty = {extent: self._is_empty(extent) for extent in shapes.used[self._extents :]}
+        is_empty = {extent: self._is_empty(extent) for extent in set(shapes.used[self._extents :])}
         if self.are_unknown or (has_gradients and not all(is_empty.values())):
             return False
         if not all(

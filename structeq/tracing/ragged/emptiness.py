@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import numpy as np
 import torch
 
 from structeq.ir.graph import Node, op_names
@@ -32,30 +33,34 @@ def may_test_a_count(condition: Node) -> bool:
 
 def count_behind(integers: Integers, condition: Node, truth: bool) -> Linear | None:
     """A number that is never negative, and is zero wherever the condition does not have this truth."""
+    count = _candidate(integers, condition, truth)
+    return count if count and count.ends[0].min() >= 0 else None
+
+
+def _candidate(integers: Integers, condition: Node, truth: bool) -> Linear | None:
+    """Wherever it is not negative."""
     name = condition.name
     if name in ("logical_not", "bitwise_not") and condition.inputs[0].meta.dtype == torch.bool:
-        return count_behind(integers, condition.inputs[0], not truth)
+        return _candidate(integers, condition.inputs[0], not truth)
     if name == "any":
         return integers.counted(as_a_count(condition, integers.keys, integers.value_of)) if truth else None
-    if only_selects(condition) and (count := count_behind(integers, source := condition.inputs[0], truth)):
+    if only_selects(condition) and (count := _candidate(integers, source := condition.inputs[0], truth)):
         with private.outside_modes():
             positions = torch.arange(source.meta.numel).reshape(source.meta.shape)
             return count.taken(condition.op(positions, *condition.args[1:], **condition.kwargs).numpy())
     if name == "ne" and truth and condition.args[1:] == (0,) and condition.inputs[0].meta.dtype == torch.bool:
-        return count_behind(integers, condition.inputs[0], truth)
+        return _candidate(integers, condition.inputs[0], truth)
     if name not in (*COMPARISONS, "eq", "ne") or (difference := integers.difference(condition)) is None:
         return None
     if name in COMPARISONS:
         sign, least = COMPARISONS[name]
-        count = difference * sign - (least - 1) if truth else difference * -sign + least
-    else:
-        count = difference if truth == (name == "ne") else None
-    return count if count and count.ends[0].min() >= 0 else None
+        return difference * sign - (least - 1) if truth else difference * -sign + least
+    return difference if truth == (name == "ne") else None
 
 
 def vanishes_with(form: Linear | None, count: Linear) -> bool:
     """Whether it is 0 wherever the count is."""
-    return form is not None and all((count * 1024 + form * sign).ends[0].min() >= 0 for sign in (1, -1))
+    return form is not None and bool((count * 1024 + form * np.array([1, -1])).ends[0].min() >= 0)
 
 
 class WhenEmpty:

@@ -12,6 +12,7 @@ import torch
 from structeq.ir.graph import Node
 from structeq.ir.integers.ranges import truth_of
 from structeq.programs.traced_number import NO_VALUE
+from structeq.runtime import private
 from structeq.tracing.ragged import sizes
 from structeq.tracing.ragged.sizes import Size, Sizes
 
@@ -208,11 +209,12 @@ class Truth(_Number):
     def maybe_as_int(self) -> None:
         return None
 
-    def guard_bool(self, *place: Any) -> bool:
+    def bool_(self) -> bool:
         """A branch on data."""
         return self._host.decide(self.node) if self.known is None else bool(self.known)
 
-    bool_ = guard_bool
+    def guard_bool(self, *place: Any) -> bool:
+        return self.known is True if private.is_in_a_products_backward() else self.bool_()
 
     # With these, torch asks whether it may take a short cut.
 

@@ -18,7 +18,10 @@ aten = torch.ops.aten
 
 
 def tensors_in(arguments: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in private.tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
+    if type(arguments) in (list, tuple, dict):
+        items = arguments.values() if type(arguments) is dict else arguments
+        return [tensor for item in items if type(item) is not int for tensor in tensors_in(item)]
+    return [arguments] if isinstance(arguments, torch.Tensor) else []
 
 
 def with_tensors(arguments: Any, tensors: Sequence[Any]) -> Any:

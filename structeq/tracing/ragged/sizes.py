@@ -71,11 +71,12 @@ class Sizes:
         self._atoms: list[Node] = []
         self._by_form: dict[Hashable, Size] = {}
         self._nodes: dict[Size, Node] = {}
+        self._simplest: dict[Size, Size] = {}
         self._ranges: dict[Size, tuple[float, float]] = {}
 
     def forget(self) -> None:
         """After a new fact."""
-        self._ranges = {}
+        self._ranges, self._simplest = {}, {}
 
     def of(self, node: Node) -> Size:
         form = self._integers().form_of(node)
@@ -98,9 +99,11 @@ class Sizes:
 
     def simplest(self, size: Size) -> Size:
         """One spelling for sizes that are known to be equal."""
-        if as_a_number(size) is not None or (form := self.form_of(size)) is None:
-            return size
-        return self._by_form.setdefault(form.key, size) if (value := form.value) is None else constant(int(value))
+        if size not in self._simplest:
+            form, (low, high) = self.form_of(size), self.range_of(size)
+            known = self._by_form.setdefault(form.key, size) if form and low < high else size
+            self._simplest[size] = constant(int(low)) if low == high else known
+        return self._simplest[size]
 
     def range_of(self, size: Size) -> tuple[float, float]:
         if (number := as_a_number(size)) is not None:
