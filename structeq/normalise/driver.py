@@ -106,6 +106,7 @@ def _region_of(builder: Builder, value: Value | Complex) -> Region:
 class _Translator:
     def __init__(self, builder: Builder, read_as_views: Container[Node]) -> None:
         self._builder, self._read_as_views = builder, read_as_views
+        self._fixed_indices = fixed_indices.FixedIndices()
         self._decompositions: dict[Any, tuple[list[Node], list[Node], Any] | None] = {}
 
     def translate(self, node: Node, values: dict[Node, Any]) -> Any:
@@ -142,7 +143,7 @@ class _Translator:
         if isinstance(op, Draw):
             return self._draw(node, args, kwargs)
         by_views = builder.spelling == "by views" or node in self._read_as_views
-        if by_views and (viewed := fixed_indices.as_views(builder, node, args, kwargs)) is not None:
+        if by_views and (viewed := fixed_indices.as_views(builder, self._fixed_indices, node, args, kwargs)) is not None:
             return _conformed(viewed, node.meta, node)
         if isinstance(op, Opaque) and op.written and op.op in RULES:  # one of torch's, with no functional twin
             op = op.op

@@ -9,11 +9,13 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from structeq.index.runs import Run, runs_of_a_table
 from structeq.index.strided import Box
 from structeq.ir.graph import Graph, Node, contiguous_strides
+from structeq.ir.numbering import Numbering
 from structeq.normalise.builder import Builder
 from structeq.normalise.precomputing import value_of
 from structeq.normalise.value import Value
@@ -35,15 +37,21 @@ class _FixedIndex(NamedTuple):
     repeats: bool  # some position
 
 
+class _Positions(NamedTuple):
+    runs: list[Run]
+    repeats: bool
+    wraps: bool
+
+
 def count_fixed_indices(graph: Graph) -> int:
     """Other than progressions, which the rules read as views already."""
-    found = filter(None, map(_fixed_index, graph.nodes))
+    found = filter(None, map(FixedIndices().of, graph.nodes))
     return sum(len(index.runs) > 1 or len(index.runs[0].steps) > 1 for index in found)
 
 
-def as_views(builder: Builder, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Value | None:
+def as_views(builder: Builder, indices: FixedIndices, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Value | None:
     """The node's result, if it has such an index."""
-    if (index := _fixed_index(node)) is None:
+    if (index := indices.of(node)) is None:
         return None
     x, dim = args[0], index.dim
     before, after = x.shape[:dim], x.shape[dim + 1 :]
@@ -109,24 +117,34 @@ def _view(
     )
 
 
-def _fixed_index(node: Node) -> _FixedIndex | None:
-    if node.op in _TAKE_A_DIM:
-        given = [(node.args[1], node.args[2])]
-    else:
-        given = [own for own in enumerate(node.args[1]) if own[1] is not None] if node.op in _TAKE_A_LIST else []
-    if len(given) != 1 or not node.varies:
-        return None
-    shape, ((dim, index),) = node.args[0].meta.shape, given
-    if index.varies or index.meta.dtype not in (torch.int32, torch.int64) or not shape or 0 in shape:
-        return None
+class FixedIndices:
+    """Each distinct index is computed once."""
+
+    def __init__(self) -> None:
+        self._numbering, self._known = Numbering(), dict[tuple[int, int], _Positions | None]()
+
+    def of(self, node: Node) -> _FixedIndex | None:
+        if node.op in _TAKE_A_DIM:
+            given = [(node.args[1], node.args[2])]
+        else:
+            given = [own for own in enumerate(node.args[1]) if own[1] is not None] if node.op in _TAKE_A_LIST else []
+        if len(given) != 1 or not node.varies:
+            return None
+        shape, ((dim, index),) = node.args[0].meta.shape, given
+        if index.varies or index.meta.dtype not in (torch.int32, torch.int64) or not shape or 0 in shape:
+            return None
+        if (key := (self._numbering.of(index), shape[dim])) not in self._known:
+            self._known[key] = _positions_in(index, shape[dim])
+        if (found := self._known[key]) is None or (found.wraps and node.op in _TAKE_A_DIM):
+            return None
+        return _FixedIndex(dim % len(shape), index.meta.shape, found.runs, found.repeats)
+
+
+def _positions_in(index: Node, length: int) -> _Positions | None:
     if not index.meta.shape or not 0 < index.meta.numel <= _MAX_INDICES or (value := value_of(index)) is None:
         return None
-    length = shape[dim]
     with private.outside_modes():
-        positions = value.cpu().long().reshape(-1).numpy()
-    if positions.min() < (0 if node.op in _TAKE_A_DIM else -length) or positions.max() >= length:
+        given = value.cpu().long().reshape(-1).numpy()
+    if given.min() < -length or given.max() >= length or len(runs := runs_of_a_table(given % length)) > _MAX_RUNS:
         return None
-    positions = positions % length
-    if len(runs := runs_of_a_table(positions)) > _MAX_RUNS:
-        return None
-    return _FixedIndex(dim % len(shape), index.meta.shape, runs, len(set(positions.tolist())) < len(positions))
+    return _Positions(runs, len(np.unique(given % length)) < len(given), given.min() < 0)
