@@ -78,9 +78,7 @@ class Lemmas:
                 return self._last
         return None
 
-    def prove(
-        self, left: Ref, right: Ref, scale: float, cuts: Container[Block], style: Style
-    ) -> Equation | None:
+    def prove(self, left: Ref, right: Ref, scale: float, cuts: Container[Block], style: Style) -> Equation | None:
         """By algebra, on the blocks above `cuts`. Raises `OutOfBudget`."""
         ratio = _ratio(self._polynomials, left, right, scale, cuts, style)
         if ratio is None:

@@ -21,7 +21,6 @@ from structeq.logic.domains import Domains, intersection
 from structeq.logic.kinks import Kinks
 from structeq.logic.literals import exact
 
-
 _KEPT = {True: Interval(-1, 1), False: Interval(-1, 15)}
 """The ranges that an unknown keeps, by whether it is real."""
 

@@ -143,7 +143,10 @@ class _Translator:
         if isinstance(op, Draw):
             return self._draw(node, args, kwargs)
         by_views = builder.spelling == "by views" or node in self._read_as_views
-        if by_views and (viewed := fixed_indices.as_views(builder, self._fixed_indices, node, args, kwargs)) is not None:
+        if (
+            by_views
+            and (viewed := fixed_indices.as_views(builder, self._fixed_indices, node, args, kwargs)) is not None
+        ):
             return _conformed(viewed, node.meta, node)
         if isinstance(op, Opaque) and op.written and op.op in RULES:  # one of torch's, with no functional twin
             op = op.op

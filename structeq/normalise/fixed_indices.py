@@ -49,7 +49,9 @@ def count_fixed_indices(graph: Graph) -> int:
     return sum(len(index.runs) > 1 or len(index.runs[0].steps) > 1 for index in found)
 
 
-def as_views(builder: Builder, indices: FixedIndices, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Value | None:
+def as_views(
+    builder: Builder, indices: FixedIndices, node: Node, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Value | None:
     """The node's result, if it has such an index."""
     if (index := indices.of(node)) is None:
         return None

@@ -95,7 +95,9 @@ class Scalar:
 
 
 class _Integer(Scalar, torch.SymInt):  # type: ignore[misc]
-    """torch takes it as a size, too."""
+    """torch takes it as a size, too. With a `__torch_function__`, it could not lead a list of sizes."""
+
+    __torch_function__ = private.no_torch_function
 
     @functools.cached_property
     def node(self) -> Any:  # type: ignore[override]

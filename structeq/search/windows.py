@@ -27,7 +27,9 @@ class _Window:
 
     def styles(self) -> list[Style]:
         """Equations are kept first where an integer picks one of several cases, as an expert's number does."""
-        equations = (sorted((own for own, _ in block.operands), key=_is_constant) for block in self.opened if block.op == "eq")
+        equations = (
+            sorted((own for own, _ in block.operands), key=_is_constant) for block in self.opened if block.op == "eq"
+        )
         cases = collections.Counter(own for own, other in equations if own.kind != REAL and _is_constant(other))
         ways = self._ways_to_take_maxima()
         return [Style(ways[0], True)] * (max(cases.values(), default=0) > 1) + list(map(Style, ways))

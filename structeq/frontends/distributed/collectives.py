@@ -32,6 +32,7 @@ class Contribution:
     within: Ranks = ()  # for `send` and `recv`: the process group
     is_strided: bool = False  # it has a tensor that gloo reads rightly, and NCCL rejects as not contiguous
     has_unlike_shapes: bool = False  # gloo asks for equal shapes in it, and NCCL only for counts that fit
+    is_padded: bool = False  # its tensors are longer than the parts that really travel
 
 
 def received(calls: Sequence[Contribution]) -> list[Tensors]:

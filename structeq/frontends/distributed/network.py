@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import itertools
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,12 +19,17 @@ from structeq.frontends.distributed.alike import AlikeRanks
 from structeq.frontends.distributed.collectives import Contribution, received
 from structeq.frontends.distributed.handles import Calls
 from structeq.frontends.distributed.pairing import Event, Operation, channel_of, describe, paired
+from structeq.frontends.distributed.uneven import exchanged, uneven_splits_taken
 from structeq.ir.assumptions import Assumption
 from structeq.ir.graph import Arrival, Meta, Node, Reduction
 from structeq.ir.mesh import Mesh
+from structeq.programs import ranks
+from structeq.runtime import private
 from structeq.runtime.patching import patched
 from structeq.runtime.source import Site
 from structeq.tracing.claims import Claim
+from structeq.tracing.ragged.dispatch import has_sizes_from_data
+from structeq.tracing.ragged.shapes import refusal
 from structeq.tracing.recorder import Recorder
 
 _SAME_FOR_ALL = ("all_reduce", "all_gather", "broadcast")
@@ -46,8 +53,30 @@ class Network(Calls[Operation]):
 
     @contextmanager
     def connected(self) -> Iterator[None]:
-        with patched(self._recorder, communicate=self.dispatch), super().connected():
+        with (
+            patched(self._recorder, communicate=self.dispatch),
+            super().connected(),
+            uneven_splits_taken(self._recorder),
+        ):
             yield
+
+    def dispatch(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not has_sizes_from_data(args):
+            return super().dispatch(op, args, kwargs)
+        if op.overloadpacket.__name__ in ("wait_tensor", "_wrap_tensor_autograd"):
+            return args[0].detach()
+        if op is not torch.ops._c10d_functional.all_to_all_single.default:
+            raise refusal(op)
+        *arguments, group = args
+        return exchanged(self._recorder.shapes, functools.partial(self._exchange, group), *arguments)
+
+    def _exchange(self, handle: Any, parts: list[torch.Tensor]) -> list[torch.Tensor]:
+        group, buffers = ranks.ranks_of(handle), [part.new_empty(part.shape) for part in parts]
+        if len(parts) != len(group):
+            raise ValueError(f"an all_to_all over {len(group)} ranks is given {len(parts)} split sizes")
+        call = Contribution("all_to_all", group, parts, buffers, twin=ranks.number_among_twins(handle), is_padded=True)
+        self._wait([self._start(call, is_batched=False)], blocks=True)
+        return buffers
 
     def _line(self) -> Hashable:
         return self._recorder.provenance.site().stack
@@ -118,6 +147,7 @@ class Network(Calls[Operation]):
             first = members[0]
             with recorder.pinned(first.site._replace(rank=None)):
                 self._check_sizes(members)
+                _check_padding(members)
                 receive = self.alike.received if self.alike.spans_any(first.call.group) else received
                 for member, values in zip(members, receive([member.call for member in members])):
                     for arrival, value in zip(member.arrivals, values):
@@ -145,6 +175,19 @@ class Network(Calls[Operation]):
             problem = f"rank {member.rank} receives {Meta.of(value)} in a buffer of {arrival.meta}"
             raise Fault(f"in its {describe(member, self._mesh)}, {problem}", member.site)
         self.definitions[arrival] = self._recorder.read(value)
+
+
+def _check_padding(members: list[Operation]) -> None:
+    calls = [member.call for member in members]
+    if not any(call.is_padded for call in calls):
+        return
+    shapes = [[part.shape for part in call.inputs] for call in calls]
+    if not all(call.is_padded for call in calls) or shapes != list(map(list, zip(*shapes))):
+        frame = members[0].site.frame
+        raise CaptureError(
+            "an all_to_all with split sizes from data cannot be captured where ranks hold different numbers of rows",
+            where=frame.excerpt() if frame else None,
+        )
 
 
 def _dense(tensor: torch.Tensor) -> Meta:

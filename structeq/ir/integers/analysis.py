@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from structeq.ir.evaluate import UNINITIALISED
 from structeq.ir.fixed import fixed_value
 from structeq.ir.graph import Arrival, Meta, Node, Variable, ancestors, map_nodes, op_names
 from structeq.ir.integers import ranges
@@ -51,6 +50,12 @@ class Integers:
             self._values[number] = fixed_value(node)
         return self._values[number]
 
+    def counts_up(self, node: Node) -> bool:
+        """Whether it is `arange(n)`."""
+        value = self.value_of(node) if is_integral(node) and len(node.meta.shape) == 1 else None
+        with private.outside_modes():
+            return value is not None and torch.equal(value.long(), torch.arange(len(value)))
+
     def range_of(self, operand: Any) -> Range:
         """Of a node or a number. It is unbounded unless all elements are whole."""
         if type(operand) is not Node:
@@ -66,7 +71,8 @@ class Integers:
         self._visit(operand)
         if self._forms[operand] is None and _may_be_a_base(operand):
             count, number = operand.meta.numel, self.numbering.of(operand)
-            base = self._bases.setdefault(number, Base(operand, count, *ANYTHING))
+            name = number if operand.varies else operand  # no two `empty` are alike
+            base = self._bases.setdefault(name, Base(operand, count, *ANYTHING))
             low, high = self._ranges[operand]
             base.low, base.high = np.maximum(base.low, low), np.minimum(base.high, high)
             weights = np.eye(count, dtype=np.int64).reshape(*operand.meta.shape, count)
@@ -236,9 +242,9 @@ def is_integral(node: Node) -> bool:
 
 def _may_be_a_base(node: Node) -> bool:
     """A long one is costly, so it must look like lengths or offsets."""
-    if not is_integral(node) or node.op in UNINITIALISED or not node.meta.numel:
+    if not is_integral(node) or not node.meta.numel:
         return False
-    is_given = isinstance(node.op, Variable | Arrival) or node.name in ("sum", "cumsum")
+    is_given = isinstance(node.op, Variable | Arrival) or not node.varies or node.name in ("sum", "cumsum")
     return bool(node.meta.numel <= (MAX_VALUES if is_given and len(node.meta.shape) == 1 else _SHORT))
 
 

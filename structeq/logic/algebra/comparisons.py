@@ -88,7 +88,9 @@ class Comparisons(Functions):
         if subject.is_integer:
             if threshold.denominator != 1 or not subject.range.low <= threshold <= subject.range.high:
                 return {}
-            if not self.keeps_equations and not self.has_index(subject):  # steps alone are a basis for the functions of one integer
+            if not self.keeps_equations and not self.has_index(
+                subject
+            ):  # steps alone are a basis for the functions of one integer
                 return subtract(self.exceeds(subject, args, threshold - 1), self.exceeds(subject, args, threshold))
         elif self.ignore_kinks and self.dependences.of(subject.bodies[0]).drivers:
             self.ignored_a_kink = True

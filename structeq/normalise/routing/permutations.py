@@ -5,10 +5,10 @@ A tensor whose rows are sorted has a twin with the same rows unsorted: `tensor[i
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -21,17 +21,20 @@ from structeq.ir.integers.ranges import fits
 from structeq.ir.moves import only_selects
 from structeq.normalise.routing.making import made
 from structeq.runtime import private
+from structeq.runtime.source import Site
 
 _SHAPED_LIKE = op_names("zeros_like ones_like full_like new_zeros new_ones new_full")
 _UNIFORM = _SHAPED_LIKE | op_names("zeros ones full empty empty_strided")
 _MAX_DEPTH = 8  # at which a tensor is seen to have equal rows
 
 
-@dataclass(eq=False)
-class Permutation:
-    order: Node  # the indices that a sort gives
-    positions: Node  # their twin
+class Sorting(NamedTuple):
+    number: int  # of the sort's value
+    length: int
 
+
+Permutation = tuple[Sorting, ...]
+"""Of an axis that is made of several stretches, each of which is sorted by itself."""
 
 Axes = Mapping[int, Permutation]
 
@@ -51,7 +54,7 @@ class Inverted(NamedTuple):
 class Permutations:
     def __init__(self, integers: Integers) -> None:
         self._integers = integers
-        self._by_number: dict[int, Permutation] = {}
+        self._positions = functools.cache(lambda length: made(Site(), torch.arange, length))
         self._twins: dict[Node, Twin] = {}
         self._inverted: dict[Node, Inverted] = {}
         self.with_fixed_indices: set[Node] = set()  # twins whose indices came from data before
@@ -70,20 +73,14 @@ class Permutations:
         (key,), number = sort.inputs, self._integers.numbering.of(sort)
         if key.meta.numel < 2 or self._order_in(key):
             return
-        if number not in self._by_number:
-            order = Node(operator.getitem, (sort, 1), {}, sort.meta[1], sort.site)
-            self._by_number[number] = Permutation(order, made(sort.site, torch.arange, key.meta.numel))
-        self._twins[sort] = Twin(sort, [{0: self._by_number[number]}] * 2)
+        self._twins[sort] = Twin(sort, [{0: (Sorting(number, key.meta.numel),)}] * 2)
 
     def _order_in(self, node: Node) -> Permutation | None:
         """The one whose indices the node holds."""
         twin = self._twins.get(node)
-        return twin.axes[0].get(0) if twin and len(node.meta.shape) == 1 and self._counts_up(twin.node) else None
-
-    def _counts_up(self, node: Node) -> bool:
-        value = self._integers.value_of(node) if is_integral(node) else None
-        with private.outside_modes():
-            return value is not None and torch.equal(value.long(), torch.arange(len(value)) if value.dim() else value)
+        return (
+            twin.axes[0].get(0) if twin and len(node.meta.shape) == 1 and self._integers.counts_up(twin.node) else None
+        )
 
     def _follow(self, node: Node) -> Node | None:
         source = node.inputs[0]
@@ -99,17 +96,39 @@ class Permutations:
         if (inverted := self._inverted.get(source)) and self._keeps_indices(node):
             self._inverted[node] = inverted._replace(rows=_with_operands(node, [inverted.rows]))
             return None
+        if node.name in ("cat", "slice") and self._joins_or_parts(node):
+            return None
         if (dimensions := dimensions_of_a_node(node)) is None or self._inverts(node, dimensions):
             return None
         return self._with_twins(node, dimensions)
 
     def _result(self, node: Node, twin: Twin) -> Node | None:
         (call, position), axes = node.args, twin.axes[min(node.args[1], len(twin.axes) - 1)]
-        own = (call.inputs[0], axes[0].positions)[position] if twin.node is call else _with_operands(node, [twin.node])
+        own = (
+            (call.inputs[0], self._positions(node.meta.numel))[position]
+            if twin.node is call
+            else _with_operands(node, [twin.node])
+        )
         if not axes:
             return own
         self._twins[node] = Twin(own, [axes])
         return None
+
+    def _joins_or_parts(self, node: Node) -> bool:
+        """Whole stretches of a sorted axis."""
+        dim, axes = (*node.args, 0)[1] % len(node.meta.shape), list(map(self._axes_of, node.inputs))
+        if not all(own.keys() == {dim} for own in axes):
+            return False
+        stretches = tuple(stretch for own in axes for stretch in own[dim])
+        if node.name == "slice":
+            ends = [0, *itertools.accumulate(stretch.length for stretch in stretches)]
+            taken = range(ends[-1])[slice(*node.args[2:], *[None] * (5 - len(node.args)))]
+            if not taken or taken.step != 1 or taken.start not in ends or taken.stop not in ends:
+                return False
+            stretches = stretches[ends.index(taken.start) : ends.index(taken.stop)]
+        twin = _with_operands(node, [self._twins[operand].node for operand in node.inputs])
+        self._twins[node] = Twin(twin, [{dim: stretches}])
+        return True
 
     def _keeps_indices(self, node: Node) -> bool:
         is_exact = node.name == "_to_copy" and is_integral(node)
@@ -121,7 +140,11 @@ class Permutations:
             return False
         base, order, source = node.inputs
         permutation = self._order_in(order)
-        if permutation and base.meta.shape == source.meta.shape == order.meta.shape and self._counts_up(source):
+        if (
+            permutation
+            and base.meta.shape == source.meta.shape == order.meta.shape
+            and self._integers.counts_up(source)
+        ):
             if source.meta.dtype == node.meta.dtype:
                 self._inverted[node] = Inverted(permutation, source)
             return True
@@ -133,7 +156,7 @@ class Permutations:
         if call is None or call.name != "sort" or any(call.args[2:]) or call.kwargs.get("descending"):
             return
         if permutation := self._order_in(call.inputs[0]):
-            self._inverted[node] = Inverted(permutation, permutation.positions)
+            self._inverted[node] = Inverted(permutation, self._positions(node.meta.numel))
 
     def _with_twins(self, node: Node, dimensions: Dimensions) -> Node | None:
         operands, labels = list(node.inputs), [list(own) for own in dimensions.operands]
@@ -142,16 +165,16 @@ class Permutations:
         writes = bool(dimensions.neutrals) or dimensions.overwrites
         for position, dim in dimensions.indices.items():  # the row at `inverse[j]` is the twin's at `j`
             inverted, x = self._inverted.get(operands[position]), operands[0]
-            if inverted is None or inverted.permutation.order.meta.numel != x.meta.shape[dim] or "nll" in node.name:
+            if inverted is None or _length_of(inverted.permutation) != x.meta.shape[dim] or "nll" in node.name:
                 continue
-            if self._axes_of(x).get(dim) is inverted.permutation or (writes and self._is_uniform(x, dim)):
+            if self._axes_of(x).get(dim) == inverted.permutation or (writes and self._is_uniform(x, dim)):
                 operands[position], labels[0][dim], sorted_by[-1 - dim] = inverted.rows, -1 - dim, inverted.permutation
                 results = labels[:1] if writes else results
         unsorted: list[Axes] = []
         for position, operand in enumerate(operands):
             axes = self._axes_of(operand)
             unsorted.append(axes := {} if any(labels[position][axis] is None for axis in axes) else axes)
-            if any(sorted_by.setdefault(labels[position][axis], own) is not own for axis, own in axes.items()):
+            if any(sorted_by.setdefault(labels[position][axis], own) != own for axis, own in axes.items()):
                 return None
         for operand, own, axes in zip(operands, labels, unsorted):
             if any(
@@ -222,6 +245,10 @@ class Permutations:
         result = Node(node.op, (merged, [*[None] * dims[0], index], *node.args[2:]), node.kwargs, meta, node.site)
         self.with_fixed_indices.add(result)
         return made(node.site, lambda own: own.reshape(node.meta.shape), result)
+
+
+def _length_of(permutation: Permutation) -> int:
+    return sum(stretch.length for stretch in permutation)
 
 
 def _with_operands(node: Node, operands: Sequence[Node]) -> Node:

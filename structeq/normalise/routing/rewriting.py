@@ -115,6 +115,12 @@ class _Rewriting:
         name, integers = node.name, self._integers
         if name in _DECIDED and (decided := self._decided(node)):
             return decided
+        if (
+            name == "index_select"
+            and integers.counts_up(node.inputs[1])
+            and node.meta.shape == node.inputs[0].meta.shape
+        ):
+            return node.inputs[0]
         if name in ("_grouped_mm", "histc"):
             return (grouped.grouped_product if name == "_grouped_mm" else grouped.histogram)(node, integers)
         known = [self._comparisons[operand] for operand in node.inputs if operand in self._comparisons]

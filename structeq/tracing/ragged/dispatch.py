@@ -109,6 +109,12 @@ def _mutated(shapes: Shapes, op: private.Op, args: Sequence[Any], kwargs: dict[s
 
 
 def write(shapes: Shapes, target: torch.Tensor, value: torch.Tensor) -> None:
+    if type(target) is Ragged and target.padding.is_unbounded and target.dim() == value.dim():
+        for own, theirs in zip(target.shape, value.shape):
+            shapes.presume_equal(shapes.size(own), shapes.size(theirs))
+        if type(copy := value.to(target.dtype, copy=True).contiguous()) is Ragged:  # no view of the target exists
+            target.padding = copy.padding
+            return
     (padded, extents), (source, own) = shapes.parts(target), shapes.parts(value)
     if (added := padded.dim() - source.dim()) < 0:
         raise CaptureError("a write of a tensor with more dimensions than its target cannot be captured")

@@ -15,9 +15,9 @@ from structeq.ir.graph import Meta
 from structeq.tracing.ragged.making import positions_in
 from structeq.tracing.ragged.rowwise import row_by_row, tensors_in
 from structeq.tracing.ragged.rules import rule
-from structeq.tracing.ragged.shapes import UNBOUNDED, Shapes, refusal
+from structeq.tracing.ragged.shapes import Shapes, refusal
 from structeq.tracing.ragged.sizes import ZERO
-from structeq.tracing.ragged.tensor import Extent, bound_of, size_of
+from structeq.tracing.ragged.tensor import UNBOUNDED, Extent, bound_of, size_of
 
 aten = torch.ops.aten
 

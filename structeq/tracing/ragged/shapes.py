@@ -16,7 +16,18 @@ from structeq.runtime import private
 from structeq.tracing.ragged import sizes
 from structeq.tracing.ragged.numbers import Integer
 from structeq.tracing.ragged.sizes import ZERO, Size, Sizes, constant
-from structeq.tracing.ragged.tensor import Allocated, Extent, Extents, Layout, Piece, Ragged, bound_of, size_of, whole
+from structeq.tracing.ragged.tensor import (
+    UNBOUNDED,
+    Allocated,
+    Extent,
+    Extents,
+    Layout,
+    Piece,
+    Ragged,
+    bound_of,
+    size_of,
+    whole,
+)
 from structeq.tracing.schemas import NeedsData
 
 if TYPE_CHECKING:
@@ -24,7 +35,6 @@ if TYPE_CHECKING:
 
 aten = torch.ops.aten
 
-UNBOUNDED = 0  # as a piece's bound. Only a collective can fill such a tensor
 _MAX_BOUND = 1 << 32
 
 
@@ -160,7 +170,7 @@ class Shapes:
         if type(tensor) is not Ragged:
             return tensor, {}
         extents = dict(tensor.padding.extents)
-        if any(bound_of(extent) == UNBOUNDED for extent in extents.values()):
+        if tensor.padding.is_unbounded:
             fix = "bound it with RANGES, or with an assert in the reference"
             raise NeedsData("a tensor has a size from data, and no bound on that is known", fix=fix)
         self.used += extents.values()
@@ -201,21 +211,21 @@ class Shapes:
         if not padded.stride(dim) or padded.shape[dim] == 1:
             return padded.narrow(dim, 0, 1).expand(*padded.shape[:dim], bound_of(wanted), *padded.shape[dim + 1 :])
         if len(own) == len(wanted) and all(self.sizes.are_equal(a.size, b.size) for a, b in zip(own, wanted)):
-            pieces = zip(padded.split([piece.bound for piece in own], dim) if own[1:] else [padded], own, wanted)
+            pieces = zip(_by_piece(padded, dim, own), own, wanted)
             moved = [self._moved(part, dim, piece.start, other) for part, piece, other in pieces]
         elif len(own) == 1:
             moved = [
                 self._moved(padded, dim, start, other) for start, other in zip(_starts(wanted, own[0].start), wanted)
             ]
         elif len(wanted) > 1:
-            compact = (Piece(bound_of(own), ZERO, size_of(own)),)
+            compact = self.compact_extent(own)
             return self.aligned(self.aligned(padded, dim, own, compact), dim, compact, wanted)
         else:
             (bound, first, _), total = (
                 wanted[0],
                 padded.new_zeros(*padded.shape[:dim], wanted[0].bound, *padded.shape[dim + 1 :]),
             )
-            for part, piece, start in zip(padded.split([piece.bound for piece in own], dim), own, _starts(own, first)):
+            for part, piece, start in zip(_by_piece(padded, dim, own), own, _starts(own, first)):
                 place = self.piece(bound, start, piece.size)
                 total = self.masked(self._moved(part, dim, piece.start, *place), {dim: place}, total)
             return total
@@ -229,16 +239,16 @@ class Shapes:
             return padded.new_zeros(*padded.shape[:dim], target.bound, *padded.shape[dim + 1 :])
         return padded.index_select(dim, (torch.arange(target.bound) + self.tensor(shift)).clamp(0, length - 1))
 
+    def compact_extent(self, extent: Extent) -> Extent:
+        size = self.sizes.simplest(size_of(extent))
+        return (Piece(bound_of(extent), ZERO, size),) if (length := sizes.as_a_number(size)) is None else whole(length)
+
     def compact(self, tensor: torch.Tensor, dim: int) -> tuple[torch.Tensor, dict[int, Extent]]:
         """With the live elements first. Where their number is known after all, the dimension is static."""
         padded, extents = self.parts(tensor)
-        if dim in extents:
-            own, size = extents.pop(dim), self.sizes.simplest(size_of(tensor.padding.extents[dim]))  # type: ignore[attr-defined]
-            length = sizes.as_a_number(size)
-            bound = int(min(bound_of(own), max(self.sizes.range_of(size)[1], 2))) if length is None else length
-            bound = bound_of(own) if length is None and len(own) == 1 else bound
-            padded = self.aligned(padded, dim, own, wanted := (Piece(bound, ZERO, size),))
-            extents |= {dim: wanted} if length is None else {}
+        if (own := extents.pop(dim, None)) is not None:
+            padded = self.aligned(padded, dim, own, wanted := self.compact_extent(own))
+            extents |= {} if wanted == whole(padded.shape[dim]) else {dim: wanted}
         return padded, extents
 
     def settled(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -253,6 +263,12 @@ class Shapes:
         padded, extents = self.parts(tensor)
         shape = [max(size, 2) if dim in extents else size for dim, size in enumerate(padded.shape)]
         return Meta.contiguous(shape, padded.dtype)
+
+
+def _by_piece(padded: torch.Tensor, dim: int, extent: Extent) -> list[torch.Tensor]:
+    if len(extent) == 1:
+        return [padded]
+    return [padded.narrow(dim, bound_of(extent[:place]), piece.bound) for place, piece in enumerate(extent)]
 
 
 def _starts(extent: Extent, first: Size) -> list[Size]:

@@ -16,6 +16,9 @@ from structeq.tracing.ragged import sizes
 from structeq.tracing.ragged.sizes import Size
 from structeq.tracing.symbolic import Symbolic
 
+UNBOUNDED = 0
+"""As the bound of a new tensor's piece. Nothing can be done with that tensor but to copy another into it."""
+
 
 class Piece(NamedTuple):
     """`size` live elements from `start` on, among `bound`."""
@@ -58,6 +61,10 @@ class Layout:
     allocated: tuple[Allocated, ...]
     is_a_part: bool  # of its memory, so that dead elements belong to someone else
     rows: Callable[[Ragged], Iterator[torch.Tensor]]
+
+    @property
+    def is_unbounded(self) -> bool:
+        return any(bound_of(extent) == UNBOUNDED for extent in self.extents.values())
 
     @property
     def shape(self) -> list[Size]:
