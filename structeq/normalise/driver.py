@@ -37,7 +37,7 @@ from structeq.normalise.constants import Constants
 from structeq.normalise.nest import HowOften, IndexUse, Literal, NormalGraph, Placeholder, Region, Uninterpreted
 from structeq.normalise.other_factors import row_of_other_factors
 from structeq.normalise.recurrences import needed_among, scanned
-from structeq.normalise.routing import rerouted
+from structeq.normalise.routing import assigns_slots, rerouted
 from structeq.normalise.rules import RULES, Context, NoRule, decomposition_for, scans
 from structeq.normalise.rules.layout import concatenate
 from structeq.normalise.value import Value
@@ -56,11 +56,11 @@ _WIDE_UNSIGNED = frozenset({torch.uint16, torch.uint32, torch.uint64})  # for wh
 
 
 def normalise(
-    graph: Graph, constants: Constants, spelling: Spelling = "compact", reference: Graph | None = None
+    graph: Graph, constants: Constants, spelling: Spelling = "compact", pair: tuple[Graph, Graph] | None = None
 ) -> NormalGraph:
-    """`constants` must be the same object for graphs that are to be compared. They need hold only where `reference` runs."""
-    builder = Builder(constants, spelling)
-    graph, origin_of, with_fixed_indices, ignored_overflow = rerouted(graph, reference)
+    """Graphs that are to be compared need the same `constants` and `pair`. They hold where the pair's first runs."""
+    builder, with_slots = Builder(constants, spelling), any(map(assigns_slots, pair or ()))
+    graph, origin_of, with_fixed_indices, ignored_overflow = rerouted(graph, pair and pair[0], with_slots)
     translator, accumulations = _Translator(builder, with_fixed_indices), Accumulations(graph)
     written_again = {node.inputs[0] for node in graph.nodes if node.op is aten.as_strided_scatter.default}
     values: dict[Node, Any] = {}

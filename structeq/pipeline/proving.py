@@ -17,6 +17,7 @@ from structeq.normalise.fixed_indices import count_fixed_indices
 from structeq.normalise.isomorphism import Matching, match
 from structeq.normalise.nest import HowOften, Nest
 from structeq.normalise.precomputing import with_tables_by_value
+from structeq.normalise.routing import assigns_slots
 from structeq.options import Level, Options
 from structeq.pipeline.loop_forms import Side, Sides, as_computed, in_lockstep, unrolled_case, without_loops
 from structeq.search import prove
@@ -124,7 +125,7 @@ class Attempt:
 def matched(case: Case, spelling: Spelling = "compact") -> Attempt:
     constants = Constants()
     reference, production = (
-        normalise(graph, constants, spelling, case.reference) for graph in (case.reference, case.production)
+        normalise(graph, constants, spelling, (case.reference, case.production)) for graph in (case.reference, case.production)
     )
     return Attempt(case, reference, production, match(reference, production), constants)
 
@@ -231,6 +232,7 @@ def _forms(first: Attempt) -> Iterator[Attempt]:
     case, size = first.case, len(first.case.production.nodes)
     reference, production = first.reference.written_by_hand, first.production.written_by_hand
     one_side_is_by_hand = (HowOften.USUALLY in reference) != (HowOften.USUALLY in production)
+    one_side_is_by_hand |= bool(reference) != bool(production) and assigns_slots(case.production)
     fixed_indices = count_fixed_indices(case.reference), count_fixed_indices(case.production)
     if fixed_indices[0] != fixed_indices[1]:
         yield matched(case, "by views")

@@ -14,8 +14,8 @@ from structeq.ir.intervals import ANY, Interval
 from structeq.ir.primitives import PRIMITIVES, TRUNCATIONS
 from structeq.runtime import private
 
-sized: list[Callable[[torch.Tensor], Any]] = []
-"""While a program is traced: what gives the inside of a `SymInt` for a scalar."""
+sized: list[Callable[[torch.Tensor], Callable[[], Any]]] = []
+"""While a program is traced: what gives the inside of a `SymInt` for a scalar, once it is asked for."""
 
 NO_VALUE = "that depends on data"
 """What stands in a string where the digits would."""
@@ -99,9 +99,13 @@ class _Integer(Scalar, torch.SymInt):  # type: ignore[misc]
 
     __torch_function__ = private.no_torch_function
 
+    def __init__(self, tensor: torch.Tensor) -> None:
+        super().__init__(tensor)
+        self._inside = sized[-1](self.tensor)
+
     @functools.cached_property
     def node(self) -> Any:  # type: ignore[override]
-        return sized[-1](self.tensor)
+        return self._inside()
 
 
 def _number(value: Any) -> Any:

@@ -10,7 +10,7 @@ import torch
 from structeq.errors import CaptureError
 from structeq.ir.evaluate import constant_value
 from structeq.ir.graph import Meta, Node
-from structeq.programs.traced_number import NO_VALUE
+from structeq.programs.traced_number import NO_VALUE, Scalar
 from structeq.runtime import private
 from structeq.runtime.source import Site, is_users
 from structeq.tracing.memory import Window
@@ -71,6 +71,8 @@ def with_python_integers(index: Any) -> Any:
     """For a tensor as the end of a slice, Python would ask for a number."""
     if type(index) is tuple:
         return tuple(map(with_python_integers, index))
+    if isinstance(index, Scalar) and index.tensor.dtype == torch.int64:
+        return torch.SymInt(index.node)  # type: ignore[attr-defined]
     if type(index) is Symbolic and not index.dim() and index.dtype in (torch.int32, torch.int64):
         return index if index.window.memory.node.varies else index.item()  # a real one selects a view too
     if type(index) is not slice or Symbolic not in (type(index.start), type(index.stop)):

@@ -88,9 +88,7 @@ class Comparisons(Functions):
         if subject.is_integer:
             if threshold.denominator != 1 or not subject.range.low <= threshold <= subject.range.high:
                 return {}
-            if not self.keeps_equations and not self.has_index(
-                subject
-            ):  # steps alone are a basis for the functions of one integer
+            if not self._may_be_solved(subject):  # steps alone are a basis for the functions of one integer
                 return subtract(self.exceeds(subject, args, threshold - 1), self.exceeds(subject, args, threshold))
         elif self.ignore_kinks and self.dependences.of(subject.bodies[0]).drivers:
             self.ignored_a_kink = True
@@ -98,6 +96,9 @@ class Comparisons(Functions):
         if subject.mirror and threshold < 0:
             args, threshold = self._mirrored(subject, args), -threshold
         return self._condition("eq", subject, args, threshold)
+
+    def _may_be_solved(self, subject: Head) -> bool:
+        return self.keeps_equations or self.has_index(subject)
 
     def has_index(self, subject: Head) -> bool:
         return any(self.heads[index].kind == "iota" for monomial in subject.bodies[0] for index, _, _ in monomial)

@@ -185,9 +185,19 @@ class Order(Sums):
             if (rank := self._as_rank({monomial: 1})) and rank.is_inverse and abs(coefficient) == 1:
                 ranked = rank.inverse._replace(position=subtract({monomial: 1}, scaled(poly, coefficient)))
                 is_an_index = is_affine(self, ranked.position) and self.is_integer(ranked.position)
-                if is_an_index and self._is_in_range(ranked) and self._is_in_range(rank):
+                if is_an_index and not self._ranks_a_mask(rank) and self._is_in_range(ranked) and self._is_in_range(rank):
                     return super().is_zero(subtract(self.rank(ranked), rank.position))
         return super().is_zero(poly)
+
+    def _may_be_solved(self, subject: Head) -> bool:
+        """Two slots may yet turn out to be of one ranking."""
+        ranks = [self._as_rank({monomial: 1}) for monomial in subject.bodies[0]]
+        are_slots = len(ranks) == 2 and all(rank and rank.is_inverse and self._ranks_a_mask(rank) for rank in ranks)
+        return are_slots or super()._may_be_solved(subject)
+
+    def _ranks_a_mask(self, rank: Rank) -> bool:
+        """Its positions are slots, and sums are better taken over what fills them."""
+        return all(self.heads[index].kind in ("gt", "eq") for monomial in rank.score for index, _, _ in monomial)
 
     # Sorted values.
 

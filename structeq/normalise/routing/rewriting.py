@@ -13,7 +13,7 @@ from structeq.ir.graph import Graph, Node, Variable, ancestors, completes, map_n
 from structeq.ir.integers import Integers, learn_from
 from structeq.ir.integers.analysis import is_integral
 from structeq.ir.integers.ranges import COMPARISONS
-from structeq.normalise.routing import grouped, thresholds
+from structeq.normalise.routing import grouped, slots, thresholds
 from structeq.normalise.routing.making import made
 from structeq.normalise.routing.permutations import Permutations
 from structeq.normalise.routing.thresholds import Threshold, Thresholds
@@ -31,13 +31,13 @@ class Rerouted(NamedTuple):
     ignored_overflow: bool = False
 
 
-def rerouted(graph: Graph, reference: Graph | None) -> Rerouted:
+def rerouted(graph: Graph, reference: Graph | None, with_slots: bool = False) -> Rerouted:
     """The graph is equal to the new one wherever the reference runs."""
     facts = [] if reference is None else reference.facts
     has_facts = any(own.op is not completes and _is_about_integers(own) for own in facts)
-    if not has_facts and not any(_routes(node) for own in (graph, reference or graph) for node in own.nodes):
+    if not (has_facts or with_slots) and not any(_routes(node) for own in (graph, reference or graph) for node in own.nodes):
         return Rerouted(graph, lambda node: node, set())
-    return _Rewriting(facts).of(graph)
+    return _Rewriting(facts, with_slots).of(graph)
 
 
 def _is_about_integers(requirement: Node) -> bool:
@@ -52,7 +52,8 @@ def _routes(node: Node) -> bool:
 
 
 class _Rewriting:
-    def __init__(self, facts: Sequence[Node]) -> None:
+    def __init__(self, facts: Sequence[Node], with_slots: bool) -> None:
+        self._with_slots = with_slots
         self._integers, self._facts = Integers(), set(facts)
         self._permutations, self._thresholds = Permutations(self._integers), Thresholds(self._integers)
         self._copies: dict[Node, Node] = {}
@@ -103,6 +104,8 @@ class _Rewriting:
     def _rewritten(self, node: Node, start: int) -> Node:
         if isinstance(node.op, private.Op) and (plainer := self._plainer(node)):
             return self._copy_all(plainer, start, is_plain=False)
+        if self._with_slots and slots.counts_a_mask(node, self._integers):
+            return slots.as_places(node)
         if node.name in COMPARISONS and (threshold := self._thresholds.found_in(node)):
             comparison = self._copy_all(thresholds.compared(threshold, node, self._integers), start, is_plain=True)
             self._comparisons[comparison] = threshold

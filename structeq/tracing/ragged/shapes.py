@@ -105,8 +105,9 @@ class Shapes:
     def size(self, number: int | torch.SymInt) -> Size:
         return number.node.size if issubclass(type(number), torch.SymInt) else constant(number)  # type: ignore[union-attr, arg-type]
 
-    def integer_in(self, scalar: torch.Tensor) -> Integer:
-        return Integer(self, self.sizes.of(self.recorder.read(scalar)))
+    def integer_in(self, scalar: torch.Tensor) -> Callable[[], Integer]:
+        self.integers()
+        return lambda: Integer(self, self.sizes.of(self.recorder.read(scalar)))
 
     def number(self, size: Size) -> Any:
         known = sizes.as_a_number(size)
