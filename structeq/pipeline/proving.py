@@ -125,7 +125,8 @@ class Attempt:
 def matched(case: Case, spelling: Spelling = "compact") -> Attempt:
     constants = Constants()
     reference, production = (
-        normalise(graph, constants, spelling, (case.reference, case.production)) for graph in (case.reference, case.production)
+        normalise(graph, constants, spelling, (case.reference, case.production))
+        for graph in (case.reference, case.production)
     )
     return Attempt(case, reference, production, match(reference, production), constants)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,20 +15,22 @@ import torch
 from structeq.errors import CaptureError, Fault
 from structeq.frontends.triton import known, wrapping
 from structeq.frontends.triton.element_hashes import ElementHashes
-from structeq.frontends.triton.known import GRID_RANK, Known
-from structeq.frontends.triton.pieces import Piece, are_distinct, flipped, gathered, pieces_of, view_of
+from structeq.frontends.triton.known import GRID_RANK, PROGRAM_RANK, Known
+from structeq.frontends.triton.pieces import Piece, are_distinct, flipped, gathered, overlap, pieces_of, view_of
 from structeq.frontends.triton.races import Race, find_harmful_race, find_race
 from structeq.frontends.triton.touches import Grid, Kind, Touch
 from structeq.frontends.triton.ttir import Op
 from structeq.index import solving
 from structeq.index.enumeration import TooManyPoints, check_count, shape_of
-from structeq.index.expressions import Array, Axis, Conditions, position
+from structeq.index.expressions import Array, Axis, Conditions, axes_in, position
 from structeq.index.runs import TooManyRuns
 from structeq.index.strided import Box
 from structeq.ir.assumptions import Assumption, Topic
-from structeq.ir.graph import Meta, Node
+from structeq.ir.graph import Meta, presumed
+from structeq.runtime.patching import patched
 from structeq.runtime.source import Site
 from structeq.tracing.memory import Window
+from structeq.tracing.recorder import Recorder
 from structeq.tracing.symbolic import Symbolic
 
 
@@ -38,6 +42,7 @@ class Buffer:
         whole = Meta.contiguous([self.memory.size], self.memory.layout.dtype)
         self.flat, self.at_the_start = Symbolic.over(Window(self.memory, whole, None)), self.memory.saved()
         self.accesses: list[Touch] = []
+        self.is_shared_out = False  # among the programs, by data. Such a store is recorded as the first program's
 
 
 @dataclass(frozen=True)
@@ -74,8 +79,8 @@ _ATOMICS: dict[Kind, _Atomic] = {
 
 
 class Buffers:
-    def __init__(self, sizes: Sequence[int], read: Callable[[torch.Tensor], Node]) -> None:
-        self.sizes, self._read = tuple(sizes), read
+    def __init__(self, sizes: Sequence[int], recorder: Recorder) -> None:
+        self.sizes, self._recorder, self._read = tuple(sizes), recorder, recorder.read
         self.grid: Grid = (*map(range, sizes), *[range(1)] * (GRID_RANK - len(sizes)))  # what is running
         self.all: list[Buffer] = []
         self.timeline: list[Op] = []  # the barriers, reductions, trips of loops and branches that have run
@@ -178,6 +183,8 @@ class Buffers:
             if atomic:
                 raise CaptureError(f"it has an atomic on the bits of {pointer.buffer.name}")
             value = value.to(dtype).view(flat.dtype).clone()
+        if kind == "writes" and (axes := _axes_that_data_chooses_along(pointer, mask)):
+            return self._store_for_one_program(pointer, mask, value.to(flat.dtype), axes, op, site)
         extents = [value.shape, (*map(len, self.grid), *(lanes if atomic else [1] * len(lanes)))]
         plan = self._plan(kind, pointer, mask, own if own and kind == "adds to" else mask, extents, op, site)
         value, guard = value.to(flat.dtype), plan.guard
@@ -204,6 +211,21 @@ class Buffers:
                 part = atomic.among_lanes(part, repeated, keepdim=True)
                 target = target[tuple(slice(None if stride else 1) for stride in piece.memory.strides)]
             atomic.into_memory(target, part)
+
+    def _store_for_one_program(
+        self, pointer: Pointer, mask: Known, value: torch.Tensor, axes: list[int], op: Op, site: Site
+    ) -> None:
+        """Programs have the same addresses, and data gives each address to one of them. That is left to be proved."""
+        hits, recorder = mask.as_tensor(), self._recorder
+        is_alone = recorder.read((hits.sum(axes) <= 1).all())
+        recorder.requirements.append(recorder.emit(presumed, (is_alone,), {}, is_alone.meta))
+        is_hit, chosen = hits.any(axes, keepdim=True), torch.where(hits, value, 0).sum(axes, keepdim=True)
+        pointer = dataclasses.replace(pointer, dtype=pointer.buffer.flat.dtype)
+        pointer.buffer.is_shared_out = True
+        with patched(self, grid=tuple(own[:1] if axis in axes else own for axis, own in enumerate(self.grid))):
+            self.store(
+                "writes", pointer, dataclasses.replace(mask, data=is_hit, as_tensor=lambda: is_hit), chosen, op, site
+            )
 
     def _without_repeats(self, buffer: Buffer) -> list[Piece]:
         """The pieces of the latest store, with one lane for each address."""
@@ -307,6 +329,9 @@ class Buffers:
 
     def check_races(self) -> None:
         for buffer in self.all:
+            pairs = itertools.combinations(buffer.accesses if buffer.is_shared_out else [], 2)
+            if any(overlap(first.pieces, second.pieces) for first, second in pairs):
+                raise CaptureError(f"there may be a race on {buffer.name}, depending on data")
             race = find_race(buffer.accesses, self.sizes) if buffer.accesses else None
             if race is None:
                 continue
@@ -348,6 +373,14 @@ class Buffers:
     def name_program(self, ids: Sequence[int | np.integer]) -> str:
         rank = max((axis + 1 for axis, size in enumerate(self.sizes) if size > 1), default=1)
         return f"program {ids[0]}" if rank == 1 else f"program ({', '.join(map(str, ids[:rank]))})"
+
+
+def _axes_that_data_chooses_along(pointer: Pointer, mask: Known) -> list[int]:
+    """Those of the grid along which programs differ in the data of their mask, and not in their addresses."""
+    if mask.data is None or pointer.offsets.data is not None:
+        return []
+    moving = {axis.number for axis in axes_in([pointer.offsets.expression, *mask.conditions])}
+    return [axis for axis in range(PROGRAM_RANK) if mask.data.shape[axis] > 1 and axis not in moving]
 
 
 def _stays_inside(pointer: Pointer, conditions: Conditions) -> bool:

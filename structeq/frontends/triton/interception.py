@@ -12,14 +12,14 @@ import torch
 from triton.runtime import _allocation
 
 from structeq.errors import CaptureError, Fault
-from structeq.frontends.triton import known, warps
+from structeq.frontends.triton import known, loaded_bounds, warps
 from structeq.frontends.triton.autotuning import Autotuning, Group
 from structeq.frontends.triton.block_ops import KernelValue
 from structeq.frontends.triton.buffers import Buffers, OutOfBounds, Pointer
 from structeq.frontends.triton.coverage import Coverage
 from structeq.frontends.triton.interpreter import Interpreter
 from structeq.frontends.triton.known import GRID_RANK
-from structeq.frontends.triton.launcher import Compiled, Device, launch
+from structeq.frontends.triton.launcher import Compiled, Device, Grid, launch
 from structeq.frontends.triton.rounding import imprecisions_in
 from structeq.gpu import host_tensors, models
 from structeq.gpu.cuda import is_pretended
@@ -47,7 +47,7 @@ class Launches:
         self._registered = {id(kernel): entry for entry in registrations() if (kernel := kernel_in(entry.target))}
         self.seen = KernelUse()
         self._autotuning = Autotuning(tuning, self.seen, self._registered, known_groups)
-        self._device = Device(self._execute, self._assume)
+        self._device = Device(self._execute, self._assume, lambda size: loaded_bounds.most_programs(size, recorder))
 
     @contextmanager
     def caught(self) -> Iterator[None]:
@@ -72,7 +72,7 @@ class Launches:
             self._execute(compiled, compiled.arguments, [])
         return compiled
 
-    def _execute(self, compiled: Compiled, arguments: dict[str, Any], sizes: list[int]) -> None:
+    def _execute(self, compiled: Compiled, arguments: dict[str, Any], sizes: Grid) -> None:
         self.seen.were_launched, self.seen.launched[compiled.kernel] = True, None
         if not is_pretended():
             self._assume(Assumption(Topic.SURROUNDINGS, "each tensor that a kernel gets is on the GPU"))
@@ -112,16 +112,16 @@ class Launches:
         window = self._recorder.window(value)
         return Symbolic.over(Window(window.memory, window.meta, None, window.replay))
 
-    def _lift(self, compiled: Compiled, arguments: dict[str, Any], sizes: list[int]) -> None:
+    def _lift(self, compiled: Compiled, arguments: dict[str, Any], sizes: Grid) -> None:
         recorder, kernel, front = self._recorder, compiled.kernel, compiled.build.front
         site = without_the_launcher(recorder.provenance.site())._replace(in_kernel=True)
-        buffers = Buffers(sizes, recorder.read)
+        buffers = Buffers(list(map(self._device.most_programs, sizes)), recorder)
         interpreter = Interpreter(recorder, buffers, site)
         values: dict[str, KernelValue] = {}
         try:
             for name, kind, value in compiled.passed(arguments):
                 values[name] = self._argument(name, kind, value, buffers)
-            interpreter.run(front.body, list(values.values()))
+            interpreter.run(front.body, list(values.values()), sizes)
             buffers.check_races()
             for build in [compiled.build, *self._autotuning.other_builds]:
                 warps.check(buffers, build)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,11 +10,12 @@ import numpy as np
 import torch
 
 from structeq.errors import CaptureError, Fault
-from structeq.frontends.triton import arithmetic, known, locks, loops
+from structeq.frontends.triton import arithmetic, known, loaded_bounds, locks, loops
 from structeq.frontends.triton.block_ops import KernelValue
 from structeq.frontends.triton.buffers import Buffers, OutOfBounds, Pointer
 from structeq.frontends.triton.flow import may_read_back_an_address
-from structeq.frontends.triton.known import PROGRAM_RANK, Known
+from structeq.frontends.triton.known import GRID_RANK, PROGRAM_RANK, Known
+from structeq.frontends.triton.loaded_bounds import Bounds
 from structeq.frontends.triton.locks import Holder, Locks
 from structeq.frontends.triton.operations import Disagreement, Operations, Scope, Unusable, for_lanes
 from structeq.frontends.triton.ttir import BARRIERS, BasicBlock, Body, Op, entry_of, ops_in, variable_name
@@ -27,6 +29,7 @@ _HINTS = ("tt.divisibility", "tt.contiguity", "tt.constancy")  # prefixes of att
 _ENTRY = Op("scf.entry")  # into a trip of a loop, or a side of a branch
 
 _FROM_UNDER_A_LOCK = Unusable.because("after it releases a lock, it uses a value that it computed under it")
+_AFTER_A_LOADED_BOUND = Unusable.because("it uses a counter or a pointer after a loop whose bound it loaded")
 
 
 class Interpreter:
@@ -36,12 +39,17 @@ class Interpreter:
         self.executed: dict[int, tuple[Op, Site]] = {}
         self._locks: Locks
 
-    def run(self, body: Body, arguments: Sequence[KernelValue]) -> None:
+    def run(self, body: Body, arguments: Sequence[KernelValue], grid: Sequence[int | torch.SymInt]) -> None:
+        self.ops.grid_sizes = [
+            known.constant(size, 0) if type(size) is int else known.from_data(torch.full([1] * GRID_RANK, size))
+            for size in grid
+        ]
         pending, buffers, entry = [self._buffers.grid], self._buffers, entry_of(body)
         self.ops.prepare(body)
         self._locks = Locks(self._recorder, buffers)
         while pending:
-            buffers.grid, self.ops.guard, self.ops.holder = pending.pop(0), None, None
+            buffers.grid, self.ops.holder = pending.pop(0), None
+            self.ops.guard = self._launched()
             undo = self._checkpoint()
             try:
                 self._jump(body, entry, dict(zip(entry.parameters, arguments, strict=True)))
@@ -49,6 +57,15 @@ class Interpreter:
                 undo()
                 pending[:0] = disagreement.parts
         self._locks.finish()
+
+    def _launched(self) -> torch.Tensor | None:
+        """The programs that a grid from data has."""
+        tests = [
+            known.progression(programs.start, programs.stop, axis, 0).as_tensor() < size.data
+            for axis, (programs, size) in enumerate(zip(self._buffers.grid, self.ops.grid_sizes))
+            if size.data is not None
+        ]
+        return functools.reduce(torch.logical_and, tests) if tests else None
 
     def _checkpoint(self) -> Callable[[], None]:
         growing: list[list[Any]] = [self._recorder.requirements, self._locks.effects, self._locks.accesses]
@@ -120,31 +137,57 @@ class Interpreter:
         return self.ops.apply(op, scope)
 
     def _loop(self, op: Op, scope: Scope) -> list[KernelValue]:
-        counter, *carried = entry_of(op.regions[0]).parameters
         start, stop, step = (self.ops.as_known(scope[name]) for name in op.operands[:3])
-        values = [scope[name] for name in op.operands[3:]]
-        if any(bound.data is not None for bound in (start, stop, step)):
-            raise CaptureError("the bounds of a loop are loaded from memory")
         if not step.number or step.number < 0:
             raise CaptureError("the step of a loop is not one positive number")
-        counts = np.maximum(-((start.table - stop.table) // step.number), 0)
+        if start.data is None and stop.data is None:
+            return self._fixed_loop(op, scope, Bounds(start, stop), step.number, self._run_region)
+        bounds, (counter, *carried) = Bounds(start, stop), entry_of(op.regions[0]).parameters
+        unguarded: set[str] = set()  # they are right in the trips that a program makes, but go on after its last
+
+        def run_if_inside(region: Body, inner: Scope) -> list[KernelValue]:
+            runs, outer = bounds.hold(self.ops.as_known(inner[counter])), self.ops.guard
+            with patched(self.ops, guard=runs if outer is None else outer & runs):
+                results = dict(zip(carried, self._run_region(region, inner)))
+            for name, after in results.items():
+                if start.data is None and _is_a_counter(inner[name], after):
+                    unguarded.add(name)
+                else:
+                    (results[name],) = self._merged(runs, [after], [inner[name]])
+            return list(results.values())
+
+        if start.data is not None:  # nothing grows evenly from the first position on
+            scope = scope | {name: self.ops.as_tensor(scope[name]) for name in op.operands[3:]}
+        widest = loaded_bounds.widest(bounds, step.number, self._recorder)
+        finals = self._fixed_loop(op, scope, widest, step.number, run_if_inside)
+        return [_AFTER_A_LOADED_BOUND if name in unguarded else final for name, final in zip(carried, finals)]
+
+    def _fixed_loop(self, op: Op, scope: Scope, bounds: Bounds, step: int, run: loops.RunRegion) -> list[KernelValue]:
+        counter, *carried = entry_of(op.regions[0]).parameters
+        values = [scope[name] for name in op.operands[3:]]
+        counts = np.maximum(-((bounds.start.table - bounds.stop.table) // step), 0)
         is_watched = any(variable_name(name) in self._recorder.watched_variables for name in carried)
-        if (is_watched or loops.is_long(counts)) and (results := self._rolled(op, scope, counts)) is not None:
+        is_guarded = run != self._run_region
+        if (is_watched or is_guarded or loops.is_long(counts)) and (
+            results := self._rolled(op, scope, bounds, counts, run)
+        ) is not None:
             return results
         for trip in range(self.ops.agreed(counts)):
-            position = arithmetic.total(start, known.constant(trip * step.number, 0))
-            values = self._run_region(op.regions[0], scope | {counter: position} | dict(zip(carried, values)))
+            position = arithmetic.total(bounds.start, known.constant(trip * step, 0))
+            values = run(op.regions[0], scope | {counter: position} | dict(zip(carried, values)))
         return values
 
-    def _rolled(self, op: Op, scope: Scope, counts: Array) -> list[KernelValue] | None:
+    def _rolled(
+        self, op: Op, scope: Scope, bounds: Bounds, counts: Array, run: loops.RunRegion
+    ) -> list[KernelValue] | None:
         """None if the loop has to be unrolled."""
         if self.ops.holder is not None or any(map(locks.is_a_spin, ops_in(op.regions[0]))):
             return None
         undo, history, site = self._checkpoint(), self._recorder.history, self.ops.site
         nodes, writes = len(history.nodes), len(history.writes)
         try:
-            loop = loops.RolledLoop(op, scope, self.ops, self._buffers, self._recorder)
-            return loop.run(counts, self._run_region)
+            loop = loops.RolledLoop(op, scope, bounds, self.ops, self._buffers, self._recorder)
+            return loop.run(counts, run)
         except OutOfBounds as fault:
             if not fault.pointer.offsets.has_wrapped and not may_read_back_an_address(op):
                 raise
@@ -261,6 +304,12 @@ class Interpreter:
             return False
         pointer, value, *mask = (self.ops.operand(name, scope) for name in op.operands)
         return _are_the_same(pointer, lock) and known.are_equal(value, free) and self.ops.mask(mask, op).number == 1
+
+
+def _is_a_counter(before: KernelValue, after: KernelValue) -> bool:
+    return isinstance(after, Pointer) or (
+        type(after) is Known and after.data is (before.data if type(before) is Known else None)
+    )
 
 
 def _are_the_same(first: KernelValue | None, second: KernelValue | None) -> bool:

@@ -33,9 +33,13 @@ _MAX_GRID = (2**31 - 1, 65_535, 65_535)
 _binders: weakref.WeakKeyDictionary[Any, dict[models.GpuModel, tuple[Any, ...]]] = weakref.WeakKeyDictionary()
 
 
+Grid = list[int | torch.SymInt]
+
+
 class Device(NamedTuple):
-    execute: Callable[[Compiled, dict[str, Any], list[int]], None]  # with the arguments by name, and the grid
+    execute: Callable[[Compiled, dict[str, Any], Grid], None]  # with the arguments by name, and the grid
     assume: Callable[[Assumption], None]
+    most_programs: Callable[[int | torch.SymInt], int]
 
 
 def launch(device: Device, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Compiled:
@@ -76,6 +80,8 @@ def _bound(kernel: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _stand_in(value: Any) -> Any:
     """What Triton may ask for an address and a value. A storage is aligned, and data is no special number."""
+    if type(value) is torch.SymInt:
+        return 3
     if isinstance(value, Scalar):
         if value.tensor.is_floating_point():
             return 0.5
@@ -116,7 +122,7 @@ class Compiled:
             raise CaptureError(f"{self.kernel.__name__} cannot be lifted: it is written in Gluon")
         for parameter in self.kernel.params:
             leaves = private.tree_leaves(self.arguments[parameter.name])
-            if parameter.is_constexpr and any(isinstance(leaf, Scalar) for leaf in leaves):
+            if parameter.is_constexpr and any(isinstance(leaf, Scalar | torch.SymInt) for leaf in leaves):
                 name = self.kernel.__name__
                 raise CaptureError(f"{name} cannot be lifted: its constexpr {parameter.name} depends on data")
         if self.build.needs_more_shared_memory_than(limit := models.current().shared_memory):
@@ -135,14 +141,15 @@ class Compiled:
 
     def _start(self, grid: Any, arguments: dict[str, Any]) -> None:
         self.check_that_it_loads()
-        sizes, cluster = [operator.index(size) for size in grid], self.build.options["num_ctas"]
+        given = [size if issubclass(type(size), torch.SymInt) else operator.index(size) for size in grid]
+        sizes, cluster = list(map(self._device.most_programs, given)), self.build.options["num_ctas"]
         if sizes[0] * sizes[1] * sizes[2] <= 0:
             return
         if not all(0 < size <= limit for size, limit in zip(sizes, _MAX_GRID)):
             raise RuntimeError(f"Triton Error [CUDA]: invalid argument: the grid {sizes} exceeds {list(_MAX_GRID)}")
         if cluster > _MAX_CLUSTER or cluster & (cluster - 1):
             raise RuntimeError(f"Triton Error [CUDA]: invalid argument: num_ctas is {cluster}")
-        self._device.execute(self, arguments, sizes)
+        self._device.execute(self, arguments, given)
 
     def passed(self, arguments: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
         """The name, Triton's type and the value of each parameter of the IR."""
@@ -187,6 +194,7 @@ def _leaves(name: str, kind: Any, value: Any) -> Iterator[tuple[str, str, Any]]:
     elif type(value) is Address:
         yield name, kind, value.as_number()
     elif kind != "constexpr":
+        value = Scalar(torch.scalar_tensor(value, dtype=torch.int64)) if type(value) is torch.SymInt else value
         if not _is_of_type(value, kind):
             raise CaptureError(f"its argument {name} is a {type(value).__name__}, which it takes as {kind}")
         yield name, kind, value

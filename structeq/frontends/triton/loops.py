@@ -20,6 +20,7 @@ from structeq.frontends.triton.block_ops import KernelValue
 from structeq.frontends.triton.buffers import Buffers, Pointer
 from structeq.frontends.triton.carrying import Carrying
 from structeq.frontends.triton.known import GRID_RANK, PROGRAM_RANK, Known
+from structeq.frontends.triton.loaded_bounds import Bounds
 from structeq.frontends.triton.operations import Operations, Scope, Unusable, for_lanes
 from structeq.frontends.triton.races import may_meet_across_trips
 from structeq.frontends.triton.trips import Trips
@@ -52,11 +53,13 @@ def _is_uniform_in_few_parts(counts: Array) -> bool:
 
 
 class RolledLoop:
-    def __init__(self, op: Op, scope: Scope, ops: Operations, buffers: Buffers, recorder: Recorder) -> None:
+    def __init__(
+        self, op: Op, scope: Scope, bounds: Bounds, ops: Operations, buffers: Buffers, recorder: Recorder
+    ) -> None:
         self._op, self._ops, self._buffers, self._recorder, self._site = op, ops, buffers, recorder, ops.site
         self._scope, self._block = scope, entry_of(op.regions[0])
         self._counter, *self._names = self._block.parameters
-        self._start, self._stop, step = (ops.as_known(scope[name]) for name in op.operands[:3])
+        (self._start, self._stop), step = bounds, ops.as_known(scope[op.operands[2]])
         self._initials = {self._counter: self._start} | dict(zip(self._names, map(scope.__getitem__, op.operands[3:])))
         self._steps = {self._counter: step.as_an_integer.constant}  # of the integers and pointers that grow evenly
         self._integers = [value for value in scope.values() if type(value) is Known]

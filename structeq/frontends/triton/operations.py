@@ -12,7 +12,17 @@ import numpy as np
 import torch
 
 from structeq.errors import CaptureError
-from structeq.frontends.triton import arithmetic, block_ops, combiners, digits, known, pointers, trips, whole_ops
+from structeq.frontends.triton import (
+    arithmetic,
+    block_ops,
+    combiners,
+    digits,
+    known,
+    loaded_bounds,
+    pointers,
+    trips,
+    whole_ops,
+)
 from structeq.frontends.triton.block_ops import KernelValue
 from structeq.frontends.triton.buffers import Buffers, Pointer
 from structeq.frontends.triton.carrying import Carrying
@@ -58,7 +68,7 @@ class Disagreement(Exception):
 class Operations:
     def __init__(self, recorder: Recorder, buffers: Buffers, launch: Site) -> None:
         self._recorder, self._buffers, self._launch = recorder, buffers, launch
-        self._sizes = [len(axis) for axis in buffers.grid]
+        self.grid_sizes: list[Known] = []
         self._constants: dict[str, Op] = {}
         self._sites: dict[int, Site] = {}
         self._large_integers: dict[Node, Known] = {}  # that have become tensors
@@ -120,7 +130,7 @@ class Operations:
                 programs = self._buffers.grid[axis]
                 return [self._at_this_line(known.progression(programs.start, programs.stop, axis, 0))]
             case "tt.get_num_programs", _:
-                return [known.constant(self._sizes["xyz".index(op.word)], 0)]
+                return [self.grid_sizes["xyz".index(op.word)]]
             case "tt.make_range", _:
                 start, end = op.attributes["start"], op.attributes["end"]
                 return [self._at_this_line(known.progression(start, end, GRID_RANK, 1))]
@@ -216,6 +226,9 @@ class Operations:
                 if result.is_mask and not result.has_wrapped:
                     result.as_tensor()  # so that blame can try it where a mask is missing
                 return self._simplified(result, integers)
+            if op.name == "arith.cmpi" and op.word[0] == "s":
+                tensor = arithmetic.on_tensors(op, name, list(map(self.as_tensor, operands)))
+                return loaded_bounds.compared(name, integers, tensor, self._recorder)
         return arithmetic.on_tensors(op, name, [self.as_tensor(operand) for operand in operands])
 
     def _simplified(self, value: Known, operands: Sequence[Known]) -> Known:

@@ -185,7 +185,12 @@ class Order(Sums):
             if (rank := self._as_rank({monomial: 1})) and rank.is_inverse and abs(coefficient) == 1:
                 ranked = rank.inverse._replace(position=subtract({monomial: 1}, scaled(poly, coefficient)))
                 is_an_index = is_affine(self, ranked.position) and self.is_integer(ranked.position)
-                if is_an_index and not self._ranks_a_mask(rank) and self._is_in_range(ranked) and self._is_in_range(rank):
+                if (
+                    is_an_index
+                    and not self._ranks_a_mask(rank)
+                    and self._is_in_range(ranked)
+                    and self._is_in_range(rank)
+                ):
                     return super().is_zero(subtract(self.rank(ranked), rank.position))
         return super().is_zero(poly)
 

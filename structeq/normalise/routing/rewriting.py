@@ -35,7 +35,9 @@ def rerouted(graph: Graph, reference: Graph | None, with_slots: bool = False) ->
     """The graph is equal to the new one wherever the reference runs."""
     facts = [] if reference is None else reference.facts
     has_facts = any(own.op is not completes and _is_about_integers(own) for own in facts)
-    if not (has_facts or with_slots) and not any(_routes(node) for own in (graph, reference or graph) for node in own.nodes):
+    if not (has_facts or with_slots) and not any(
+        _routes(node) for own in (graph, reference or graph) for node in own.nodes
+    ):
         return Rerouted(graph, lambda node: node, set())
     return _Rewriting(facts, with_slots).of(graph)
 
