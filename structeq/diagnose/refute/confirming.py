@@ -40,7 +40,7 @@ class RealPrograms:
         reference, production = programs
         self.signature, self.examples, self._stand_ins, self._obstacle = signature, Examples(), stand_ins, obstacle
         self.run_in_float64 = production.mesh is None and not has_triton
-        self.are_interpreted = production.mesh is None and has_triton and not obstacle
+        self.run_natively_only = not self.run_in_float64 and not obstacle
         self.exact = Runner(reference, signature, in_float64=True), Runner(production, signature, in_float64=True)
         self._native = (
             Runner(reference, signature, in_float64=False, interprets=has_triton),

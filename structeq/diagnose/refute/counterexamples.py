@@ -15,12 +15,24 @@ from structeq.diagnose.refute.confirming import RealPrograms
 from structeq.diagnose.refute.executors import ProductionRaised, on_programs
 from structeq.diagnose.refute.footprint import MAX_ELEMENTS, can_evaluate, fits
 from structeq.diagnose.refute.gaps import QUICK, THOROUGH, Runs
+from structeq.diagnose.refute.packings import rises
 from structeq.diagnose.refute.plans import Plan
-from structeq.diagnose.refute.samples import GRID, POLES, RANDOM, Examples, Recipe, Sample, recipes, thresholds_in
+from structeq.diagnose.refute.samples import (
+    EXAMPLES,
+    GRID,
+    POLES,
+    RANDOM,
+    ROUTINGS,
+    Examples,
+    Recipe,
+    Sample,
+    recipes,
+    thresholds_in,
+)
 from structeq.diagnose.refute.simplifying import shrunk
 from structeq.ir.evaluate import elements_in
 from structeq.ir.findings import Case, Counterexample, Gap
-from structeq.ir.graph import Opaque, Variable
+from structeq.ir.graph import Opaque, Variable, presumed
 from structeq.ir.precision import CONSTANT_SLACK
 from structeq.ir.ways import ORDINARY, Way
 from structeq.runtime.progress import tracked
@@ -86,8 +98,10 @@ class Search:
             found = self.by_running(case.way, min(trials, 24), plan.has_kernels, thresholds)
             return found if found.counterexample else self.over_many_calls(case.way)
         found = self._search(plan, recipes(thresholds), trials)
-        if found.counterexample is None and self._programs.run_in_float64 and any(g.path_count > 1 for g in graphs):
-            return self.by_running(case.way, has_kernels=plan.has_kernels, thresholds=thresholds)  # a path may raise
+        has_paths = self._programs.run_in_float64 and any(graph.path_count > 1 for graph in graphs)
+        if found.counterexample is None and (has_paths or any(node.op is presumed for node in nodes)):
+            ran = self.by_running(case.way, has_kernels=plan.has_kernels, thresholds=thresholds)  # a graph may raise
+            return ran if has_paths or ran.counterexample else found
         return found
 
     def over_many_calls(self, way: Way = ORDINARY) -> SearchResult:
@@ -99,20 +113,33 @@ class Search:
 
     def in_programs(self) -> SearchResult:
         """For programs with no graph."""
-        return self.by_running(ORDINARY) if self._programs.run_in_float64 else SearchResult()
+        return self.by_running(ORDINARY)
 
     def by_running(
         self, way: Way, trials: int = 96, has_kernels: bool = True, thresholds: Sequence[float] = ()
     ) -> SearchResult:
         """On the programs' own code. Their tables and kernels may round to float32."""
-        if self._programs.are_interpreted and self._size <= _CHECKED_ELEMENTS:
-            with warnings.catch_warnings(action="ignore"):
-                samples = [Sample(RANDOM, 1000 * call, self._examples) for call in range(way.calls)]
-                return SearchResult(self._programs.gross_difference(way, samples))
+        if self._programs.run_natively_only and self._size <= _CHECKED_ELEMENTS:
+            return self._for_gross_differences(way, trials)
         if not self.can_run:
             return SearchResult(too_large=self._programs.run_in_float64)
         plan = Plan(on_programs(self._programs.exact, way), has_kernels, THOROUGH, way, None, CONSTANT_SLACK)
         return self._search(plan, recipes(thresholds), min(trials, _WORK // (256 * self._size + 1)))
+
+    def _for_gross_differences(self, way: Way, trials: int) -> SearchResult:
+        """Offsets stay in order, since nothing tells what else the programs are meant for."""
+        has_offsets = any(rises(self._examples[variable]) for variable in self._programs.signature.variables)
+        chosen = [
+            dataclasses.replace(RANDOM, keeps_integers=has_offsets),
+            EXAMPLES,
+            *ROUTINGS[: 4 if has_offsets else 1],
+        ]
+        with warnings.catch_warnings(action="ignore"):
+            for trial, recipe in enumerate(chosen[:trials]):
+                samples = [Sample(recipe, trial + 1000 * call, self._examples) for call in range(way.calls)]
+                if found := self._programs.gross_difference(way, samples):
+                    return SearchResult(found)
+        return SearchResult()
 
     def _search(self, plan: Plan, candidates: Iterable[Recipe], trials: int) -> SearchResult:
         result, replays = SearchResult(), 0

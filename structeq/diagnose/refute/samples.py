@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from structeq.diagnose.refute.packings import Lengths, repacked, rises
 from structeq.ir.evaluate import constant_value
 from structeq.ir.graph import Node, Variable, digest_of, op_names
 from structeq.ir.precision import widened
@@ -49,6 +50,8 @@ class Recipe:
     for_floats: bool = True  # whether the planted value goes into float tensors, or else into integer ones
     keeps_integers: bool = False  # as their examples have them, which may be in some order
     share: float = 1.0  # of the tensors that are scaled or planted
+    lengths: Lengths | None = None  # of packed sequences. Other integers are as their examples have them
+    has_rows_alike: bool = False  # so that a router sends all tokens one way
 
 
 RANDOM = Recipe("random values")
@@ -62,11 +65,21 @@ POLES = (
 )
 
 
+ROUTINGS = (
+    Recipe("rows that are nearly alike", has_rows_alike=True),
+    Recipe("other lengths of the sequences", lengths="other"),
+    Recipe("a sequence of length 1", lengths="one short"),
+    Recipe("sequences that end early", lengths="with slack"),
+)
+
+
 def recipes(thresholds: Sequence[float]) -> Iterator[Recipe]:
     yield RANDOM
     yield EXAMPLES
     yield Recipe("random values of both signs", keeps_signs=False)
     yield GRID
+    yield from ROUTINGS
+    yield Recipe("an empty sequence", lengths="one empty")
     integers = dict.fromkeys([0, *(int(t) for t in thresholds if t == int(t)), 1, -1])
     for number in integers:
         yield Recipe(f"some integers equal to {number}", planted=number, for_floats=False)
@@ -92,6 +105,7 @@ def recipes(thresholds: Sequence[float]) -> Iterator[Recipe]:
         yield Recipe(f"some integers equal to {number}", planted=number, density=density, share=share, for_floats=False)
         scale = chance.choice((*_SCALES, *(3 * abs(t) for t in thresholds if 1e-20 < abs(t) < 1e20)))
         yield Recipe(f"some tensors near {scale:g}", scale=scale, share=share, keeps_signs=signs)
+        yield chance.choice(ROUTINGS)
         shift = chance.choice((-30.0, -3.0, 3.0, 30.0))
         yield Recipe(f"some tensors centred on {shift:g}", shift=shift, share=share)
 
@@ -166,6 +180,8 @@ class Sample(dict[Variable, torch.Tensor]):
             value = torch.rand(meta.shape, dtype=dtype, generator=generator) if is_probability else value.abs()
         elif variable.kind == "parameter" and len(meta.shape) > 1 and not recipe.grid:
             value = value / math.sqrt(max(meta.numel // max(meta.shape[0], 1), 1))  # keeps deep models unsaturated
+        if recipe.has_rows_alike and variable.kind == "input" and value.dim() > 1 and value.numel():
+            value = value.reshape(-1, meta.shape[-1])[0] + value / 100
         if is_chosen:
             value = value * scale + recipe.shift
         if recipe.grid:
@@ -185,6 +201,10 @@ class Sample(dict[Variable, torch.Tensor]):
         mask = torch.rand(meta.shape, generator=generator)
         if recipe.keeps_integers and example is not None:
             return example
+        if recipe.lengths and example is not None:
+            return repacked(example, recipe.lengths, chance)
+        if recipe.has_rows_alike and example is not None:
+            return example if rises(example) or not example.dim() else example[:1].expand(meta.shape)
         if meta.dtype == torch.bool:
             value = mask < chance.choice((0.5, 0.5, 0.15, 0.85))
             if recipe.planted is not None and not recipe.for_floats and value.dim() and value.numel():
