@@ -17,7 +17,7 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks.fuzzer import loops, programs
+from benchmarks.fuzzer import loops, programs, ragged
 from benchmarks.fuzzer.judging import FAILURES, Effort, Outcome, judge
 from benchmarks.fuzzer.programs import Trial
 from benchmarks.fuzzer.totals import Totals
@@ -35,6 +35,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0, help="the first one")
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--loops", action="store_true", help="generate long loops, in kernels and in Python")
+    parser.add_argument("--ragged", action="store_true", help="generate programs whose shapes depend on data")
     parser.add_argument("--quick", action="store_true", help="seek no counterexample where there is no proof")
     parser.add_argument(
         "--timeout",
@@ -89,7 +90,7 @@ def main() -> int:
     options, totals = _options(), Totals()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     deadline, patience = time.monotonic() + 60 * options.minutes, 4 * options.timeout + _GRACE
-    generate = loops.generate if options.loops else programs.generate
+    generate = (loops if options.loops else ragged if options.ragged else programs).generate
     sides = [options.only] if options.only else ["rewrite", "mutation"]
     pairs = itertools.islice(((seed, side) for seed in itertools.count(options.seed) for side in sides), options.pairs)
     jobs = itertools.takewhile(lambda job: time.monotonic() < deadline, pairs)

@@ -104,12 +104,16 @@ def default_float64() -> Iterator[None]:
 class Unwidened(private.DispatchMode):
     """Dtypes stay, but uninitialised memory holds NaN, and kernels that trust their indices are guarded."""
 
+    def __init__(self, poisons: bool = True) -> None:
+        super().__init__()
+        self._fill = poison_ if poisons else torch.Tensor.zero_
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         count_op()
         if op.namespace == "aten" and (guard := GUARDS.get(op.overloadpacket.__name__)):
             guard(*args, **(kwargs or {}))
         result = (PORTABLE[op] if op is aten.histc.default else op)(*args, **(kwargs or {}))
-        return poison_(result) if op in UNINITIALISED else result
+        return self._fill(result) if op in UNINITIALISED else result
 
 
 class Float64(private.DispatchMode):

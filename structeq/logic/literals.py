@@ -173,6 +173,11 @@ def _alone(value: float, effort: _Effort) -> Iterator[Exact]:
         yield exact(rational)
     if not 1e-30 < value < 1e30:
         return
+    for bits in (
+        range(8, 64, 8) if value < 2**-20 and effort.tolerance <= _FOLDING_ERROR else ()
+    ):  # over a count of tokens
+        if (rational := _simple(value * 2**bits, effort.tolerance, 0, effort.root_height)) is not None:
+            yield exact(rational / 2**bits)
     for halves in (0, -1, 1, 2, -2):
         height = effort.root_height if not halves else max(effort.root_height // 100, 1)
         square = _simple(value * value / math.pi**halves, 2 * effort.tolerance, 0, height)

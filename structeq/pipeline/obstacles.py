@@ -161,6 +161,8 @@ def describe_search(found: SearchResult, subjects: str = "the programs") -> str:
         return f"none: {subjects} are too large to run here"
     if found.unconfirmed:
         return "the graphs differ in float64, on inputs where the programs agree in their own dtypes"
+    if found.is_coarse:
+        return f"a few, in their own dtypes, showed no large gap: {subjects} cannot run in float64"
     if not found.trials:
         both = subjects.replace("the", "both", 1)
         return f"none: no input was found on which {both} run in float64 and the reference gives no NaN"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from structeq.diagnose.refute.executors import (
     precision_of,
 )
 from structeq.diagnose.refute.gaps import QUICK, Runs
-from structeq.diagnose.refute.native import gross_gaps, shown_natively, standing_of
+from structeq.diagnose.refute.native import gross_gaps, not_numbers, shown_natively, standing_of
 from structeq.diagnose.refute.plans import Plan
 from structeq.diagnose.refute.samples import EXAMPLES, Examples, Sample
 from structeq.errors import ProgramError, is_lacking_on_the_cpu
@@ -100,13 +101,17 @@ class RealPrograms:
             return False
         return attempt(lambda: self.run_examples()[1]) is not None
 
-    def _run_natively(self, way: Way, samples: Sequence[Sample]) -> Runs | None:
-        with Unwidened():
+    def _run_natively(self, way: Way, samples: Sequence[Sample], poisons: bool = True) -> Runs | None:
+        with Unwidened(poisons):
             return on_programs(self._native, way)(samples)
 
     def _gross(self, way: Way, samples: Sequence[Sample], native: Runs) -> Counterexample | None:
         truth = attempt(lambda: self.exact[0].run([s.__getitem__ for s in samples], samples[-1].seed, way))
         gaps = [] if truth is None else gross_gaps(truth, native)
+        if not gaps and (lost := not_numbers(native)):
+            with contextlib.suppress(ProductionRaised):
+                zeroed = self._run_natively(way, samples, poisons=False)
+                gaps = lost if zeroed and not not_numbers(zeroed) else []
         return self._found(way, samples, gaps, is_native=True) if gaps else None
 
     def _on_graphs(self, plan: Plan, samples: Sequence[Sample], gaps: list[Gap], why: str) -> Counterexample | None:

@@ -52,6 +52,7 @@ class SearchResult:
     too_large: bool = False
     unconfirmed: bool = False  # they differed in float64, on an input where their own code did not
     waived_kinks: bool = False
+    is_coarse: bool = False  # they were run in their own dtypes alone
 
     @property
     def saw_agreement(self) -> bool:
@@ -139,7 +140,7 @@ class Search:
                 samples = [Sample(recipe, trial + 1000 * call, self._examples) for call in range(way.calls)]
                 if found := self._programs.gross_difference(way, samples):
                     return SearchResult(found)
-        return SearchResult()
+        return SearchResult(is_coarse=True)
 
     def _search(self, plan: Plan, candidates: Iterable[Recipe], trials: int) -> SearchResult:
         result, replays = SearchResult(), 0

@@ -73,3 +73,13 @@ def gross_gaps(exact: Run, native: Runs) -> list[Gap]:
                 if (mask := (actual - truth).abs() > allowed + 1e-3).any():
                     gaps.append(gap_in(name, expected, actual, mask))
     return gaps
+
+
+def not_numbers(native: Runs) -> list[Gap]:
+    """Where production alone has NaN, as it does if it returns memory that it has not written."""
+    shared = (
+        name for name, own in native[1].results.items() if own.shape == native[0].results.get(name, own[None]).shape
+    )
+    pairs = {name: comparable(native, name) for name in shared}
+    masks = {name: actual.isnan() & expected.isfinite() for name, (expected, actual) in pairs.items()}
+    return [gap_in(name, *pairs[name], mask) for name, mask in masks.items() if mask.any()]
