@@ -101,6 +101,8 @@ TASKS = {"experts": EXPERTS, "capacity": CAPACITY, "selection": SELECTION, "pack
 
 _FUNCTIONS = ["z", "z.tanh()", "z.exp()", "z * z + 1", "z.relu()", "z.softmax(-1)"]
 _SLIPS = [
+    (r"\bx @", "x.roll(1, 0) @"),
+    (r"\bf\(", "f(1 + "),
     (r"== e\b", ">= e"),
     (r"== e\b", "!= e"),
     (r"w\[e\]", "w[e - 1]"),
