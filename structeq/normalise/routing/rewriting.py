@@ -128,6 +128,8 @@ class _Rewriting:
             return node.inputs[0]
         if name in ("_grouped_mm", "histc"):
             return (grouped.grouped_product if name == "_grouped_mm" else grouped.histogram)(node, integers)
+        if name == "searchsorted":
+            return thresholds.as_a_count(node, integers)
         known = [self._comparisons[operand] for operand in node.inputs if operand in self._comparisons]
         if name in _CONJUNCTIONS and len(known) == 2 and node.meta.dtype == torch.bool:
             return thresholds.as_an_equation(node, known[0], known[1], integers)

@@ -157,3 +157,16 @@ def as_a_segment(total: Node, threshold: Threshold, integers: Integers) -> Node 
         return (below if threshold.holds_above else least.size - below).reshape(total.meta.shape).to(total.meta.dtype)
 
     return made(total.site, counted, threshold.segments)
+
+
+def as_a_count(search: Node, integers: Integers) -> Node | None:
+    """A search among bounds that rise counts those before each value."""
+    (bounds, *values), options = search.inputs, search.kwargs
+    form = integers.form_of(bounds) if len(bounds.meta.shape) == len(values) == 1 else None
+    if form is None or not is_integral(values[0]):
+        return None
+    places = np.arange(bounds.meta.numel)
+    if len(places) > 1 and ((form.taken(places[1:]) - form.taken(places[:-1])).ends[0] < 0).any():
+        return None
+    is_before = torch.ge if options.get("right") or options.get("side") == "right" else torch.gt
+    return made(search.site, lambda ends, at: is_before(at[..., None], ends).sum(-1).to(search.meta.dtype), *search.inputs)

@@ -17,16 +17,38 @@ _MAX_STEP = 3  # nests of one line in one trip
 
 
 def loops_in(graphs: Sequence[NormalGraph]) -> list[list[Loop]]:
-    loops = [list(_loops_of(graph)) for graph in graphs]
+    loops = [_without_circles(list(_loops_of(nodes)), nodes) for nodes in map(_nests_of, graphs)]
     for _ in range(2):  # one loop may be two in the other program
         for first, second in itertools.product(*loops):
             _cut_alike(first, second)
     return loops
 
 
-def _loops_of(graph: NormalGraph) -> Iterator[Loop]:
+def _nests_of(graph: NormalGraph) -> Sequence[Nest]:
     ends = [end for own in graph.recurrences for end in (own.initial, own.after)] + [*itertools.chain(*graph.steps)]
-    lines = Lines(nests_under(region.node for region in (*graph.roots, *ends)) if ends else graph.nodes, SHORTEST)
+    return nests_under(region.node for region in (*graph.roots, *ends)) if ends else graph.nodes
+
+
+def _without_circles(loops: list[Loop], nodes: Sequence[Nest]) -> list[Loop]:
+    """A trip may not need an earlier one by way of a nest outside the loop, as one line of each layer does."""
+    bits, bits_of_the_loop = dict[Nest, int](), dict[Nest, int]()  # one bit for each family
+    numbers = itertools.count()
+    for loop in loops:
+        own = {member: 1 << number for family, number in zip(loop, numbers) for member in family.members}
+        bits |= own
+        bits_of_the_loop |= dict.fromkeys(own, sum(set(own.values())))
+    needs, needs_from_outside, circular = dict[Nest, int](), dict[Nest, int](), 0
+    for node in nodes if loops else ():
+        needed = outside = 0
+        for operand in node.operands:
+            needed, outside = needed | needs[operand.node], outside | needs_from_outside[operand.node]
+        circular |= outside & bits.get(node, 0)
+        needs[node], needs_from_outside[node] = needed | bits.get(node, 0), outside | needed & ~bits_of_the_loop.get(node, 0)
+    return [loop for loop in loops if not circular & bits_of_the_loop[loop[0].members[0]]]
+
+
+def _loops_of(nodes: Sequence[Nest]) -> Iterator[Loop]:
+    lines = Lines(nodes, SHORTEST)
     taken, hopeless = set[Nest](), set[int]()
     for group in lines.groups:
         start = 0
