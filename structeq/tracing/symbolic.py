@@ -72,7 +72,9 @@ def with_python_integers(index: Any) -> Any:
     if type(index) is tuple:
         return tuple(map(with_python_integers, index))
     if isinstance(index, Scalar) and index.tensor.dtype == torch.int64:
-        return torch.SymInt(index.node)  # type: ignore[attr-defined]
+        return index.tensor
+    if type(index) is torch.SymInt:
+        return torch.scalar_tensor(index, dtype=torch.int64)
     if type(index) is Symbolic and not index.dim() and index.dtype in (torch.int32, torch.int64):
         return index if index.window.memory.node.varies else index.item()  # a real one selects a view too
     if type(index) is not slice or Symbolic not in (type(index.start), type(index.stop)):

@@ -165,7 +165,7 @@ class Permutations:
         writes = bool(dimensions.neutrals) or dimensions.overwrites
         for position, dim in dimensions.indices.items():  # the row at `inverse[j]` is the twin's at `j`
             inverted, x = self._inverted.get(operands[position]), operands[0]
-            if inverted is None or _length_of(inverted.permutation) != x.meta.shape[dim] or "nll" in node.name:
+            if inverted is None or "nll" in node.name or _length_of(inverted.permutation) != x.meta.shape[dim]:
                 continue
             if self._axes_of(x).get(dim) == inverted.permutation or (writes and self._is_uniform(x, dim)):
                 operands[position], labels[0][dim], sorted_by[-1 - dim] = inverted.rows, -1 - dim, inverted.permutation

@@ -169,4 +169,6 @@ def as_a_count(search: Node, integers: Integers) -> Node | None:
     if len(places) > 1 and ((form.taken(places[1:]) - form.taken(places[:-1])).ends[0] < 0).any():
         return None
     is_before = torch.ge if options.get("right") or options.get("side") == "right" else torch.gt
-    return made(search.site, lambda ends, at: is_before(at[..., None], ends).sum(-1).to(search.meta.dtype), *search.inputs)
+    return made(
+        search.site, lambda ends, at: is_before(at[..., None], ends).sum(-1).to(search.meta.dtype), *search.inputs
+    )

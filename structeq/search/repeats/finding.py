@@ -43,7 +43,10 @@ def _without_circles(loops: list[Loop], nodes: Sequence[Nest]) -> list[Loop]:
         for operand in node.operands:
             needed, outside = needed | needs[operand.node], outside | needs_from_outside[operand.node]
         circular |= outside & bits.get(node, 0)
-        needs[node], needs_from_outside[node] = needed | bits.get(node, 0), outside | needed & ~bits_of_the_loop.get(node, 0)
+        needs[node], needs_from_outside[node] = (
+            needed | bits.get(node, 0),
+            outside | needed & ~bits_of_the_loop.get(node, 0),
+        )
     return [loop for loop in loops if not circular & bits_of_the_loop[loop[0].members[0]]]
 
 

@@ -23,7 +23,7 @@ __all__ = ["MAKING", "dispatched", "has_sizes_from_data", "makes_a_size_from_dat
 aten = torch.ops.aten
 
 _DECOMPOSED = op_names("""
-    mse_loss mse_loss_backward huber_loss smooth_l1_loss binary_cross_entropy_with_logits native_layer_norm_backward
+    mse_loss mse_loss_backward huber_loss smooth_l1_loss binary_cross_entropy_with_logits
 """)
 
 

@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 
+from structeq.ir.dimensions import Dimensions
 from structeq.tracing.ragged import sizes
 from structeq.tracing.ragged.numbers import SYMBOLIC
+from structeq.tracing.ragged.rowwise import aligned_operands
 from structeq.tracing.ragged.rules import RULES, rule
 from structeq.tracing.ragged.shapes import Shapes, refusal
 from structeq.tracing.ragged.sizes import ZERO, constant, minus
@@ -149,3 +151,19 @@ def mean(
     count = functools.reduce(sizes.times, (size_of(shapes.extent_along(x, dim)) for dim in named), constant(1))
     dtype = options.get("dtype") or x.dtype
     return (x.sum(named, keepdim, dtype=torch.promote_types(dtype, torch.float32)) / shapes.tensor(count)).to(dtype)
+
+
+@rule("native_layer_norm_backward")
+def layer_norm_backward(shapes: Shapes, grad: torch.Tensor, x: torch.Tensor, shape: Sequence[int], *rest: Any) -> Any:
+    """A row of zeros adds nothing to the gradients of the weights."""
+    extents = shapes.parts(x)[1]
+    if max(extents, default=x.dim()) >= x.dim() - len(shape):
+        raise refusal(aten.native_layer_norm_backward.default)
+    rows = tuple(range(x.dim() - len(shape))) + (None,) * len(shape)
+    operands, along = aligned_operands(
+        shapes, aten.native_layer_norm_backward.default, [x, grad, *rest[:2]], Dimensions([rows] * 4, [rows])
+    )
+    extents = {dim: along[dim] for dim in extents}
+    x, grad, average, scale = (shapes.masked(own, extents, 0) for own in operands)
+    dx, *others = aten.native_layer_norm_backward(grad, x, shape, average, scale, *rest[2:])
+    return None if dx is None else shapes.wrapped(dx, extents), *others

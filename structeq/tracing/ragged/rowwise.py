@@ -12,7 +12,7 @@ from structeq.ir.dimensions import Dimensions, dimensions_of
 from structeq.runtime import private
 from structeq.tracing.ragged.shapes import Shapes, refusal
 from structeq.tracing.ragged.sizes import ZERO
-from structeq.tracing.ragged.tensor import Extent, Ragged, size_of, whole
+from structeq.tracing.ragged.tensor import Extent, size_of, whole
 
 aten = torch.ops.aten
 
@@ -46,6 +46,10 @@ def row_by_row(shapes: Shapes, op: private.Op, args: Sequence[Any], kwargs: dict
     if reduced := [extent for label, extent in extents.items() if label in dimensions.reduced]:
         if dimensions.overwrites or not dimensions.neutrals:
             raise refusal(op)
+        if (extents.keys() & dimensions.reduced).difference(*(dimensions.operands[own] for own in dimensions.neutrals)):
+            if op is not aten.index_put.default or args[2].dim() >= sum(map(torch.Tensor.dim, tensors[:-1])):
+                raise refusal(op)
+            return row_by_row(shapes, op, (*args[:2], args[2][None], *args[3:]), kwargs)  # so that it can be masked
         if math.isinf(dimensions.neutrals.get(0, 0)) and op.overloadpacket is not aten.logsumexp:
             for extent in reduced:  # an extreme of no elements raises
                 shapes.require(shapes.compared(aten.gt, size_of(extent), ZERO))
@@ -107,11 +111,7 @@ def with_safe_indices(
     for position, dim in dimensions.indices.items():
         index, own = operands[position], _along(dimensions.operands[position], extents, operands[position])
         low, high = shapes.integers().range_of(shapes.recorder.read(index))
-        if position not in skips and not 0 <= low <= high < operands[0].shape[dim]:
+        if position not in skips and not 0 <= low <= high < (*operands[0].shape, 0)[dim]:
             operands[position] = shapes.masked(index, own, 0)
             if not own:
                 shapes.recorder.skips.give_up()
-
-
-def is_ragged(value: Any) -> bool:
-    return type(value) is Ragged

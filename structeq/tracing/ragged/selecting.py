@@ -5,6 +5,7 @@ A mask's positions are the first of a stable sort that puts its true elements be
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -116,6 +117,11 @@ def index_copy(shapes: Shapes, x: torch.Tensor, dim: int, index: torch.Tensor, s
     return index_put(shapes, x, [*[None] * (dim % x.dim()), index], source)
 
 
+@rule("index_fill.int_Scalar")
+def index_fill(shapes: Shapes, x: torch.Tensor, dim: int, index: torch.Tensor, value: Any) -> Any:
+    return index_put(shapes, x, [*[None] * (dim % x.dim()), index], x.new_full((), value))
+
+
 @rule("index_put _index_put_impl")
 def index_put(shapes: Shapes, x: Any, indices: Indices, source: torch.Tensor, adds: bool = False, *unsafe: bool) -> Any:
     x, given, hidden = _addressable(shapes, x, _without_masks(shapes, x, indices), wraps=True)
@@ -143,8 +149,11 @@ def index_put(shapes: Shapes, x: Any, indices: Indices, source: torch.Tensor, ad
 
 @rule("masked_select")
 def masked_select(shapes: Shapes, x: torch.Tensor, mask: torch.Tensor) -> Any:
-    x, mask = (own if own.dim() else own[None] for own in torch.broadcast_tensors(x, mask))
-    return index_(shapes, x, [mask])
+    x, wide = (own if own.dim() else own[None] for own in torch.broadcast_tensors(x, mask))
+    alike = len(list(itertools.takewhile(lambda size: type(size) is int and size == 1, mask.shape[::-1])))
+    if 0 < alike < mask.dim() and not shapes.parts(x)[1] and x.numel():  # it selects whole rows
+        return index_(shapes, x, [wide[(..., *[0] * alike)]]).reshape(-1)
+    return index_(shapes, x, [wide])
 
 
 @rule("masked_scatter")

@@ -130,6 +130,31 @@ def cat(shapes: Shapes, tensors: Sequence[torch.Tensor], dim: int = 0) -> Any:
     return shapes.settled(shapes.wrapped(torch.cat(operands, dim), others | {dim: along}))
 
 
+@rule("flip")
+def flip(shapes: Shapes, x: torch.Tensor, dims: Sequence[int]) -> Any:
+    padded, extents = shapes.parts(x)
+    for dim in extents.keys() & {own % x.dim() for own in dims}:
+        starts = (minus(constant(piece.bound), plus(piece.start, piece.size)) for piece in extents[dim])
+        extents[dim] = tuple(piece._replace(start=start) for piece, start in zip(extents[dim], starts))[::-1]
+    return shapes.wrapped(padded.flip(dims), extents)
+
+
+@rule("constant_pad_nd")
+def pad(shapes: Shapes, x: torch.Tensor, widths: Sequence[Any], value: Any = 0) -> Any:
+    for place, width in enumerate(widths):
+        dim, is_at_the_end = x.dim() - 1 - place // 2, place % 2
+        low, high = shapes.sizes.range_of(shapes.size(width))
+        if low < 0 < high:
+            raise refusal(aten.constant_pad_nd.default)
+        if high > 0:
+            parts = [x.new_full([*x.shape[:dim], width, *x.shape[dim + 1 :]], value), x]
+            x = torch.cat(parts[::-1] if is_at_the_end else parts, dim)
+        elif low < 0:
+            shapes.require(shapes.compared(aten.ge, shapes.size(x.shape[dim] + width), ZERO))
+            x = aten.slice.Tensor(x, dim, *((0, x.shape[dim] + width) if is_at_the_end else (-width, None)))
+    return shapes.settled(x.clone())
+
+
 @rule("squeeze")
 def squeeze(shapes: Shapes, x: torch.Tensor, dims: int | Sequence[int] | None = None) -> Any:
     named = range(x.dim()) if dims is None else [dims] if isinstance(dims, int) else dims
