@@ -79,6 +79,15 @@ def depth() -> None:
     print(f"80 layers against 8: {deep / shallow:.1f}x")
 
 
+def experts() -> None:
+    deepseek = enlarged("steps/deepseek_v3")
+    (seconds, memory), (baseline, _) = alone(proving, deepseek), alone(tracing_with_make_fx, deepseek)
+    print(
+        f"DeepSeek-V3 against make_fx on its dense form: {seconds / baseline:.2f}x ({seconds:.0f} s, {baseline:.0f} s)"
+    )
+    print(f"its peak memory: {memory:.2f} GB")
+
+
 def startup() -> None:
     def timed(*arguments: object) -> float:
         start = time.perf_counter()
@@ -129,7 +138,9 @@ def repetition() -> None:
     print(f"from 100 comparisons to 1,000: {after - before:+.0f} MB at the peak, {later - objects:+} Python objects")
 
 
-MEASURES = {measure.__name__: measure for measure in (sizes, depth, startup, ranks, kernels, loops, repetition)}
+MEASURES = {
+    measure.__name__: measure for measure in (sizes, depth, experts, startup, ranks, kernels, loops, repetition)
+}
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -19,6 +19,7 @@ from structeq.runtime import private
 
 Labels = tuple[int | None, ...]
 Dims = Sequence[int] | int | None
+Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 
 class Dimensions(NamedTuple):
@@ -61,8 +62,8 @@ def dimensions_of_a_node(node: Node) -> Dimensions | None:
     return dimensions_of(node.op, *map_nodes((node.args, node.kwargs), operator.attrgetter("meta")))
 
 
-def _rule(names: str) -> Callable[[Callable[..., Dimensions | None]], Callable[..., Dimensions | None]]:
-    def register(function: Callable[..., Dimensions | None]) -> Callable[..., Dimensions | None]:
+def _rule(names: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
         _RULES.update(dict.fromkeys(names.split(), function))
         return function
 

@@ -94,7 +94,7 @@ class Scalar:
         return function(*private.tree_map(as_tensor, args), **private.tree_map(as_tensor, kwargs))
 
 
-class _Integer(Scalar, torch.SymInt):  # type: ignore[misc]
+class _Integer(Scalar, torch.SymInt):
     """torch takes it as a size, too. With a `__torch_function__`, it could not lead a list of sizes."""
 
     __torch_function__ = private.no_torch_function
@@ -104,8 +104,14 @@ class _Integer(Scalar, torch.SymInt):  # type: ignore[misc]
         self._inside = sized[-1](self.tensor)
 
     @functools.cached_property
-    def node(self) -> Any:  # type: ignore[override]
+    def node(self) -> Any:
         return self._inside()
+
+
+def as_a_scalar(value: Any) -> Any:
+    """For a size from data. Anything else is kept."""
+    is_a_size: bool = type(value) is torch.SymInt
+    return Scalar(torch.scalar_tensor(value, dtype=torch.int64)) if is_a_size else value
 
 
 def _number(value: Any) -> Any:
@@ -117,8 +123,7 @@ def _number(value: Any) -> Any:
 
 def _binary(function: Callable[[Any, Any], Any], is_reflected: bool) -> Callable[[Scalar, Any], Any]:
     def method(self: Scalar, other: Any) -> Any:
-        if type(other) is torch.SymInt:
-            other = Scalar(torch.scalar_tensor(other, dtype=torch.int64))
+        other = as_a_scalar(other)
         if not isinstance(other, Scalar | int | float):
             return NotImplemented
         left, right = (_number(other), _number(self)) if is_reflected else (_number(self), _number(other))

@@ -250,9 +250,6 @@ class Recorder(private.DispatchMode):
         return self.real_tensors.window(tensor)
 
     def read(self, tensor: torch.Tensor) -> Node:
-        if type(tensor) is Ragged:
-            with self:
-                tensor = self.shapes.settled(tensor)
         if self.claims:
             self.check_claims(tensor, writes=False)
         window = self.window(tensor)

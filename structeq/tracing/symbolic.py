@@ -10,9 +10,10 @@ import torch
 from structeq.errors import CaptureError
 from structeq.ir.evaluate import constant_value
 from structeq.ir.graph import Meta, Node
-from structeq.programs.traced_number import NO_VALUE, Scalar
+from structeq.programs.traced_number import NO_VALUE
 from structeq.runtime import private
 from structeq.runtime.source import Site, is_users
+from structeq.tracing.indexing import get_item, set_item
 from structeq.tracing.memory import Window
 
 
@@ -44,11 +45,7 @@ class Symbolic(torch.Tensor):
         args, kwargs = private.tree_map(escaped_value, (args, kwargs or {}))
         return op(*args, **kwargs)
 
-    def __getitem__(self, index: Any) -> torch.Tensor:
-        return torch.Tensor.__getitem__(self, with_python_integers(index))
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        torch.Tensor.__setitem__(self, with_python_integers(index), value)
+    __getitem__, __setitem__ = get_item, set_item
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<a {self.window.meta} {NO_VALUE}>"
@@ -65,25 +62,6 @@ class Symbolic(torch.Tensor):
 
 
 Symbolic.__name__ = "Tensor"  # in the messages of the errors that a program raises
-
-
-def with_python_integers(index: Any) -> Any:
-    """For a tensor as the end of a slice, Python would ask for a number."""
-    if type(index) is tuple:
-        return tuple(map(with_python_integers, index))
-    if isinstance(index, Scalar) and index.tensor.dtype == torch.int64:
-        return index.tensor
-    if type(index) is torch.SymInt:
-        return torch.scalar_tensor(index, dtype=torch.int64)
-    if type(index) is Symbolic and not index.dim() and index.dtype in (torch.int32, torch.int64):
-        return index if index.window.memory.node.varies else index.item()  # a real one selects a view too
-    if type(index) is not slice or Symbolic not in (type(index.start), type(index.stop)):
-        return index
-    ends = (
-        end.item() if type(end) is Symbolic and not end.is_floating_point() else end
-        for end in (index.start, index.stop)
-    )
-    return slice(*ends, index.step)
 
 
 def escaped_value(value: Any) -> Any:

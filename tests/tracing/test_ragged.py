@@ -31,7 +31,7 @@ x[m][x[m][:, 0] > 0].sum(0)
 x[m].flip(0).cumsum(0).square().sum(0)
 torch.cat([x[m], w[~m]]).cumsum(0).square().sum(0)
 torch.cat([x[m], w[~m]]) * x
-torch.cat([x[m], w]).amax(0)
+torch.cat([x[m], w]).detach().amax(0) * x
 torch.cat([x[m], w[m]], 1).sum(0)
 torch.stack([x[m], w[m]]).sum(1)
 x[x > 0].sum()
@@ -149,5 +149,5 @@ def test_the_graph_computes_what_the_program_does(text):
 
 @pytest.mark.parametrize("text", ["x[m].roll(1, 0).cumsum(0).sum(0)", "x[m].median(0).values", "x[m][::2].sum(0)"])
 def test_an_op_that_sees_positions_is_refused_by_name(text):
-    with pytest.raises(CaptureError, match="(roll|median|slice) has no rule"):
+    with pytest.raises(CaptureError, match=r"(roll|median|slice) has no rule"):
         structeq.capture(program_of(text), inputs_of(0))

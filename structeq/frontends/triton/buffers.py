@@ -184,7 +184,8 @@ class Buffers:
                 raise CaptureError(f"it has an atomic on the bits of {pointer.buffer.name}")
             value = value.to(dtype).view(flat.dtype).clone()
         if kind == "writes" and (axes := _axes_that_data_chooses_along(pointer, mask)):
-            return self._store_for_one_program(pointer, mask, value.to(flat.dtype), axes, op, site)
+            self._store_for_one_program(pointer, mask, value.to(flat.dtype), axes, op, site)
+            return
         extents = [value.shape, (*map(len, self.grid), *(lanes if atomic else [1] * len(lanes)))]
         plan = self._plan(kind, pointer, mask, own if own and kind == "adds to" else mask, extents, op, site)
         value, guard = value.to(flat.dtype), plan.guard

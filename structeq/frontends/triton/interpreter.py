@@ -20,6 +20,7 @@ from structeq.frontends.triton.locks import Holder, Locks
 from structeq.frontends.triton.operations import Disagreement, Operations, Scope, Unusable, for_lanes
 from structeq.frontends.triton.ttir import BARRIERS, BasicBlock, Body, Op, entry_of, ops_in, variable_name
 from structeq.index.expressions import Array, axes_in
+from structeq.programs.traced_number import as_a_scalar
 from structeq.runtime.patching import patched
 from structeq.runtime.source import Site
 from structeq.tracing.recorder import Recorder
@@ -40,8 +41,11 @@ class Interpreter:
         self._locks: Locks
 
     def run(self, body: Body, arguments: Sequence[KernelValue], grid: Sequence[int | torch.SymInt]) -> None:
+        ones = [1] * GRID_RANK
         self.ops.grid_sizes = [
-            known.constant(size, 0) if type(size) is int else known.from_data(torch.full([1] * GRID_RANK, size))
+            known.constant(size, 0)
+            if type(size) is int
+            else known.from_data(as_a_scalar(size).tensor.view([1] * GRID_RANK))
             for size in grid
         ]
         pending, buffers, entry = [self._buffers.grid], self._buffers, entry_of(body)

@@ -21,7 +21,7 @@ from structeq.frontends.triton.compiling import Build
 from structeq.gpu import models
 from structeq.gpu.jitted import arguments_of, driver_assumption, driver_pretended, own_launcher
 from structeq.ir.assumptions import Assumption, Topic
-from structeq.programs.traced_number import Scalar
+from structeq.programs.traced_number import Scalar, as_a_scalar
 from structeq.runtime import private
 from structeq.runtime.patching import patched
 from structeq.tracing.addresses import Address
@@ -194,7 +194,7 @@ def _leaves(name: str, kind: Any, value: Any) -> Iterator[tuple[str, str, Any]]:
     elif type(value) is Address:
         yield name, kind, value.as_number()
     elif kind != "constexpr":
-        value = Scalar(torch.scalar_tensor(value, dtype=torch.int64)) if type(value) is torch.SymInt else value
+        value = as_a_scalar(value)
         if not _is_of_type(value, kind):
             raise CaptureError(f"its argument {name} is a {type(value).__name__}, which it takes as {kind}")
         yield name, kind, value

@@ -1,4 +1,4 @@
-"""Loops, grids and masks whose bounds come from memory. They get the widest bounds that the data allows, and a guard."""
+"""Loops, grids and masks whose bounds come from memory. They get the widest that the data allows, and a guard."""
 
 from __future__ import annotations
 

@@ -57,7 +57,7 @@ def _unwrapped(node: Node, range_of: Callable[[Any], Range]) -> Range:
         return _of_a_result(node.inputs[0], node.args[1], range_of)
     if not isinstance(node.op, private.Op) or not node.inputs or "alpha" in node.kwargs:
         return ANYTHING
-    name, args = node.name, [*node.args, None, None]
+    name, args = node.name, list[Any]((*node.args, None, None))
     if only_selects(node) or (name in _PICKING and node.meta.dtype != torch.bool):
         return range_of(args[0])
     if name in ("cat", "stack", "where", "masked_fill"):
@@ -86,7 +86,7 @@ def _stacked_part(node: Node) -> Node | None:
     if call.name not in ("select", "unbind") or (stack := call.inputs[0]).name != "stack":
         return None
     dims = {(*own.args, 0)[1] % len(stack.meta.shape) for own in (call, stack)}
-    part: Node = stack.args[0][node.args[-1]] if len(dims) == 1 else None
+    part: Node | None = stack.args[0][node.args[-1]] if len(dims) == 1 else None
     return part
 
 

@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 
-from structeq.logic.algebra.integer_sets import holds_for_some, is_affine_condition, solved
+from structeq.logic.algebra.integer_sets import holds_for_some, is_affine, is_affine_condition, solved
 from structeq.logic.algebra.ring import ONE, accumulate, add, as_factor, atom, number, scaled, subtract, without
 from structeq.logic.algebra.substitution import Substitution
-from structeq.logic.algebra.terms import Args, Factor, Head, Monomial, Poly, Var, simplest, size_of, variables_in
+from structeq.logic.algebra.terms import Args, Atom, Factor, Head, Monomial, Poly, Var, simplest, size_of, variables_in
 
 
 class Sums(Substitution):
@@ -99,14 +99,14 @@ class Sums(Substitution):
             indices = [
                 entry for entry in solutions if self.heads[entry[0][0]].kind == "iota" and entry[0][1][0] in bound
             ]
-            if indices:  # sum_v [v == t] * f(v) = [0 <= t < n] * f(t)
-                target, value = max(indices, key=lambda entry: entry[0][1])
-                (var,) = target[1]
+            if (digit := self._leading_digit(factor, bound)) or indices:  # sum_v [v == t] f(v) = [0 <= t < n] f(t)
+                target, value = digit or max(indices, key=lambda entry: entry[0][1])
+                (var,), rest = target[1], monomial if digit else without(monomial, factor)
                 inside = subtract(
                     self.is_positive(add(value, ONE)), self.is_positive(add(value, number(1 - size_of(var))))
                 )
                 with self.only_if_defined():
-                    picked = self.multiply(inside, self.substitute({without(monomial, factor): 1}, target, value))
+                    picked = self.multiply(inside, self.substitute({rest: 1}, target, value))
                     return self.sum(picked, [other for other in bound if other != var])
             elif self.is_thorough and (solution := self._solution_by_isl(factor, bound)):
                 with self.only_if_defined():
@@ -118,6 +118,24 @@ class Sums(Substitution):
             return add(*(scaled(self._sum_monomial(m, bound, True), c) for m, c in rewritten.items()))
         cancelled = self._cancel_under_sum(monomial, bound)
         return self._split_sum(monomial, bound) if cancelled is None else cancelled
+
+    def _leading_digit(self, equation: Factor, bound: list[Var]) -> tuple[Atom, Poly] | None:
+        """An integer from data picks a place on an axis that was cut: `n * i + j == t` needs `i == floor(t / n)`."""
+        difference = self.difference(self.heads[equation[0]], equation[1])
+        places = {
+            m: c for m, c in difference.items() if len(m) == 1 and self.heads[m[0][0]].kind == "iota" and m[0][2] == 1
+        }
+        value = subtract(places, difference)
+        if len(places) < 2 or is_affine(self, value) or not self.is_integer(value):
+            return None
+        leading = max(places, key=lambda place: abs(places[place]))
+        radix, ((index, args, _),) = places.pop(leading), leading
+        if args[0] not in bound or args[0] in variables_in([value]):
+            return None
+        lower = self.range_of(scaled(places, 1 / Fraction(radix)))
+        if lower.low < 0 or lower.high >= 1:
+            return None
+        return (index, args), self.apply("floor", scaled(value, 1 / Fraction(radix)))
 
     def _solution_by_isl(self, equation: Factor, bound: list[Var]) -> tuple[Var, Poly] | None:
         """For an equation in which each bound index stands under a floor, as in a permutation by `//` and `%`."""

@@ -110,8 +110,8 @@ def _mutated(shapes: Shapes, op: private.Op, args: Sequence[Any], kwargs: dict[s
 
 def write(shapes: Shapes, target: torch.Tensor, value: torch.Tensor) -> None:
     if type(target) is Ragged and target.padding.is_unbounded and target.dim() == value.dim():
-        for own, theirs in zip(target.shape, value.shape):
-            shapes.presume_equal(shapes.size(own), shapes.size(theirs))
+        for lengths in zip(target.shape, value.shape):
+            shapes.presume_equal(*map(shapes.size, lengths))
         if type(copy := value.to(target.dtype, copy=True).contiguous()) is Ragged:  # no view of the target exists
             target.padding = copy.padding
             return

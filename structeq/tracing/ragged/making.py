@@ -33,7 +33,7 @@ def _filled(shapes: Shapes, shape: Sequence[Any], value: Any, dtype: torch.dtype
     extents |= {
         dim: own for dim, own in (like.padding.extents if hasattr(like, "padding") else {}).items() if dim in extents
     }
-    bounds = [
+    bounds: list[Any] = [
         bound_of(extents[dim]) if dim in extents else sizes.as_a_number(shapes.sizes.simplest(own))
         for dim, own in given.items()
     ]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -280,5 +279,5 @@ for _name, _op in {"add": aten.add.Tensor, "sub": aten.sub.Tensor, "mul": aten.m
     setattr(Real, _name, lambda self, other, op=_op: self._real(op, other))
 for _name, _op in {"neg": aten.neg.default, "abs": aten.abs.default, "sym_sqrt": aten.sqrt.default}.items():
     setattr(Real, _name, lambda self, op=_op: self._real(op))
-for _name in ("ceil", "floor", "trunc"):
-    setattr(Real, _name, lambda self, op=operator.attrgetter(f"{_name}.default")(aten): self._whole(op))
+for _name, _op in {"ceil": aten.ceil.default, "floor": aten.floor.default, "trunc": aten.trunc.default}.items():
+    setattr(Real, _name, lambda self, op=_op: self._whole(op))

@@ -111,7 +111,7 @@ def with_safe_indices(
     for position, dim in dimensions.indices.items():
         index, own = operands[position], _along(dimensions.operands[position], extents, operands[position])
         low, high = shapes.integers().range_of(shapes.recorder.read(index))
-        if position not in skips and not 0 <= low <= high < (*operands[0].shape, 0)[dim]:
+        if position not in skips and not 0 <= low <= high < (operands[0].shape[dim:] or [0])[0]:
             operands[position] = shapes.masked(index, own, 0)
             if not own:
                 shapes.recorder.skips.give_up()

@@ -152,13 +152,14 @@ class Shapes:
         positions, end = torch.arange(piece.bound), self.sizes.simplest(sizes.plus(piece.start, piece.size))
         tests = [] if piece.start == ZERO else [positions >= self.tensor(piece.start)]
         tests += [] if tests and end == constant(piece.bound) else [positions < self.tensor(end)]
-        return functools.reduce(torch.logical_and, tests)
+        live: torch.Tensor = functools.reduce(torch.logical_and, tests)
+        return live
 
     def masked(self, padded: torch.Tensor, extents: Extents, other: Any) -> torch.Tensor:
         """With `other` in the place of its dead elements."""
         if type(other) in (int, float):
             dtype = padded.dtype
-            limits = (False, True) if dtype == torch.bool else None
+            limits: tuple[int, int] | None = (False, True) if dtype == torch.bool else None
             limits = limits or (None if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max))
             other = torch.full((), limits[other > 0] if limits and math.isinf(other) else other, dtype=dtype)
         for dim, extent in extents.items():

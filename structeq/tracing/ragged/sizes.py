@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import numpy as np
 import torch
 
 from structeq.ir.graph import Meta, Node
@@ -94,7 +95,7 @@ class Sizes:
             form = self._integers().form_of(self._atoms[atoms[0]]) if len(atoms) == 1 else Linear.of(1)
             if form is None or len(atoms) > 1 or abs(coefficient) > 2**24:
                 return None
-            total = total + form.taken(0) * coefficient
+            total = total + form.taken(np.array(0)) * coefficient
         return total if total.is_modest else None
 
     def simplest(self, size: Size) -> Size:

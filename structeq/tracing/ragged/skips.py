@@ -1,7 +1,7 @@
 """Branches that only skip work on an empty selection, as in `if count == 0: continue`. They make no paths.
 
-The body is traced as if it always ran, and Python's trace function says when it ends. If all that it did comes to nothing
-where the count is zero, the way around it needs no trace. Otherwise it is a branch like any other.
+The body is traced as if it always ran, and Python's trace function says when it ends. If all that it did comes to
+nothing where the count is zero, the way around it needs no trace. Otherwise it is a branch like any other.
 """
 
 from __future__ import annotations
@@ -138,7 +138,7 @@ class Skips:
         return self._on_a_step
 
     def _close(self, has_ended: bool) -> None:
-        recorder, (frame, body, decision, effects) = self._recorder, self.running.pop()
+        recorder, (_, body, decision, effects) = self._recorder, self.running.pop()
         decision.is_open, condition = False, decision.condition
         if has_ended and recorder.path.last_branch is decision:
             negation = () if body.runs_if else (aten.logical_not.default, condition)

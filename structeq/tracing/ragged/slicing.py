@@ -136,7 +136,7 @@ def flip(shapes: Shapes, x: torch.Tensor, dims: Sequence[int]) -> Any:
     for dim in extents.keys() & {own % x.dim() for own in dims}:
         starts = (minus(constant(piece.bound), plus(piece.start, piece.size)) for piece in extents[dim])
         extents[dim] = tuple(piece._replace(start=start) for piece, start in zip(extents[dim], starts))[::-1]
-    return shapes.wrapped(padded.flip(dims), extents)
+    return shapes.wrapped(padded.flip(list(dims)), extents)
 
 
 @rule("constant_pad_nd")
@@ -166,7 +166,7 @@ def squeeze(shapes: Shapes, x: torch.Tensor, dims: int | Sequence[int] | None = 
 @rule("expand")
 def expand(shapes: Shapes, x: torch.Tensor, shape: Sequence[Any], *, implicit: bool = False) -> Any:
     (padded, own), added = shapes.parts(x), len(shape) - x.dim()
-    bounds, extents = [], {}
+    bounds, extents = [], dict[int, Extent]()
     for dim, size in enumerate(map(shapes.size, shape)):
         present = shapes.extent_along(x, dim - added) if dim >= added else whole(1)
         if present != whole(1):
@@ -191,7 +191,7 @@ def view(shapes: Shapes, x: torch.Tensor, shape: Sequence[Any], *strides: Any) -
         if (rest := sizes.exact_quotient(total, others)) is None:
             raise refusal(aten.view.default)
         after[after.index(constant(-1))] = rest
-    numbers = [sizes.as_a_number(shapes.sizes.simplest(own)) for own in after]
+    numbers: list[Any] = [sizes.as_a_number(shapes.sizes.simplest(own)) for own in after]
     places = [dim for dim, number in enumerate(numbers) if number is None]
     if len(places) != len(extents):
         if len(places) < len(extents) and (settled := shapes.settled(x)) is not x:

@@ -12,9 +12,9 @@ import torch
 from structeq.errors import CaptureError
 from structeq.programs.traced_number import NO_VALUE
 from structeq.runtime import private
+from structeq.tracing.indexing import get_item, set_item
 from structeq.tracing.ragged import sizes
 from structeq.tracing.ragged.sizes import Size
-from structeq.tracing.symbolic import Symbolic
 
 UNBOUNDED = 0
 """As the bound of a new tensor's piece. Nothing can be done with that tensor but to copy another into it."""
@@ -94,7 +94,7 @@ class Ragged(torch.Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise CaptureError("a tensor from an earlier trace was kept in a cache and used again")
 
-    __getitem__, __setitem__ = Symbolic.__getitem__, Symbolic.__setitem__  # type: ignore[assignment]
+    __getitem__, __setitem__ = get_item, set_item
 
     def __iter__(self) -> Iterator[torch.Tensor]:
         return self.padding.rows(self)
