@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from structeq.errors import StructeqError
 from structeq.hints import cut_point, invariant, lemma
+from structeq.placements import HeldByStage
 
 if TYPE_CHECKING:
     from structeq.api import assert_equivalent, capture, compare, compare_files, draft, run, run_files, translate
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from structeq.report import Report
 
 __all__ = [
+    "HeldByStage",
     "Report",
     "RunReport",
     "StructeqError",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -76,12 +77,23 @@ class _Devices(torch.overrides.TorchFunctionMode):
             fix = "call that kernel directly, or register it with torch.library.custom_op"
             raise CaptureError(f"{op} has a kernel for CUDA at a level where capture cannot choose it", fix=fix)
         if version := cuda_ops.version_of(function):
-            return version(function, *args, **kwargs)
+            if not any(hasattr(argument, "__tensor_flatten__") for argument in args):
+                return version(function, *args, **kwargs)
+            with self:  # the subclass unwraps itself, and calls the op again
+                is_composite = name == "scaled_dot_product_attention"
+                again = functools.partial(_redispatched, function, types)
+                return version(again, *args, **kwargs) if is_composite else again(*args, **kwargs)
         if "device" in kwargs:
             kwargs = kwargs | {"device": "cpu" if type(kwargs["device"]) is int else _on_cpu(kwargs["device"])}
         if name in ("to", "_parse_to"):
             args = ["cpu" if type(argument) is int else _on_cpu(argument) for argument in args]
         return function(*args, **{key: value for key, value in kwargs.items() if key != "pin_memory"})
+
+
+def _redispatched(function: Any, types: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not hasattr(torch.overrides, "redispatch_function"):
+        raise CaptureError(f"{function.__name__} on a tensor subclass is captured from torch 2.13 on")
+    return private.redispatch(function, types, args, kwargs)
 
 
 _modes: list[_Devices] = []

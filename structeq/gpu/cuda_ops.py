@@ -118,10 +118,32 @@ def _attention(op: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, *
             on_the_host.need("one of the fused attention kernels that are allowed takes these dtypes and sizes")
         if is_fused and options.get("dropout_p"):
             on_the_host.need("a fused attention kernel draws the mask that F.dropout would, which on a GPU it does not")
+    if is_fused and hasattr(query, "__tensor_flatten__"):  # a subclass sees the kernel, as context parallelism needs
+        return _by_a_fused_kernel(query, key, value, *args, **kwargs)
     if switches.math_sdp_enabled():
         return op(query, key, value, *args, **kwargs)
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
         return op(query, key, value, *args, **kwargs)
+
+
+def _by_a_fused_kernel(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    if attn_mask is not None or dropout_p or torch.is_autocast_enabled("cuda"):
+        raise CaptureError("attention on a tensor subclass has a mask, dropout or autocast")
+    if query.shape[1] != key.shape[1] and not enable_gqa:
+        raise RuntimeError("the queries and the keys have other numbers of heads, and enable_gqa is off")
+    if query.dtype in _HALVES and switches.flash_sdp_enabled() and (not is_causal or query.shape[2] == key.shape[2]):
+        return aten._scaled_dot_product_flash_attention(query, key, value, 0.0, is_causal, scale=scale)[0]
+    return aten._scaled_dot_product_efficient_attention(query, key, value, None, True, 0.0, is_causal, scale=scale)[0]
 
 
 class _Call:

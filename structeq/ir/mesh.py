@@ -14,6 +14,7 @@ import torch
 from structeq.ir.globs import matches_any
 
 Ranks = tuple[int, ...]
+Held = tuple[Ranks, torch.Tensor | None]
 Questions = set[Ranks | None]
 """The groups within which ranks have asked for their places. None stands for the whole job."""
 
@@ -38,9 +39,10 @@ def reduced(parts: Sequence[torch.Tensor], reduction: str) -> torch.Tensor:
 class Placement(NamedTuple):
     """Along one axis of the mesh."""
 
-    kind: Literal["replicate", "shard", "partial"] = "replicate"
+    kind: Literal["replicate", "shard", "partial", "stage"] = "replicate"
     dim: int = 0
     reduction: str = "sum"
+    is_inner: bool = False  # it cuts the shards of the later axes, as FSDP cuts those of tensor parallelism
 
 
 Placements = tuple[Placement, ...]
@@ -53,7 +55,7 @@ def placement_from(placement: Any) -> Placement | None:
         return Placement("shard", placement.dim)
     if kind == "Partial" and placement.reduce_op in REDUCTIONS:
         return Placement("partial", reduction=placement.reduce_op)
-    return Placement() if kind == "Replicate" else None
+    return {"Replicate": Placement(), "HeldByStage": Placement("stage")}.get(kind)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -133,7 +135,8 @@ class Mesh:
 
     def piece(self, whole: torch.Tensor, placements: Placements, rank: int, alike: Alike | None = None) -> torch.Tensor:
         """Shards are cut as DTensor cuts them, so the last may be short or empty."""
-        for placement, (axis, ways), position in zip(placements, self.axes.items(), self.coordinates[rank]):
+        for number, axis, placement in self._in_the_order_of_cutting(placements):
+            ways, position = self.axes[axis], self.coordinates[rank][number]
             if placement.kind == "shard" and alike and axis in self.alike:
                 whole = alike.shard(whole, axis, placement.dim)
             elif placement.kind == "shard":
@@ -143,26 +146,56 @@ class Mesh:
         return whole
 
     def wholes(
-        self, pieces: Sequence[torch.Tensor], placements: Placements, alike: Alike | None = None
+        self, pieces: Sequence[torch.Tensor | None], placements: Placements, alike: Alike | None = None
     ) -> dict[Ranks, torch.Tensor]:
-        """The tensor that each replica's ranks hold together, from the pieces of those that are traced."""
-        replicas: list[list[tuple[Ranks, torch.Tensor]]] = [[((rank,), own) for rank, own in zip(self.traced, pieces)]]
-        for placement, (axis, ways) in reversed(list(zip(placements, self.axes.items()))):
+        """The tensor that each replica's ranks hold together, from the pieces of those that are traced.
+
+        A rank of another stage has None.
+        """
+        replicas: list[dict[Ranks, Held]] = [
+            {self.coordinates[rank]: ((rank,), own) for rank, own in zip(self.traced, pieces)}
+        ]
+        for number, axis, placement in reversed(self._in_the_order_of_cutting(placements)):
+            grouped = [_along(number, held) for held in replicas]
             if alike and axis in self.alike:
                 replicas = [
-                    [(ranks, alike.together(part, axis, placement)) for ranks, part in held] for held in replicas
+                    {
+                        key: (ranks, own if own is None else alike.together(own, axis, placement))
+                        for key, [(ranks, own)] in groups.items()
+                    }
+                    for groups in grouped
                 ]
-                continue
-            grouped = [[held[start : start + ways] for start in range(0, len(held), ways)] for held in replicas]
-            if placement.kind == "replicate":
-                replicas = [[group[position] for group in groups] for groups in grouped for position in range(ways)]
+            elif placement.kind in ("replicate", "stage"):
+                places = range(self.axes[axis])
+                replicas = [{key: own[place] for key, own in groups.items()} for groups in grouped for place in places]
             else:
-                replicas = [[_together(group, placement) for group in groups] for groups in grouped]
-        return dict(held[0] for held in replicas)
+                replicas = [{key: _together(own, placement) for key, own in groups.items()} for groups in grouped]
+        return {ranks: whole for held in replicas for ranks, whole in held.values() if whole is not None}
+
+    def _in_the_order_of_cutting(self, placements: Placements) -> list[tuple[int, str, Placement]]:
+        return sorted(zip(itertools.count(), self.axes, placements), key=lambda entry: entry[2].is_inner)
+
+    def is_for_whole_stages(self, holders: Sequence[bool], placements: Placements) -> bool:
+        """Whether the traced ranks that hold a tensor differ from the others only along axes of stages."""
+        axes = [axis for axis, placement in enumerate(placements) if placement.kind == "stage"]
+        stages = [tuple(self.coordinates[rank][axis] for axis in axes) for rank in self.traced]
+        return len(set(zip(stages, holders))) == len(set(stages))
 
 
-def _together(group: Sequence[tuple[Ranks, torch.Tensor]], placement: Placement) -> tuple[Ranks, torch.Tensor]:
-    ranks, parts = tuple(rank for held, _ in group for rank in held), [part for _, part in group]
+def _along(axis: int, held: Mapping[Ranks, Held]) -> dict[Ranks, list[Held]]:
+    """By their other coordinates."""
+    groups: dict[Ranks, list[Held]] = {}
+    for place, own in held.items():
+        groups.setdefault((*place[:axis], 0, *place[axis + 1 :]), []).append(own)
+    return groups
+
+
+def _together(group: Sequence[Held], placement: Placement) -> Held:
+    ranks = tuple(rank for held, _ in group for rank in held)
+    if not (parts := [part for _, part in group if part is not None]):
+        return ranks, None
+    if len(parts) < len(group):
+        raise RuntimeError("some ranks lack their pieces")
     if placement.kind == "shard":
         return ranks, torch.cat(parts, placement.dim)
     if any(part.shape != parts[0].shape for part in parts):

@@ -144,7 +144,7 @@ def _restored(instance: Instance) -> Iterator[None]:
         stack.callback(forget_interpreted_kernels)
         stack.enter_context(private.versions_preserved(t for t in tensors.values() if not t.is_inference()))
         for tensor in tensors.values():
-            if tensor.is_leaf and not tensor.is_meta and 0 not in tensor.stride():
+            if tensor.is_leaf and not tensor.is_meta and 0 not in tensor.stride() and tensor.untyped_storage().size():
                 stack.callback(_put_back, tensor, tensor.data, tensor.data.clone(), tensor.grad)
                 tensor.grad = None
         yield

@@ -25,13 +25,14 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from structeq.ir.mesh import Questions, Ranks
 from structeq.programs import places
+from structeq.programs.reducer import reducer_modelled
 from structeq.runtime import private
 from structeq.runtime.patching import patched
 
 _TABLES = ("_pg_map", "_pg_names", "_pg_group_ranks", "_pg_backend_config", "_tags_to_pg", "_pg_to_tag")
 _REDUCTIONS = {int(getattr(dist.ReduceOp, name.upper())): name for name in ("sum", "avg", "product", "min", "max")}
 
-_NEW_GROUP = c10d._new_group_with_tag
+_NEW_GROUP, _PICKLE = c10d._new_group_with_tag, c10d._object_to_tensor
 _requests: ContextVar[dict[Ranks, None]] = ContextVar("requests")
 
 Work: Any = bindings.FakeWork
@@ -62,6 +63,8 @@ class Rank:
             stack.enter_context(
                 patched(_functional_collectives, _maybe_wrap_tensor=_functional_collectives.wait_tensor)
             )
+            stack.enter_context(patched(c10d, _object_to_tensor=_pickled))
+            stack.enter_context(reducer_modelled())
             _clear_sharding_prop_cache()  # it would hand this rank another's place in the mesh
             stack.callback(_clear_sharding_prop_cache)
             if self._questions is not None:
@@ -80,6 +83,11 @@ class Rank:
                     self._state["_group_count"] = c10d._world.group_count
         finally:
             _swap_registered(self._state["_pg_names"], outer)
+
+
+def _pickled(value: Any, device: Any, group: Any) -> Any:
+    with private.outside_modes():
+        return _PICKLE(value, "cpu", group)
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:

@@ -41,7 +41,10 @@ _RECORDS = (
 )
 _SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 _HOLDERS = (functools.partial, type(functools.cache(len)), types.GeneratorType, types.MethodType)
-_TORCHS_STATEFUL = ("torch.optim", "torch.amp", "torch.cuda.amp", "torch.distributions", "torch.utils.data", "torch.ao")
+_TORCHS_STATEFUL = (
+    *("torch.optim", "torch.amp", "torch.cuda.amp", "torch.distributions", "torch.utils.data", "torch.ao"),
+    *("torch.distributed.fsdp", "torch.distributed.pipelining", "structeq.programs.reducer"),
+)
 _UNSET = object()
 
 

@@ -84,6 +84,16 @@ def counted(activity: str) -> Iterator[None]:
         _stretch.reset(token)
 
 
+@contextmanager
+def waiting() -> Iterator[None]:
+    """For other threads, which is no idling."""
+    token = _stretch.set(None)
+    try:
+        yield
+    finally:
+        _stretch.reset(token)
+
+
 def count_op() -> None:
     if (stretch := _stretch.get()) is not None:
         stretch.ops += 1

@@ -363,6 +363,28 @@ def entered_modes() -> list[Any]:
     return [mode for mode in (*functions, *active_modes()) if mode is not default]
 
 
+class ThreadState:
+    """The modes of this thread, for another to take up."""
+
+    def __init__(self) -> None:
+        self._modes = entered_modes()
+        self._has_cuda_autocast = torch._C._dispatch_tls_is_dispatch_key_included(DispatchKey.AutocastCUDA)
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._has_cuda_autocast:
+                stack.enter_context(_IncludeDispatchKeyGuard(DispatchKey.AutocastCUDA))
+            for mode in self._modes:
+                stack.enter_context(mode)
+            yield
+
+
+def after_the_backward(callback: Callable[[], None]) -> None:
+    """The one that is running."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def saving_hooks() -> Any:
     """The innermost pair of `saved_tensors_hooks`, or None."""
     return _autograd._top_saved_tensors_default_hooks(True)

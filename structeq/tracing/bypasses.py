@@ -102,10 +102,15 @@ def _tensor_methods(recorder: Recorder) -> dict[str, Any]:
             recorder.usage.strides_asked_of.add(self.window.memory)
         return base["stride"](self, *args, **kwargs)
 
+    def untyped_storage(self: torch.Tensor) -> Any:
+        storage = base["untyped_storage"](self)
+        return recorder.storages.of(self, storage) if type(self) is Symbolic else storage
+
     methods = {"tolist": tolist, "item": item, "numpy": numpy, "data_ptr": data_ptr, "__bool__": truth}
     return {name: watched(name, method) for name, method in methods.items()} | {
         "data": property(base["data"].__get__, set_data),
         "stride": stride,
+        "untyped_storage": untyped_storage,
     }
 
 

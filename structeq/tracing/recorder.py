@@ -42,6 +42,7 @@ from structeq.tracing.bodies import CarriedVariable
 from structeq.tracing.claims import Claims
 from structeq.tracing.logs import is_only_logged
 from structeq.tracing.memory import Window, same_window
+from structeq.tracing.meta_device import MetaTensors
 from structeq.tracing.mutations import Mutations
 from structeq.tracing.paths import Path
 from structeq.tracing.provenance import Provenance
@@ -53,6 +54,7 @@ from structeq.tracing.ragged.tensor import Ragged
 from structeq.tracing.real_tensors import MAX_COPIED, RealTensors
 from structeq.tracing.rewrites import rewrite_for
 from structeq.tracing.schemas import Kind, NeedsData, OpInfo, check_dtypes, infer, info_of
+from structeq.tracing.storages import Storages
 from structeq.tracing.symbolic import Symbolic
 from structeq.tracing.usage import Usage
 
@@ -97,8 +99,8 @@ class Recorder(private.DispatchMode):
         self.assumptions: dict[Assumption, None] = {}
         self.communicate: Callable[..., Any] = _refuse_collective
         self.claims, self.real_tensors = Claims(), RealTensors(self.emit, on_meeting_a_gpu)
-        self._mutations = Mutations(self)
-        self._site = Site()
+        self._mutations, self.storages = Mutations(self), Storages(self)
+        self._site, self._meta_tensors = Site(), MetaTensors()
         self.skips = Skips(self)
         self.start_shapes([])
 
@@ -137,6 +139,19 @@ class Recorder(private.DispatchMode):
         self.usage.is_in_a_function |= private.is_in_a_function()
         if self.shapes.are_in_use and has_sizes_from_data((*args, *kwargs.values())) and op not in self.replacements:
             return self._with_sizes_from_data(op, args, kwargs)
+        if self.provenance.phase != "setup" and self._meta_tensors.holds_results_of(args, kwargs):
+            return self._meta_tensors.note(self._on_the_meta_device(op, args, kwargs))
+        return self._dispatch_by_kind(op, args, kwargs)
+
+    def _on_the_meta_device(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not info_of(op).is_random:
+            return self._dispatch_by_kind(op, args, kwargs)
+        if info_of(op).kind is Kind.MUTATING:
+            return args[0]
+        meta = self.infer(op, args, {name: value for name, value in kwargs.items() if name != "device"})
+        return self.tensor(self.blank(meta)) if isinstance(meta, Meta) else self._dispatch_by_kind(op, args, kwargs)
+
+    def _dispatch_by_kind(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_ordinary = not kwargs and not self.replacements and _is_ordinary(op)
         if is_ordinary and (info := info_of(op)).kind in (Kind.VIEW, Kind.PURE):  # the short way, for most calls
             self._site = self.provenance.site()
@@ -268,6 +283,7 @@ class Recorder(private.DispatchMode):
             else:
                 value = self.emit(aten.expand.default, (value, list(shape)), {}, value.meta._replace(shape=shape))
         before = window.memory.node
+        self.storages.check_a_write(window.memory)
         self.skips.note_a_write(window.memory)
         if self._site.phase == "backward" and self._site.stack:
             self.usage.written_in_backward.setdefault(window.memory, (self._site, before))

@@ -33,6 +33,8 @@ def rewrite_for(op: private.Op) -> Callable[..., Any] | None:
         return lambda x, *window: x.as_strided(*window).clone(memory_format=torch.contiguous_format)
     if op is aten.as_strided_scatter.default:
         return _as_strided_scatter
+    if name in _IN_PARTS:
+        return _IN_PARTS[name]
     if op is aten.rrelu_with_noise.default:
         return _rrelu
     if op is aten.rrelu_with_noise_backward.default:
@@ -54,6 +56,30 @@ def _as_strided_scatter(x: Any, source: Any, shape: Any, strides: Any, offset: i
     storage = x.as_strided([max(Meta.of(x).span, window.span)], [1], 0).clone()
     storage.as_strided(*window[:3]).copy_(source)
     return storage.as_strided(*Meta.of(x)[:3])
+
+
+def _copied(values: Any, out: Any) -> Any:
+    if out is None:
+        return private.tree_map(lambda value: value.clone(memory_format=torch.contiguous_format), values)
+    for value, target in zip(private.tree_leaves(values), private.tree_leaves(out), strict=True):
+        (target if target.numel() else target.resize_(value.shape)).copy_(value)
+    return out if isinstance(out, torch.Tensor) else None
+
+
+def _chunk_cat(tensors: Any, dim: int, count: int, *, out: Any = None) -> Any:
+    """Each tensor is padded with zeros to a multiple of the count."""
+    dim, rows = dim % tensors[0].dim(), []
+    for tensor in tensors:
+        if missing := -tensor.shape[dim] % count:
+            tensor = torch.cat([tensor, tensor.new_zeros(*tensor.shape[:dim], missing, *tensor.shape[dim + 1 :])], dim)
+        rows.append(tensor.reshape(*tensor.shape[:dim], count, -1))
+    return _copied(torch.cat(rows, dim + 1), out)
+
+
+_IN_PARTS: dict[str, Callable[..., Any]] = {
+    "_chunk_cat": _chunk_cat,
+    "split_with_sizes_copy": lambda x, sizes, dim=0, *, out=None: _copied(list(x.split(sizes, dim)), out),
+}
 
 
 def _rrelu(x: Any, noise: Any, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, *rest: Any) -> Any:

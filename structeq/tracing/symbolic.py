@@ -53,6 +53,9 @@ class Symbolic(torch.Tensor):
     def __format__(self, format_spec: str) -> str:
         return repr(self)
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise CaptureError("a tensor is pickled, which a graph cannot follow")
+
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         if id(self) not in memo:
             copy = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)

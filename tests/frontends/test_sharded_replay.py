@@ -54,6 +54,5 @@ def test_a_rank_that_raises_is_reported_and_leaves_no_thread():
     assert threading.active_count() == threads and not dist.is_initialized()
 
 
-def test_threads_that_wait_for_each_other_are_stopped():
-    with pytest.raises(NotReplayable, match="waits"):
-        turns.in_turns([lambda: turns.wait_until(lambda: False)] * 2, [nullcontext] * 2)
+def test_threads_that_wait_for_each_other_are_told_so():
+    assert turns.in_turns([lambda: turns.wait_until(lambda: False)] * 3, [nullcontext] * 3) == [False] * 3

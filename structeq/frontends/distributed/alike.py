@@ -67,7 +67,7 @@ class AlikeRanks:
         return self._marked(OwnRow(axis), whole.unflatten(dim, (self._mesh.axes[axis], -1)).movedim(dim, 0))
 
     def together(self, part: torch.Tensor, axis: str, placement: Placement) -> torch.Tensor:
-        if placement.kind == "replicate":
+        if placement.kind in ("replicate", "stage"):
             return self._marked(AnyRow(axis), part)
         if placement.kind == "partial":
             return self._reduced([part], [axis], placement.reduction)

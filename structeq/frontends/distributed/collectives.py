@@ -61,6 +61,11 @@ def received(calls: Sequence[Contribution]) -> list[Tensors]:
     return [[] for _ in calls]
 
 
+def senders_to(call: Contribution) -> set[int]:
+    """The ranks whose calls say what this one receives."""
+    return {call.group[call.root or 0]} if call.kind in ("broadcast", "recv") else set(call.group)
+
+
 def decode(name: str, arguments: dict[str, Any], rank: int) -> tuple[list[Contribution], Any]:
     """The calls that one of torch's ops stands for, and the tensors that it returns."""
     handle = arguments["process_group" if "process_group" in arguments else "group_name"]

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import itertools
+import operator
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,14 +16,15 @@ import torch
 import torch.distributed as dist
 
 from structeq.errors import CaptureError, Fault
-from structeq.frontends.distributed import backends
+from structeq.frontends.distributed import backends, turns
 from structeq.frontends.distributed.alike import AlikeRanks
-from structeq.frontends.distributed.collectives import Contribution, received
+from structeq.frontends.distributed.collectives import TRANSFERS, Contribution, received, senders_to
 from structeq.frontends.distributed.handles import Calls
 from structeq.frontends.distributed.pairing import Event, Operation, channel_of, describe, paired
 from structeq.frontends.distributed.uneven import exchanged, uneven_splits_taken
 from structeq.ir.assumptions import Assumption
 from structeq.ir.graph import Arrival, Meta, Node, Reduction
+from structeq.ir.integers.analysis import is_integral
 from structeq.ir.mesh import Mesh
 from structeq.programs import ranks
 from structeq.runtime import private
@@ -49,6 +52,7 @@ class Network(Calls[Operation]):
         self._counts: collections.Counter[Hashable] = collections.Counter()
         self._shared: dict[Hashable, Arrival] = collections.defaultdict(Arrival)
         self._in_flight: dict[Operation, tuple[Contribution, list[Claim]]] = {}
+        self._members: dict[Hashable, dict[int, Contribution]] = collections.defaultdict(dict)
         self._recorder.claims.clear()
 
     @contextmanager
@@ -98,6 +102,7 @@ class Network(Calls[Operation]):
         arrivals = [recorder.emit(op, (), {}, _dense(tensor)) for op, tensor in zip(stand_ins, call.outputs)]
         operation = Operation(dataclasses.replace(call, inputs=inputs), rank, site, number, arrivals, is_batched)
         self._events[rank].append(Event(operation, is_a_wait=False))
+        self._members[operation.key][rank] = operation.call
         owner = f"the {describe(operation, self._mesh)} at {site.frame}"
         self.assumptions |= dict.fromkeys(backends.needs_of(operation, call, self._mesh))
         for tensor in call.outputs:
@@ -133,9 +138,30 @@ class Network(Calls[Operation]):
             self._recorder.claims.release(claims)
             if blocks:
                 self._events[operation.rank].append(Event(operation, is_a_wait=True))
+            values = self._fixed_integers_for(operation) or operation.arrivals
             with self._recorder.pinned(operation.site):
-                for tensor, arrival in zip(call.outputs, operation.arrivals):
-                    self._recorder.write(tensor, arrival)
+                for tensor, value in zip(call.outputs, values):
+                    self._recorder.write(tensor, value)
+
+    def _fixed_integers_for(self, operation: Operation) -> list[Node] | None:
+        """Ranks tell each other sizes and pickled objects, and then use them in Python. So here a rank really waits."""
+        call, members, read = operation.call, self._members[operation.key], self._recorder.read
+
+        def is_fixed(own: Contribution) -> bool:
+            return not any(read(tensor).varies for tensor in own.inputs)
+
+        if not call.outputs or not all(map(is_integral, operation.arrivals)) or not is_fixed(call):
+            return None
+        if self.alike.spans_any(call.group) or not turns.wait_until(lambda: senders_to(call) <= members.keys()):
+            return None
+        calls = [members.get(rank, call) for rank in call.group]
+        if not all(map(is_fixed, calls)) or len({own.kind for own in calls} - set(TRANSFERS)) > 1:
+            return None
+        with contextlib.suppress(RuntimeError, IndexError), self._recorder, torch.no_grad():  # `settle` names the fault
+            values = [read(own) for own in received(calls)[call.group.index(operation.rank)]]
+            kinds = ([(node.meta.numel, node.meta.dtype) for node in nodes] for nodes in (values, operation.arrivals))
+            return values if operator.eq(*kinds) else None
+        return None
 
     def settle(self) -> None:
         """Once every rank has run, say what each stand-in is."""

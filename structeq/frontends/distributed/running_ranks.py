@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from structeq.errors import NotReplayable
 from structeq.frontends.distributed import turns
-from structeq.frontends.distributed.collectives import Contribution, received
+from structeq.frontends.distributed.collectives import Contribution, received, senders_to
 from structeq.frontends.distributed.handles import Calls
 from structeq.frontends.distributed.pairing import channel_of
 from structeq.frontends.distributed.whole_program import Job, RankProgram
@@ -90,8 +90,9 @@ class _RealNetwork(Calls[_Started]):
     def _receive(self, operation: _Started) -> None:
         call, members = operation.call, operation.members
         if call.outputs:
-            turns.wait_until(lambda: len(members) == len(set(call.group)))
-            values = received([members[rank] for rank in call.group])[call.group.index(operation.rank)]
+            if not turns.wait_until(lambda: senders_to(call) <= members.keys()):
+                raise NotReplayable("a rank waits for what another does in a later pass, or in its constructor")
+            values = received([members.get(rank, call) for rank in call.group])[call.group.index(operation.rank)]
             for tensor, value in zip(call.outputs, values):
                 tensor.data.copy_(value.reshape(tensor.shape))
 
@@ -136,8 +137,8 @@ class _RunningJob(Job):
     def _present_value(self, tensor: torch.Tensor) -> torch.Tensor:
         return local_part(tensor).detach().clone()
 
-    def _write_back(self, name: str, whole: torch.Tensor, pieces: Sequence[torch.Tensor]) -> None:
-        pairs = zip(map(local_part, pieces), (rank.initials[name] for rank in self._ranks))
+    def _write_back(self, name: str, whole: torch.Tensor, pieces: Sequence[torch.Tensor | None]) -> None:
+        pairs = ((local_part(own), rank.initials[name]) for own, rank in zip(pieces, self._ranks) if own is not None)
         if not all(torch.equal(final, initial) for final, initial in pairs):
             whole.data.copy_(self._whole(name, pieces))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
@@ -9,6 +10,7 @@ from typing import TypeVar
 import torch
 
 from structeq.errors import CaptureError
+from structeq.frontends.distributed import turns
 from structeq.frontends.distributed.network import Network
 from structeq.frontends.distributed.whole_program import Job, RankProgram
 from structeq.ir.graph import Meta, Node
@@ -16,6 +18,7 @@ from structeq.ir.mesh import Ranks
 from structeq.programs.program import Instance, Program
 from structeq.programs.ranks import groups_requested, local_part
 from structeq.programs.snapshot import Snapshot
+from structeq.runtime.source import Phase
 from structeq.tracing.recorder import Recorder
 
 T = TypeVar("T")
@@ -27,6 +30,7 @@ class TracedJob(Job):
         self.replicas: dict[Node, dict[Ranks, Node]] = {}  # for the first replica of each result, the others
         self._groups: dict[int, list[Ranks]] = {}  # that each rank has asked `new_group` for
         self._untouched: dict[int, Snapshot] = {}  # of the ranks that have yet to run their forward
+        self._phases: dict[int, Phase] = {}  # in which each rank has given way to another
         super().__init__(program, instances, network.alike)
         self.replicas.clear()
 
@@ -43,12 +47,14 @@ class TracedJob(Job):
         self._recorder.history.mesh = self._mesh
 
     def _on_each_rank(self, work: Callable[[RankProgram], T]) -> list[T]:
-        results = []
-        for rank in self._ranks:
+        def run(rank: RankProgram) -> T:
             self._check_untouched(rank)
-            with self._as(rank):
-                results.append(work(rank))
-        return results
+            with torch.no_grad():
+                return work(rank)
+
+        self._phases.clear()
+        works = [functools.partial(run, rank) for rank in self._ranks]
+        return turns.in_turns(works, [functools.partial(self._as, rank) for rank in self._ranks])
 
     def _check_untouched(self, rank: RankProgram) -> None:
         before = self._untouched.pop(rank.number, None)
@@ -61,12 +67,13 @@ class TracedJob(Job):
     @contextmanager
     def _as(self, rank: RankProgram) -> Iterator[None]:
         provenance = self._recorder.provenance
-        with rank.instance.program.environment(), self.network.connected(), torch.no_grad(), rank.own_generator():
+        with rank.instance.program.environment(), self.network.connected(), rank.own_generator():
             provenance.rank = rank.number
-            self._world.enter("convert")
+            self._world.enter(self._phases.get(rank.number, "convert"))
             try:
                 yield
             finally:
+                self._phases[rank.number] = provenance.phase
                 provenance.rank, self._groups[rank.number] = None, groups_requested()
                 self._world.enter("convert")
 
@@ -77,8 +84,9 @@ class TracedJob(Job):
     def _present_value(self, tensor: torch.Tensor) -> Node:
         return self._recorder.read(local_part(tensor))
 
-    def _write_back(self, name: str, whole: torch.Tensor, pieces: Sequence[torch.Tensor]) -> None:
-        if any(self._present_value(piece) is not rank.initials[name] for piece, rank in zip(pieces, self._ranks)):
+    def _write_back(self, name: str, whole: torch.Tensor, pieces: Sequence[torch.Tensor | None]) -> None:
+        held = ((piece, rank) for piece, rank in zip(pieces, self._ranks) if piece is not None)
+        if any(self._present_value(piece) is not rank.initials[name] for piece, rank in held):
             self._recorder.write(whole, self._recorder.read(self._whole(name, pieces)))
 
     def _check_readable(self, part: torch.Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Threads of which one runs at a time, each until it ends or has to wait for another."""
+"""Ranks of which one runs at a time, each until it ends or has to wait for another. Only then is a thread needed."""
 
 from __future__ import annotations
 
@@ -8,10 +8,12 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
-from structeq.errors import NotReplayable
-from structeq.runtime import private
+from structeq.programs.loading.isolation import left_in_the_middle
+from structeq.runtime import limits, private
 
 _SECONDS_TO_UNWIND = 5
+
+Surroundings = Callable[[], AbstractContextManager[Any]]
 
 _own_turn: contextvars.ContextVar[_Turn | None] = contextvars.ContextVar("turn", default=None)
 
@@ -21,46 +23,65 @@ class _Cancelled(BaseException):
 
 
 class _Turn:
-    def __init__(self, work: Callable[[], Any], surroundings: Callable[[], AbstractContextManager[Any]]) -> None:
-        self._work, self._surroundings, self._modes = work, surroundings, private.entered_modes()
+    def __init__(self, work: Callable[[], Any], surroundings: Surroundings) -> None:
+        self._work, self._surroundings, self._entered = work, surroundings, ExitStack()
         self._go, self._paused = threading.Semaphore(0), threading.Semaphore(0)
+        self._thread: threading.Thread | None = None
+        self._give_way = self._to_the_first_thread
         self.is_ready: Callable[[], bool] = lambda: True
-        self.has_ended = self.is_cancelled = False
+        self.has_begun = self.has_ended = self.is_cancelled = False
         self.result: Any = None
-        self.error: BaseException | None = None
-        self._thread = threading.Thread(target=contextvars.copy_context().run, args=(self._run,), daemon=True)
-        self._thread.start()
+        self._error: BaseException | None = None
 
-    def _run(self) -> None:
-        _own_turn.set(self)
+    def run_here(self, give_way: Callable[[], None]) -> None:
+        self.has_begun, self._give_way, outer = True, give_way, _own_turn.set(self)
         try:
-            self._await_turn()
-            with ExitStack() as stack:
-                for mode in self._modes:  # each thread has its own
-                    stack.enter_context(mode)
+            with self._entered:
+                self._entered.enter_context(self._surroundings())
                 self.result = self._work()
-        except BaseException as error:
-            self.error = error
-        self.has_ended = True
-        self._paused.release()
-
-    def _await_turn(self) -> None:
-        self._go.acquire()
-        stop_if_cancelled()
+        finally:
+            self.has_ended = True
+            _own_turn.reset(outer)
 
     def pause(self, until: Callable[[], bool]) -> None:
         self.is_ready = until
-        self._paused.release()
-        self._await_turn()
+        with left_in_the_middle():
+            self._entered.close()
+        try:
+            with limits.waiting():
+                self._give_way()
+        finally:
+            with left_in_the_middle():
+                self._entered.enter_context(self._surroundings())
+        stop_if_cancelled()
 
-    def take(self) -> None:
-        with self._surroundings():
+    # In a thread of its own.
+
+    def take(self, state: private.ThreadState, context: contextvars.Context) -> None:
+        if self._thread is None:
+            self._thread = threading.Thread(target=context.copy().run, args=(self._run, state), daemon=True)
+            self._thread.start()
+        else:
             self._go.release()
-            self._paused.acquire()
+        self._paused.acquire()
+        if self._error is not None:
+            raise self._error
+
+    def _run(self, state: private.ThreadState) -> None:
+        try:
+            with state.entered():
+                self.run_here(self._to_the_first_thread)
+        except BaseException as error:
+            self._error = error
+        self._paused.release()
+
+    def _to_the_first_thread(self) -> None:
+        self._paused.release()
+        self._go.acquire()
 
     def cancel(self) -> None:
         self.is_cancelled = True
-        with self._surroundings():
+        if self._thread is not None:
             self._go.release()
             self._thread.join(_SECONDS_TO_UNWIND)
 
@@ -70,30 +91,44 @@ def stop_if_cancelled() -> None:
         raise _Cancelled
 
 
-def wait_until(condition: Callable[[], bool]) -> None:
-    """Let the other threads run until it holds."""
-    if not condition():
-        if (turn := _own_turn.get()) is None:
-            raise NotReplayable("the ranks communicate in their constructors")
+def wait_until(condition: Callable[[], bool]) -> bool:
+    """Let the other ranks run until it holds. False if none of them can go on before that."""
+    if not condition() and (turn := _own_turn.get()) is not None:
         stop_if_cancelled()
         turn.pause(condition)
+    return condition()
 
 
-def in_turns(
-    works: Sequence[Callable[[], Any]], surroundings: Sequence[Callable[[], AbstractContextManager[Any]]]
-) -> list[Any]:
+def in_turns(works: Sequence[Callable[[], Any]], surroundings: Sequence[Surroundings]) -> list[Any]:
     """Each work's result. What is process-wide goes in its surroundings, which are entered for each of its turns."""
-    turns: list[_Turn] = []
+    turns, state, context = list(map(_Turn, works, surroundings)), private.ThreadState(), contextvars.copy_context()
+    failures: list[BaseException] = []
+
+    def run_others(waiting: _Turn | None) -> None:
+        while others := [turn for turn in turns if not turn.has_ended and turn is not waiting]:
+            ready = next((turn for turn in others if turn.is_ready()), None)
+            if waiting is not None and (ready is None or waiting.is_ready()):
+                return
+            try:
+                (ready or others[0]).take(state, context)
+            except Exception as error:  # it must not pass through the code of the rank that waits
+                if waiting is None:
+                    raise
+                failures.append(error)
+                raise _Cancelled from None
+
     try:
-        turns += map(_Turn, works, surroundings)
-        while unfinished := [turn for turn in turns if not turn.has_ended]:
-            turn = next((turn for turn in unfinished if turn.is_ready()), None)
-            if turn is None:
-                raise NotReplayable("a rank waits in one pass for what another does in the next")
-            turn.take()
-            if turn.error is not None:
-                raise turn.error
+        for turn in turns:
+            if any(other.has_begun and not other.has_ended for other in turns):
+                break
+            if not turn.has_begun:
+                turn.run_here(lambda turn=turn: run_others(turn))  # type: ignore[misc]
+        run_others(None)
         return [turn.result for turn in turns]
+    except BaseException:
+        if failures:  # the autograd engine may have wrapped the cancellation
+            raise failures[0] from failures[0].__cause__
+        raise
     finally:
         for turn in turns:
             if not turn.has_ended:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from structeq.errors import CaptureError, Fault, LoadError
 from structeq.frontends.distributed import dtensors
@@ -27,12 +28,6 @@ from structeq.runtime.source import Site
 
 T = TypeVar("T")
 
-_WRAPPERS = {
-    "DistributedDataParallel": "DistributedDataParallel",
-    "FullyShardedDataParallel": "FullyShardedDataParallel",
-    "FSDPModule": "fully_shard",
-}
-
 
 @dataclass
 class RankProgram:
@@ -48,6 +43,12 @@ class RankProgram:
     def tensors(self) -> Tensors:
         return named_tensors(self.arguments, self.instance.state())
 
+    def reshard(self) -> None:
+        """As before a state dict is saved or loaded. After a forward alone, `fully_shard` may hold whole weights."""
+        for module in (inner for outer in self.instance.modules() for inner in outer.modules()):
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
     @contextmanager
     def own_generator(self) -> Iterator[None]:
         if self.generator is not None:
@@ -61,7 +62,7 @@ class RankProgram:
 class Job(Instance, abc.ABC):
     def __init__(self, program: Program, instances: Sequence[Instance], alike: Alike | None = None) -> None:
         assert program.mesh is not None
-        _refuse_wrappers(instances[0])
+        _refuse_the_first_fsdp(instances[0])
         self._mesh, self._alike = program.mesh, alike
         self._ranks = [RankProgram(*rank) for rank in zip(program.mesh.traced, instances, strict=True)]
         is_loss = instances[0].form == "loss"
@@ -88,7 +89,7 @@ class Job(Instance, abc.ABC):
     def _present_value(self, tensor: torch.Tensor) -> Any: ...
 
     @abc.abstractmethod
-    def _write_back(self, name: str, whole: torch.Tensor, pieces: Sequence[torch.Tensor]) -> None:
+    def _write_back(self, name: str, whole: torch.Tensor, pieces: Sequence[torch.Tensor | None]) -> None:
         """Update the whole tensor, if any piece has changed."""
 
     @abc.abstractmethod
@@ -138,6 +139,7 @@ class Job(Instance, abc.ABC):
             pieces = {
                 name: None if whole is None else self._piece(whole, self._placements(name, own[name]), rank)
                 for name, whole in cotangents.items()
+                if own.get(name) is not None
             }
             self._world.enter("backward")
             return self._backward(rank, own, pieces)
@@ -146,9 +148,11 @@ class Job(Instance, abc.ABC):
 
     def finish(self) -> None:
         """Write back what the ranks changed."""
+        if any(isinstance(inner, FSDPModule) for outer in self.modules() for inner in outer.modules()):
+            self._on_each_rank(RankProgram.reshard)
         tensors = [rank.tensors for rank in self._ranks]
         for name, whole in self._wholes.items():
-            self._write_back(name, whole, [own[name] for own in tensors])
+            self._write_back(name, whole, [own.get(name) for own in tensors])
         states = [rank.generator for rank in self._ranks if rank.generator is not None]
         if any(state.tolist() != states[0].tolist() for state in states):
             raise CaptureError("the ranks leave the random generator in different states", fix="seed them alike")
@@ -192,11 +196,17 @@ class Job(Instance, abc.ABC):
 
     def _forward(self, *arguments: Any, **keywords: Any) -> tuple[Any, None]:
         self._start(arguments, keywords)
+        holders = [rank for rank in self._ranks if rank.outputs is not None] or self._ranks
         leaves = [forms.named_outputs(rank.outputs) for rank in self._ranks]
-        if any(own.keys() != leaves[0].keys() for own in leaves):
+        names = forms.named_outputs(holders[0].outputs).keys()
+        if any(forms.named_outputs(rank.outputs).keys() != names for rank in holders):
             raise Fault("the ranks return outputs of different structures", self._definition())
-        wholes = iter([self._whole(name, [own[name] for own in leaves]) for name in leaves[0]])
-        outputs = trees.map_leaves(self._ranks[0].outputs, lambda _: next(wholes))
+        for name in names:
+            are_held = [own.get(name) is not None for own in leaves]
+            if not self._mesh.is_for_whole_stages(are_held, self._mesh.placements_of(name)):
+                raise Fault(f"some ranks return None for {name}, which is not declared HeldByStage", self._definition())
+        wholes = iter([self._whole(name, [own.get(name) for own in leaves]) for name in names])
+        outputs = trees.map_leaves(holders[0].outputs, lambda _: next(wholes))
         return outputs, None
 
     def _forward_backward(self, *arguments: Any, **keywords: Any) -> tuple[Any, Tensors]:
@@ -220,12 +230,15 @@ class Job(Instance, abc.ABC):
 
     # Between whole tensors and pieces.
 
-    def _placements(self, name: str, tensor: torch.Tensor | None = None) -> Placements:
+    def _placements(
+        self, name: str, tensor: torch.Tensor | None = None, holder: RankProgram | None = None
+    ) -> Placements:
+        """Without a `holder`, the rank that has the tensor is the active one."""
         self._used_keys |= {self._mesh.key_for(name), self._mesh.key_for(f"{name}.grad")}
         declared = self._mesh.placements_of(name)
         if tensor is None:
             return declared
-        with self._ranks[0].instance.program.environment() if local_part(tensor) is not tensor else nullcontext():
+        with holder.instance.program.environment() if holder and local_part(tensor) is not tensor else nullcontext():
             return dtensors.placements_of(tensor, declared, self._mesh)
 
     def check_keys(self) -> None:
@@ -263,20 +276,25 @@ class Job(Instance, abc.ABC):
         variable = Variable(f"{name} (part {'.'.join(map(str, path))})", "input", meta)
         return self._world.tensor_for(self._parts.setdefault((name, path), variable))
 
-    def _whole(self, name: str, pieces: Sequence[Any]) -> Any:
+    def _whole(self, name: str, given: Sequence[Any]) -> Any:
+        """The ranks of other stages give None."""
+        pieces = [piece for piece in given if piece is not None] or [None]
         if not all(isinstance(piece, torch.Tensor) for piece in pieces):
             if any(repr(piece) != repr(pieces[0]) for piece in pieces):
                 raise Fault(f"the ranks return different kinds of value for {name}", self._definition())
             return pieces[0]
-        parts = [local_part(piece).detach() for piece in pieces]
-        for part in parts:
+        parts = [None if piece is None else local_part(piece).detach() for piece in given]
+        for part in (part for part in parts if part is not None):
             self._check_readable(part)
+        holder = next(rank for rank, part in zip(self._ranks, parts) if part is not None)
         try:
-            wholes = self._mesh.wholes(parts, self._placements(name, pieces[0]), self._alike)
+            wholes = self._mesh.wholes(parts, self._placements(name, pieces[0], holder), self._alike)
         except (RuntimeError, IndexError):
             wholes = {}
         if len({(whole.shape, whole.dtype) for whole in wholes.values()}) != 1:
-            metas = {rank.number: str(Meta.of(part)) for rank, part in zip(self._ranks, parts)}
+            metas = {
+                rank.number: "nothing" if part is None else str(Meta.of(part)) for rank, part in zip(self._ranks, parts)
+            }
             kinds = itertools.groupby(metas, metas.__getitem__)
             held = ", ".join(f"{meta} on {name_ranks(numbers)}" for meta, numbers in kinds)
             raise Fault(f"the pieces of {name} do not fit its placement: {held}", self._definition())
@@ -287,26 +305,28 @@ class Job(Instance, abc.ABC):
         return self._first_replica(wholes)
 
     def _gathered(self, gradients: Sequence[Tensors]) -> Tensors:
-        wholes = {}
+        wholes, tensors = {}, [rank.tensors for rank in self._ranks]
         for name in dict.fromkeys(name for own in gradients for name in own):
             model = next(own[name] for own in gradients if name in own)
-            pieces = [
-                own[name] if name in own else _no_gradient(model, rank.tensors[name])
-                for own, rank in zip(gradients, self._ranks)
-            ]
+            pieces, placements = [own.get(name) for own in gradients], self._mesh.placements_of(f"{name}.grad")
+            if not self._mesh.is_for_whole_stages([piece is not None for piece in pieces], placements):
+                pieces = [
+                    _no_gradient(model, own[name]) if piece is None and name in own else piece
+                    for piece, own in zip(pieces, tensors)
+                ]
             wholes[name] = self._whole(f"{name}.grad", pieces)
         return wholes
 
     def _whole_state(self) -> Tensors:
         states, wholes = [rank.instance.state() for rank in self._ranks], dict[int, torch.Tensor]()
-        if odd := [name for state in states for name in state.keys() ^ states[0].keys()]:
-            raise LoadError(f"only some ranks have {odd[0]}", fix="give every rank the same parameters and buffers")
-        for name, tensor in states[0].items():
+        firsts = {name: tensor for state in reversed(states) for name, tensor in state.items()}
+        firsts = {name: firsts[name] for state in states for name in state}
+        for name, tensor in firsts.items():
             if id(tensor) not in wholes:
-                whole = self._whole(name, [state[name] for state in states])
+                whole = self._whole(name, [state.get(name) for state in states])
                 is_parameter = isinstance(tensor, torch.nn.Parameter)
                 wholes[id(tensor)] = torch.nn.Parameter(whole, tensor.requires_grad) if is_parameter else whole
-        return {name: wholes[id(tensor)] for name, tensor in states[0].items()}
+        return {name: wholes[id(tensor)] for name, tensor in firsts.items()}
 
     def _definition(self) -> Site:
         return forms.definition_site(self)
@@ -318,12 +338,10 @@ def _no_gradient(anothers: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     return anothers.new_zeros(tensor.shape) if is_alike else torch.zeros_like(anothers)
 
 
-def _refuse_wrappers(instance: Instance) -> None:
-    """They communicate from C++ and free memory by hand, where the dispatcher does not see it."""
-    for module in (inner for outer in instance.modules() for inner in outer.modules()):
-        for name in (_WRAPPERS[kind.__name__] for kind in type(module).__mro__ if kind.__name__ in _WRAPPERS):
-            fix = "check the module without it, with its gradients Partial, or write out its collectives"
-            raise LoadError(f"production uses {name}, which cannot be captured", fix=fix)
+def _refuse_the_first_fsdp(instance: Instance) -> None:
+    """It swaps its parameters' memory by hand, where the dispatcher does not see it."""
+    if any(isinstance(inner, FullyShardedDataParallel) for outer in instance.modules() for inner in outer.modules()):
+        raise LoadError("production uses FullyShardedDataParallel, which cannot be captured", fix="use fully_shard")
 
 
 def _without_numbers(key: str) -> str:

@@ -8,6 +8,7 @@ import importlib.util
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
@@ -235,10 +236,26 @@ def _author_of(value: Any) -> str:
     return str(home or getattr(value if callable(value) else None, "__module__", ""))
 
 
+_is_pausing: ContextVar[bool] = ContextVar("is_pausing", default=False)
+
+
+@contextmanager
+def left_in_the_middle() -> Iterator[None]:
+    """Of a call, which will go on later, and keeps the modes that it has entered in its thread."""
+    token = _is_pausing.set(True)
+    try:
+        yield
+    finally:
+        _is_pausing.reset(token)
+
+
 @contextmanager
 def _no_mode_left() -> Iterator[None]:
     before, hooks, is_inferring = private.entered_modes(), private.saving_hooks(), torch.is_inference_mode_enabled()
+    is_resuming = _is_pausing.get()
     yield
+    if is_resuming or _is_pausing.get():
+        return
     modes = [mode for mode in private.entered_modes() if not any(mode is known for known in before)]
     left = [type(mode).__name__ for mode in modes]
     for mode in reversed(modes):
