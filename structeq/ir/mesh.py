@@ -173,7 +173,13 @@ class Mesh:
         return {ranks: whole for held in replicas for ranks, whole in held.values() if whole is not None}
 
     def _in_the_order_of_cutting(self, placements: Placements) -> list[tuple[int, str, Placement]]:
-        return sorted(zip(itertools.count(), self.axes, placements), key=lambda entry: entry[2].is_inner)
+        """Rows come last, so that FSDP's shards are stretches of one tensor."""
+        are_distinct = all(placement.dim >= 0 for placement in placements)
+
+        def lateness(entry: tuple[int, str, Placement]) -> tuple[bool, bool]:
+            return are_distinct and entry[2].kind == "shard" and entry[2].dim == 0, entry[2].is_inner
+
+        return sorted(zip(itertools.count(), self.axes, placements), key=lateness)
 
     def is_for_whole_stages(self, holders: Sequence[bool], placements: Placements) -> bool:
         """Whether the traced ranks that hold a tensor differ from the others only along axes of stages."""

@@ -40,6 +40,7 @@ from structeq.normalise.recurrences import needed_among, scanned
 from structeq.normalise.routing import assigns_slots, rerouted
 from structeq.normalise.rules import RULES, Context, NoRule, decomposition_for, scans
 from structeq.normalise.rules.layout import concatenate
+from structeq.normalise.unpacking import packs_tensors, unpacked
 from structeq.normalise.value import Value
 from structeq.normalise.zeros import unsigned_divisors
 from structeq.runtime import private
@@ -60,7 +61,12 @@ def normalise(
 ) -> NormalGraph:
     """Graphs that are to be compared need the same `constants` and `pair`. They hold where the pair's first runs."""
     builder, with_slots = Builder(constants, spelling), any(map(assigns_slots, pair or ()))
-    graph, origin_of, with_fixed_indices, ignored_overflow = rerouted(graph, pair and pair[0], with_slots)
+    graph, before_unpacking = unpacked(graph) if spelling == "unpacked" and packs_tensors(graph) else (graph, None)
+    graph, before_rerouting, with_fixed_indices, ignored_overflow = rerouted(graph, pair and pair[0], with_slots)
+
+    def origin_of(node: Node) -> Node:
+        return before_unpacking(before_rerouting(node)) if before_unpacking else before_rerouting(node)
+
     translator, accumulations = _Translator(builder, with_fixed_indices), Accumulations(graph)
     written_again = {node.inputs[0] for node in graph.nodes if node.op is aten.as_strided_scatter.default}
     values: dict[Node, Any] = {}

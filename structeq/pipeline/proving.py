@@ -18,6 +18,7 @@ from structeq.normalise.isomorphism import Matching, match
 from structeq.normalise.nest import HowOften, Nest
 from structeq.normalise.precomputing import with_tables_by_value
 from structeq.normalise.routing import assigns_slots
+from structeq.normalise.unpacking import packs_tensors
 from structeq.options import Level, Options
 from structeq.pipeline.loop_forms import Side, Sides, as_computed, in_lockstep, unrolled_case, without_loops
 from structeq.search import prove
@@ -235,6 +236,8 @@ def _forms(first: Attempt) -> Iterator[Attempt]:
     one_side_is_by_hand = (HowOften.USUALLY in reference) != (HowOften.USUALLY in production)
     one_side_is_by_hand |= bool(reference) != bool(production) and assigns_slots(case.production)
     fixed_indices = count_fixed_indices(case.reference), count_fixed_indices(case.production)
+    if packs_tensors(case.production):
+        yield matched(case, "unpacked")
     if fixed_indices[0] != fixed_indices[1]:
         yield matched(case, "by views")
     if one_side_is_by_hand:

@@ -13,6 +13,8 @@ from structeq.tracing.schemas import with_defaults
 
 aten = torch.ops.aten
 
+_MAX_ROWS = 1024
+
 # These prims are recorded as the ATen ops that they call. The others have rules of their own.
 _PRIMS_AS_ATEN = op_names("""
     as_strided as_strided_scatter atan2 bessel_i0 bessel_i0e bessel_i1 bessel_i1e bessel_j0 bessel_j1 cbrt conj_physical
@@ -68,18 +70,23 @@ def _copied(values: Any, out: Any) -> Any:
 
 def _chunk_cat(tensors: Any, dim: int, count: int, *, out: Any = None) -> Any:
     """Each tensor is padded with zeros to a multiple of the count."""
-    dim, rows = dim % tensors[0].dim(), []
+    dim, lead = dim % tensors[0].dim(), tensors[0].shape[: dim % tensors[0].dim()]
+    chunks = []
     for tensor in tensors:
         if missing := -tensor.shape[dim] % count:
-            tensor = torch.cat([tensor, tensor.new_zeros(*tensor.shape[:dim], missing, *tensor.shape[dim + 1 :])], dim)
-        rows.append(tensor.reshape(*tensor.shape[:dim], count, -1))
-    return _copied(torch.cat(rows, dim + 1), out)
+            tensor = torch.cat([tensor, tensor.new_zeros(*lead, missing, *tensor.shape[dim + 1 :])], dim)
+        chunks.append(tensor.reshape(*lead, count, -1).unbind(dim))
+    return _copied(torch.cat([part for row in zip(*chunks) for part in row], dim).view(*lead, count, -1), out)
 
 
-_IN_PARTS: dict[str, Callable[..., Any]] = {
-    "_chunk_cat": _chunk_cat,
-    "split_with_sizes_copy": lambda x, sizes, dim=0, *, out=None: _copied(list(x.split(sizes, dim)), out),
-}
+def _split_copy(x: Any, sizes: Any, dim: int = 0, *, out: Any = None) -> Any:
+    """FSDP has a row for each rank, and rows that are taken one by one are plain stretches of memory."""
+    if out is None or x.dim() != 2 or dim != 1 or not 0 < len(x) <= _MAX_ROWS:
+        return _copied(list(x.split(sizes, dim)), out)
+    return _copied([torch.cat(parts).view(len(x), -1) for parts in zip(*(row.split(sizes) for row in x))], out)
+
+
+_IN_PARTS: dict[str, Callable[..., Any]] = {"_chunk_cat": _chunk_cat, "split_with_sizes_copy": _split_copy}
 
 
 def _rrelu(x: Any, noise: Any, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, *rest: Any) -> Any:
