@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from structeq.gpu import libraries, models
+from structeq.gpu import libraries, models, streams
 from structeq.runtime import private
 from structeq.runtime.patching import patched, reclassed
 from structeq.runtime.source import is_installed, is_users
@@ -25,7 +25,7 @@ Note = Callable[[str], object]
 
 _AMP = tuple(os.path.join(os.path.dirname(package.__file__ or ""), "") for package in (torch.amp, torch.cuda.amp))
 _MEMORY_IN_USE = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
-_COMMANDS = ("synchronize", "empty_cache", "set_stream", "reset_peak_memory_stats")
+_COMMANDS = ("empty_cache", "reset_peak_memory_stats")
 _REMEMBERED = ("is_available", "has_triton")  # prefixes of the questions that libraries ask once
 
 
@@ -81,28 +81,6 @@ def _answers(model: models.GpuModel) -> dict[ModuleType, dict[str, Any]]:
     }
 
 
-class _Stream(nullcontext[None]):
-    """Streams and events. Work happens in program order, so there is nothing to wait for."""
-
-    cuda_stream, device = 0, CUDA
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__()
-
-    def wait(self, *args: Any) -> None: ...
-
-    wait_stream = wait_event = synchronize = record = wait
-
-    def record_event(self, event: _Stream | None = None) -> _Stream:
-        return event or _Stream()
-
-    def query(self) -> bool:
-        return True
-
-    def elapsed_time(self, other: _Stream) -> float:
-        return 0.0
-
-
 class _OnlyDevice(nullcontext[None]):
     """Selects a device, of which there is one."""
 
@@ -125,7 +103,7 @@ def is_pretended() -> bool:
 
 @contextmanager
 def questions_answered(note: Note) -> Iterator[None]:
-    class OtherStream(_Stream):
+    class OtherStream(streams.Stream):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__()
             note("work on other CUDA streams is waited for, so that it happens in program order")
@@ -133,11 +111,17 @@ def questions_answered(note: Note) -> Iterator[None]:
     def do_nothing(*args: Any, **kwargs: Any) -> None:
         return None
 
-    commands = dict.fromkeys(_COMMANDS, do_nothing) | {"current_stream": _Stream}
+    commands = dict.fromkeys(_COMMANDS, do_nothing) | {
+        "current_stream": streams.current,
+        "set_stream": streams.set_current,
+        "synchronize": streams.synchronize,
+    }
     of_cuda: dict[str, Any] = {
         **dict.fromkeys(("set_device", "init"), do_nothing),
-        **dict.fromkeys(("Stream", "stream"), OtherStream),
-        **dict.fromkeys(("Event", "default_stream"), _Stream),
+        "Stream": OtherStream,
+        "stream": lambda stream: stream or nullcontext(),
+        "Event": streams.Event,
+        "default_stream": lambda *device, **named: streams.DEFAULT,
         **dict.fromkeys(("device", "device_of", "_DeviceGuard"), _OnlyDevice),
         "is_current_stream_capturing": lambda: False,
     }
@@ -150,7 +134,8 @@ def questions_answered(note: Note) -> Iterator[None]:
             patched(torch.accelerator, **commands, set_device_index=do_nothing, device_index=_OnlyDevice)
         )
         stack.enter_context(patched(torch.cuda.nvtx, range_push=do_nothing, range_pop=do_nothing, mark=do_nothing))
-        stack.enter_context(private.raw_stream_answered(_Stream.cuda_stream))
+        stack.enter_context(private.raw_stream_answered(streams.Stream.cuda_stream))
+        stack.enter_context(streams.DEFAULT)
         stack.enter_context(reclassed(torch.version, _Version))
         stack.enter_context(
             patched(

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from structeq.errors import CaptureError, StructeqError
-from structeq.gpu import cuda_ops, host_tensors
+from structeq.gpu import cuda_ops, host_tensors, streams
 from structeq.gpu.answers import is_pretended as is_pretended
 from structeq.gpu.answers import questions_answered
 from structeq.gpu.autocast import cuda_autocast
@@ -61,6 +61,7 @@ class _Devices(torch.overrides.TorchFunctionMode):
         destination = _destination(name, args, kwargs, sys._getframe(1).f_code.co_filename)
         if destination == "cpu" and result is args[0]:
             result = result.clone()  # as a move from a GPU does
+            streams.current().synchronize()
         if (on_the_host := host_tensors.current()) is not None and not self.is_the_default:
             on_the_host.note(function, args, kwargs, result, destination)
         return result

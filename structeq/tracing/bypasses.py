@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from structeq.gpu import streams
 from structeq.programs import traced_number
 from structeq.programs.traced_number import MATH_FUNCTIONS, Scalar
 from structeq.runtime import private
@@ -64,6 +65,8 @@ def _tensor_methods(recorder: Recorder) -> dict[str, Any]:
 
     def watched(name: str, method: Any) -> Any:
         def either(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            if name != "data_ptr":
+                streams.current().synchronize()
             return method(self, *args, **kwargs) if is_watched() else base[name](escaped_value(self), *args, **kwargs)
 
         return either

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from structeq.errors import Fault
+from structeq.gpu.streams import Work
 from structeq.index.strided import are_disjoint
 from structeq.runtime.source import Site
 from structeq.tracing.memory import Memory, Window, box_of
@@ -18,8 +19,11 @@ class Claim:
     owner: str
     site: Site
     is_for_writing: bool
+    on_a_stream: Work | None = None  # which has waited for it, and for which others must wait
 
     def forbids(self, window: Window, writes: bool) -> bool:
+        if self.on_a_stream and self.on_a_stream.is_waited_for:
+            return False
         return (writes or self.is_for_writing) and not are_disjoint(box_of(window.meta), box_of(self.window.meta))
 
 

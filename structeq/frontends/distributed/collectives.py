@@ -63,7 +63,7 @@ def received(calls: Sequence[Contribution]) -> list[Tensors]:
 
 def senders_to(call: Contribution) -> set[int]:
     """The ranks whose calls say what this one receives."""
-    return {call.group[call.root or 0]} if call.kind in ("broadcast", "recv") else set(call.group)
+    return {call.group[call.root or 0]} if call.kind in ("broadcast", "scatter", "recv") else set(call.group)
 
 
 def decode(name: str, arguments: dict[str, Any], rank: int) -> tuple[list[Contribution], Any]:

@@ -22,6 +22,7 @@ from structeq.frontends.distributed.collectives import TRANSFERS, Contribution, 
 from structeq.frontends.distributed.handles import Calls
 from structeq.frontends.distributed.pairing import Event, Operation, channel_of, describe, paired
 from structeq.frontends.distributed.uneven import exchanged, uneven_splits_taken
+from structeq.gpu import streams
 from structeq.ir.assumptions import Assumption
 from structeq.ir.graph import Arrival, Meta, Node, Reduction
 from structeq.ir.integers.analysis import is_integral
@@ -142,6 +143,14 @@ class Network(Calls[Operation]):
             with self._recorder.pinned(operation.site):
                 for tensor, value in zip(call.outputs, values):
                     self._recorder.write(tensor, value)
+            if (work := streams.Work.on_a_side_stream()) and blocks:
+                written = (claim for claim in claims if claim.is_for_writing)
+                self._recorder.claims.add(
+                    [
+                        dataclasses.replace(own, owner=f"the side stream of {own.owner}", on_a_stream=work)
+                        for own in written
+                    ]
+                )
 
     def _fixed_integers_for(self, operation: Operation) -> list[Node] | None:
         """Ranks tell each other sizes and pickled objects, and then use them in Python. So here a rank really waits."""

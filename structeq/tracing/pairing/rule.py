@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import re
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple, TypeVar
 
@@ -30,6 +31,7 @@ from structeq.tracing.symbolic import Symbolic
 T = TypeVar("T")
 
 _LISTED = 6  # names in one sentence
+_WRAPPERS = re.compile(r"\b(module|_checkpoint_wrapped_module)\.")  # what DDP and checkpointing add to a name
 
 
 class _Piece(NamedTuple):
@@ -48,6 +50,16 @@ def pair_state(recorder: Recorder, production: Instance, signature: Signature, d
     signature = dataclasses.replace(signature, moved_namesakes=moved)
     if {state[name] for name in by_name} >= set(state.values()):
         return dataclasses.replace(signature, pairing={name: name for name in by_name})
+    unwrapped = {name: name if name in by_name else _WRAPPERS.sub("", name) for name in own}
+    unwrapped = {
+        name: plain
+        for name, plain in unwrapped.items()
+        if plain in state and own[name].shape == state[plain].meta.shape
+    }
+    if {state[name] for name in unwrapped.values()} >= set(state.values()) and len({*unwrapped.values()}) == len(
+        unwrapped
+    ):
+        return dataclasses.replace(signature, pairing=unwrapped)
     recipes, nodes = Recipes(draws), {name: recorder.read(tensor) for name, tensor in own.items()}
     pairing = _Pairing(own, nodes, state, recipes, by_name)
     if pairing.missing:  # a name may mean another tensor in production, as `bias` does beside `conv.bias`
