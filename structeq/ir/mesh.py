@@ -76,6 +76,7 @@ class Mesh:
     axes: Mapping[str, int]
     declared: Mapping[str, Placements]
     questions: Questions = field(default_factory=set, compare=False)
+    met: dict[str, Placements] = field(default_factory=dict, compare=False)  # for each tensor that a job has had
     alike: tuple[str, ...] = ()  # the axes along which only the first rank is traced
     traces_the_last: bool = False  # in its place
 
@@ -135,7 +136,7 @@ class Mesh:
 
     def piece(self, whole: torch.Tensor, placements: Placements, rank: int, alike: Alike | None = None) -> torch.Tensor:
         """Shards are cut as DTensor cuts them, so the last may be short or empty."""
-        for number, axis, placement in self._in_the_order_of_cutting(placements):
+        for number, axis, placement in self.in_the_order_of_cutting(placements):
             ways, position = self.axes[axis], self.coordinates[rank][number]
             if placement.kind == "shard" and alike and axis in self.alike:
                 whole = alike.shard(whole, axis, placement.dim)
@@ -155,7 +156,7 @@ class Mesh:
         replicas: list[dict[Ranks, Held]] = [
             {self.coordinates[rank]: ((rank,), own) for rank, own in zip(self.traced, pieces)}
         ]
-        for number, axis, placement in reversed(self._in_the_order_of_cutting(placements)):
+        for number, axis, placement in reversed(self.in_the_order_of_cutting(placements)):
             grouped = [_along(number, held) for held in replicas]
             if alike and axis in self.alike:
                 replicas = [
@@ -172,7 +173,7 @@ class Mesh:
                 replicas = [{key: _together(own, placement) for key, own in groups.items()} for groups in grouped]
         return {ranks: whole for held in replicas for ranks, whole in held.values() if whole is not None}
 
-    def _in_the_order_of_cutting(self, placements: Placements) -> list[tuple[int, str, Placement]]:
+    def in_the_order_of_cutting(self, placements: Placements) -> list[tuple[int, str, Placement]]:
         """Rows come last, so that FSDP's shards are stretches of one tensor."""
         are_distinct = all(placement.dim >= 0 for placement in placements)
 

@@ -62,14 +62,7 @@ class Capture:
 
     @property
     def runnable_programs(self) -> tuple[Program, Program]:
-        reference, production = self.programs
-        if production.mesh is None:
-            return reference, production
-        from structeq.frontends.distributed.running_ranks import (
-            RunnableProgram,  # only now: torch.distributed is slow to import
-        )
-
-        return reference, RunnableProgram.of(production)
+        return self.programs[0], runnable(self.programs[1])
 
     @property
     def obstacle_to_running(self) -> str:
@@ -90,6 +83,14 @@ class Capture:
     def code(self) -> Code:
         """Production's."""
         return self.tracer.code_of(self.instances[1])
+
+
+def runnable(program: Program) -> Program:
+    if program.mesh is None:
+        return program
+    from structeq.frontends.distributed.running_ranks import RunnableProgram  # torch.distributed is slow to import
+
+    return RunnableProgram.of(program)
 
 
 def _attempt(job: Callable[[], Trace]) -> Trace | Failure:

@@ -13,6 +13,7 @@ from structeq.errors import InternalError, ProgramError, StructeqError
 from structeq.gpu.cuda import Gpu
 from structeq.ir.assumptions import Assumption, Topic
 from structeq.ir.findings import Imprecision, Obstacle, Picture
+from structeq.ir.mesh import Mesh
 from structeq.ir.ways import Way
 from structeq.options import Options
 from structeq.pipeline import refuting
@@ -78,12 +79,13 @@ class _Comparison:
         self._about_hints: list[str] = []  # the programs' own
         self._replayed: Replayed | None = None
         self._has_a_way_for_the_cpu = False
+        self._ranks: tuple[Mesh | None, bool] = None, False  # and whether each has an explicit backward
         self.findings: list[Finding] = []
 
     def result(self) -> Result:
         pair, sources = self._pair, None
-        if isinstance(pair, FilePair) and not self._scope.is_sharded and pair.scripts.keys() == pair.paths.keys():
-            sources = Sources(pair.paths["reference"], pair.paths["production"], pair.settings.by_file)
+        if isinstance(pair, FilePair) and pair.scripts.keys() == pair.paths.keys():
+            sources = Sources(pair.paths["reference"], pair.paths["production"], pair.settings.by_file, *self._ranks)
         result = concluded(dataclasses.replace(self._scope, input_files=pair.files, sources=sources), self.findings)
         result.hints += [*self._hints.get(result.verdict, []), *self._about_hints]
         return result
@@ -218,6 +220,7 @@ class _Comparison:
         scope.objects = reference.title, production.title
         scope.signature, scope.is_sharded = capture.signature, production.mesh is not None
         scope.explicit = [instance.program.role for instance in capture.instances if instance.form == "explicit"]
+        self._ranks = production.mesh, capture.instances[1].has_a_backward_of_its_own
         if capture.traces is None:
             return
         self._hints = pairing_hints(capture)

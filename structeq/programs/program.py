@@ -110,6 +110,10 @@ class Instance:
         return self.form == "autograd"
 
     @property
+    def has_a_backward_of_its_own(self) -> bool:
+        return not self.uses_autograd and self.form == "explicit"
+
+    @property
     def backward_may_be_unrelated(self) -> bool:
         """A module may have a method of that name for another reason, which only its forward's result shows."""
         if self.module is None or self.form != "explicit" or self.has_returned_a_pair:

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import inspect
+import os
 import random
 import sys
 import types
@@ -143,8 +144,14 @@ def seed(number: int) -> None:
 
 class Side:
     def __init__(
-        self, case: dict[str, Any], file: dict[str, Any], reference: dict[str, Any], paired: Paired | None = None
+        self,
+        case: dict[str, Any],
+        file: dict[str, Any],
+        reference: dict[str, Any],
+        paired: Paired | None = None,
+        job: Any = None,
     ) -> None:
+        """`job` makes one program of all the ranks of a mesh."""
         self.case, self.file, self.hooks = case, file, {} if file is reference else file
         self.paired, self.role = paired, "production" if self.hooks else "reference"
         seed(0)
@@ -154,6 +161,7 @@ class Side:
             self.program = types.SimpleNamespace(**file)
         else:
             self.program = constructed(cls, reference.get("get_init_inputs", list)()).train(not case["eval"])
+        self.program = job(self.program, case) if job else self.program
         seed(1)
         examples = reference["get_inputs"]()
         if case["keywords"] is not None:
@@ -237,8 +245,9 @@ class Side:
         return bool(chosen)
 
 
-def main(case: dict[str, Any], calls: list[Tensors], folder: Path, paired: Paired) -> int:
-    registry = types.SimpleNamespace(reference_for=lambda target: lambda reference: reference)
+def main(case: dict[str, Any], calls: list[Tensors], folder: Path, paired: Paired, job: Any = None) -> int:
+    """A path on the command line receives production's results."""
+    registry = types.SimpleNamespace(reference_for=lambda target: lambda reference: reference, HeldByStage=object)
     sys.modules["structeq"] = registry  # type: ignore[assignment]
     torch.set_default_dtype(torch.float64 if case["float64"] else torch.float32)
     precision = Float64() if case["float64"] else contextlib.nullcontext()  # type: ignore[no-untyped-call]
@@ -249,11 +258,13 @@ def main(case: dict[str, Any], calls: list[Tensors], folder: Path, paired: Paire
         file = load((folder / case["reference"]).resolve(), overrides)
         reference = Side(case, file, file)
         expected, expected_finals = [reference.step(values) for values in calls][-1]
-        production = Side(case, load((folder / case["production"]).resolve(), overrides), file, paired)
+        production = Side(case, load((folder / case["production"]).resolve(), overrides), file, paired, job)
         actual, finals = [production.step(values) for values in calls][-1]
         arguments, state = production.convert(expected_finals)
     expected |= {f"{name} (final value)": value for name, value in (named(arguments, "") | state).items()}
     actual |= {f"{name} (final value)": value for name, value in finals.items()}
+    if sys.argv[1:] and os.environ.get("RANK", "0") == "0":
+        torch.save({name: value.detach() for name, value in actual.items()}, sys.argv[1])
     differences = 0
     for name in case["results"]:
         wanted, given = (results[name].detach().double() for results in (expected, actual))

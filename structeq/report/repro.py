@@ -16,6 +16,7 @@ import torch
 from structeq.errors import OutputError
 from structeq.ir.findings import Counterexample
 from structeq.ir.graph import Meta
+from structeq.ir.mesh import MAX_REPLAYED_RANKS, Mesh
 from structeq.ir.ways import laid_out
 from structeq.programs.moves import Move, Source, Step
 from structeq.programs.signature import Signature
@@ -61,7 +62,14 @@ def obstacle_to(result: Result) -> str | None:
     way = result.counterexample.way
     if way.other_forward or way.accumulates or way.reuses_tensors or way.question or way.choice:
         return f"the difference shows when {way.description}, which a repro script cannot bring about"
-    return None if result.sources else "a repro script loads two Python files, each the program of one process"
+    if result.sources is None:
+        return "a repro script loads two Python files"
+    if (mesh := result.sources.mesh) and mesh.size > MAX_REPLAYED_RANKS:
+        return f"it would start more than {MAX_REPLAYED_RANKS} processes: shrink MESH with --set"
+    inputs = (
+        own for name, own in (mesh.met if mesh else {}).items() if not name.endswith(".grad") and "output" not in name
+    )
+    return "an input is partial" if any(own.kind == "partial" for placements in inputs for own in placements) else None
 
 
 def script(result: Result, folder: Path) -> str:
@@ -70,8 +78,17 @@ def script(result: Result, folder: Path) -> str:
     case = _description(found, result.signature, result.sources, folder) | {"explicit": result.explicit}
     body = Path(harness.__file__).read_text(encoding="utf-8").partition("\n")[2].rstrip()
     calls = "".join(_call(found, number, result.signature) for number in range(len(found.calls)))
+    start = "main(CASE, CALLS, Path(__file__).resolve().parent, paired)"
+    if mesh := result.sources.mesh:
+        case |= {
+            "mesh": _layout(mesh) | {"is explicit": result.sources.ranks_are_explicit},
+            "explicit": [*result.explicit, "production"],
+        }
+        lines = Path(harness.__file__).with_name("mesh_harness.py").read_text(encoding="utf-8").splitlines()[1:]
+        body += "\n\n" + "\n".join(line for line in lines if not line.startswith("from structeq"))
+        start = f"on_each_rank({mesh.size}, lambda: {start.removesuffix(')')}, Job))"
     data = f"CASE = {pprint.pformat(case, width=110, sort_dicts=False)}\n\nCALLS = [\n{calls}]\n"
-    ending = '\nif __name__ == "__main__":\n    sys.exit(main(CASE, CALLS, Path(__file__).resolve().parent, paired))\n'
+    ending = f'\nif __name__ == "__main__":\n    sys.exit({start})\n'
     return f"{_HEADER}{body}\n{_HELPERS}{_pairing(result.signature)}{data}{ending}"
 
 
@@ -102,6 +119,14 @@ def _description(found: Counterexample, signature: Signature, sources: Sources, 
         "results": [gap.result for gap in found.gaps],
         "smallest gap": min([size for size in sizes if math.isfinite(size)], default=1.0) / 2,
     }
+
+
+def _layout(mesh: Mesh) -> dict[str, object]:
+    cuts = {
+        name: [(axis, *own[:3]) for axis, _, own in mesh.in_the_order_of_cutting(placements)]
+        for name, placements in mesh.met.items()
+    }
+    return {"sizes": list(mesh.axes.values()), "cuts": cuts}
 
 
 def _pairing(signature: Signature) -> str:

@@ -11,6 +11,7 @@ from structeq.ir.assumptions import Assumption
 from structeq.ir.findings import Check, Counterexample, Divergence, Imprecision, Obstacle, Picture, Replay
 from structeq.ir.graph import Variable
 from structeq.options import Level
+from structeq.ir.mesh import Mesh
 from structeq.programs.signature import Signature
 
 Verdict = Literal["equivalent", "different", "unknown"]
@@ -20,6 +21,8 @@ class Sources(NamedTuple):
     reference: Path
     production: Path
     overrides: Mapping[Path, Mapping[str, Any]]  # by file
+    mesh: Mesh | None = None
+    ranks_are_explicit: bool = False  # in their backward
 
 
 @dataclass

@@ -111,7 +111,6 @@ def test_each_convention_runs(case):
         ([*files("algebraic/rmsnorm"), "--device", "nowhere"], "cannot be used"),
         ([*files("algebraic/rmsnorm"), "--within", "-1"], "positive"),
         ([*files("steps/llama"), "--set", "VOCAB=4000000000"], "too large"),
-        (files("sharded/mlp_tensor_parallel"), "MESH"),
     ],
 )
 def test_bad_input_names_its_cause(arguments, words):

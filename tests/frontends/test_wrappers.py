@@ -1,5 +1,7 @@
 """torch's own wrappers for distributed training, as part of production."""
 
+import subprocess
+import sys
 import textwrap
 
 import pytest
@@ -143,11 +145,15 @@ FAULTS = {
 }
 
 
-def compared(folder, mesh, wrap, step):
+def written(folder, mesh, wrap, step):
     wrap, step = (textwrap.indent(text.strip(), " " * 8) for text in (wrap, step))
     (folder / "ref.py").write_text(REFERENCE)
     (folder / "prod.py").write_text(PRODUCTION.format(mesh=mesh, wrap=wrap, step=step))
-    return structeq.compare_files(folder / "ref.py", folder / "prod.py")
+    return folder / "ref.py", folder / "prod.py"
+
+
+def compared(*program):
+    return structeq.compare_files(*written(*program))
 
 
 @pytest.mark.slow
@@ -193,3 +199,20 @@ def test_a_collective_on_a_side_stream_must_be_waited_for(wait, verdict):
     assert verdict == "equivalent" or "before waiting for the side stream of the all_reduce" in " ".join(
         str(report).split()
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["DDP without sync", "DDP with a hook", "with tensor parallelism", "1F1B"])
+def test_real_processes_on_gloo_agree_with_what_was_proved(tmp_path, name):
+    """They have torch's own reducer."""
+    report = structeq.run_files(*written(tmp_path, *CORRECT[name]), within=20)
+    assert report.to_dict()["passed"], str(report)
+    assert "processes ran on gloo" in str(report)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["the last half is not in sync", "a sum for an average"])
+def test_a_repro_script_shows_the_fault_on_gloo(tmp_path, name):
+    script = compared(tmp_path, *FAULTS[name]).save_repro(tmp_path / "repro.py")
+    ended = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert ended.returncode == 1 and "in production" in ended.stdout, ended.stderr

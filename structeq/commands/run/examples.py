@@ -50,8 +50,6 @@ def signature_of(reference: Program, inputs: Inputs, options: Options) -> Signat
 
 
 def paired(reference: Program, inputs: Inputs, production: Program, signature: Signature) -> Signature:
-    if production.mesh is not None:
-        raise LoadError("production has a MESH, and `run` executes one process", fix="use `structeq compare`")
     if production.hooks.convert_state_dict:
         return dataclasses.replace(signature)
     with production.environment():

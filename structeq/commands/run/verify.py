@@ -12,6 +12,7 @@ from structeq.commands.run.departures import Log, departure_of
 from structeq.commands.run.distances import largest_error, ulps_between, unequal_elements
 from structeq.commands.run.examples import RealExamples, paired, signature_of
 from structeq.commands.run.measurements import Measurement, RunReport, RunResult
+from structeq.commands.run.processes import results_on_gloo
 from structeq.commands.run.random_numbers import SharedDraws
 from structeq.commands.run.reference_checks import USUAL_FACTOR, CallLog, tests_of
 from structeq.errors import LoadError, ProgramError
@@ -20,11 +21,13 @@ from structeq.gpu.jitted import NO_DRIVER
 from structeq.ir.graph import GENERATOR
 from structeq.options import Options
 from structeq.pipeline import Pair
-from structeq.pipeline.capturing import on_a_suitable_device
+from structeq.pipeline.capturing import on_a_suitable_device, runnable
 from structeq.pipeline.interface import outline_differences
 from structeq.programs.eager import Run, Runner
+from structeq.programs.loading import FilePair
 from structeq.programs.program import Program
 from structeq.programs.signature import final_name
+from structeq.report.result import Sources
 from structeq.runtime import private
 from structeq.runtime.progress import report
 from structeq.runtime.settings import preserved_settings
@@ -74,7 +77,9 @@ class _Verification:
         self._reference, inputs = pair.reference()
         shared = Options(forward_only=options.forward_only, evaluation_mode=options.evaluation_mode)
         signature = signature_of(self._reference, inputs, shared)
-        self._production = pair.production()
+        self._pair, self._production = pair, runnable(pair.production())
+        if self._production.mesh and (options.device != "cpu" or options.references or not isinstance(pair, FilePair)):
+            raise LoadError("a mesh runs from two files, on the CPU, and without --references")
         self._signature = paired(self._reference, inputs, self._production, signature)
         self._signature.loss_only = "loss" in (self._form_of(self._reference), self._form_of(self._production))
         self._result = RunResult(options.device, options.within)
@@ -121,6 +126,8 @@ class _Verification:
         runner.add_finals(expected, actual)
         if not torch.equal(expected.results[GENERATOR], actual.results[GENERATOR]):
             result.problems.append("the random generator ends in another state")
+        if self._production.mesh is not None:
+            self._take_from_gloo(actual)
         for name, wanted in _compared(expected, actual).items():
             given = actual.results[name]
             entry = Measurement(name, wanted.dtype, wanted.numel(), unequal_elements(wanted, given.to(wanted.dtype)))
@@ -128,7 +135,21 @@ class _Verification:
             result.measurements.append(entry)
         if unequal := [entry for entry in result.measurements if entry.unequal]:
             self._measure_errors(unequal, expected, actual)
-            self._find_departures(unequal)
+            if self._production.mesh is None:
+                self._find_departures(unequal)
+
+    def _take_from_gloo(self, actual: Run) -> None:
+        """The threads have shown what there is, and processes give the bits."""
+        pair, mesh = self._pair, self._production.mesh
+        assert isinstance(pair, FilePair) and mesh is not None
+        report("running a process for each rank")
+        with self._production.environment():
+            is_explicit = self._production.build(self._options.evaluation_mode).has_a_backward_of_its_own
+        sources = Sources(pair.paths["reference"], pair.paths["production"], pair.settings.by_file, mesh, is_explicit)
+        explicit = ["reference"] if self._form_of(self._reference) == "explicit" else []
+        real = results_on_gloo(sources, self._signature, explicit, self._examples, _SEED)
+        actual.results |= {name: real[name] for name in actual.results if name != GENERATOR}
+        self._result.notes.append(f"{mesh.size} processes ran on gloo, which may add in another order than NCCL")
 
     def _measure_errors(self, entries: list[Measurement], expected: Run, actual: Run) -> None:
         draws = SharedDraws()

@@ -237,9 +237,11 @@ class Job(Instance, abc.ABC):
         self._used_keys |= {self._mesh.key_for(name), self._mesh.key_for(f"{name}.grad")}
         declared = self._mesh.placements_of(name)
         if tensor is None:
+            self._mesh.met[name] = declared
             return declared
         with holder.instance.program.environment() if holder and local_part(tensor) is not tensor else nullcontext():
-            return dtensors.placements_of(tensor, declared, self._mesh)
+            self._mesh.met[name] = dtensors.placements_of(tensor, declared, self._mesh)
+        return self._mesh.met[name]
 
     def check_keys(self) -> None:
         """A misspelt key would silently leave its tensor replicated. One for a layer that is not there is harmless."""
