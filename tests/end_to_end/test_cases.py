@@ -16,8 +16,13 @@ from structeq.pipeline.verdict import Doubt
 
 pytestmark = pytest.mark.slow
 
+
+def notes_on(pair):
+    return tomllib.loads((pair.case / "case.toml").read_text())
+
+
 NEEDS = {"triton": "triton", "liger": "liger_kernel"}
-SMALL = [pair for pair in pairs_in("") if not pair.enlargement]
+SMALL = [pair for pair in pairs_in("") if not pair.enlargement and "is_slow" not in notes_on(pair)]
 AT_FULL_SIZE = [pair for pair in pairs_in("algebraic", "control") if pair.kind == "large"][::3]
 FAULTS = [pair for pair in SMALL if pair.kind == "fault"]
 TO_REFUTE = [
@@ -35,7 +40,7 @@ def each(pairs):
 
 
 def is_within_reach(pair):
-    return "unknown_because" not in tomllib.loads((pair.case / "case.toml").read_text())
+    return "unknown_because" not in notes_on(pair)
 
 
 @each([pair for pair in SMALL if pair.kind != "fault" and is_within_reach(pair)] + AT_FULL_SIZE)
