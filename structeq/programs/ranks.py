@@ -32,7 +32,8 @@ from structeq.runtime.patching import patched
 _TABLES = ("_pg_map", "_pg_names", "_pg_group_ranks", "_pg_backend_config", "_tags_to_pg", "_pg_to_tag")
 _REDUCTIONS = {int(getattr(dist.ReduceOp, name.upper())): name for name in ("sum", "avg", "product", "min", "max")}
 
-_NEW_GROUP, _PICKLE = c10d._new_group_with_tag, c10d._object_to_tensor
+_NEW_GROUP = c10d._new_group_with_tag
+_PICKLE: Callable[..., Any] = c10d._object_to_tensor
 _requests: ContextVar[dict[Ranks, None]] = ContextVar("requests")
 
 Work: Any = bindings.FakeWork

@@ -1,4 +1,4 @@
-"""A model of the C++ reducer of `DistributedDataParallel`, after torch's `reducer.cpp`. The rest of the wrapper is torch's."""
+"""A model of the C++ reducer of `DistributedDataParallel`. The rest of that wrapper is torch's own code."""
 
 from __future__ import annotations
 
@@ -20,7 +20,11 @@ _UNFINISHED = (
     "Expected to have finished reduction in the prior iteration before starting a new one: "
     "some parameters got no gradient, and find_unused_parameters is off"
 )
+_MODELLED = "DistributedDataParallel's C++ reducer does what its model does, which keeps the first step's buckets"
 _BUILT_IN = {"ALLREDUCE": default_hooks.allreduce_hook, "FP16_COMPRESS": default_hooks.fp16_compress_hook}
+
+listeners: list[Callable[[str], None]] = []
+"""They are told what is assumed."""
 
 
 class _Bucket:
@@ -80,6 +84,8 @@ class Reducer:
         return False
 
     def prepare_for_backward(self, outputs: Sequence[torch.Tensor]) -> None:
+        for note in listeners:
+            note(_MODELLED)
         self._is_expecting, self._ready, self._unused = True, set(), set()
         if self._finds_unused:
             reached = _nodes_behind(outputs)
@@ -99,7 +105,7 @@ class Reducer:
 
     def _reduced(self) -> dict[int, torch.Tensor]:
         """With no hook, nothing shows the buckets, so each gradient is reduced by itself."""
-        reduced = {}
+        reduced: dict[int, torch.Tensor] = {}
         for number, indices in enumerate(self._buckets):
             parameters = [self._parameters[index] for index in indices]
             if self.hook is None:

@@ -36,6 +36,7 @@ class Job:
     def __init__(self, program: Any, case: dict[str, Any]) -> None:
         mesh, self.arriving = case["mesh"], case["arriving"]
         self.program, self.cuts, self.is_explicit = program, mesh["cuts"], mesh["is explicit"]
+        self.saved: Any = None
         self.places = list(itertools.product(*map(range, mesh["sizes"])))
         self.state = {name: torch.nn.Parameter(own, False) for name, own in self.wholes(self.own_state()).items()}
         name = "forward_backward" if hasattr(program, "forward_backward") else "forward"
@@ -138,7 +139,7 @@ def on_each_rank(count: int, work: Callable[[], int]) -> int:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), GLOO_SOCKET_IFNAME=loopback)
         store, patience = (folder / "store").as_uri(), datetime.timedelta(minutes=2)
         dist.init_process_group("gloo", init_method=store, rank=rank, world_size=count, timeout=patience)
-        dist.init_process_group = dist.destroy_process_group = lambda *args, **kwargs: None
+        vars(dist).update(dict.fromkeys(("init_process_group", "destroy_process_group"), lambda *args, **kwargs: None))
         with (folder / f"{rank}.txt").open("w") as ignored:
             sys.stdout = ignored if rank else sys.stdout
             (folder / str(rank)).write_text(str(work()))

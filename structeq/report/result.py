@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple
 from structeq.ir.assumptions import Assumption
 from structeq.ir.findings import Check, Counterexample, Divergence, Imprecision, Obstacle, Picture, Replay
 from structeq.ir.graph import Variable
-from structeq.options import Level
 from structeq.ir.mesh import Mesh
+from structeq.options import Level
 from structeq.programs.signature import Signature
 
 Verdict = Literal["equivalent", "different", "unknown"]

@@ -100,7 +100,7 @@ class Recorder(private.DispatchMode):
         self.communicate: Callable[..., Any] = _refuse_collective
         self.claims, self.real_tensors = Claims(), RealTensors(self.emit, on_meeting_a_gpu)
         self._mutations, self.storages = Mutations(self), Storages(self)
-        self._site, self._meta_tensors = Site(), MetaTensors()
+        self._site, self._meta_tensors = Site(), MetaTensors(self)
         self.skips = Skips(self)
         self.start_shapes([])
 
@@ -140,16 +140,8 @@ class Recorder(private.DispatchMode):
         if self.shapes.are_in_use and has_sizes_from_data((*args, *kwargs.values())) and op not in self.replacements:
             return self._with_sizes_from_data(op, args, kwargs)
         if self.provenance.phase != "setup" and self._meta_tensors.holds_results_of(args, kwargs):
-            return self._meta_tensors.note(self._on_the_meta_device(op, args, kwargs))
+            return self._meta_tensors.results_of(op, args, kwargs, self._dispatch_by_kind)
         return self._dispatch_by_kind(op, args, kwargs)
-
-    def _on_the_meta_device(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not info_of(op).is_random:
-            return self._dispatch_by_kind(op, args, kwargs)
-        if info_of(op).kind is Kind.MUTATING:
-            return args[0]
-        meta = self.infer(op, args, {name: value for name, value in kwargs.items() if name != "device"})
-        return self.tensor(self.blank(meta)) if isinstance(meta, Meta) else self._dispatch_by_kind(op, args, kwargs)
 
     def _dispatch_by_kind(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_ordinary = not kwargs and not self.replacements and _is_ordinary(op)

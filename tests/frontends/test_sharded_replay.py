@@ -3,13 +3,11 @@
 import threading
 from contextlib import nullcontext
 
-import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import Shard
 
 import structeq
-from structeq.errors import NotReplayable
 from structeq.frontends.distributed import turns
 
 

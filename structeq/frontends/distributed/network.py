@@ -27,7 +27,7 @@ from structeq.ir.assumptions import Assumption
 from structeq.ir.graph import Arrival, Meta, Node, Reduction
 from structeq.ir.integers.analysis import is_integral
 from structeq.ir.mesh import Mesh
-from structeq.programs import ranks
+from structeq.programs import ranks, reducer
 from structeq.runtime import private
 from structeq.runtime.patching import patched
 from structeq.runtime.source import Site
@@ -60,6 +60,7 @@ class Network(Calls[Operation]):
     def connected(self) -> Iterator[None]:
         with (
             patched(self._recorder, communicate=self.dispatch),
+            patched(reducer, listeners=[self._recorder.assume]),
             super().connected(),
             uneven_splits_taken(self._recorder),
         ):

@@ -41,7 +41,6 @@ class Interpreter:
         self._locks: Locks
 
     def run(self, body: Body, arguments: Sequence[KernelValue], grid: Sequence[int | torch.SymInt]) -> None:
-        ones = [1] * GRID_RANK
         self.ops.grid_sizes = [
             known.constant(size, 0)
             if type(size) is int

@@ -122,13 +122,13 @@ class Sums(Substitution):
     def _leading_digit(self, equation: Factor, bound: list[Var]) -> tuple[Atom, Poly] | None:
         """An integer from data picks a place on an axis that was cut: `n * i + j == t` needs `i == floor(t / n)`."""
         difference = self.difference(self.heads[equation[0]], equation[1])
-        places = {
+        places: Poly = {
             m: c for m, c in difference.items() if len(m) == 1 and self.heads[m[0][0]].kind == "iota" and m[0][2] == 1
         }
         value = subtract(places, difference)
         if len(places) < 2 or is_affine(self, value) or not self.is_integer(value):
             return None
-        leading = max(places, key=lambda place: abs(places[place]))
+        leading = max(places, key=lambda place: abs(Fraction(places[place])))
         radix, ((index, args, _),) = places.pop(leading), leading
         if args[0] not in bound or args[0] in variables_in([value]):
             return None

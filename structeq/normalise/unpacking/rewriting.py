@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from structeq.ir.evaluate import UNINITIALISED
-from structeq.ir.graph import Graph, Meta, Node, map_nodes, next_serial
+from structeq.ir.graph import Graph, Meta, Node, Opaque, map_nodes, next_serial
 from structeq.normalise.unpacking.runs import Run, Runs, merged, moved_by, stretch_of
 from structeq.runtime import private
 from structeq.runtime.source import Site
@@ -54,12 +54,18 @@ class _Rewriting:
         self._site = Site()
 
     def add(self, node: Node) -> None:
-        self._site, copy = node.site, node
+        self._site, copy, reads_strides = node.site, node, isinstance(node.op, Opaque)
         if node.inputs or (isinstance(node.op, private.Op) and node.op not in UNINITIALISED):
-            args, kwargs = map_nodes((node.args, node.kwargs), self.copies.__getitem__)
+            args, kwargs = map_nodes(
+                (node.args, node.kwargs), self._as_laid_out if reads_strides else self.copies.__getitem__
+            )
             copy = self._node(node.op, args, kwargs, node.meta)
         is_a_float = isinstance(copy.meta, Meta) and copy.meta.dtype.is_floating_point and copy.meta.numel
         self.copies[node] = self._simplest(copy) if is_a_float else copy
+
+    def _as_laid_out(self, operand: Node) -> Node:
+        copy = self.copies[operand]
+        return copy if copy.meta == operand.meta else self._node(aten.alias.default, (copy,), {}, operand.meta)
 
     def _node(self, op: Any, args: Any, kwargs: dict[str, Any], meta: Any) -> Node:
         is_pure = op is operator.getitem or (isinstance(op, private.Op) and op not in UNINITIALISED)
@@ -167,7 +173,11 @@ class _Rewriting:
     # The parts of a global norm.
 
     def _of_a_total(self, node: Node) -> Node | None:
-        if not isinstance(node.op, private.Op) or node.meta.dtype.itemsize < 4 or any(node.kwargs.values()):
+        if (
+            not isinstance(node.op, private.Op)
+            or node.meta.dtype.itemsize < 4
+            or any(own is not None for own in node.kwargs.values())
+        ):
             return None
         if not node.inputs or any(own.meta.dtype != node.meta.dtype or not own.meta.numel for own in node.inputs):
             return None

@@ -40,7 +40,7 @@ def _checked_placements(key: str, given: Any, count: int) -> Placements:
     if not len(known) == len(placements) == count:
         raise LoadError(
             f"PLACEMENTS gives {given!r} for {key!r}",
-            fix=f"give a list with a Shard, a Replicate, a Partial or a HeldByStage for each of the mesh's {count} axes",
+            fix=f"give a list with a Shard, Replicate, Partial or HeldByStage for each of the mesh's {count} axes",
         )
     return known
 
