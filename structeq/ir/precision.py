@@ -79,7 +79,7 @@ class Noise:
     ) -> torch.Tensor:
         """A sum is nudged in proportion to its `terms`. The nudge depends on magnitudes alone, so ties stay ties."""
         size = value if terms is None else torch.where(value < 0, -terms, terms)
-        bits = size.abs().contiguous().view(torch.int64)
+        bits = (size.abs() + value.abs()).contiguous().view(torch.int64)  # or those of `a + b - a` would cancel
         mixed = (bits ^ (bits >> 29)) * (0x5851F42D4C957F2D + 2 * self.seed * 0x1F123BB5)
         nudged = value + size.nan_to_num(0, 0, 0) * slack * ((mixed >> 40).to(torch.float64) / 2**23)
         return torch.where(value.float().double() == value, value, nudged) if spare_exact else nudged

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TypeVar
 
-from structeq.errors import CaptureError, ProgramError, StructeqError
+from structeq.errors import CaptureError, NotReplayable, ProgramError, StructeqError
 from structeq.frontends.tracer import Tracer
 from structeq.frontends.variation import Subject, Variation
 from structeq.gpu import libraries, models
@@ -67,6 +67,8 @@ class Capture:
     @property
     def obstacle_to_running(self) -> str:
         """Why a real run here would not go as it does on a GPU, if it would not."""
+        if isinstance(self.failure, NotReplayable):
+            return self.failure.cause
         return "a launch fails on a GPU, and would not in Triton's interpreter" if self.tracer.saw_a_launch_fail else ""
 
     def stand_ins(self, on_a_gpu: bool) -> str:

@@ -84,7 +84,7 @@ def test_nothing_is_overwritten_without_force(write):
 
 @pytest.mark.parametrize(
     ("expression", "words"),
-    [("x if x.sum() > 0 else -x", "branches on data"), ("x[x > 0]", "depends on a tensor's data")],
+    [("x if x.sum() > 0 else -x", "branches on data"), ("x[x > 0]", "shape depends on data")],
 )
 def test_what_has_no_draft_is_refused_by_name(expression, words, write, tmp_path):
     with pytest.raises(structeq.StructeqError, match=words):

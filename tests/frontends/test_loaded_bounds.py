@@ -144,6 +144,6 @@ def test_a_counter_is_not_taken_to_run_to_the_widest_bound():
     def production(x, lengths):
         out = torch.empty(3, dtype=torch.int32)
         counts_its_trips[(3,)](lengths, out)
-        return out
+        return out.float()
 
-    assert compared(lambda x, lengths: torch.full((3,), 41).int(), production, (1,), 41).verdict == "different"
+    assert compared(lambda x, lengths: torch.full((3,), 41.0), production, (1,), 41).verdict == "different"

@@ -40,9 +40,9 @@ def test_a_proof_is_replayed_on_every_rank():
     assert report.verdict == "equivalent" and "an ordinary call" in report.to_dict()["replay"]["ways"]
 
 
-def test_a_rank_that_departs_from_its_graph_is_not_proved():
+def test_a_rank_that_departs_from_its_graph_is_refuted():
     report = column_parallel(lambda: 1.0 if is_traced() or dist.get_rank() == 0 else 2.0)
-    assert report.verdict == "unknown" and "x.grad is not what its captured graph gives" in str(report)
+    assert report.verdict == "different" and "x.grad" in str(report)
 
 
 def test_a_rank_that_raises_is_reported_and_leaves_no_thread():

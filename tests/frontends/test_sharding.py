@@ -187,6 +187,12 @@ def test_python_state_that_ranks_would_share_is_not_proved():
     assert report.verdict == "unknown" and "an earlier rank changed" in str(report)
 
 
+def test_python_state_that_ranks_would_share_refutes_nothing_that_cannot_be_captured():
+    rank = functools.cache(lambda: dist.get_rank())
+    report = against_a_sum(lambda x: summing(x) * (1 + rank() - dist.get_rank()) + 0 * x.unique().sum())
+    assert report.verdict == "unknown"
+
+
 @pytest.mark.parametrize(("placement", "verdict"), [(Partial(), "equivalent"), (Replicate(), "different")])
 def test_each_rank_has_its_own_copy_of_a_module(placement, verdict):
     layer = torch.nn.Linear(3, 3, bias=False)

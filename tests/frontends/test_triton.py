@@ -190,6 +190,7 @@ def test_tf32_is_a_numerics_entry():
 def locking(X, Y, n, BLOCK: tl.constexpr):
     while tl.atomic_cas(Y.to(tl.pointer_type(tl.int32)), 0, 1) == 1:
         pass
+    tl.store(Y + tl.arange(0, BLOCK), 2 * tl.load(X + tl.arange(0, BLOCK)))
 
 
 @triton.jit
@@ -201,8 +202,10 @@ def assembling(X, Y, n, BLOCK: tl.constexpr):
 
 @triton.jit
 def looping(X, Y, n, BLOCK: tl.constexpr):
-    for at in range(tl.load(X).to(tl.int32)):
-        tl.store(Y + at, 0.0)
+    left = tl.load(X)
+    while left > 1:
+        left /= 2
+    tl.store(Y + tl.arange(0, BLOCK), 2 * tl.load(X + tl.arange(0, BLOCK)))
 
 
 @pytest.mark.parametrize(("kernel", "words"), [(locking, "lock"), (assembling, "assembly"), (looping, "of a loop")])

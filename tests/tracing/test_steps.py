@@ -97,8 +97,8 @@ def test_too_many_paths_are_unknown():
     assert report.verdict == "unknown" and "more than 32 paths" in str(report)
 
 
-def test_a_shape_that_depends_on_data_is_unknown_with_its_line():
-    report = structeq.compare(lambda x: x.relu().sum(), lambda x: x[x > 0].sum(), [torch.randn(5)])
+def test_an_op_with_no_rule_for_a_shape_from_data_is_unknown_with_its_line():
+    report = structeq.compare(lambda x: x.relu().sum(), lambda x: x[x > 0].sort()[0].sum(), [torch.randn(5)])
     (obstacle,) = report.to_dict()["obstacles"]
     assert report.verdict == "unknown" and "x[x > 0]" in obstacle["where"] and obstacle["next_step"]
 

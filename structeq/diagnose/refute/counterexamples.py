@@ -26,6 +26,7 @@ from structeq.diagnose.refute.samples import (
     Examples,
     Recipe,
     Sample,
+    apt_for,
     recipes,
     thresholds_in,
 )
@@ -142,10 +143,14 @@ class Search:
                     return SearchResult(found)
         return SearchResult(is_coarse=True)
 
+    def _variables_of(self, plan: Plan) -> list[Variable]:
+        graphs = () if plan.case is None else (plan.case.reference, plan.case.production)
+        return [*self._programs.signature.variables, *(variable for graph in graphs for variable in graph.variables)]
+
     def _search(self, plan: Plan, candidates: Iterable[Recipe], trials: int) -> SearchResult:
         result, replays = SearchResult(), 0
         trials = min(max(trials, 3), _MAX_TRIALS)
-        chosen = enumerate(itertools.islice(candidates, trials))
+        chosen = enumerate(itertools.islice(apt_for(self._variables_of(plan), candidates), trials))
         with warnings.catch_warnings(action="ignore"):
             for trial, recipe in tracked("searching for a counterexample", chosen, trials):
                 samples = [Sample(recipe, trial + 1000 * call, self._examples) for call in range(plan.way.calls)]

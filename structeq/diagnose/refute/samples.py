@@ -110,6 +110,12 @@ def recipes(thresholds: Sequence[float]) -> Iterator[Recipe]:
         yield Recipe(f"some tensors centred on {shift:g}", shift=shift, share=share)
 
 
+def apt_for(variables: Iterable[Variable], candidates: Iterable[Recipe]) -> Iterator[Recipe]:
+    """Without integers, a recipe for them would give one more plain random input."""
+    has_integers = any(not (v.meta.dtype.is_floating_point or v.meta.dtype.is_complex) for v in variables)
+    return (recipe for recipe in candidates if has_integers or (recipe.for_floats and not recipe.lengths))
+
+
 class Examples(dict[Variable, torch.Tensor | None]):
     """The user's example values, computed when first needed."""
 

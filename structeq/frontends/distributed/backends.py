@@ -11,7 +11,7 @@ from typing import Literal
 
 import torch
 
-from structeq.errors import CaptureError, Fault
+from structeq.errors import Fault, NotReplayable
 from structeq.frontends.distributed.collectives import TRANSFERS, Contribution
 from structeq.frontends.distributed.pairing import Event, Operation, describe
 from structeq.ir.assumptions import Assumption, Topic
@@ -74,7 +74,7 @@ def check_tags(events: Mapping[int, Sequence[Event]]) -> None:
             continue
         for send, receive in zip(sends, receives):
             if send.call.option != receive.call.option:
-                raise CaptureError(
+                raise NotReplayable(
                     f"rank {receive.rank} receives tag {receive.call.option} where rank {send.rank} sends tag "
                     f"{send.call.option}: gloo pairs transfers by their tags, and NCCL in order",
                     where=receive.site.frame.excerpt() if receive.site.frame else None,

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from structeq.errors import CaptureError, Fault
+from structeq.errors import CaptureError, Fault, NotReplayable
 from structeq.frontends.distributed import backends, turns
 from structeq.frontends.distributed.alike import AlikeRanks
 from structeq.frontends.distributed.collectives import TRANSFERS, Contribution, received, senders_to
@@ -129,7 +129,7 @@ class Network(Calls[Operation]):
             if call.kind == "all_to_all":
                 raise Fault(f"{owner} receives into the buffer that it sends", site)
             if (i, j) != own_part or given.meta.offset != out.meta.offset:
-                raise CaptureError(
+                raise NotReplayable(
                     f"{owner} works in place on another part than the rank's own, which NCCL leaves undefined",
                     fix="use the rank's own part, or a separate buffer",
                 )

@@ -17,6 +17,7 @@ from structeq.frontends.distributed import turns
 from structeq.frontends.distributed.collectives import Contribution, received, senders_to
 from structeq.frontends.distributed.handles import Calls
 from structeq.frontends.distributed.pairing import channel_of
+from structeq.frontends.distributed.shared_state import SharedState
 from structeq.frontends.distributed.whole_program import Job, RankProgram
 from structeq.ir.mesh import MAX_REPLAYED_RANKS, Ranks
 from structeq.programs.program import Instance, Program
@@ -113,11 +114,12 @@ class _Communicating(private.DispatchMode):
 
 class _RunningJob(Job):
     def __init__(self, program: Program, instances: Sequence[Instance], network: _RealNetwork) -> None:
-        self._network = network
+        self._network, self._shared_state = network, SharedState()
         super().__init__(program, instances)
 
     def _on_each_rank(self, work: Callable[[RankProgram], T]) -> list[T]:
         def run(rank: RankProgram) -> T:
+            self._shared_state.check(rank)
             with _Communicating(self._network), torch.no_grad():
                 return work(rank)
 
@@ -133,6 +135,7 @@ class _RunningJob(Job):
 
     def _reset(self) -> None:
         self._network.reset()
+        self._shared_state.remember(self._ranks)
 
     def _present_value(self, tensor: torch.Tensor) -> torch.Tensor:
         return local_part(tensor).detach().clone()

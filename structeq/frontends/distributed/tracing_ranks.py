@@ -9,15 +9,15 @@ from typing import TypeVar
 
 import torch
 
-from structeq.errors import CaptureError
+from structeq.errors import CaptureError, NotReplayable, ProgramError
 from structeq.frontends.distributed import turns
 from structeq.frontends.distributed.network import Network
+from structeq.frontends.distributed.shared_state import SharedState
 from structeq.frontends.distributed.whole_program import Job, RankProgram
 from structeq.ir.graph import Meta, Node
 from structeq.ir.mesh import Ranks
 from structeq.programs.program import Instance, Program
 from structeq.programs.ranks import groups_requested, local_part
-from structeq.programs.snapshot import Snapshot
 from structeq.runtime.source import Phase
 from structeq.tracing.recorder import Recorder
 
@@ -28,8 +28,8 @@ class TracedJob(Job):
     def __init__(self, program: Program, instances: Sequence[Instance], recorder: Recorder, network: Network) -> None:
         self._recorder, self.network = recorder, network
         self.replicas: dict[Node, dict[Ranks, Node]] = {}  # for the first replica of each result, the others
+        self._shared_state = SharedState()
         self._groups: dict[int, list[Ranks]] = {}  # that each rank has asked `new_group` for
-        self._untouched: dict[int, Snapshot] = {}  # of the ranks that have yet to run their forward
         self._phases: dict[int, Phase] = {}  # in which each rank has given way to another
         super().__init__(program, instances, network.alike)
         self.replicas.clear()
@@ -48,21 +48,25 @@ class TracedJob(Job):
 
     def _on_each_rank(self, work: Callable[[RankProgram], T]) -> list[T]:
         def run(rank: RankProgram) -> T:
-            self._check_untouched(rank)
-            with torch.no_grad():
-                return work(rank)
+            self._shared_state.check(rank)
+            try:
+                with torch.no_grad():
+                    return work(rank)
+            except (CaptureError, ProgramError):
+                self._check_the_later_ranks()
+                raise
 
         self._phases.clear()
         works = [functools.partial(run, rank) for rank in self._ranks]
         return turns.in_turns(works, [functools.partial(self._as, rank) for rank in self._ranks])
 
-    def _check_untouched(self, rank: RankProgram) -> None:
-        before = self._untouched.pop(rank.number, None)
-        if before is not None and (shared := rank.instance.snapshot().changes_since(before, lambda path: True)):
-            raise CaptureError(
-                f"an earlier rank changed {shared[0]}, which rank {rank.number} shares in this process",
-                fix="keep it in production's file, in a sibling that is not imported yet, or in the module",
-            )
+    def _check_the_later_ranks(self) -> None:
+        """A job that cannot be captured is run instead, which shows nothing if its ranks share what one has changed."""
+        try:
+            for rank in self._ranks:
+                self._shared_state.check(rank)
+        except NotReplayable as error:
+            self._recorder.refusal = error
 
     @contextmanager
     def _as(self, rank: RankProgram) -> Iterator[None]:
@@ -79,7 +83,7 @@ class TracedJob(Job):
 
     def _reset(self) -> None:
         self.network.reset()
-        self._untouched = {rank.number: rank.instance.snapshot() for rank in self._ranks[1:]}
+        self._shared_state.remember(self._ranks)
 
     def _present_value(self, tensor: torch.Tensor) -> Node:
         return self._recorder.read(local_part(tensor))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from structeq.errors import CaptureError
+from structeq.errors import CaptureError, NotReplayable
 from structeq.programs import ranks
 from structeq.runtime.patching import patched
 from structeq.tracing.ragged.dispatch import has_sizes_from_data
@@ -57,7 +57,7 @@ def uneven_splits_taken(recorder: Recorder) -> Iterator[None]:
                 problem = "an all_to_all of sizes from data that is asynchronous, or has no split sizes,"
                 raise recorder.refuse(CaptureError(f"{problem} cannot be captured"))
             if not (rows.is_contiguous() and out.is_contiguous()):
-                raise recorder.refuse(CaptureError("a collective is given a tensor that is not contiguous"))
+                raise recorder.refuse(NotReplayable("a collective is given a tensor that is not contiguous"))
             shapes = recorder.shapes
             splits = ([shapes.number(shapes.size(size)) for size in sizes] for sizes in (incoming, outgoing))
             with torch.no_grad():

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from structeq.errors import CaptureError
+from structeq.errors import NotReplayable
 from structeq.frontends.triton.buffers import Pointer
 from structeq.frontends.triton.known import GRID_RANK, Deferred, Known
 from structeq.frontends.triton.ttir import Op
@@ -55,7 +55,7 @@ def _positions_before(op: Op) -> dict[Axis, Expression]:
 
 def _check_order(op: Op) -> None:
     if "allow_reorder" in op.keywords and not _keeps_axes(op):
-        raise CaptureError("a reshape may reorder its elements")
+        raise NotReplayable("a reshape may reorder its elements")
 
 
 def _keeps_axes(op: Op) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import torch
 
-from structeq.errors import CaptureError
+from structeq.errors import CaptureError, NotReplayable
 from structeq.frontends.triton.arithmetic import as_read_by, function_name
 from structeq.frontends.triton.block_ops import in_full
 from structeq.frontends.triton.known import GRID_RANK
@@ -118,7 +118,7 @@ def laws_of(op: Op, combine: Combine, operands: Tensors, are_counts: Sequence[bo
             raise CaptureError(f"a combining function fails on small numbers: {error}") from None
         for law, sides in laws.items():
             if not all(map(_agree, *sides)):
-                raise CaptureError(f"a combining function is not {law}, so its result depends on the hardware")
+                raise NotReplayable(f"a combining function is not {law}, so its result depends on the hardware")
     return " and ".join(laws)
 
 

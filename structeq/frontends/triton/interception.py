@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from triton.runtime import _allocation
 
-from structeq.errors import CaptureError, Fault
+from structeq.errors import CaptureError, Fault, NotReplayable
 from structeq.frontends.triton import known, loaded_bounds, warps
 from structeq.frontends.triton.autotuning import Autotuning, Group
 from structeq.frontends.triton.block_ops import KernelValue
@@ -134,9 +134,8 @@ class Launches:
         except CaptureError as error:
             frame = interpreter.ops.site.frame
             reason, line = f"{kernel.__name__} cannot be lifted: {error.cause}", frame.excerpt() if frame else None
-            raise recorder.refuse(
-                CaptureError(reason, where=line, fix=error.fix or _registration_for(kernel))
-            ) from None
+            kind = NotReplayable if isinstance(error, NotReplayable) else CaptureError
+            raise recorder.refuse(kind(reason, where=line, fix=error.fix or _registration_for(kernel))) from None
         recorder.history.suspicions += _coverage(buffers, arguments, values, site).suspicions()
         recorder.watched_variables = {}
         self.seen.read[kernel.__name__] = None

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from structeq.errors import CaptureError
+from structeq.errors import CaptureError, NotReplayable
 from structeq.frontends.triton import known
 from structeq.frontends.triton.buffers import Buffers, Pointer
 from structeq.frontends.triton.known import GRID_RANK, Known
@@ -48,7 +48,7 @@ def at_address(op: Op, address: Known, book: Addresses, buffers: Buffers, agreed
     pointer = retyped(op, buffers.pointer_to(window, f"the {window.meta} at an address"))
     offsets, remainders = np.divmod(distances, pointer.dtype.itemsize)
     if remainders.any():
-        raise CaptureError(f"an address is not aligned to the elements of {pointer.buffer.name}")
+        raise NotReplayable(f"an address is not aligned to the elements of {pointer.buffer.name}")
     return dataclasses.replace(pointer, offsets=known.from_table(offsets))
 
 

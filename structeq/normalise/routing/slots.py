@@ -19,7 +19,7 @@ def assigns_slots(graph: Graph) -> bool:
     """Whether a running count of a mask says where something is put."""
     integers, counts = Integers(), set[Node]()
     for node in graph.nodes:
-        if node.name in _PLACING and not counts.isdisjoint(node.inputs):
+        if node.name in _PLACING and len(node.inputs) > 1 and not counts.isdisjoint(node.inputs):
             return True
         is_an_integer = is_integral(node) and node.meta.dtype != torch.bool
         if is_an_integer and (counts_a_mask(node, integers) or not counts.isdisjoint(node.inputs)):
