@@ -72,12 +72,7 @@ def _tensor_methods(recorder: Recorder) -> dict[str, Any]:
         return either
 
     def tolist(self: torch.Tensor) -> Any:
-        if (
-            type(self) is Symbolic
-            and recorder.read(self).varies
-            and self.numel() <= _MAX_LISTED
-            and not self.is_complex()
-        ):
+        if recorder.read(self).varies and self.numel() <= _MAX_LISTED and not self.is_complex():
             return [tolist(row) for row in self] if self.dim() else Scalar(self)
         value = recorder.value_of(self, "Tensor.tolist()")
         with private.outside_modes():

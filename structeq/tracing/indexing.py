@@ -26,5 +26,5 @@ def _with_python_integers(index: Any) -> Any:
         return tuple(map(_with_python_integers, index))
     if type(index) is slice:
         return slice(_with_python_integers(index.start), _with_python_integers(index.stop), index.step)
-    is_an_integer = isinstance(index, torch.Tensor) and index.dtype in (torch.int32, torch.int64) and not index.dim()
-    return index.item() if is_an_integer else index
+    is_traced = isinstance(index, torch.Tensor) and type(index) is not torch.Tensor  # one under `vmap` is not
+    return index.item() if is_traced and index.dtype in (torch.int32, torch.int64) and not index.dim() else index

@@ -190,7 +190,7 @@ def test_python_state_that_ranks_would_share_is_not_proved():
 def test_python_state_that_ranks_would_share_refutes_nothing_that_cannot_be_captured():
     rank = functools.cache(lambda: dist.get_rank())
     report = against_a_sum(lambda x: summing(x) * (1 + rank() - dist.get_rank()) + 0 * x.unique().sum())
-    assert report.verdict == "unknown"
+    assert report.verdict == "unknown" and "an earlier rank changed" in str(report)
 
 
 @pytest.mark.parametrize(("placement", "verdict"), [(Partial(), "equivalent"), (Replicate(), "different")])

@@ -205,7 +205,7 @@ def looping(X, Y, n, BLOCK: tl.constexpr):
     left = tl.load(X)
     while left > 1:
         left /= 2
-    tl.store(Y + tl.arange(0, BLOCK), 2 * tl.load(X + tl.arange(0, BLOCK)))
+    tl.store(Y + tl.arange(0, BLOCK), 2 * tl.load(X + tl.arange(0, BLOCK)) + 0 * left)
 
 
 @pytest.mark.parametrize(("kernel", "words"), [(locking, "lock"), (assembling, "assembly"), (looping, "of a loop")])

@@ -67,6 +67,7 @@ class TracedJob(Job):
                 self._shared_state.check(rank)
         except NotReplayable as error:
             self._recorder.refusal = error
+            raise
 
     @contextmanager
     def _as(self, rank: RankProgram) -> Iterator[None]:
