@@ -13,7 +13,7 @@ from structeq.commands import jobs
 from structeq.commands.run import RunOptions, RunReport, run_pair
 from structeq.commands.translate import Limits, Translation, translate_file
 from structeq.ir.scans import without_scans
-from structeq.options import Level, Options
+from structeq.options import Level, Options, Stage
 from structeq.pipeline import capture_one, compare_pair
 from structeq.programs.loading import FilePair, ObjectPair
 from structeq.programs.loading.objects import checked_hooks
@@ -50,6 +50,7 @@ def compare(
     strict_numerics: bool = False,
     timeout: float | None = None,
     gpu: str | None = None,
+    compiled_stage: Stage = "triton",
 ) -> Report:
     """Compare two programs: functions, modules, GraphModules, ExportedPrograms, or objects with an explicit backward.
 
@@ -60,7 +61,9 @@ def compare(
     hooks = checked_hooks(convert_inputs, convert_state_dict, convert_outputs, donated)
     grid = None if mesh is None and placements is None else checked_mesh(mesh, placements or {})
     pair = ObjectPair(reference, production, inputs, hooks, ranges, grid)
-    options = Options(level, forward_only, eval, ignore_kinks, strict_numerics, timeout, pin=pin, gpu=gpu)
+    options = Options(
+        level, forward_only, eval, ignore_kinks, strict_numerics, timeout, False, pin, gpu, compiled_stage
+    )
     return Report(compare_pair(pair, options))
 
 
@@ -80,12 +83,15 @@ def compare_files(
     memory: float | None = None,
     pin: Sequence[str] = (),
     gpu: str | None = None,
+    compiled_stage: Stage = "triton",
 ) -> Report:
     """Compare two files in a worker process, as `structeq compare` does.
 
     `with_files` is `--with`, and `overrides` is `--set`.
     """
-    options = Options(level, forward_only, eval, ignore_kinks, strict_numerics, timeout, untrusted, pin, gpu)
+    options = Options(
+        level, forward_only, eval, ignore_kinks, strict_numerics, timeout, untrusted, pin, gpu, compiled_stage
+    )
     return jobs.compare(_file_pair(reference, production, with_files, overrides), options, memory)
 
 

@@ -17,6 +17,7 @@ from typing import Any
 import click
 
 from structeq.errors import StructeqError
+from structeq.options import STAGES, Options
 
 _FAILED, _ERROR, _UNKNOWN = 1, 2, 3  # exit statuses
 _PATIENCE = 3  # seconds
@@ -56,6 +57,13 @@ _pin_option = click.option(
     "--pin", multiple=True, metavar="NAME", help="Keep an input, parameter or buffer at its example's value."
 )
 _gpu_option = click.option("--gpu", metavar="NAME", help="Run as if on this GPU, such as A100.")
+_stage_option = click.option(
+    "--compiled-stage",
+    type=click.Choice(STAGES),
+    default="triton",
+    show_default=True,
+    help="Stop production's torch.compile at this stage.",
+)
 _json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print the report as JSON, alone on standard output."
 )
@@ -83,6 +91,7 @@ _memory_option = click.option(
 @_set_option
 @_pin_option
 @_gpu_option
+@_stage_option
 @click.option(
     "--level",
     type=click.Choice(["structural", "algebraic"]),
@@ -113,7 +122,6 @@ def compare(
     """
     with _errors_reported(as_json), _prints_to_stderr(), _progress() as listener:
         from structeq.commands import jobs
-        from structeq.options import Options
         from structeq.programs.loading import FilePair
         from structeq.report.saving import check_destination
         from structeq.report.summary import Extras
@@ -147,6 +155,7 @@ def compare(
 @_set_option
 @_pin_option
 @_gpu_option
+@_stage_option
 @_forward_only_option
 @_eval_option
 @_timeout_option
@@ -163,7 +172,6 @@ def graph(
     """Print or draw the normalised joint graph of the program in FILE."""
     with _errors_reported(as_json=False), _prints_to_stderr(), _progress() as listener:
         from structeq.commands import jobs
-        from structeq.options import Options
         from structeq.programs.loading import FilePair
         from structeq.report.svg import draw
 

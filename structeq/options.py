@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from structeq.errors import LoadError
 
 Level = Literal["structural", "algebraic"]
+Stage = Literal["source", "dynamo", "aot", "graph", "triton"]
+STAGES: tuple[Stage, ...] = get_args(Stage)
 
 
 @dataclass(frozen=True)
@@ -22,12 +24,17 @@ class Options:
     untrusted: bool = False  # production may not excuse itself, and numerics are strict
     pin: Sequence[str] = ()  # globs of the tensors that keep their example's value, beside the reference's PINNED
     gpu: str | None = None  # the device to pretend, whatever the files say
+    compiled_stage: Stage = "triton"  # at which production's `torch.compile` is stopped
     blames: bool = True  # finding the line takes longer than the verdict, which is all that some benchmarks need
     checks_proofs: bool = True  # on one sample; the fuzzer turns this off, so that it hides no false proof
 
     def __post_init__(self) -> None:
         if self.level not in ("structural", "algebraic"):
             raise LoadError(f"there is no level {self.level!r}", fix='use "structural" or "algebraic"')
+        if self.compiled_stage not in STAGES:
+            raise LoadError(
+                f"there is no compiled stage {self.compiled_stage!r}", fix=f"use one of {', '.join(STAGES)}"
+            )
         pin = [self.pin] if isinstance(self.pin, str) else self.pin
         if not isinstance(pin, list | tuple | set) or not all(isinstance(name, str) for name in pin):
             raise LoadError(f"pin is {self.pin!r}", fix='list names of tensors, as in pin=["cu_seqlens", "norm.*"]')

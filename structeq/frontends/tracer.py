@@ -26,7 +26,6 @@ from structeq.programs.program import Inputs, Instance, Program
 from structeq.programs.signature import Signature, Tensors, convert, expected_finals, final_name
 from structeq.programs.snapshot import Snapshot
 from structeq.programs.step import Outcome, StepAgain, run_step
-from structeq.runtime.compiler import compiled_calls_noted, eager_compiler
 from structeq.runtime.flex import Watcher
 from structeq.runtime.patching import patched
 from structeq.runtime.source import Site, is_installed
@@ -80,7 +79,7 @@ class Tracer:
         recorder.refusal = None
         with ExitStack() as stack:
             stack.enter_context(program.environment())
-            stack.enter_context(eager_compiler(Watcher(lambda tensor: recorder.read(tensor).varies, recorder.assume)))
+            stack.enter_context(program.compiler(Watcher(lambda tensor: recorder.read(tensor).varies, recorder.assume)))
             stack.enter_context(bypasses_closed(recorder))
             stack.callback(recorder.real_tensors.forget)
             stack.enter_context(recorder)
@@ -321,13 +320,11 @@ class Tracer:
         recorder.path, recorder.provenance.path, recorder.assumptions = path, path.number, {}
         recorder.addresses.start_call()
         recorder.start_shapes(self._facts if instance.program.role == "production" else [])
-        backends: dict[str, bool] = {}
         midway: list[bool] = []
         self.world.before_backward = (lambda: midway.append(hidden.has_changed())) if way == ORDINARY else None
         with (
             references.installed(),
             self._kernels_caught(instance.program, references) as kernels,
-            compiled_calls_noted(backends.__setitem__),
             host_tensors.followed() as on_the_host,
         ):
             outcome = run_step(instance, self._signature, self.world, way, earlier)
@@ -349,7 +346,7 @@ class Tracer:
         sites = (node.site for node in recorder.history.nodes)
         trace.has_own_backward = any(site.stack and site.phase == "backward" and not site.derived for site in sites)
         trace.runs_functions = recorder.usage.is_in_a_function
-        trace.keeps_state, trace.backends = any(midway), backends
+        trace.keeps_state = any(midway)
         trace.needs = dict(recorder.usage.needs(outcome, recorder.window))
         trace.needs |= on_the_host.needs
         for need in (*surprises(outcome, recorder.window), *surprises_on_a_gpu(outcome, on_the_host)):

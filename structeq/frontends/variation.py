@@ -48,7 +48,10 @@ class Subject(NamedTuple):
 class Variation:
     """Adds variants to both traces. The reference gets one only where its own code could tell the difference."""
 
-    def __init__(self, tracer: Tracer, signature: Signature, reference: Subject, production: Subject) -> None:
+    def __init__(
+        self, tracer: Tracer, signature: Signature, reference: Subject, production: Subject, is_compiled: bool
+    ) -> None:
+        self._is_compiled = is_compiled
         self._tracer, self._signature, self._reference, self._production = tracer, signature, reference, production
         self._is_sharded = production.instance.program.mesh is not None
         self._numbering = Numbering()
@@ -62,23 +65,28 @@ class Variation:
             self._assume(f"no input is the result of other ops under autograd: {frame} asks for `{word}`")
         if self._signature.forward_only:
             return
-        self._with_more_gradients()
+        if self._is_compiled:
+            self._assume("requires_grad is as in the examples: for other flags, torch.compile makes other graphs")
+        else:
+            self._with_more_gradients()
         if not self._signature.cotangents:
             return
-        self._with_frozen_tensors()
+        if not self._is_compiled:
+            self._with_frozen_tensors()
         if instance.form != "loss":
             self._with_other_forwards()
         if instance.uses_autograd and trace.has_own_backward:
             self._with_layouts()
             self._with_absent_gradients()
             self._with_earlier_gradients()
-            if not self._is_sharded:
+            if not self._is_sharded and not self._is_compiled:  # AOTAutograd may reuse what it saved, and then raises
                 self._follow(Way(repeats_backward=True))
 
     # What each way is needed for.
 
     def _without_gradients(self) -> None:
-        if self._reference.code.asks(_ABOUT_GRAD_MODE) or self._production.code.asks(_ABOUT_GRAD_MODE):
+        asks = self._reference.code.asks(_ABOUT_GRAD_MODE) or self._production.code.asks(_ABOUT_GRAD_MODE)
+        if asks or (self._is_compiled and self._signature.cotangents):
             sides = self._reference.trace, self._production.trace
             if self._follow(Way(has_gradients=False), with_the_reference=True) and any(s.changes_state for s in sides):
                 for has_gradients in (False, True):

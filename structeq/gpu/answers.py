@@ -34,7 +34,7 @@ class _Properties(SimpleNamespace):
         return str(self.name)
 
 
-def _properties(model: models.GpuModel) -> _Properties:
+def properties_of(model: models.GpuModel) -> _Properties:
     return _Properties(
         name=model.name,
         major=model.capability[0],
@@ -68,7 +68,7 @@ def _answers(model: models.GpuModel) -> dict[ModuleType, dict[str, Any]]:
             "current_device": 0,
             "get_device_name": model.name,
             "get_device_capability": model.capability,
-            "get_device_properties": _properties(model),
+            "get_device_properties": properties_of(model),
             "get_arch_list": ["sm_{}{}".format(*model.capability)],
             "mem_get_info": (memory, memory),
         },

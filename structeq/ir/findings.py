@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 
 from structeq.errors import ProgramError
 from structeq.ir.graph import Graph, History, Node, Variable
 from structeq.ir.ways import ORDINARY, Layout, Way
+from structeq.options import Stage
 from structeq.runtime.source import Site
 
 
@@ -108,6 +109,15 @@ class Replay:
     ways: tuple[str, ...] = ()  # of calling them. Empty if they did not run
     sizes: Mapping[str, int] = field(default_factory=dict)  # the constants that were made smaller for it
     limitation: str = ""  # why they did not run, or what stood in for a part of them
+
+
+class Compiled(NamedTuple):
+    """How far production's `torch.compile` was followed."""
+
+    stage: Stage | None  # None where other backends than Inductor have run to their end
+    backends: tuple[str, ...]
+    graphs: int  # of Dynamo's, in all ways of calling
+    differs_from: str | None = None  # the first stage that is wrong, or "backend"
 
 
 Check = Literal["checked", "checked_on_shorter_axes", "not_checked"]

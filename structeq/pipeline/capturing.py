@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from structeq.errors import CaptureError, NotReplayable, ProgramError, StructeqError
+from structeq.frontends.compiled import Compilation
 from structeq.frontends.tracer import Tracer
 from structeq.frontends.variation import Subject, Variation
 from structeq.gpu import libraries, models
@@ -17,7 +18,7 @@ from structeq.gpu.cuda import Gpu, asks_for_a_gpu, require_pretence
 from structeq.ir.graph import Graph, Opaque
 from structeq.ir.scans import without_scans
 from structeq.normalise import Constants, NormalGraph, normalise
-from structeq.options import Options
+from structeq.options import Options, Stage
 from structeq.pipeline.large_meshes import check_the_last_ranks, with_ranks_alike
 from structeq.pipeline.surroundings import libraries_that_ask_for_the_device
 from structeq.programs.loading import FilePair, ObjectPair
@@ -43,6 +44,7 @@ class Capture:
     tracer: Tracer
     signature: Signature
     instances: tuple[Instance, Instance]
+    compilation: Compilation  # production's
     traces: tuple[Trace, Trace] | None
     failure: Failure | None  # why there are no traces
     failed_role: Role | None = None
@@ -77,7 +79,7 @@ class Capture:
             "with the CPU's kernels": on_a_gpu,
             "with Triton's interpreter": self.tracer.saw_kernels,
             "with a thread for each rank": self.programs[1].mesh is not None,
-            "without torch.compile": any(trace.backends for trace in self.traces or ()),
+            "without torch.compile": bool(self.compilation.backends) and not self.compilation.stages.graphs,
         }
         return " and ".join(words for words, applies in parts.items() if applies)
 
@@ -153,7 +155,7 @@ def capture_pair(pair: Pair, options: Options, max_elements: int | None = None) 
     while True:
         program = with_ranks_alike(pair.production(), apart)
         try:
-            capture = _with_production(tracer, reference, signature, expected, known, program)
+            capture = _with_production(tracer, reference, signature, expected, known, program, options.compiled_stage)
         except StructeqError:
             if not (program.mesh and program.mesh.axes_asked_for()):
                 raise
@@ -163,9 +165,17 @@ def capture_pair(pair: Pair, options: Options, max_elements: int | None = None) 
 
 
 def _with_production(
-    tracer: Tracer, reference: Instance, signature: Signature, expected: Trace | Failure, known: int, program: Program
+    tracer: Tracer,
+    reference: Instance,
+    signature: Signature,
+    expected: Trace | Failure,
+    known: int,
+    program: Program,
+    stage: Stage,
 ) -> Capture:
     """`known` is the number of registrations with which the reference was traced."""
+    compilation = Compilation(stage if program.mesh is None else "source")
+    program = dataclasses.replace(program, compiler=compilation.running)
     production = tracer.build(program)
     if program.mesh and program.mesh.axes_asked_for():
         raise CaptureError("the ranks are not alike")
@@ -183,7 +193,7 @@ def _with_production(
         if any("triton" in function.namespace for function in libraries_that_ask_for_the_device(code)):
             require_pretence()
         sides = Subject(reference, theirs, tracer.code_of(reference)), Subject(production, own, code)
-        Variation(tracer, signature, *sides).trace_all()
+        Variation(tracer, signature, *sides, is_compiled=compilation.stages.graphs > 0).trace_all()
         return own
 
     actual = _attempt(functools.partial(trace_production, expected)) if isinstance(expected, Trace) else expected
@@ -192,13 +202,14 @@ def _with_production(
             tracer,
             signature,
             (reference, production),
+            compilation,
             None,
             actual,
             "reference" if actual is expected else "production",
         )
     assert isinstance(expected, Trace)
     tracer.align((expected, actual), production, signature)
-    return Capture(tracer, signature, (reference, production), (expected, actual), None)
+    return Capture(tracer, signature, (reference, production), compilation, (expected, actual), None)
 
 
 def _is_outdated(trace: Trace | Failure, known: int) -> bool:

@@ -15,10 +15,11 @@ from structeq.ir.assumptions import Assumption, Topic
 from structeq.ir.findings import Imprecision, Obstacle, Picture
 from structeq.ir.mesh import Mesh
 from structeq.ir.ways import Way
-from structeq.options import Options
+from structeq.options import Options, Stage
 from structeq.pipeline import refuting
 from structeq.pipeline.capturing import Capture, Pair, capture_pair, on_a_suitable_device, on_the_cpu
 from structeq.pipeline.cases import first_case, other_cases
+from structeq.pipeline.compiled_code import summary_of, try_earlier_stages, unchecked_compiler
 from structeq.pipeline.hinting import Hinted
 from structeq.pipeline.interface import another_interface, incomparable_output
 from structeq.pipeline.narrow_state import narrower_state
@@ -28,7 +29,7 @@ from structeq.pipeline.pairing_hints import pairing_hints
 from structeq.pipeline.proving import Attempt
 from structeq.pipeline.replaying import Replayed, replayed, replayed_at_smaller_sizes
 from structeq.pipeline.smaller_sizes import try_smaller_sizes
-from structeq.pipeline.surroundings import asks_for_its_device, libraries_that_ask_for_the_device, unchecked_compiler
+from structeq.pipeline.surroundings import asks_for_its_device, libraries_that_ask_for_the_device
 from structeq.pipeline.trust import assumptions_in, assumptions_of
 from structeq.pipeline.untrusted import check_capture, check_source
 from structeq.pipeline.verdict import Difference, Doubt, Finding, Proved, concluded
@@ -54,6 +55,8 @@ def compare_pair(
             result = comparison.run()
             if result.is_too_large and isinstance(pair, FilePair) and (options.blames or not result.counterexample):
                 try_smaller_sizes(pair, result, lambda smaller: _Comparison(smaller, options, _ignore).run())
+            elif result.compiled and result.verdict != "equivalent" and options.blames:
+                try_earlier_stages(result, functools.partial(_at_a_stage, pair, options))
             return result
     except (TimeIsUp, KeyboardInterrupt) as stop:
         if isinstance(stop, KeyboardInterrupt) and listener is None:
@@ -62,6 +65,10 @@ def compare_pair(
         obstacle = Obstacle(f"{cause} while {watch.stage}", "allow more time, or smaller sizes with --set")
         comparison.findings.insert(0, Doubt([obstacle]))
         return comparison.result()
+
+
+def _at_a_stage(pair: Pair, options: Options, stage: Stage) -> Result:
+    return _Comparison(pair, dataclasses.replace(options, compiled_stage=stage), _ignore).run()
 
 
 def _ignore(result: Result) -> None:
@@ -134,7 +141,7 @@ class _Comparison:
             return
         attempts: list[Attempt] = []
         objection = self._prove(capture, search, attempts) or self._other_objection(capture, search)
-        others = [incomparable_output(capture), unchecked_compiler(capture.traces[1])]
+        others = [incomparable_output(capture), unchecked_compiler(capture.compilation, self._options.compiled_stage)]
         if gpu is not None:
             others += [generator_of_the_cpu(gpu), kernel_that_cuda_lacks(*capture.traces)]
         self.findings = list(filter(None, (objection, *others)))
@@ -220,6 +227,7 @@ class _Comparison:
         scope.objects = reference.title, production.title
         scope.signature, scope.is_sharded = capture.signature, production.mesh is not None
         scope.explicit = [instance.program.role for instance in capture.instances if instance.form == "explicit"]
+        scope.compiled = summary_of(capture.compilation)
         self._ranks = production.mesh, capture.instances[1].has_a_backward_of_its_own
         if capture.traces is None:
             return

@@ -28,7 +28,8 @@ _BLAMED_ELEMENTS = 1 << 23  # blame keeps every value and tries many edits, so l
 
 def search_for(capture: Capture, options: Options) -> Search:
     programs, stand_ins = capture.runnable_programs, capture.stand_ins(on_a_gpu=is_pretended())
-    real = RealPrograms(programs, capture.signature, capture.tracer.saw_kernels, stand_ins, capture.obstacle_to_running)
+    has_triton, is_compiled = capture.tracer.saw_kernels, capture.compilation.stages.graphs > 0
+    real = RealPrograms(programs, capture.signature, has_triton, is_compiled, stand_ins, capture.obstacle_to_running)
     return Search(real, options.ignore_kinks)
 
 

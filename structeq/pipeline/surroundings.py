@@ -12,8 +12,6 @@ import torch
 from structeq.gpu.helion.calls import is_a_helion_kernel
 from structeq.gpu.jitted import kernel_in
 from structeq.ir.assumptions import Assumption, Topic
-from structeq.ir.findings import Obstacle
-from structeq.pipeline.verdict import Doubt
 from structeq.runtime.source import Frame, definition_of, is_own
 from structeq.runtime.statements import catches, statement_at, statements_in
 from structeq.tracing import Trace
@@ -34,15 +32,13 @@ _UNFOLLOWED = frozenset(
 _BUILDERS = frozenset({"load_inline", "cpp_extension"})
 
 
-def unfollowed(code: Code, trace: Trace, is_sharded: bool) -> Iterator[Assumption]:
+def unfollowed(code: Code, is_sharded: bool) -> Iterator[Assumption]:
     """The answers that production got, where a user could get others."""
     questions = _UNFOLLOWED - {"is_initialized"} if is_sharded else _UNFOLLOWED
     texts = [f"`{name}` at {frame} answers as it did here" for name, frame in code.own_questions(questions).items()]
     asking = (function for function in code.own if "device" in function.code.co_names)
     texts += [f"`device.index` at {frame} is 0" for function in asking for _, frame in function.mentions(["index"])]
     texts += [f"the `try` at {frame} catches what it caught here, and nothing else" for frame in _guards(code)]
-    for backend in trace.backends:
-        texts.append(f"torch.compile, with the backend {backend}, changes no result: that code ran eagerly")
     packages = {str(function.namespace.get("__name__")).partition(".")[0] for function in code.of_libraries}
     texts += [f"{package} keeps no state in its globals that changes a later call" for package in sorted(packages)]
     return (Assumption(Topic.SURROUNDINGS, text) for text in texts)
@@ -57,14 +53,6 @@ def _guards(code: Code) -> Iterator[Frame]:
             is_here = statement.frame.line in lines and statement.frame.function == function.code.co_name
             if is_here and catches(statement):
                 yield statement.frame
-
-
-def unchecked_compiler(trace: Trace) -> Doubt | None:
-    foreign = [name for name, is_torchs in trace.backends.items() if not is_torchs]
-    if not foreign:
-        return None
-    reason = f"production is compiled by the backend {foreign[0]}, and only its source was checked"
-    return Doubt([Obstacle(reason, "compare with the graph module that the backend returns, or use `structeq run`")])
 
 
 def asks_for_its_device(code: Code) -> bool:

@@ -13,6 +13,7 @@ from structeq.ir.integers import NO_OVERFLOW
 from structeq.ir.moves import only_rearranges
 from structeq.normalise.zeros import about_zeros
 from structeq.pipeline.capturing import Capture
+from structeq.pipeline.compiled_code import assumptions_about
 from structeq.pipeline.proving import Attempt
 from structeq.pipeline.surroundings import never_ran, unfollowed
 from structeq.programs.pins import Pinned
@@ -37,7 +38,8 @@ def assumptions_of(capture: Capture) -> list[Assumption]:
         *(Assumption(Topic.UNREAD, text) for text in about_unrelated_backwards(capture)),
         *(Assumption(Topic.CALLER, text) for text in _about_the_caller(capture)),
         *(Assumption(Topic.SURROUNDINGS, text) for text in _about_exceptions(*capture.traces)),
-        *unfollowed(capture.code, capture.traces[1], capture.programs[1].mesh is not None),
+        *unfollowed(capture.code, capture.programs[1].mesh is not None),
+        *assumptions_about(capture.compilation),
         *never_ran(capture.code, capture.traces[1]),
     ]
     for trace in capture.traces:

@@ -21,7 +21,6 @@ from structeq.programs.program import Instance, Program
 from structeq.programs.signature import Signature, Tensors, expected_finals, final_name
 from structeq.programs.step import Outcome, StepAgain, run_step
 from structeq.runtime import private
-from structeq.runtime.compiler import eager_compiler
 from structeq.runtime.moving import CPU, moved
 from structeq.runtime.settings import preserved_settings
 from structeq.runtime.source import Phase
@@ -56,7 +55,7 @@ class Runner:
         """
         self._kernels = kernels_interpreted if interprets else nullcontext
         self.program, self.signature, self.in_float64 = program, signature, in_float64
-        self._device, self._compiler = device, nullcontext if compiles else eager_compiler
+        self._device, self._compiler = device, nullcontext if compiles else program.compiler
         self._instance: Instance | None = None
 
     @property

@@ -17,6 +17,7 @@ from structeq.ir.mesh import Mesh
 from structeq.programs import calling
 from structeq.programs.snapshot import Snapshot
 from structeq.runtime import limits, private
+from structeq.runtime.compiler import eager_compiler
 from structeq.runtime.settings import seed_generators
 from structeq.runtime.source import Frame, excerpt_of, users_line
 
@@ -53,6 +54,7 @@ class Program:
     replaced_kernels: Callable[[], Sequence[tuple[str, Frame | None]]] = tuple  # ops whose own it has overridden
     misspelt_backward: Callable[..., Any] | None = None  # a function that may have been meant as `backward`
     generated: Generated = field(default_factory=Generated, compare=False)  # by Helion, from its kernels
+    compiler: Callable[..., AbstractContextManager[None]] = eager_compiler  # in which `torch.compile` is called
 
     def build(self, evaluation_mode: bool) -> Instance:
         seed_generators(BUILD_SEED)

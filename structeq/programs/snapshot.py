@@ -25,6 +25,7 @@ import torch
 from structeq.ir.graph import digest_of
 from structeq.programs.traced_number import Scalar
 from structeq.runtime import private
+from structeq.runtime.compiler import is_added_by_dynamo
 from structeq.runtime.source import is_own, is_users
 
 LENGTH = " (length)"
@@ -166,7 +167,7 @@ class Snapshot:
     def _visit_dict(self, path: str, mapping: dict[Any, Any]) -> Iterator[Reached]:
         items = _items_of(mapping)
         self._restorers.append(functools.partial(_restore_dict, mapping, items))
-        entries = [(key, value) for key, value in items if not _is_pythons(key)]
+        entries = [(key, value) for key, value in items if not _is_pythons(key) and not is_added_by_dynamo(key)]
         self.values[path + LENGTH].append(len(entries))
         for position, (key, value) in enumerate(entries):
             label = key if isinstance(key, (*_VALUES, tuple)) else position

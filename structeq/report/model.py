@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 from rich.text import Text
 
-from structeq.ir.findings import Check, Counterexample, Divergence, Imprecision, Obstacle, Replay
+from structeq.ir.findings import Check, Compiled, Counterexample, Divergence, Imprecision, Obstacle, Replay
 from structeq.options import Level
 from structeq.report import repro, svg, terminal
 from structeq.report.result import Result, Verdict
@@ -55,6 +55,7 @@ class Report:
                 "production": result.objects[1],
                 "kernels": list(result.kernels),
             },
+            "compiled": _compiled(result.compiled) if result.compiled else None,
             "replay": _replay(result.replay) if result.replay else None,
             "lemmas": {check: result.lemmas.get(check, 0) for check in get_args(Check)},
             "shapes": {variable.name: str(variable.meta) for variable in result.variables},
@@ -93,6 +94,7 @@ def json_place(site: Site | None) -> dict[str, Any] | None:
         "source": site.frame.text.strip(),
         "module": site.module,
         "pass": site.phase,
+        "node": site.node or None,
         "stack": [{"file": short_path(f.file), "line": f.line, "function": f.function} for f in site.stack],
     }
 
@@ -125,6 +127,15 @@ def _obstacle(entry: Obstacle) -> dict[str, Any]:
         "equation": dict(zip(("reference", "production"), entry.equation)) if entry.equation else None,
         "outputs": list(entry.outputs),
         "next_step": entry.next_step,
+    }
+
+
+def _compiled(compiled: Compiled) -> dict[str, Any]:
+    return {
+        "stage": compiled.stage or "backend",
+        "backends": list(compiled.backends),
+        "graphs": compiled.graphs,
+        "first_wrong_stage": compiled.differs_from,
     }
 
 

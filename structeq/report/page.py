@@ -73,5 +73,7 @@ class Page:
             if is_blamed and (parts := site.parts) and parts[1] != lines[number].strip():
                 padding = re.sub(r"\S", " ", parts[0][indent:])
                 self.add(f"{'|':>20} {padding}{'^' * len(parts[1])}", "bold red")
+        if site.node:
+            self.add(f"{'':14}as the node {site.node}")
         for caller in site.stack[site.stack.index(frame) + 1 :][:4]:
             self.add(f"{'':14}called from {caller}, in {caller.function}", "dim")

@@ -134,6 +134,10 @@ def _scope(page: Page, result: Result) -> None:
         if result.kernels:
             kernels = f", reading the {plural('kernel', len(result.kernels))} {listed(result.kernels)}"
         page.field("checked", f"{result.objects[1]} against {result.objects[0]}{kernels}")
+    if (compiled := result.compiled) and compiled.graphs:
+        extent = f"as far as the stage {compiled.stage}" if compiled.stage else "to the end"
+        graphs = f"{compiled.graphs} {plural('graph', compiled.graphs)}"
+        page.field("compiled", f"{graphs}, by {listed(compiled.backends)}, {extent}")
     if result.signature is not None:
         page.field("shapes", shapes or "no tensor arguments")
     if result.verdict == "equivalent":

@@ -95,6 +95,16 @@ def outside_modes() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def outside_all_modes() -> Iterator[None]:
+    """As if none had been entered. Autocast and the grad mode stay."""
+    with ExitStack() as stack:
+        stack.enter_context(_python_dispatch._disable_current_modes())
+        for _ in torch.overrides._get_current_function_mode_stack():
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        yield
+
+
 def without_function_modes() -> AbstractContextManager[None]:
     """Ops are still recorded, but the pretended GPU does not take them for the user's."""
     return DisableTorchFunction()

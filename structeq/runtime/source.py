@@ -55,6 +55,7 @@ class Site(NamedTuple):
     rank: int | None = None
     fused: str = ""  # the fused op whose registered reference made the node
     in_kernel: bool = False  # of Triton's
+    node: str = ""  # of an FX graph that was made from these lines
 
     @property
     def frame(self) -> Frame | None:

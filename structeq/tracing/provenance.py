@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from structeq.programs import step
-from structeq.runtime import private
+from structeq.runtime import generated, private
 from structeq.runtime.source import Frame, Phase, Site, Span, is_users
 from structeq.tracing.code import Function
 
@@ -32,6 +32,7 @@ class _Place(NamedTuple):
     stack: tuple[Frame, ...]
     expression: Span | None
     names_a_backward: bool
+    node: str
 
 
 class Provenance:
@@ -88,16 +89,23 @@ class Provenance:
                 module = self._module_paths.get(id(frame.f_locals.get("self")))
             frame = frame.f_back
         key = tuple([(id(line.f_code), line.f_lasti) for line in lines])
-        stack, expression, names_a_backward = self._places.get(key) or self._place_of(key, lines)
+        stack, expression, names_a_backward, node = self._places.get(key) or self._place_of(key, lines)
         number = private.running_sequence_number()
         if number is None:
             phase = "backward" if self.phase == "forward" and names_a_backward else self.phase
-            return Site(stack, module or "", phase, False, self.path, expression, self.rank)
+            return Site(stack, module or "", phase, False, self.path, expression, self.rank, node=node)
         forward = self._forward_sites.get(number, Site())
         phase = "convert" if self.phase == "convert" else "backward"
         if stack:
             return Site(
-                stack, forward.module if module is None else module, phase, False, self.path, expression, self.rank
+                stack,
+                forward.module if module is None else module,
+                phase,
+                False,
+                self.path,
+                expression,
+                self.rank,
+                node=node,
             )
         return forward._replace(phase=phase, derived=True, path=self.path, rank=self.rank)
 
@@ -107,10 +115,16 @@ class Provenance:
         return self._roles.setdefault(id(code), _Role(code, ends_the_walk, is_users(code.co_filename), may_be_a_method))
 
     def _place_of(self, key: tuple[tuple[int, int], ...], lines: list[FrameType]) -> _Place:
-        stack = tuple(Frame(line.f_code.co_filename, line.f_lineno, line.f_code.co_name) for line in lines)
-        self.functions |= {(f.f_code.co_filename, f.f_code): Function(f.f_code, f.f_globals) for f in lines}
-        expression = _span_of(lines[0].f_code, lines[0].f_lasti) if lines else None
-        return self._places.setdefault(key, _Place(stack, expression, _names_a_backward(stack)))
+        written = [line for line in lines if not generated.is_generated(line.f_code)]
+        self.functions |= {(f.f_code.co_filename, f.f_code): Function(f.f_code, f.f_globals) for f in written}
+        origins = [
+            generated.origin_of(line) for line in lines if line is lines[0] or not generated.is_dynamos(line.f_code)
+        ]
+        stack = tuple(frame for origin in origins for frame in origin.stack)
+        is_as_written = bool(written) and written[0] is lines[0]
+        expression = _span_of(lines[0].f_code, lines[0].f_lasti) if is_as_written else None
+        node = origins[0].node if origins else ""
+        return self._places.setdefault(key, _Place(stack, expression, _names_a_backward(stack), node))
 
 
 @functools.lru_cache(maxsize=1 << 14)

@@ -44,7 +44,6 @@ class Trace:
     drifting_state: list[str] = field(default_factory=list)  # hidden state that the call changed
     failing_ways: dict[Way, StructeqError] = field(default_factory=dict)
     rejected_layouts: set[Layout] = field(default_factory=set)  # of gradients, by a check of its own
-    backends: dict[str, bool] = field(default_factory=dict)  # of `torch.compile`, and whether each is torch's own
     assumptions: list[Assumption] = field(default_factory=list)
 
     def as_variant(self, choice: str = "") -> Variant:
@@ -62,7 +61,6 @@ class Trace:
         self.asks_for_strides |= other.asks_for_strides
         self.changes_state |= other.changes_state
         self.keeps_state |= other.keeps_state
-        self.backends |= other.backends
         self.assumptions += other.assumptions
 
     @property

@@ -35,12 +35,18 @@ _HALF_PRECISION = torch.finfo(torch.bfloat16).eps
 
 class RealPrograms:
     def __init__(
-        self, programs: tuple[Program, Program], signature: Signature, has_triton: bool, stand_ins: str, obstacle: str
+        self,
+        programs: tuple[Program, Program],
+        signature: Signature,
+        has_triton: bool,
+        is_compiled: bool,
+        stand_ins: str,
+        obstacle: str,
     ) -> None:
         """`stand_ins` says what replaces parts of them here, and `obstacle` why they cannot run, if they cannot."""
         reference, production = programs
         self.signature, self.examples, self._stand_ins, self._obstacle = signature, Examples(), stand_ins, obstacle
-        self.run_in_float64 = production.mesh is None and not has_triton
+        self.run_in_float64 = production.mesh is None and not has_triton and not is_compiled
         self.run_natively_only = not self.run_in_float64 and not obstacle
         self.exact = Runner(reference, signature, in_float64=True), Runner(production, signature, in_float64=True)
         self._native = (

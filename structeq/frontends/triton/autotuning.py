@@ -84,8 +84,9 @@ class Autotuning:
         if id(kernel_in(tuner)) not in self._registered:
             known = self._seen.configurations.get(name, [])
             self._seen.configurations[name] = max(_described(groups), known, key=len)
-        self._seen.is_timed = True
-        if self._tuning.times_first:
+        leaves_traces = not getattr(tuner, "times_on_copies", False)
+        self._seen.is_timed |= leaves_traces
+        if self._tuning.times_first and leaves_traces:
             return self._time(tuner, groups[:_MAX_TIMED], args, kwargs)
         return groups[self._tuning.choices.get(name, 0) % len(groups)]
 

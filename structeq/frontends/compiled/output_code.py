@@ -1,0 +1,132 @@
+"""The file that Inductor generates, run as it is written. Its helpers for memory and for launching are replaced."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from types import ModuleType
+from typing import Any
+
+import torch
+import triton
+from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.codecache import PyCodeCache
+from torch._inductor.runtime import triton_helpers
+from torch._inductor.runtime.triton_heuristics import GridExpr
+
+from structeq.errors import NotReplayable
+from structeq.runtime import generated, private
+from structeq.runtime.moving import CPU
+from structeq.runtime.patching import patched
+from structeq.runtime.source import Frame, users_frame
+
+
+class Kernel:
+    """Inductor's autotuner as Triton's: the same configurations and grids."""
+
+    def __init__(self, tuner: Any) -> None:
+        self._meta = tuner.inductor_meta
+        configurations = [
+            triton.Config(dict(own.kwargs), num_warps=own.num_warps, num_stages=own.num_stages) for own in tuner.configs
+        ]
+        self._tuner = triton.autotune(configurations, key=[])(tuner.fn)
+        self._tuner.times_on_copies = True
+        self._blocks = list(configurations[0].kwargs)
+        self._parameters = [name for name in tuner.fn.arg_names if name not in self._blocks]
+
+    def run(self, *args: Any, stream: Any = None) -> None:
+        given = dict(zip([*self._parameters, *self._meta.get("extra_launcher_args", ())], args))
+
+        def grid(chosen: dict[str, Any]) -> tuple[int, int, int]:
+            blocks = {name: chosen[name] for name in self._blocks}
+            return GridExpr.from_meta(self._meta, blocks).eval_slow(given | blocks)
+
+        self._tuner[grid](**{name: given[name] for name in self._parameters})
+
+
+def _kernel(compiler: Any, name: str, source: str, device_str: str = "cuda") -> Kernel:
+    key, path = PyCodeCache.write(source)
+    return Kernel(getattr(_executed(key, path, source), name))
+
+
+def _executed(key: str, path: str, source: str) -> ModuleType:
+    module = ModuleType(f"inductor_{key}")
+    vars(module).update(__file__=path, key=key)
+    exec(compile(source, path, "exec"), vars(module))
+    return module
+
+
+@contextmanager
+def loading() -> Iterator[None]:
+    with (
+        patched(AsyncCompile, triton=_kernel, wait=lambda compiler, scope: scope.update(_HELPERS)),
+        patched(triton_helpers, set_driver_to_gpu=lambda: None),
+        private.raw_stream_answered(0),
+    ):
+        yield
+
+
+def loaded(source: str, constants: Mapping[str, Any], graph: torch.fx.GraphModule) -> ModuleType:
+    """It is written to Inductor's cache folder, where a report's lines can be read afterwards."""
+    with loading():
+        module = _executed(*PyCodeCache.write(source), source)
+    vars(module).update(constants)
+    generated.note_callers(str(module.__file__), _callers_in(source, graph))
+    return module
+
+
+def _callers_in(source: str, graph: torch.fx.GraphModule) -> dict[int, tuple[Frame, ...]]:
+    """A comment before each launch names the nodes of Dynamo's graph that it computes."""
+    stacks = {
+        origin.name: generated.stack_of(node)
+        for node in graph.graph.nodes
+        for origin in _with_ancestors(node.meta.get("from_node", ()))
+    }
+    callers, latest = {}, tuple[Frame, ...]()
+    for number, line in enumerate(source.splitlines(), start=1):
+        if named := re.search(r"Source Nodes: \[(.*?)\]", line):
+            latest = next(filter(None, map(stacks.get, reversed(named[1].split(", ")))), ())
+        callers[number] = latest
+    return callers
+
+
+def _with_ancestors(origins: Iterable[Any]) -> Iterator[Any]:
+    for origin in origins:
+        yield origin
+        yield from _with_ancestors(origin.from_node)
+
+
+def run(call: Callable[[list[Any]], Any], arguments: list[Any]) -> Any:
+    with patched(torch.cuda, _DeviceGuard=lambda index: nullcontext(), set_device=lambda index: None):
+        return call(arguments)
+
+
+def _empty(size: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(size, stride, dtype=dtype)
+
+
+def _reinterpreted(tensor: torch.Tensor, size: Any, stride: Any, offset: int = 0) -> torch.Tensor:
+    return tensor.detach().as_strided(size, stride, tensor.storage_offset() + offset if offset else None)
+
+
+def _check_layout(tensor: torch.Tensor, size: tuple[int, ...], stride: tuple[int, ...], op: str = "") -> None:
+    differs = any(length > 1 and own != wanted for length, own, wanted in zip(size, tensor.stride(), stride))
+    if tensor.shape != size or (differs and tensor.numel()):
+        frame = users_frame()
+        raise NotReplayable(
+            f"Inductor's code expects the strides {stride}, where the CPU's {op or 'tensor'} has {tensor.stride()}",
+            where=frame and frame.excerpt(),
+            fix="check the stage before, with --compiled-stage graph",
+        )
+
+
+_HELPERS: dict[str, Any] = {
+    "empty_strided_cuda": _empty,
+    "empty_strided_cpu": _empty,
+    "reinterpret_tensor": _reinterpreted,
+    "assert_size_stride": _check_layout,
+    "assert_alignment": lambda *args: None,
+    "copy_if_misaligned": lambda tensor: tensor,
+    "device": lambda *args, **kwargs: CPU,
+}
