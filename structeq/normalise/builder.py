@@ -20,9 +20,9 @@ from structeq.normalise.nest import COMMUTATIVE, Access, HowOften, IndexUse, Nes
 from structeq.normalise.progressions import joined_pieces
 from structeq.normalise.value import Number, Value
 
-Spelling = Literal["compact", "by hand", "by views", "unpacked"]
+Spelling = Literal["compact", "by hand", "pools by hand", "by views", "unpacked"]
 """Which of equal forms some ops get: the one that scales, the one that people write in place of the op, or the first
-with views in place of fixed indices, or with no flat buffers of shards."""
+with only pooling by hand, with views in place of fixed indices, or with no flat buffers of shards."""
 
 _OUTLINED = 4  # ops back from an operand
 _FEW_PIECES = 8  # of an overlay, which any write may be merged into

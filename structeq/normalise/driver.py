@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import operator
+import re
 from collections.abc import Container, Sequence
 from typing import Any
 
@@ -277,7 +278,7 @@ class _Translator:
                 value = self._builder.constants.number(value, operands[0].dtype)
             return Literal(repr(value), value) if isinstance(value, int | float) else value
 
-        slots = (template(node.args), {name: template(value) for name, value in node.kwargs.items()})
+        slots = (template(_spelled_out(node)), {name: template(value) for name, value in node.kwargs.items()})
         positional, keywords = with_defaults(op, *slots)
         call = Uninterpreted(
             node.op, _with_literals(positional), tuple(sorted((k, _with_literals(v)) for k, v in keywords.items()))
@@ -341,3 +342,14 @@ def _conformed(result: Any, meta: Any, node: Node) -> Any:
     if isinstance(meta, list | tuple) and result is not NoRule:
         return [_conformed(item, part, node) if part is not None else None for item, part in zip(result, meta)]
     return result
+
+
+def _spelled_out(node: Node) -> tuple[Any, ...]:
+    """A pool's arguments, with each setting given for each axis."""
+    if not (pool := re.fullmatch(r"max_pool(\d)d_with_indices(_backward)?", node.name)):
+        return node.args
+    first = 2 if pool[2] else 1
+    kernel, *given = node.args[first:]
+    stride, padding, dilation, *rest = *given, *([], [0], [1], False)[len(given) :]
+    settings = (list(own) * (int(pool[1]) // len(own)) for own in (kernel, stride or kernel, padding, dilation))
+    return (*node.args[:first], *settings, *rest)

@@ -230,6 +230,10 @@ def _differ_in_constants_only(attempt: Attempt) -> bool:
     return first == second
 
 
+def _pools(graph: Graph) -> bool:
+    return any(node.name.startswith("max_pool") for node in graph.nodes)
+
+
 def _forms(first: Attempt) -> Iterator[Attempt]:
     case, size = first.case, len(first.case.production.nodes)
     reference, production = first.reference.written_by_hand, first.production.written_by_hand
@@ -240,6 +244,8 @@ def _forms(first: Attempt) -> Iterator[Attempt]:
         yield matched(case, "unpacked")
     if fixed_indices[0] != fixed_indices[1]:
         yield matched(case, "by views")
+    if _pools(case.reference) != _pools(case.production):
+        yield matched(case, "pools by hand")
     if one_side_is_by_hand:
         yield matched(case, "by hand")
     yield first

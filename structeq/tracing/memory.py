@@ -36,7 +36,7 @@ def same_window(first: Meta, second: Meta) -> bool:
 class Memory:
     """A storage. `node` is the value of the window `layout`; whatever lies outside it is uninitialised."""
 
-    __slots__ = ("_flat", "layout", "node", "size", "version")
+    __slots__ = ("__weakref__", "_flat", "layout", "node", "size", "version")
 
     def __init__(self, node: Node, layout: Meta) -> None:
         self.node, self.layout, self.size, self.version = node, layout, layout.span, 0

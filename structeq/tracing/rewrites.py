@@ -9,6 +9,7 @@ import torch
 
 from structeq.ir.graph import Meta, op_names
 from structeq.runtime import private
+from structeq.tracing import inductor_prims
 from structeq.tracing.schemas import with_defaults
 
 aten = torch.ops.aten
@@ -27,6 +28,8 @@ def rewrite_for(op: private.Op) -> Callable[..., Any] | None:
     name = op.overloadpacket.__name__
     if op.namespace == "prims" and name in _PRIMS_AS_ATEN:
         return private.aten_implementation(op)
+    if op.namespace == "prims":
+        return inductor_prims.rewrite_for(op)
     if op.namespace != "aten":
         return None
     if op in (aten.native_batch_norm.default, aten._native_batch_norm_legit.default):
@@ -41,6 +44,8 @@ def rewrite_for(op: private.Op) -> Callable[..., Any] | None:
         return _rrelu
     if op is aten.rrelu_with_noise_backward.default:
         return _rrelu_backward
+    if op is aten.native_dropout.default:
+        return _dropout
     if op is aten.equal.default:
         return lambda left, right: left.shape == right.shape and bool((left == right).all())
     if op is aten.allclose.default:
@@ -87,6 +92,14 @@ def _split_copy(x: Any, sizes: Any, dim: int = 0, *, out: Any = None) -> Any:
 
 
 _IN_PARTS: dict[str, Callable[..., Any]] = {"_chunk_cat": _chunk_cat, "split_with_sizes_copy": _split_copy}
+
+
+def _dropout(x: Any, p: float, training: bool | None) -> Any:
+    """It draws what `F.dropout` does."""
+    if training is False or not x.numel():
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    kept = torch.empty_like(x).bernoulli_(1 - p)
+    return x * kept * (0 if p == 1 else 1 / (1 - p)), kept.bool()
 
 
 def _rrelu(x: Any, noise: Any, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, *rest: Any) -> Any:

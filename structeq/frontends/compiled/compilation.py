@@ -67,7 +67,11 @@ class Compilation:
             return _Hook(backend, functools.partial(self._handle, callback, outer_patches))
 
         try:
-            with dynamo.hooked(hook_for), eager_compiler(watcher):
+            with (
+                dynamo.hooked(hook_for),
+                dynamo.higher_order_ops_opened(lambda: self.stages.graphs > 0),
+                eager_compiler(watcher),
+            ):
                 yield
         finally:
             dynamo.forget(self._known)

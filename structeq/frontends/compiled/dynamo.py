@@ -6,11 +6,12 @@ import dataclasses
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import CodeType
 from typing import Any
 
 import torch
+from torch._C import DispatchKey
 from torch._C._dynamo.eval_frame import reset_code
 from torch._dynamo import eval_frame, guards, trace_rules
 from torch._dynamo.output_graph import OutputGraph
@@ -18,6 +19,7 @@ from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrate
 from torch._dynamo.utils import CleanupManager
 from torch._dynamo.variables import builder
 from torch._functorch._aot_autograd import runtime_wrappers
+from torch._ops import HigherOrderOperator
 
 from structeq.runtime.patching import patched, rebound
 
@@ -41,6 +43,18 @@ def hooked(hook_for: Callable[[Any], Any]) -> Iterator[None]:
         patched(runtime_wrappers, _AnalyzeCustomOpInputOutputMode=nullcontext),  # it would keep ops from the recorder
     ):
         yield
+
+
+def higher_order_ops_opened(applies: Callable[[], bool]) -> AbstractContextManager[None]:
+    """Under a dispatch mode, such an op runs the Python that it would run without one, and the mode sees that."""
+    dispatch = HigherOrderOperator.dispatch
+
+    def opened(op: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
+        kernels = (op.py_kernels.get(own) for own in (DispatchKey.CompositeExplicitAutograd, DispatchKey.CPU))
+        kernel = next(filter(None, kernels), None) if key == DispatchKey.Python and applies() else None
+        return kernel(*args, **kwargs) if kernel else dispatch(op, key, *args, **kwargs)
+
+    return patched(HigherOrderOperator, dispatch=opened)
 
 
 def backend_of(callback: Any) -> Any:

@@ -16,7 +16,7 @@ from triton._C.libtriton import ir, nvidia, passes
 from triton.compiler.compiler import make_backend
 from triton.language.semantic import TritonSemantic
 
-from structeq.frontends.triton import whole_ops
+from structeq.frontends.triton import idioms, whole_ops
 from structeq.frontends.triton.layouts import Lowered
 from structeq.frontends.triton.parsing import parse
 from structeq.frontends.triton.ttir import Body, Type, ops_in
@@ -98,6 +98,7 @@ class Build:
                 body = parse(module.str()).kernel
             _restore_literals(body, literals)
             _fix_order_before_sums(body)
+            idioms.name_extremes(body)
         read = {name: value for name, value in self.options.items() if name in options.names_read}
         stages = max(op.attributes.get("tt.num_stages", 0) for op in ops_in(body))
         return Front(body, read, bool(questions), bool(descriptors), stages)
@@ -156,7 +157,7 @@ def _literals_noted() -> Iterator[list[float]]:
     literals, make_constant = [], TritonSemantic.scalar_constant
 
     def noting(semantic: Any, value: Any, dtype: Any) -> Any:
-        if (dtype.is_fp16() or dtype.is_bf16()) and isinstance(value, int | float):
+        if (dtype.is_fp16() or dtype.is_bf16() or dtype.is_fp32()) and isinstance(value, int | float):
             literals.append(float(value))
         return make_constant(semantic, value, dtype)
 
@@ -177,12 +178,13 @@ def _descriptors_noted() -> Iterator[list[Any]]:
 
 
 def _restore_literals(body: Body, literals: list[float]) -> None:
-    """The IR holds a 16-bit constant as rounded. To a proof that is a cast of the number which the source gave."""
+    """The IR holds a constant as rounded. To a proof that is a cast of the number which the source gave."""
     for op in ops_in(body):
         dtype = op.types[-1].dtype if op.name == "arith.constant" and op.types else None
-        if dtype in (torch.float16, torch.bfloat16):
+        if dtype in (torch.float16, torch.bfloat16) or (dtype == torch.float32 and not op.constant.is_integer()):
             rounded = torch.tensor(op.constant, dtype=dtype)
-            sources = {literal for literal in literals if torch.tensor(literal, dtype=dtype) == rounded}
+            near = {literal for literal in literals if math.isclose(literal, op.constant, rel_tol=0.5)}
+            sources = {literal for literal in near if torch.tensor(literal, dtype=dtype) == rounded}
             if len(sources) == 1 and rounded.isfinite() and rounded != 0:
                 op.attributes["value"] = sources.pop()
 

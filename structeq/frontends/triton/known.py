@@ -30,6 +30,11 @@ class Widening(NamedTuple):
     limits: tuple[int, int]
     data: torch.Tensor | None = None  # where that is not the data of the value that it became a part of
 
+    def fits(self, number: int) -> bool:
+        """Where the data of the whole value is that number."""
+        low, high = (self.start + self.scale * number).envelope
+        return self.data is None and self.limits[0] <= low and high <= self.limits[1]
+
 
 class Deferred:
     """A tensor that is recorded when it is first needed. A loop makes chains of these that would overflow the stack."""

@@ -17,8 +17,10 @@ from structeq.frontends.triton import (
     block_ops,
     combiners,
     digits,
+    few_values,
     known,
     loaded_bounds,
+    moments,
     pointers,
     trips,
     whole_ops,
@@ -198,7 +200,10 @@ class Operations:
             return results
         if results := combiners.as_an_argmax(op, combine, operands, labels_rise, self._constants):
             return results
-        laws = combiners.laws_of(op, combine, operands, [self._is_a_count(operand) for operand in operands])
+        are_counts = [self._is_a_count(operand) for operand in operands]
+        if roles := moments.roles_in(op, self._constants, are_counts):
+            return moments.merged(op, roles, operands)
+        laws = combiners.laws_of(op, combine, operands, are_counts)
         self.assume(f"the combining function at {site.frame} is {laws}, as Triton requires")
         return combiners.folded(op, combine, operands)
 
@@ -260,8 +265,20 @@ class Operations:
             self.holder.store(Target(pointer, active), value if isinstance(value, Known) else tensor, op, self.site)
         elif self.holder is not None or kind is None:
             raise CaptureError(f"it uses an atomic {op.word}{' under a lock' if self.holder else ''}")
+        elif kind == "adds to" and (cases := self._cases_of(pointer.offsets)):
+            for holds, offsets in cases:
+                place, term = dataclasses.replace(pointer, offsets=offsets), torch.where(holds, tensor, 0)
+                self._buffers.store(kind, place, active, term, op, self.site, own)
         else:
             self._buffers.store(kind, pointer, active, tensor, op, self.site, own)
+
+    def _cases_of(self, offsets: Known) -> list[tuple[torch.Tensor, Known]]:
+        cases = few_values.cases_of(offsets.data, self._recorder) if offsets.data is not None else None
+        if cases is None or not all(own.fits(case.offset) for own in offsets.widenings for case in cases):
+            return []
+        return [
+            (holds, known.integer(offsets.expression + offsets.scale * step, offsets.rank)) for holds, step in cases
+        ]
 
     def mask(self, given: Sequence[KernelValue], op: Op) -> Known:
         return self.as_known(given[0]) if given else known.constant(True, len(op.types[0].shape))

@@ -7,10 +7,13 @@ grow with the kernel or with depth. `by hand` is one shifted slice for each tap,
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import torch
 
 from structeq.normalise.builder import Builder
 from structeq.normalise.nest import HowOften
@@ -18,6 +21,9 @@ from structeq.normalise.rules.indexing import scatter_add, take
 from structeq.normalise.rules.layout import concatenate, place_along
 from structeq.normalise.rules.registry import Context, NoRule, rule
 from structeq.normalise.value import Value
+from structeq.runtime.patching import patched
+
+_MAX_TAPS = 27  # of a pooling window whose indices are spelled out
 
 
 class Slide(NamedTuple):
@@ -202,33 +208,79 @@ def _average_pool_backward(rank: int, c: Context, grad: Value, x: Value, *settin
     return _overlap_add(c.builder, spread, slides)
 
 
-def _max_pool(
-    rank: int,
-    c: Context,
-    x: Value,
-    kernel: Sequence[int],
-    stride: Sequence[int] = (),
-    padding: Sequence[int] = (0,),
-    dilation: Sequence[int] = (1,),
-    ceil_mode: bool = False,
-) -> list[Any]:
-    """The maxima, for a side that takes them by hand. Their indices stay uninterpreted."""
-    if not (x.dtype.is_floating_point and x.numel and c.builder.spells_by_hand(HowOften.USUALLY)):
-        raise NoRule
-    slides = _slides(x.shape[-rank:], c.meta[0].shape[-rank:], kernel, stride or kernel, padding, dilation)
-    taps = [x]
-    for axis, slide in enumerate(slides, -rank):
-        rows = (tap.movedim(axis, -1) for tap in taps)
-        taps = [_tap(c.builder, row, slide, k, -math.inf).movedim(-1, axis) for row in rows for k in range(slide.taps)]
-    return [functools.reduce(lambda best, tap: best.apply("maximum", tap), taps), NoRule]
+class _MaxPool:
+    """By hand, as a running maximum over the taps of each window."""
+
+    def __init__(
+        self, c: Context, rank: int, x: Value, counts: Sequence[int], kernel: Sequence[int], *settings: Any
+    ) -> None:
+        is_by_hand = c.builder.spells_by_hand(HowOften.USUALLY) or c.builder.spelling == "pools by hand"
+        if not (x.dtype.is_floating_point and x.numel and is_by_hand):
+            raise NoRule
+        stride, padding, dilation = (*settings, *((), (0,), (1,))[len(settings) :])[:3]
+        self.builder, self.slides = (
+            c.builder,
+            _slides(x.shape[-rank:], counts[-rank:], kernel, stride or kernel, padding, dilation),
+        )
+        self.taps = self._taps_of(x, -math.inf)
+
+    def _taps_of(self, x: Value, padding: float) -> list[Value]:
+        taps = [x]
+        for axis, slide in enumerate(self.slides, -len(self.slides)):
+            rows = [tap.movedim(axis, -1) for tap in taps]
+            taps = [
+                _tap(self.builder, row, slide, k, padding).movedim(-1, axis) for row in rows for k in range(slide.taps)
+            ]
+        return taps
+
+    def maxima(self) -> Value:
+        return functools.reduce(lambda best, tap: best.apply("maximum", tap), self.taps)
+
+    def chosen(self) -> Value:
+        """The number of the first tap that has the maximum, or of the last that is NaN. Padding is never chosen."""
+        sizes = [slide.length for slide in self.slides]
+        inside = self._taps_of(self.builder.constant(True, torch.bool, sizes), False)
+        best, number, has_begun = self.taps[0], self.builder.constant(0, torch.int64), inside[0]
+        for k, (tap, is_inside) in enumerate(zip(self.taps[1:], inside[1:]), start=1):
+            is_taken = (tap > best) | ~tap.equals(tap)
+            if any(slide.padding for slide in self.slides):
+                is_taken, has_begun = is_taken | (is_inside & ~has_begun), has_begun | is_inside
+            best, number = is_taken.where(tap, best), is_taken.where(self.builder.constant(k, torch.int64), number)
+        return number.expand(best.shape)
+
+    def indices(self) -> Value:
+        pitches = [math.prod(later.length for later in self.slides[axis + 1 :]) for axis in range(len(self.slides))]
+        counts, steps = zip(*((slide.windows, slide.stride * pitch) for slide, pitch in zip(self.slides, pitches)))
+        index = self.builder.iota(
+            counts, steps, -sum(slide.padding * pitch for slide, pitch in zip(self.slides, pitches))
+        )
+        chosen = self.chosen()
+        for k, tap in enumerate(itertools.product(*(range(slide.taps) for slide in self.slides))):
+            shift = sum(own * slide.dilation * pitch for own, slide, pitch in zip(tap, self.slides, pitches))
+            index = index + chosen.equals(k).where(self.builder.constant(shift, torch.int64), 0)
+        return index
+
+    def backward(self, grad: Value) -> Value:
+        chosen = self.chosen()
+        shares = [chosen.equals(k).where(grad.widened(), 0).unsqueeze(-1) for k in range(len(self.taps))]
+        spread = concatenate(self.builder, shares, -1).unflatten(-1, [slide.taps for slide in self.slides])
+        with patched(self.builder, spelling="by hand"):
+            return _overlap_add(self.builder, spread, self.slides)
+
+
+def _max_pool(rank: int, c: Context, x: Value, *settings: Any) -> list[Any]:
+    pool = _MaxPool(c, rank, x, c.meta[0].shape, *settings)
+    return [pool.maxima(), pool.indices() if len(pool.taps) <= _MAX_TAPS else NoRule]
 
 
 def _max_pool_backward(rank: int, c: Context, grad: Value, x: Value, *settings: Any) -> Value:
-    if not (x.numel and c.builder.spells_by_hand(HowOften.USUALLY)):
-        raise NoRule
+    *geometry, indices = settings
+    pool = _MaxPool(c, rank, x, grad.shape, *geometry)
+    if len(pool.taps) <= _MAX_TAPS and pool.indices().region == indices.region:
+        return pool.backward(grad)
     batch = math.prod(x.shape[:-rank])
     zeros = c.full([batch, x.numel // batch], 0, grad.widened().dtype)
-    indices, terms = (value.reshape([batch, grad.numel // batch]) for value in (settings[-1], grad.widened()))
+    indices, terms = (value.reshape([batch, grad.numel // batch]) for value in (indices, grad.widened()))
     return scatter_add(c, zeros, 1, indices, terms)
 
 
