@@ -346,10 +346,9 @@ def _conformed(result: Any, meta: Any, node: Node) -> Any:
 
 def _spelled_out(node: Node) -> tuple[Any, ...]:
     """A pool's arguments, with each setting given for each axis."""
-    if not (pool := re.fullmatch(r"max_pool(\d)d_with_indices(_backward)?", node.name)):
+    if not (pool := re.fullmatch(r"max_pool(\d)d_with_indices", node.name)):
         return node.args
-    first = 2 if pool[2] else 1
-    kernel, *given = node.args[first:]
+    x, kernel, *given = node.args
     stride, padding, dilation, *rest = *given, *([], [0], [1], False)[len(given) :]
     settings = (list(own) * (int(pool[1]) // len(own)) for own in (kernel, stride or kernel, padding, dilation))
-    return (*node.args[:first], *settings, *rest)
+    return (x, *settings, *rest)

@@ -31,8 +31,12 @@ def note_callers(file: str, callers: Mapping[int, tuple[Frame, ...]]) -> None:
     _callers[file] = callers
 
 
+def is_inductors(file: str) -> bool:
+    return file in _callers
+
+
 def is_generated(code: CodeType) -> bool:
-    return code.co_filename.startswith(_FX) or code.co_filename in _callers or is_dynamos(code)
+    return code.co_filename.startswith(_FX) or is_inductors(code.co_filename) or is_dynamos(code)
 
 
 def is_dynamos(code: CodeType) -> bool:

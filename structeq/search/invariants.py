@@ -67,6 +67,8 @@ def _logarithm(factor: Value) -> Value | None:
 def _as_a_shift(factor: Value, state: Recurrence) -> tuple[Shift, list[Nest]] | None:
     """For `exp(rate * (old - new))`, where `new` is the maximum of the old state and more. Also gives such maxima."""
     value = _unwrapped(factor)
+    if value.node.op == "where" and (choices := folding.operands_of(value)) and choices[1].number is not None:
+        value = _unwrapped(choices[2])  # a guard against `-inf - -inf`
     if value.node.op not in ("exp", "exp2") or not (operands := folding.operands_of(value)):
         return None
     beneath = nests_under([value.node], lambda node: node.serial < state.before.serial)

@@ -16,10 +16,12 @@ from torch._inductor.runtime import triton_helpers
 from torch._inductor.runtime.triton_heuristics import GridExpr
 
 from structeq.errors import NotReplayable
+from structeq.ir.graph import Meta
 from structeq.runtime import generated, private
 from structeq.runtime.moving import CPU
 from structeq.runtime.patching import patched
 from structeq.runtime.source import Frame, users_frame
+from structeq.tracing.memory import same_window
 
 
 class Kernel:
@@ -47,6 +49,7 @@ class Kernel:
 
 def _kernel(compiler: Any, name: str, source: str, device_str: str = "cuda") -> Kernel:
     key, path = PyCodeCache.write(source)
+    generated.note_callers(path, {})
     return Kernel(getattr(_executed(key, path, source), name))
 
 
@@ -110,22 +113,27 @@ def _reinterpreted(tensor: torch.Tensor, size: Any, stride: Any, offset: int = 0
     return tensor.detach().as_strided(size, stride, tensor.storage_offset() + offset if offset else None)
 
 
-def _check_layout(tensor: torch.Tensor, size: tuple[int, ...], stride: tuple[int, ...], op: str = "") -> None:
-    differs = any(length > 1 and own != wanted for length, own, wanted in zip(size, tensor.stride(), stride))
-    if tensor.shape != size or (differs and tensor.numel()):
+def _lay_out(tensor: torch.Tensor, size: tuple[int, ...], stride: tuple[int, ...], op: str = "") -> None:
+    """Inductor asserts the strides that an op gives on a GPU. The CPU's kernel may give others."""
+    own, wanted = Meta.of(tensor), Meta.of(tensor)._replace(shape=tuple(size), strides=tuple(stride))
+    if same_window(own, wanted) or not own.numel:
+        return
+    if not op.startswith("torch.ops.") or own.shape != wanted.shape or not own.span == wanted.span == own.numel:
         frame = users_frame()
         raise NotReplayable(
-            f"Inductor's code expects the strides {stride}, where the CPU's {op or 'tensor'} has {tensor.stride()}",
-            where=frame and frame.excerpt(),
+            f"Inductor's code expects {wanted} with the strides {stride}, and here gets {own} with {own.strides}",
+            where=frame.excerpt() if frame else None,
             fix="check the stage before, with --compiled-stage graph",
         )
+    values = tensor.clone()
+    tensor.as_strided_(size, stride).copy_(values)
 
 
 _HELPERS: dict[str, Any] = {
     "empty_strided_cuda": _empty,
     "empty_strided_cpu": _empty,
     "reinterpret_tensor": _reinterpreted,
-    "assert_size_stride": _check_layout,
+    "assert_size_stride": _lay_out,
     "assert_alignment": lambda *args: None,
     "copy_if_misaligned": lambda tensor: tensor,
     "device": lambda *args, **kwargs: CPU,

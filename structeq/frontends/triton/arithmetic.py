@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import operator
 import re
 from collections.abc import Callable, Sequence
@@ -61,6 +62,7 @@ _CASTS = frozenset({"extf", "truncf", "extsi", "extui", "trunci", "sitofp", "uit
 _ON_ONE_BIT = {"add": "xor", "sub": "xor", "mul": "and"}
 _ON_BITS = frozenset({"and", "or", "xor", "shl", "shr"})
 _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
+_MANY_LANES = 1024  # from which on a digit is recorded as views, which the prover follows at any size
 _MAX_LENGTH = 48  # of an expression, beyond which a table is cheaper
 
 
@@ -196,7 +198,7 @@ def _fits(value: Expression, bits: int) -> bool:
 def _is_a_digit_of_many_lanes(name: str, operands: Sequence[Known], result: Known) -> bool:
     if name not in ("quotient", "rem", "shr", "and") or result.is_mask or result.expression.has_tables:
         return False
-    return not all(enumeration.can_enumerate(operand.expression.axes) for operand in operands)
+    return any(math.prod(axis.size for axis in operand.expression.axes) >= _MANY_LANES for operand in operands)
 
 
 def _as_a_digit(value: Known, plainly: Callable[[], torch.Tensor]) -> torch.Tensor:

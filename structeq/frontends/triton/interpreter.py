@@ -171,7 +171,7 @@ class Interpreter:
         counts = np.maximum(-((bounds.start.table - bounds.stop.table) // step), 0)
         is_watched = any(variable_name(name) in self._recorder.watched_variables for name in carried)
         is_guarded = run != self._run_region
-        if (is_watched or is_guarded or loops.is_long(counts)) and (
+        if (is_watched or is_guarded or loops.is_long(counts) or loops.is_generated(op)) and (
             results := self._rolled(op, scope, bounds, counts, run)
         ) is not None:
             return results

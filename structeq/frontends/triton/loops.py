@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from structeq.errors import CaptureError
-from structeq.frontends.triton import arithmetic, block_ops, known, trips
+from structeq.frontends.triton import arithmetic, block_ops, known, moments, trips
 from structeq.frontends.triton.block_ops import KernelValue
 from structeq.frontends.triton.buffers import Buffers, Pointer
 from structeq.frontends.triton.carrying import Carrying
@@ -27,6 +27,7 @@ from structeq.frontends.triton.trips import Trips
 from structeq.frontends.triton.ttir import WRITES, Body, Op, entry_of, ops_in, variable_name
 from structeq.index import enumeration
 from structeq.index.expressions import Array, Expression
+from structeq.runtime import generated
 from structeq.runtime.patching import patched
 from structeq.tracing.bodies import CarriedVariable
 from structeq.tracing.recorder import Recorder
@@ -42,6 +43,11 @@ def is_long(counts: Array) -> bool:
     """`counts` has the number of trips for each program, and for each trip of the loops around."""
     differs_by_trip = any(size > 1 for size in enumeration.compact(counts).shape[PROGRAM_RANK:])
     return differs_by_trip or (counts.max() > 1 and int(np.unique(counts).sum()) > MAX_UNROLLED_TRIPS)
+
+
+def is_generated(op: Op) -> bool:
+    """A compiler's tiles have no counterpart in the reference, and one by one they would cut its axes to pieces."""
+    return any(generated.is_inductors(place.file) for place in op.places)
 
 
 def _is_uniform_in_few_parts(counts: Array) -> bool:
@@ -75,13 +81,15 @@ class RolledLoop:
         has_writes = any(op.name in WRITES for op in ops_in(self._op.regions[0]))
         finals: Scope = {}
         with self._along(axis, scope) as runs:
-            if tensors:
+            if roles := moments.roles_in_a_loop(self._op, self._ops.constants):
+                finals = self._merge_moments(roles, axis, scope, runs, run_region)
+            elif tensors:
                 undo = self._buffers.checkpoint()
                 finals, befores = self._carry(tensors, axis, scope, runs, run_region, collects=has_writes)
                 scope |= befores
                 if has_writes:
                     undo()
-            if not tensors or (has_writes and not self._ops.carrying):
+            if not tensors or (has_writes and not self._ops.carrying and not roles):
                 self._run_for_all_trips(axis, scope, run_region, follows_a_scan=bool(tensors))
         self._tell_invariants(finals)
         finals |= self._after(known.from_table(counts).expression)
@@ -176,9 +184,27 @@ class RolledLoop:
             finals, collected = carrying.closed(updates, collects)
         return dict(zip(names, finals)), dict(zip(names, collected))
 
-    def _run_for_all_trips(self, axis: Trips, scope: Scope, run_region: RunRegion, follows_a_scan: bool) -> None:
+    def _merge_moments(
+        self, roles: moments.Roles, axis: Trips, scope: Scope, runs: Known, run_region: RunRegion
+    ) -> Scope:
+        """Each trip starts from zeros, so none waits for another."""
+        if self._ops.carrying or not runs.number:
+            raise CaptureError("the trips of a loop go different ways")
+        zeros = {name: self._initials[name] for name in self._names}
+        terms = map(self._ops.as_tensor, self._run_for_all_trips(axis, scope | zeros, run_region, follows_a_scan=False))
+        wholes = [block_ops.in_full(term, kind.shape) for term, kind in zip(terms, self._op.attributes["carried"])]
+        along = [
+            whole.expand(*whole.shape[: axis.axis], axis.length, *whole.shape[axis.axis + 1 :]) for whole in wholes
+        ]
+        with self._recorder.pinned(self._site):
+            along[roles.squares] = along[roles.squares].new_zeros(())
+            return dict(zip(self._names, moments.merged(roles, along, axis.axis)))
+
+    def _run_for_all_trips(
+        self, axis: Trips, scope: Scope, run_region: RunRegion, follows_a_scan: bool
+    ) -> list[KernelValue]:
         starts = {buffer: len(buffer.accesses) for buffer in self._buffers.all}
-        run_region(self._op.regions[0], scope)
+        results = run_region(self._op.regions[0], scope)
         for buffer in self._buffers.all:
             accesses = buffer.accesses[starts.get(buffer, 0) :]
             for first, second in itertools.combinations_with_replacement(accesses, 2):
@@ -187,6 +213,7 @@ class RolledLoop:
                 is_read_back = follows_a_scan and second.kind == "reads"  # the scan has read it without the store
                 if may_meet_across_trips(first, second, self._buffers.sizes, None if is_read_back else axis.axis):
                     raise CaptureError(f"the trips of a loop depend on each other through {buffer.name}")
+        return results
 
 
 def _step(before: KernelValue | None, after: KernelValue | None) -> int | None:

@@ -45,6 +45,7 @@ from structeq.runtime.source import Frame, Site, Span, is_users, origin_of_line
 from structeq.runtime.statements import statement_at
 from structeq.tracing.recorder import Recorder
 
+_MAX_TESTED_IN_A_TABLE = 1 << 16
 _IGNORED = frozenset({"tt.print", "tt.assert", "llvm.intr.assume", "tt.return"})
 _CONSTRUCTS = {
     "tt.mulhiui": "tl.rand or tl.umulhi",
@@ -71,7 +72,7 @@ class Operations:
     def __init__(self, recorder: Recorder, buffers: Buffers, launch: Site) -> None:
         self._recorder, self._buffers, self._launch = recorder, buffers, launch
         self.grid_sizes: list[Known] = []
-        self._constants: dict[str, Op] = {}
+        self.constants: dict[str, Op] = {}
         self._sites: dict[int, Site] = {}
         self._large_integers: dict[Node, Known] = {}  # that have become tensors
         self._flow: Flow
@@ -84,7 +85,7 @@ class Operations:
 
     def prepare(self, body: Body) -> None:
         leading = itertools.takewhile(lambda op: op.name == "arith.constant", entry_of(body).ops)
-        self._flow, self._constants = Flow(body), {op.results[0]: op for op in leading}
+        self._flow, self.constants = Flow(body), {op.results[0]: op for op in leading}
 
     def assume(self, text: str) -> None:
         self._buffers.assume(Topic.HARDWARE, text)
@@ -198,11 +199,14 @@ class Operations:
         labels_rise = isinstance(given[-1], Known) and known.rises_along(given[-1], GRID_RANK + op.axis)
         if results := combiners.as_torchs(op, operands):
             return results
-        if results := combiners.as_an_argmax(op, combine, operands, labels_rise, self._constants):
+        if results := combiners.as_an_argmax(op, combine, operands, labels_rise, self.constants):
             return results
         are_counts = [self._is_a_count(operand) for operand in operands]
-        if roles := moments.roles_in(op, self._constants, are_counts):
-            return moments.merged(op, roles, operands)
+        if roles := moments.roles_in_a_reduction(op, self.constants, are_counts):
+            wholes = [block_ops.in_full(operand, op.types[0].shape) for operand in operands]
+            return moments.reduced(roles, wholes, GRID_RANK + op.axis)
+        if moments.roles_in_a_reduction(op, self.constants, [True] * len(operands)) and not any(are_counts):
+            raise CaptureError("it merges means and variances whose counts are not known")
         laws = combiners.laws_of(op, combine, operands, are_counts)
         self.assume(f"the combining function at {site.frame} is {laws}, as Triton requires")
         return combiners.folded(op, combine, operands)
@@ -215,7 +219,7 @@ class Operations:
 
     def operand(self, name: str, scope: Scope) -> KernelValue:
         """Triton shares equal constants among lines. Each use gets its own, so that a wrong one has the right line."""
-        return self._constant(self._constants[name]) if name in self._constants else scope[name]
+        return self._constant(self.constants[name]) if name in self.constants else scope[name]
 
     def _elementwise(self, op: Op, name: str, operands: list[KernelValue]) -> KernelValue:
         if name == "select" and isinstance(operands[0], Known) and operands[0].number is not None:
@@ -225,7 +229,7 @@ class Operations:
         if op.name == "arith.fptoui":
             self.assume(f"what {self.site.frame} casts to an unsigned type fits it: a GPU clamps, and torch wraps")
         are_integers = all(not isinstance(o, torch.Tensor) or not o.is_floating_point() for o in operands)
-        if are_integers and any(isinstance(operand, Known) for operand in operands):
+        if are_integers and any(isinstance(operand, Known) for operand in operands) and not _tests_many(op, operands):
             integers = [self.as_known(operand) for operand in operands]
             if (result := arithmetic.on_known(op, name, integers, self._here)) is not None:
                 if result.is_mask and not result.has_wrapped:
@@ -344,6 +348,13 @@ class Operations:
             span = Span(places[0].line, places[0].line, places[0].column, places[0].column) if places else None
             self._sites[id(op)] = self._launch._replace(stack=(*frames, *callers), expression=span)
         return self._sites[id(op)]
+
+
+def _tests_many(op: Op, operands: Sequence[KernelValue]) -> bool:
+    """Whether a large tensor is compared with a number. A table of that is costly, and can be made when needed."""
+    first, second = operands[0], operands[-1]
+    is_large = isinstance(first, torch.Tensor) and first.numel() > _MAX_TESTED_IN_A_TABLE
+    return op.name == "arith.cmpi" and is_large and isinstance(second, Known) and second.number is not None
 
 
 def _frame_at(place: Place) -> Frame:

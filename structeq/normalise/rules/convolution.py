@@ -6,6 +6,7 @@ grow with the kernel or with depth. `by hand` is one shifted slice for each tap,
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
@@ -275,9 +276,12 @@ def _max_pool(rank: int, c: Context, x: Value, *settings: Any) -> list[Any]:
 
 def _max_pool_backward(rank: int, c: Context, grad: Value, x: Value, *settings: Any) -> Value:
     *geometry, indices = settings
-    pool = _MaxPool(c, rank, x, grad.shape, *geometry)
-    if len(pool.taps) <= _MAX_TAPS and pool.indices().region == indices.region:
-        return pool.backward(grad)
+    if not x.numel:
+        raise NoRule
+    with contextlib.suppress(NoRule):
+        pool = _MaxPool(c, rank, x, grad.shape, *geometry)
+        if len(pool.taps) <= _MAX_TAPS and pool.indices().region == indices.region:
+            return pool.backward(grad)
     batch = math.prod(x.shape[:-rank])
     zeros = c.full([batch, x.numel // batch], 0, grad.widened().dtype)
     indices, terms = (value.reshape([batch, grad.numel // batch]) for value in (indices, grad.widened()))
