@@ -14,6 +14,8 @@ from structeq.pipeline.capturing import Capture
 from structeq.pipeline.proving import are_isomorphic
 from structeq.tracing import Trace, Variant
 
+_MAX_TRIED = 3  # earlier cases, for one that differs from them only in how its kernels are tuned
+
 
 def first_case(capture: Capture) -> Case:
     assert capture.traces is not None
@@ -56,7 +58,11 @@ def other_cases(capture: Capture) -> list[Case]:
         usual = usual_case(capture, way)
         reference = usual.reference if isinstance(theirs, Trace) else _restricted(theirs.graph, way)
         production = _restricted(own.graph, way)
-        if not (is_usual(reference, usual.reference) and is_usual(production, usual.production)):
+        settled = [usual, *(case for case in cases if way.choice and case.way.without_choice == way.without_choice)]
+        if not any(
+            is_usual(reference, case.reference) and is_usual(production, case.production)
+            for case in settled[:_MAX_TRIED]
+        ):
             cases.append(Case(reference, production, way.description, way, own.history))
     return cases
 

@@ -10,15 +10,19 @@ from structeq.tracing.kernel_use import KernelUse, Tuning
 
 MAX_CONFIGURATIONS = 256  # of one kernel
 MAX_MIXED = 12  # combinations of several kernels' configurations, where checking each once takes fewer
+_MAX_NAMED = 4
 
 
 def other_tunings(kernels: KernelUse) -> tuple[dict[str, Tuning], list[Assumption]]:
-    """Each with its description, and what is assumed about those that are left out."""
+    """Each with its description, and what is assumed about those that are left out.
+
+    Inductor's kernels, which are timed on copies and tuned one by one, are not mixed.
+    """
     tuned = kernels.configurations
     counts = [len(own) for own in tuned.values()]
     rounds = min(max(counts, default=0), MAX_CONFIGURATIONS)
     in_step = [tuple(number % count for count in counts) for number in range(rounds)]
-    mixed = itertools.islice(itertools.product(*map(range, counts)), MAX_MIXED)
+    mixed = itertools.islice(itertools.product(*map(range, counts)), MAX_MIXED if kernels.is_timed else 0)
     checked = list(dict.fromkeys([*in_step, *mixed]))[: max(rounds, MAX_MIXED)]
 
     def described(numbers: tuple[int, ...]) -> str:
@@ -35,5 +39,6 @@ def other_tunings(kernels: KernelUse) -> tuple[dict[str, Tuning], list[Assumptio
         if len(own) > rounds
     ]
     if len(names := [name for name, own in tuned.items() if len(own) > 1]) > 1:
-        texts.append(f"the configurations of {', '.join(names)} do not interact: each is checked, but not in every mix")
+        named = ", ".join(names) if len(names) <= _MAX_NAMED else f"{len(names)} kernels"
+        texts.append(f"the configurations of {named} do not interact: each is checked, but not in every mix")
     return tunings, [Assumption(Topic.SURROUNDINGS, text) for text in texts]

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch._C import DispatchKey
 from torch._C._dynamo.eval_frame import reset_code
+from torch._C._dynamo.guards import GlobalStateGuard
 from torch._dynamo import eval_frame, guards, trace_rules
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
@@ -21,6 +22,8 @@ from torch._dynamo.variables import builder
 from torch._functorch._aot_autograd import runtime_wrappers
 from torch._ops import HigherOrderOperator
 
+from structeq.ir.graph import Meta
+from structeq.runtime import private
 from structeq.runtime.patching import patched, rebound
 
 Backend = Callable[[torch.fx.GraphModule, list[Any]], Callable[..., Any]]
@@ -161,3 +164,25 @@ def backends_through(call: Callable[[Backend, torch.fx.GraphModule, list[Any]], 
             torch._functorch.config.patch(force_non_lazy_backward_lowering=True, enable_autograd_cache=False)
         )
         yield
+
+
+class Request:
+    """All that decides what a backend makes of a graph. One with symbolic sizes or constants serves no other."""
+
+    def __init__(self, backend: Backend, graph: torch.fx.GraphModule, examples: list[Any]) -> None:
+        modules = [module for module in graph.modules() if isinstance(module, torch.fx.GraphModule)]
+        nodes = [node for module in modules for node in module.graph.nodes]
+        is_closed = len(modules) == len(list(graph.modules())) == 1 + sum(node.op == "get_attr" for node in nodes)
+        self._state, self._contents = GlobalStateGuard(), None
+        if is_closed and all(isinstance(example, torch.Tensor) for example in examples):
+            storages = list(map(private.storage_identity, examples))
+            self._contents = (
+                backend_of(backend),
+                [(node.op, node.target, node.name, repr(node.args), repr(node.kwargs)) for node in nodes],
+                [(Meta.of(t), t.requires_grad, t.is_leaf, isinstance(t, torch.nn.Parameter)) for t in examples],
+                [hasattr(example, "__tensor_flatten__") and id(example) for example in examples],
+                list(map(storages.index, storages)),
+            )
+
+    def also_serves(self, later: Request) -> bool:
+        return self._contents is not None and self._contents == later._contents and bool(self._state.check())

@@ -40,6 +40,7 @@ _SETTINGS = {
     "fallback_random": True,  # eager's stream of random numbers, which is the reference's
     "shape_padding": False,  # it times products
 }
+_GUARDED = ("__getitem__", "__setitem__", "__invert__", "copy_", "contiguous", "nonzero")
 _compile_graph = compile_fx._compile_fx_inner
 
 
@@ -95,7 +96,9 @@ def _meaning_of(node: Node) -> object:
 
 
 def draws(node: Node) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    """Fused attention is marked so for the sake of its dropout, which it always draws as in eager."""
+    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return is_random and "attention" not in str(node.target)
 
 
 def copy_of(graph: GraphModule) -> GraphModule:
@@ -188,14 +191,10 @@ def _set_devices(graph: GraphModule, device: torch.device) -> None:
         module.recompile()
 
 
-class _WithoutADeviceGuard(torch.overrides.TorchFunctionMode):
-    """These methods select the tensor's device in C++, which a build without CUDA cannot. They get it as the CPU's."""
+def _without_a_device_guard(name: str) -> Callable[..., Any]:
+    """Such a method selects its tensor's device in C++, which a build without CUDA cannot. It gets it as the CPU's."""
 
-    _GUARDED = ("__getitem__", "__setitem__", "__invert__", "copy_", "contiguous", "nonzero", "new_tensor")
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(function, "__name__", "") not in self._GUARDED:
-            return function(*args, **(kwargs or {}))
+    def method(*args: Any, **kwargs: Any) -> Any:
         given = [
             leaf for leaf in private.tree_leaves(args) if isinstance(leaf, FakeTensor) and leaf.fake_device == CUDA
         ]
@@ -203,11 +202,13 @@ class _WithoutADeviceGuard(torch.overrides.TorchFunctionMode):
         try:
             for tensor in given:
                 tensor.fake_device = CPU
-            result = function(*args, **(kwargs or {}))
+            result = getattr(torch.Tensor, name)(*args, **kwargs)
             return result
         finally:
             for tensor in (*given, *([result] if given and isinstance(result, FakeTensor) else [])):
                 tensor.fake_device = CUDA
+
+    return method
 
 
 @contextmanager
@@ -224,10 +225,10 @@ def _a_gpu_described() -> Iterator[None]:
             (torch.cuda, answers | {"get_device_capability": lambda *device: model.capability}),
             (CudaInterface, of_the_interface | {"is_bf16_supported": staticmethod(lambda **options: True)}),
             (CudaInterface.Worker, of_the_interface),
+            (FakeTensor, {name: _without_a_device_guard(name) for name in _GUARDED}),
             (scheduler, {"has_triton": lambda: True}),
             (_triton, {"triton_hash_with_backend": lambda: model.name}),
             (compile_fx, {"get_cuda_device_context": lambda graph: ExitStack()}),
         ):
             stack.enter_context(patched(owner, **replacements))
-        stack.enter_context(_WithoutADeviceGuard())
         yield

@@ -23,10 +23,15 @@ class LeftAsSource(Exception):
 class Stages:
     def __init__(self, stage: Stage) -> None:
         self.stage = stage
-        self.graphs = 0  # of Dynamo's
         self.shortfalls: dict[str, None] = {}  # why some did not reach the stage that was asked for
         self.has_draws = False
         self._of_inductor: set[Stage] = set()
+        self._compiled: list[tuple[dynamo.Request, Callable[..., Any]]] = []
+
+    @property
+    def graphs(self) -> int:
+        """Of Dynamo's."""
+        return len(self._compiled)
 
     @property
     def reached(self) -> Stage | None:
@@ -47,9 +52,13 @@ class Stages:
     def _compile(self, backend: dynamo.Backend, graph: GraphModule, examples: list[Any]) -> Callable[..., Any]:
         if any(node.target is torch.ops.higher_order.flex_attention for node in graph.graph.nodes):
             raise LeftAsSource("the kernels of flex_attention are chosen by timing them on a GPU")
-        self.graphs += 1
-        if self.stage == "dynamo":
-            return graph.forward
+        asked = dynamo.Request(backend, graph, examples)
+        if compiled := next((own for request, own in self._compiled if request.also_serves(asked)), None):
+            return compiled  # as for real tensors in the place of traced ones
+        self._compiled.append((asked, graph.forward if self.stage == "dynamo" else self._by(backend, graph, examples)))
+        return self._compiled[-1][1]
+
+    def _by(self, backend: dynamo.Backend, graph: GraphModule, examples: list[Any]) -> Callable[..., Any]:
         from structeq.frontends.compiled import inductor  # which is slow to import
 
         with inductor.graphs_through(self._lower), patched(symbolic, escaped_value=_example_value):
