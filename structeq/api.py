@@ -12,6 +12,7 @@ import torch
 from structeq.commands import jobs
 from structeq.commands.run import RunOptions, RunReport, run_pair
 from structeq.commands.translate import Limits, Translation, translate_file
+from structeq.errors import InternalError, StructeqError
 from structeq.ir.scans import without_scans
 from structeq.options import Level, Options, Stage
 from structeq.pipeline import capture_one, compare_pair
@@ -58,13 +59,19 @@ def compare(
     case nothing is allocated, and may be left out for an exported reference. The other arguments mean what the names
     in a production file and the command's flags do.
     """
+    __tracebackhide__ = True
     hooks = checked_hooks(convert_inputs, convert_state_dict, convert_outputs, donated)
     grid = None if mesh is None and placements is None else checked_mesh(mesh, placements or {})
     pair = ObjectPair(reference, production, inputs, hooks, ranges, grid)
     options = Options(
         level, forward_only, eval, ignore_kinks, strict_numerics, timeout, False, pin, gpu, compiled_stage
     )
-    return Report(compare_pair(pair, options))
+    try:
+        return Report(compare_pair(pair, options))
+    except InternalError:
+        raise
+    except StructeqError as error:  # its words name the user's line, and our frames would bury them
+        raise error.with_traceback(None) from error.__cause__
 
 
 def compare_files(

@@ -158,10 +158,13 @@ def _question(module: ModuleType, name: str, answer: Any, note: Note) -> Callabl
         is_withheld = name.startswith(_REMEMBERED) and is_installed(file) and not libraries.may_be_told()
         if not is_pretended() or not (file.startswith(_AMP) or (is_users(file) and not is_withheld)):
             return original(*args, **kwargs)
-        if is_users(file):
-            note(f"{module.__name__}.{name}() gives {answer}")
+        return answer_to_the_user() if is_users(file) else answer
+
+    def answer_to_the_user(*args: Any, **kwargs: Any) -> Any:
+        note(f"{module.__name__}.{name}() gives {answer}")
         return answer
 
+    vars(question)["answer"] = answer_to_the_user  # for Dynamo, which calls it in the user's place
     return question
 
 

@@ -20,8 +20,9 @@ from structeq.gpu.jitted import NO_DRIVER, driver_assumption, driver_pretended
 from structeq.ir.assumptions import Assumption, Topic
 from structeq.runtime import private
 from structeq.runtime.flex import backward_allowed
+from structeq.runtime.generated import is_generated
 from structeq.runtime.patching import patched
-from structeq.runtime.source import is_own
+from structeq.runtime.source import is_own, is_users
 
 _USES_A_GPU = "the program uses a GPU"
 _SIGNS_OF_A_GPU = (
@@ -30,7 +31,7 @@ _SIGNS_OF_A_GPU = (
 )
 
 
-def _on_cpu(value: Any) -> Any:
+def on_cpu(value: Any) -> Any:
     is_cuda = (
         value.type == "cuda" if isinstance(value, torch.device) else isinstance(value, str) and value.startswith("cuda")
     )
@@ -40,7 +41,9 @@ def _on_cpu(value: Any) -> Any:
 def _destination(name: str, args: Any, kwargs: dict[str, Any], caller: str) -> host_tensors.Destination:
     """The device that a call names. Only the user's own code is told the device, so only it can mean the CPU."""
     devices = [kwargs.get("device"), *(args[1:] if name == "to" else ())]
-    if name == "cuda" or any(type(device) is int or _on_cpu(device) is not device for device in devices):
+    if name == "cuda" or any(type(device) is int or on_cpu(device) is not device for device in devices):
+        return "gpu"
+    if isinstance(devices[0], torch.device) and not is_users(caller):  # torch's own code passes a tensor's device on
         return "gpu"
     is_a_move = name == "cpu" or (name == "to" and any(map(_is_the_cpu, devices)))
     return "cpu" if is_a_move and is_own(caller) else None
@@ -58,7 +61,8 @@ class _Devices(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         result = self._on_the_cpu(function, name, types, args, kwargs)
-        destination = _destination(name, args, kwargs, sys._getframe(1).f_code.co_filename)
+        caller = sys._getframe(1).f_code
+        destination = "gpu" if is_generated(caller) else _destination(name, args, kwargs, caller.co_filename)
         if destination == "cpu" and result is args[0]:
             result = result.clone()  # as a move from a GPU does
             streams.current().synchronize()
@@ -85,9 +89,9 @@ class _Devices(torch.overrides.TorchFunctionMode):
                 again = functools.partial(_redispatched, function, types)
                 return version(again, *args, **kwargs) if is_composite else again(*args, **kwargs)
         if "device" in kwargs:
-            kwargs = kwargs | {"device": "cpu" if type(kwargs["device"]) is int else _on_cpu(kwargs["device"])}
+            kwargs = kwargs | {"device": "cpu" if type(kwargs["device"]) is int else on_cpu(kwargs["device"])}
         if name in ("to", "_parse_to"):
-            args = ["cpu" if type(argument) is int else _on_cpu(argument) for argument in args]
+            args = ["cpu" if type(argument) is int else on_cpu(argument) for argument in args]
         return function(*args, **{key: value for key, value in kwargs.items() if key != "pin_memory"})
 
 
@@ -120,7 +124,7 @@ class Gpu:
         devices, really_set = _Devices(), torch.set_default_device
 
         def set_default_device(device: Any) -> None:
-            if _on_cpu(device) is device:
+            if on_cpu(device) is device:
                 really_set(device)
             else:
                 devices.is_the_default = True

@@ -42,7 +42,7 @@ def assumptions_about(compilation: Compilation) -> Iterator[Assumption]:
     if stages.has_used_the_gpu:
         texts.append(
             f"Inductor compiles for an {models.current().name} what Dynamo and AOTAutograd traced for the CPU,"
-            " and what it chooses by timing or by counting registers changes no result"
+            " and no result changes with CUDA graphs, or with what it chooses by timing or by counting registers"
         )
     if stages.has_draws:
         texts.append(

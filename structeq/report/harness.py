@@ -254,10 +254,11 @@ def main(case: dict[str, Any], calls: list[Tensors], folder: Path, paired: Paire
     overrides = {(folder / file).resolve(): values for file, values in case["overrides"].items()}
     override_siblings(overrides)
     sys.path.append(str(folder / case["working folder"]))
-    with precision, torch.compiler.set_stance("force_eager"):
-        file = load((folder / case["reference"]).resolve(), overrides)
-        reference = Side(case, file, file)
-        expected, expected_finals = [reference.step(values) for values in calls][-1]
+    with precision, torch.compiler.set_stance("default" if case["compiles"] else "force_eager"):
+        with torch.compiler.set_stance("force_eager"):
+            file = load((folder / case["reference"]).resolve(), overrides)
+            reference = Side(case, file, file)
+            expected, expected_finals = [reference.step(values) for values in calls][-1]
         production = Side(case, load((folder / case["production"]).resolve(), overrides), file, paired, job)
         actual, finals = [production.step(values) for values in calls][-1]
         arguments, state = production.convert(expected_finals)

@@ -76,6 +76,8 @@ def script(result: Result, folder: Path) -> str:
     assert result.counterexample is not None and result.signature is not None and result.sources is not None
     found = result.shrink() if result.shrink else result.counterexample
     case = _description(found, result.signature, result.sources, folder) | {"explicit": result.explicit}
+    if result.compiled and result.compiled.graphs and result.compiled.differs_from != "source":
+        case |= {"compiles": True, "float64": False}
     body = Path(harness.__file__).read_text(encoding="utf-8").partition("\n")[2].rstrip()
     calls = "".join(_call(found, number, result.signature) for number in range(len(found.calls)))
     start = "main(CASE, CALLS, Path(__file__).resolve().parent, paired)"
@@ -101,6 +103,7 @@ def _description(found: Counterexample, signature: Signature, sources: Sources, 
         "working folder": os.path.relpath(Path.cwd(), folder),
         "eval": signature.evaluation_mode,
         "float64": not found.is_native,
+        "compiles": False,
         "seed": found.seed,
         "has gradients": found.way.has_gradients,
         "sets requires_grad": bool(found.way.differentiated or found.way.frozen),

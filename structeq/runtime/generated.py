@@ -36,7 +36,7 @@ def is_inductors(file: str) -> bool:
 
 
 def is_generated(code: CodeType) -> bool:
-    return code.co_filename.startswith(_FX) or is_inductors(code.co_filename) or is_dynamos(code)
+    return code.co_filename.startswith(_FX) or is_inductors(code.co_filename)
 
 
 def is_dynamos(code: CodeType) -> bool:

@@ -115,7 +115,9 @@ class Provenance:
         return self._roles.setdefault(id(code), _Role(code, ends_the_walk, is_users(code.co_filename), may_be_a_method))
 
     def _place_of(self, key: tuple[tuple[int, int], ...], lines: list[FrameType]) -> _Place:
-        written = [line for line in lines if not generated.is_generated(line.f_code)]
+        written = [
+            line for line in lines if not (generated.is_generated(line.f_code) or generated.is_dynamos(line.f_code))
+        ]
         self.functions |= {(f.f_code.co_filename, f.f_code): Function(f.f_code, f.f_globals) for f in written}
         origins = [
             generated.origin_of(line) for line in lines if line is lines[0] or not generated.is_dynamos(line.f_code)

@@ -11,8 +11,8 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from structeq.errors import NotReplayable
-from structeq.frontends.compiled import dynamo
-from structeq.frontends.compiled.stages import LeftAsSource, Stages
+from structeq.frontends.compiled import dynamo, pretence
+from structeq.frontends.compiled.stages import LeftAsSource, Stages, examples_on
 from structeq.options import Stage
 from structeq.runtime import flex, patching, private
 from structeq.runtime.compiler import eager_compiler, is_added_by_dynamo
@@ -85,7 +85,7 @@ class Compilation:
             return dynamo.skip_with_its_calls(for_good=True)
         if _start_of(code) in self.source_frames:
             return dynamo.skip_with_its_calls(for_good=False)
-        with patching.suspended(outer_patches), private.outside_all_modes():
+        with patching.suspended(outer_patches), private.outside_all_modes(), examples_on("meta"):
             backend = dynamo.backend_of(callback)
             for known in self._known.get(code, ()):
                 self._lend(frame.f_globals, {name: known.added[name] for name in known.added.keys() - frame.f_globals})
@@ -103,7 +103,12 @@ class Compilation:
         if not dynamo.is_torchs_own(code):
             report(f"compiling {code.co_name}")
         try:
-            with preserved_settings(), dynamo.taking_as_plain(Symbolic), self.stages.installed():
+            with (
+                preserved_settings(),
+                dynamo.taking_as_plain(Symbolic),
+                pretence.told_to_dynamo(),
+                self.stages.installed(),
+            ):
                 outcome = callback(frame, None, frame_state)
         except Exception as error:
             if not isinstance(cause := dynamo.cause_of(error), LeftAsSource):
@@ -114,6 +119,8 @@ class Compilation:
                 ) from error
             self.source_frames[_start_of(code)] = str(cause)
             return dynamo.skip_with_its_calls(for_good=False)
+        finally:
+            self._lent += [(frame.f_globals, name) for name in frame.f_globals.keys() - before]
         if outcome.guarded_code is None:
             if is_users(code.co_filename) and (reason := dynamo.reason_for_giving_up(outcome)):
                 self.eager_frames[_start_of(code)] = reason
@@ -121,8 +128,6 @@ class Compilation:
         added = {
             name: value for name, value in frame.f_globals.items() if name not in before or is_added_by_dynamo(name)
         }
-        dynamo.leave_the_globals_alone(outcome.guarded_code)
-        self._lend(frame.f_globals, {name: added[name] for name in added.keys() - before})
         self._known[code].insert(0, _Compiled(dynamo.backend_of(callback), outcome.guarded_code, added))
         return dynamo.for_this_call(outcome.guarded_code)
 

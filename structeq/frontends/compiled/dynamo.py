@@ -14,10 +14,10 @@ import torch
 from torch._C import DispatchKey
 from torch._C._dynamo.eval_frame import reset_code
 from torch._C._dynamo.guards import GlobalStateGuard
-from torch._dynamo import eval_frame, guards, trace_rules
+from torch._dynamo import convert_frame, eval_frame, guards, trace_rules
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
-from torch._dynamo.utils import CleanupManager
+from torch._dynamo.utils import CleanupHook
 from torch._dynamo.variables import builder
 from torch._functorch._aot_autograd import runtime_wrappers
 from torch._ops import HigherOrderOperator
@@ -105,15 +105,12 @@ def forget(codes: Iterable[CodeType]) -> None:
         reset_code(code)
 
 
-def leave_the_globals_alone(guarded: Any) -> None:
-    """Dynamo would delete what it added to them once the code is freed."""
-    CleanupManager.instance[guarded.code] = []
-
-
 def reason_for_giving_up(outcome: Any) -> str | None:
     """None for a frame in which there is nothing to compile."""
     reason = str(getattr(outcome, "skip_reason", None) or "it gives no reason").strip().partition("\n")[0]
-    return None if any(words in reason.lower() for words in _NOTHING_TO_COMPILE) else reason
+    if any(words in reason.lower() for words in _NOTHING_TO_COMPILE):
+        return None
+    return "it meets something that it can neither trace nor resume after" if "suppressed" in reason else reason
 
 
 def cause_of(error: BaseException) -> BaseException:
@@ -159,11 +156,25 @@ def backends_through(call: Callable[[Backend, torch.fx.GraphModule, list[Any]], 
 
     with ExitStack() as stack:
         stack.enter_context(patched(OutputGraph, _call_user_compiler=call_backend))
+        stack.enter_context(  # its own cache holds only what `for_this_call` has put there
+            patched(
+                convert_frame,
+                _get_cache_entries_for_region=lambda *key: [],
+                _get_total_cache_entry_count=lambda code: 0,
+            )
+        )
+        stack.enter_context(patched(CleanupHook, create=staticmethod(_add_a_global)))
         stack.enter_context(torch._dynamo.config.patch(suppress_errors=False, automatic_dynamic_local_pgo=False))
         stack.enter_context(
             torch._functorch.config.patch(force_non_lazy_backward_lowering=True, enable_autograd_cache=False)
         )
         yield
+
+
+def _add_a_global(namespace: dict[str, Any], name: str, value: Any) -> Callable[[], None]:
+    """Dynamo would delete it once the code is freed, by when it is long gone."""
+    namespace[name] = value
+    return lambda: None
 
 
 class Request:

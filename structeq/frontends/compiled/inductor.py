@@ -39,6 +39,7 @@ _SETTINGS = {
     "compile_threads": 1,
     "fallback_random": True,  # eager's stream of random numbers, which is the reference's
     "shape_padding": False,  # it times products
+    "triton.cudagraphs": False,
 }
 _GUARDED = ("__getitem__", "__setitem__", "__invert__", "copy_", "contiguous", "nonzero")
 _compile_graph = compile_fx._compile_fx_inner
@@ -134,7 +135,7 @@ def after_its_passes(graph: GraphModule, examples: list[Any], options: dict[str,
 
 
 def as_kernels(graph: GraphModule, examples: list[Any], options: dict[str, Any]) -> Boxed:
-    from structeq.frontends.compiled import output_code  # it needs Triton
+    from structeq.gpu import output_code  # it needs Triton
 
     constants, examples = _moved_to_the_gpu(graph, examples)
     modules = []
@@ -144,7 +145,7 @@ def as_kernels(graph: GraphModule, examples: list[Any], options: dict[str, Any])
         lowering.cache_key, lowering.cache_path, lowering.cache_linemap = module.key, module.__file__, []
         return module
 
-    with _a_gpu_described(), patched(GraphLowering, _compile_to_module_lines=load):
+    with _a_gpu_described(), config.patch(_SETTINGS), patched(GraphLowering, _compile_to_module_lines=load):
         without_kernels = _compile_graph(graph, examples, **options | {"cudagraphs": BoxedBool(False)})
     call = functools.partial(output_code.run, modules[0].call) if modules else without_kernels
     return boxed(lambda *arguments: call([*arguments, *constants]))
@@ -223,6 +224,13 @@ def _a_gpu_described() -> Iterator[None]:
     with ExitStack() as stack:
         for owner, replacements in (
             (torch.cuda, answers | {"get_device_capability": lambda *device: model.capability}),
+            (
+                torch.cuda,
+                {
+                    "get_rng_state": lambda *device: torch.get_rng_state(),
+                    "set_rng_state": lambda *given: None,
+                },
+            ),
             (CudaInterface, of_the_interface | {"is_bf16_supported": staticmethod(lambda **options: True)}),
             (CudaInterface.Worker, of_the_interface),
             (FakeTensor, {name: _without_a_device_guard(name) for name in _GUARDED}),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -61,7 +61,7 @@ class Stages:
     def _by(self, backend: dynamo.Backend, graph: GraphModule, examples: list[Any]) -> Callable[..., Any]:
         from structeq.frontends.compiled import inductor  # which is slow to import
 
-        with inductor.graphs_through(self._lower), patched(symbolic, escaped_value=_example_value):
+        with inductor.graphs_through(self._lower), examples_on("cpu"):
             return backend(graph, examples)
 
     def _lower(self, graph: GraphModule, examples: list[Any], options: dict[str, Any]) -> Callable[..., Any]:
@@ -86,8 +86,12 @@ class Stages:
         return STAGES[STAGES.index(stage) - 1]
 
 
-def _example_value(value: Any) -> Any:
-    """A backend may run its graph on the examples."""
-    if type(value) is not symbolic.Symbolic:
-        return value
-    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype).zero_()
+def examples_on(device: str) -> AbstractContextManager[None]:
+    """A guard may ask for `weight.T`, and a backend may run its graph. A traced tensor then counts as zeros."""
+
+    def example(value: Any) -> Any:
+        if type(value) is not symbolic.Symbolic:
+            return value
+        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=device).zero_()
+
+    return patched(symbolic, escaped_value=example)

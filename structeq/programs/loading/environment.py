@@ -11,6 +11,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 
+from structeq.programs.loading.dumps import run_as_inductors
 from structeq.programs.loading.holders import ABSENT, Changes, is_same
 from structeq.programs.loading.isolation import Isolation
 from structeq.programs.loading.overrides import Overrides
@@ -67,8 +68,9 @@ class Environment(Isolation):
 
     def run_module(self, module: ModuleType, run: Callable[[], None]) -> None:
         self._circumstances[module.__name__] = self.has_changed()
-        if not self.constants.run(module):
-            run()
+        with run_as_inductors(module):
+            if not self.constants.run(module):
+                run()
 
     @contextmanager
     def active(self) -> Iterator[None]:

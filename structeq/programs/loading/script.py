@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from structeq.errors import LoadError
+from structeq.programs.loading.dumps import run_as_inductors
 from structeq.programs.loading.environment import Environment
 from structeq.programs.loading.overrides import Source, assigned_by
 from structeq.programs.program import running_users_code
@@ -101,6 +102,6 @@ class Script:
             module = ModuleType(name)
             vars(module).update({"__file__": str(self.path), "__package__": package})
             sys.modules[name] = environment.modules[name] = module
-            with environment.importing_own(name):
+            with environment.importing_own(name), run_as_inductors(module):
                 environment.constants.run(module, self.tree)
         return module

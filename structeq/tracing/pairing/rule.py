@@ -43,6 +43,8 @@ class _Piece(NamedTuple):
 
 def pair_state(recorder: Recorder, production: Instance, signature: Signature, draws: SetupDraws) -> Signature:
     own, state = production.state(), signature.state
+    folded = _folded(recorder, own, state, Recipes(draws))
+    own = {name: tensor for name, tensor in own.items() if name not in folded}
     by_name = [name for name in own if name in state and own[name].shape == state[name].meta.shape]
     moved = [
         name for name in by_name if type(own[name]) is Symbolic and _is_moved(recorder.read(own[name]), state[name])
@@ -69,6 +71,23 @@ def pair_state(recorder: Recorder, production: Instance, signature: Signature, d
     if pairing.missing:
         raise _nothing_pairs(pairing.missing, own, state)
     return dataclasses.replace(signature, pairing=pairing.direct, moves=pairing.moves, guesses=pairing.guesses)
+
+
+def _folded(recorder: Recorder, own: Tensors, state: dict[str, Variable], recipes: Recipes) -> set[str]:
+    """Where production does without a pinned tensor, it may have worked that into others. Those keep their values."""
+    pinned = {name: variable for name, variable in state.items() if isinstance(variable, Pinned)}
+    if pinned.keys() <= own.keys():
+        return set()
+
+    def is_folded(name: str) -> bool:
+        if type(own[name]) is not Symbolic:
+            with private.outside_modes():
+                return not torch.equal(own[name], pinned[name].value())
+        *sources, node = ancestors([recorder.read(own[name])])
+        wanted = recipes.digest(_example(state[name]))
+        return recipes.digest(node) != wanted and wanted in map(recipes.digest, sources)
+
+    return set(filter(is_folded, pinned.keys() & own.keys()))
 
 
 class _Pairing:

@@ -16,12 +16,12 @@ from torch._inductor.runtime import triton_helpers
 from torch._inductor.runtime.triton_heuristics import GridExpr
 
 from structeq.errors import NotReplayable
+from structeq.gpu.answers import CUDA, is_pretended
 from structeq.ir.graph import Meta
 from structeq.runtime import generated, private
 from structeq.runtime.moving import CPU
 from structeq.runtime.patching import patched
-from structeq.runtime.source import Frame, users_frame
-from structeq.tracing.memory import same_window
+from structeq.runtime.source import Frame, note_origins, users_frame
 
 
 class Kernel:
@@ -36,9 +36,12 @@ class Kernel:
         self._tuner.times_on_copies = True
         self._blocks = list(configurations[0].kwargs)
         self._parameters = [name for name in tuner.fn.arg_names if name not in self._blocks]
+        self._constants = tuner.triton_meta["constants"]
+        self._declared = [parameter.name for parameter in tuner.fn.params if parameter.is_constexpr]
 
     def run(self, *args: Any, stream: Any = None) -> None:
-        given = dict(zip([*self._parameters, *self._meta.get("extra_launcher_args", ())], args))
+        passed = [name for name in self._parameters if name not in self._declared]
+        given = self._constants | dict(zip([*passed, *self._meta.get("extra_launcher_args", ())], args, strict=True))
 
         def grid(chosen: dict[str, Any]) -> tuple[int, int, int]:
             blocks = {name: chosen[name] for name in self._blocks}
@@ -47,9 +50,12 @@ class Kernel:
         self._tuner[grid](**{name: given[name] for name in self._parameters})
 
 
-def _kernel(compiler: Any, name: str, source: str, device_str: str = "cuda") -> Kernel:
+def _kernel(name: str, source: str, dump: str | None) -> Kernel:
+    """Triton reads a kernel from a file of its own. The lines of a dump are the ones to report."""
     key, path = PyCodeCache.write(source)
     generated.note_callers(path, {})
+    if dump and (start := users_frame()):
+        note_origins(path, [Frame(dump, start.line + n, name) for n in range(source.count("\n") + 1)])
     return Kernel(getattr(_executed(key, path, source), name))
 
 
@@ -61,9 +67,16 @@ def _executed(key: str, path: str, source: str) -> ModuleType:
 
 
 @contextmanager
-def loading() -> Iterator[None]:
+def loading(dump: str | None = None) -> Iterator[None]:
+    """`dump` is the path of a file that the user has given."""
+
+    def define(compiler: Any, name: str, source: str, device_str: str = "cuda") -> Kernel:
+        return _kernel(name, source, dump)
+
+    if dump:
+        generated.note_callers(dump, {})
     with (
-        patched(AsyncCompile, triton=_kernel, wait=lambda compiler, scope: scope.update(_HELPERS)),
+        patched(AsyncCompile, triton=define, wait=lambda compiler, scope: scope.update(_HELPERS)),
         patched(triton_helpers, set_driver_to_gpu=lambda: None),
         private.raw_stream_answered(0),
     ):
@@ -106,7 +119,7 @@ def run(call: Callable[[list[Any]], Any], arguments: list[Any]) -> Any:
 
 
 def _empty(size: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty_strided(size, stride, dtype=dtype)
+    return torch.empty_strided(size, stride, dtype=dtype, device=CUDA if is_pretended() else CPU)
 
 
 def _reinterpreted(tensor: torch.Tensor, size: Any, stride: Any, offset: int = 0) -> torch.Tensor:
@@ -116,7 +129,8 @@ def _reinterpreted(tensor: torch.Tensor, size: Any, stride: Any, offset: int = 0
 def _lay_out(tensor: torch.Tensor, size: tuple[int, ...], stride: tuple[int, ...], op: str = "") -> None:
     """Inductor asserts the strides that an op gives on a GPU. The CPU's kernel may give others."""
     own, wanted = Meta.of(tensor), Meta.of(tensor)._replace(shape=tuple(size), strides=tuple(stride))
-    if same_window(own, wanted) or not own.numel:
+    differs = any(length > 1 and a != b for length, a, b in zip(size, own.strides, stride))
+    if own.shape == wanted.shape and not (differs and own.numel):
         return
     if not op.startswith("torch.ops.") or own.shape != wanted.shape or not own.span == wanted.span == own.numel:
         frame = users_frame()
