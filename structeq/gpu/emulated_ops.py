@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -68,8 +69,8 @@ def ops_mended(storages: Sequence[torch.UntypedStorage]) -> Iterator[None]:
             create_atomic_cas=lambda at, *rest: swap(checked(at), *rest),
         ),
         patched(interpreter.ReduceScanOpInterface, apply=_combining(interpreter.ReduceScanOpInterface.apply)),
-        patched(libdevice, **LIBDEVICE_ON_BLOCKS),
-        patched(cuda_libdevice, **LIBDEVICE_ON_BLOCKS),
+        patched(libdevice, **_stand_ins_for(libdevice)),
+        patched(cuda_libdevice, **_stand_ins_for(cuda_libdevice)),
     ):
         yield
 
@@ -142,10 +143,26 @@ def _elementwise(function: Function) -> Function:
         dtype, shaped = blocks[0].dtype, max(blocks, key=lambda block: (block.handle.data.size, len(block.shape)))
         if dtype not in (tl.float32, tl.float64):
             raise NotReplayable(f"it calls libdevice on {dtype}")
+        if data.dtype.kind == "f":
+            data = data.astype(blocks[0].handle.data.dtype)
+        else:
+            dtype = tl.int1 if data.dtype.kind == "b" else tl.int32
         kind = tl.block_type(dtype, shaped.type.shape) if shaped.type.is_block() else dtype
-        return tl.tensor(TensorHandle(data.astype(blocks[0].handle.data.dtype), dtype), kind)
+        return tl.tensor(TensorHandle(data, dtype), kind)
 
     return call
 
 
-LIBDEVICE_ON_BLOCKS = {name: _elementwise(function) for name, function in LIBDEVICE.items()}
+def libdevice_on_blocks(name: str) -> Function:
+    """Triton's own stand-in would return None, on which a kernel can go on computing."""
+
+    def refuse(*operands: Any) -> Any:
+        raise NotReplayable(f"it calls libdevice's {name}")
+
+    return _elementwise(LIBDEVICE[name]) if name in LIBDEVICE else refuse
+
+
+@functools.cache
+def _stand_ins_for(module: ModuleType) -> dict[str, Function]:
+    names = (name for name, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__)
+    return {name: libdevice_on_blocks(name) for name in (*names, *LIBDEVICE)}

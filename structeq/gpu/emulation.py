@@ -20,7 +20,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from structeq.errors import NotReplayable
-from structeq.gpu.emulated_ops import LIBDEVICE_ON_BLOCKS, ops_mended
+from structeq.gpu.emulated_ops import libdevice_on_blocks, ops_mended
 from structeq.gpu.jitted import Tuner, arguments_of, driver_pretended, launches_replaced
 from structeq.runtime import private
 from structeq.runtime.patching import patched
@@ -190,8 +190,8 @@ def _callable_here(value: Any) -> Any:
     """For a function of the language that was imported by its own name."""
     if not isinstance(value, type(_range)):
         return value
-    if (value.__module__ or "").endswith(".libdevice") and value.__name__ in LIBDEVICE_ON_BLOCKS:
-        return LIBDEVICE_ON_BLOCKS[value.__name__]
+    if (value.__module__ or "").endswith(".libdevice"):
+        return libdevice_on_blocks(value.__name__)
     if tl.core.is_builtin(value):
         return functools.partial(value, _semantic=interpreter.interpreter_semantic)
     return value

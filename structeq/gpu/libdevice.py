@@ -12,6 +12,9 @@ from structeq.ir.primitives import PRIMITIVES
 LIBDEVICE: dict[str, Callable[..., torch.Tensor]] = {
     **{name: getattr(torch, name) for name in ("copysign", "lgamma")},
     **{name: primitive.function for primitive in PRIMITIVES.values() for name in primitive.libdevice},
+    "signbit": lambda x: x.signbit().int(),
+    "isnan": torch.isnan,
+    "isinf": torch.isinf,
     "fast_dividef": torch.div,
     **{f"{name}_rn": getattr(torch, name) for name in ("add", "sub", "mul", "div", "sqrt", "rsqrt")},
     "rcp_rn": torch.reciprocal,

@@ -19,6 +19,7 @@ aten = torch.ops.aten
 _LINEAR = op_names("""
     alias clone reshape view squeeze unsqueeze expand permute t transpose select slice as_strided as_strided_scatter
     flip cat stack roll slice_backward select_backward zeros zeros_like new_zeros neg sum mean index index_select
+    slice_scatter select_scatter
 """)
 
 
@@ -78,7 +79,7 @@ def translate(builder: Builder, op: private.Op, meta: Any, args: Any, kwargs: di
     context = Context(builder, _real_meta(meta))
     if name in _LINEAR and op in RULES and "dtype" not in kwargs:
         parts = [RULES[op](context, *_part(context, args, which), **kwargs) for which in (0, 1)]
-    elif name in _RULES and set(kwargs) <= {"dtype", "layout", "memory_format"}:
+    elif name in _RULES and set(kwargs) <= {"dtype", "layout", "memory_format", "device", "pin_memory"}:
         parts = _RULES[name](context, *args)
     else:
         raise NoRule
@@ -127,6 +128,9 @@ _RULES: dict[str, Callable[..., Any]] = {
     "exp": lambda c, z: _polar(z.real.apply("exp"), z.imaginary),
     "_conj_physical": lambda c, z: Complex(z.real, -z.imaginary),
     "_to_copy": _operand,
+    "convert_element_type": lambda c, z, dtype: _operand(c, z),
+    "copy": lambda c, target, source, *options: _operand(c, source),
+    "full": lambda c, shape, number: _operand(c, number),
     "mul": _product,
     "add": lambda c, left, right, alpha=1: _sum(c, left, _product(c, right, alpha) if alpha != 1 else right, 1),
     "sub": lambda c, left, right, alpha=1: _sum(c, left, _product(c, right, alpha) if alpha != 1 else right, -1),

@@ -349,6 +349,7 @@ def _spelled_out(node: Node) -> tuple[Any, ...]:
     if not (pool := re.fullmatch(r"max_pool(\d)d_with_indices", node.name)):
         return node.args
     x, kernel, *given = node.args
-    stride, padding, dilation, *rest = *given, *([], [0], [1], False)[len(given) :]
+    defaults: list[Any] = [[], [0], [1], False]
+    stride, padding, dilation, *rest = given + defaults[len(given) :]
     settings = (list(own) * (int(pool[1]) // len(own)) for own in (kernel, stride or kernel, padding, dilation))
     return (x, *settings, *rest)

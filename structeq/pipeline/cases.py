@@ -47,7 +47,7 @@ def _calls_in(way: Way, trace: Trace) -> list[Trace | Variant]:
 
 def other_cases(capture: Capture) -> list[Case]:
     """Without those that the first case settles, since both programs do in them what they ordinarily do."""
-    numbering, cases = Numbering(), []
+    numbering, cases = Numbering(), list[Case]()
 
     def is_usual(graph: Graph, usual: Graph) -> bool:
         if numbering.does_the_same(graph, usual):

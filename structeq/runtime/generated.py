@@ -55,12 +55,13 @@ def origin_of(running: FrameType) -> Origin:
     graph = running.f_locals.get("self") if file.startswith(_FX) else None
     if not isinstance(graph, torch.fx.GraphModule):
         return Origin((own, *_callers.get(file, {}).get(own.line, ())))
-    statement = own.text.strip().partition(";")[0].replace("torch.ops.", "")
+    lines = graph.code.splitlines(keepends=True)
+    statement = "".join(lines[own.line - 1 : own.line]).strip().partition(";")[0].replace("torch.ops.", "")
     name = re.split(r"[ :]", statement)[0]
     node = next((node for node in graph.graph.nodes if node.name == name), None)
     words = ", from ".join(filter(None, (statement, node and node.meta.get(MADE_BY))))
     if node is not None and (stack := stack_of(node)):
         return Origin(stack, words)
     title = f"<FX graph {file.removeprefix(_FX).partition(' ')[0].lstrip('.')}>"
-    linecache.cache[title] = 0, None, linecache.getlines(file), title
+    linecache.cache[title] = 0, None, lines, title
     return Origin((Frame(title, own.line, f"node {name}"),), words if node and MADE_BY in node.meta else "")

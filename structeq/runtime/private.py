@@ -1,7 +1,7 @@
 """torch's private API, behind names of ours. It is imported by name, so that a release that lacks some says so at once.
 
-That of `torch.compile` is in `compiler.py` and `flex.py`, that of `torch.backends` in `backend_settings.py`, and
-that of `torch.distributed` in `programs/ranks.py`.
+That of `torch.compile` is in `frontends/compiled/`, `gpu/output_code.py`, `compiler.py` and `flex.py`, that of
+`torch.backends` in `backend_settings.py`, and that of `torch.distributed` in `programs/ranks.py`.
 """
 
 from __future__ import annotations

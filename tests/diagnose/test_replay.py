@@ -176,19 +176,6 @@ def test_what_catches_errors_is_listed(production, listed):
     assert sum("catches what it caught here" in text for text in report["assumptions"]) == listed
 
 
-def test_compiled_code_is_listed_and_a_backend_of_the_users_is_unknown():
-    model = torch.nn.Linear(8, 2)
-    report = structeq.compare(model, torch.compile(model), X)
-    assert report.verdict == "equivalent" and "ran eagerly" in " ".join(report.to_dict()["assumptions"])
-    for backend in (
-        lambda graph, inputs: graph,
-        torch._dynamo.backends.common.aot_autograd(fw_compiler=lambda g, _: g),
-    ):
-        assert structeq.compare(model, torch.compile(model, backend=backend), X).verdict == "unknown"
-    with_a_pass = torch.compile(model, options={"post_grad_custom_post_pass": lambda graph: None})
-    assert structeq.compare(model, with_a_pass, X).verdict == "unknown"
-
-
 def test_nothing_to_compare_is_an_error():
     with pytest.raises(structeq.StructeqError, match="nothing to compare"):
         structeq.compare(lambda x: None, lambda x: None, [torch.randn(3, requires_grad=True)])

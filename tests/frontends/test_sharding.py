@@ -255,3 +255,9 @@ def test_one_of_uneven_shards_may_have_no_gradient():
     options = {"mesh": {"dp": 2}, "placements": {"x": [Shard(0)], "output": [Shard(0)]}}
     report = structeq.compare(reference, production, [torch.randn(5, 3, requires_grad=True)], **options)
     assert report.verdict == "equivalent", report
+
+
+@pytest.mark.parametrize(("backend", "verdict"), [("inductor", "equivalent"), (lambda graph, inputs: graph, "unknown")])
+def test_compiled_code_on_a_mesh_is_checked_as_it_is_written(backend, verdict):
+    report = against_a_sum(torch.compile(summing, backend=backend))
+    assert report.verdict == verdict and "ran eagerly" in str(report)

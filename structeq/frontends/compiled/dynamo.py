@@ -12,11 +12,13 @@ from typing import Any
 
 import torch
 from torch._C import DispatchKey
+from torch._C._dynamo.eval_frame import _FrameAction as FrameAction
+from torch._C._dynamo.eval_frame import _FrameExecStrategy as FrameExecStrategy
 from torch._C._dynamo.eval_frame import reset_code
 from torch._C._dynamo.guards import GlobalStateGuard
 from torch._dynamo import convert_frame, eval_frame, guards, trace_rules
 from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.utils import CleanupHook
 from torch._dynamo.variables import builder
 from torch._functorch._aot_autograd import runtime_wrappers
@@ -50,7 +52,7 @@ def hooked(hook_for: Callable[[Any], Any]) -> Iterator[None]:
 
 def higher_order_ops_opened(applies: Callable[[], bool]) -> AbstractContextManager[None]:
     """Under a dispatch mode, such an op runs the Python that it would run without one, and the mode sees that."""
-    dispatch = HigherOrderOperator.dispatch
+    dispatch: Callable[..., Any] = HigherOrderOperator.dispatch
 
     def opened(op: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
         kernels = (op.py_kernels.get(own) for own in (DispatchKey.CompositeExplicitAutograd, DispatchKey.CPU))

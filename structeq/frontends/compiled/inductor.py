@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch._dynamo.device_interface import CudaInterface
 from torch._inductor import compile_fx, config, pattern_matcher, scheduler
+from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch._inductor.graph import GraphLowering
 from torch._inductor.utils import BoxedBool
 from torch._inductor.virtualized import V
@@ -42,7 +43,7 @@ _SETTINGS = {
     "triton.cudagraphs": False,
 }
 _GUARDED = ("__getitem__", "__setitem__", "__invert__", "copy_", "contiguous", "nonzero")
-_compile_graph = compile_fx._compile_fx_inner
+_compile_graph: Callable[..., Any] = compile_fx._compile_fx_inner
 
 
 @contextmanager
@@ -125,7 +126,7 @@ def after_its_passes(graph: GraphModule, examples: list[Any], options: dict[str,
     """The patterns that go straight to Inductor's loops belong to the next stage."""
     constants, examples = _moved_to_the_gpu(graph, examples)
     with _a_gpu_described(), patched(pattern_matcher.LoweringPatternEntry, apply=lambda *match: None):
-        compile_fx.view_to_reshape(graph)
+        view_to_reshape(graph)
         with torch.no_grad():
             mode = compile_fx.fake_tensor_prop(graph, examples)
         with V.set_fake_mode(mode):
@@ -165,7 +166,7 @@ def _moved_to_the_gpu(graph: GraphModule, examples: list[Any]) -> tuple[list[tor
                 moved[id(value)] = value, FakeTensor(mode, like.detach(), CUDA)
         return moved[id(value)][1]
 
-    constants = []
+    constants: list[torch.Tensor] = []
     for node in graph.graph.find_nodes(op="get_attr"):
         if isinstance(value := functools.reduce(getattr, node.target.split("."), graph), torch.Tensor):
             first = next(other for other in graph.graph.nodes if other.op != "placeholder")
@@ -175,7 +176,7 @@ def _moved_to_the_gpu(graph: GraphModule, examples: list[Any]) -> tuple[list[tor
             node.replace_all_uses_with(placeholder)
             graph.graph.erase_node(node)
             constants.append(value)
-    for module in filter(lambda module: isinstance(module, GraphModule), graph.modules()):
+    for module in (module for module in graph.modules() if isinstance(module, GraphModule)):
         for node in (node for node in module.graph.nodes if "val" in node.meta):
             node.meta["val"] = private.tree_map(on_the_gpu, node.meta["val"])
     _set_devices(graph, CUDA)
@@ -186,7 +187,7 @@ def _set_devices(graph: GraphModule, device: torch.device) -> None:
     def replaced(value: Any) -> Any:
         return device if isinstance(value, torch.device) and value.type != "meta" else value
 
-    for module in filter(lambda module: isinstance(module, GraphModule), graph.modules()):
+    for module in (module for module in graph.modules() if isinstance(module, GraphModule)):
         for node in module.graph.nodes:
             node.args, node.kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), replaced)
         module.recompile()

@@ -41,7 +41,7 @@ _ON_TENSORS: dict[str, Function] = {  # the IR's `math` dialect names its functi
     **LIBDEVICE,
     **_SHARED,
     **{"max": torch.maximum, "min": torch.minimum, "rem": torch.fmod, "select": torch.where, "div": torch.div},
-    **{"clamp": torch.clamp, "isnan": torch.isnan, "isinf": torch.isinf, "finite": torch.isfinite},
+    **{"clamp": torch.clamp, "finite": torch.isfinite},
     "quotient": lambda a, b: torch.div(a, b, rounding_mode="trunc"),
     "fma": lambda a, b, c: a * b + c,
     "uno": lambda a, b: a.isnan() | b.isnan(),
@@ -55,7 +55,7 @@ _SPELLINGS = {
     **{f"{name}{kind}": name for name in ("max", "min") for kind in ("si", "ui", "numf", "imumf")},
     **{"divsi": "quotient", "divui": "quotient", "remsi": "rem", "remui": "rem", "remf": "rem", "clampf": "clamp"},
     **{"shrsi": "shr", "shrui": "shr", "divf": "div", "precise_divf": "div", "precise_sqrt": "sqrt"},
-    **{"isnand": "isnan", "isinfd": "isinf", "isfinited": "finite", "powi": "pow"},
+    **{"signbitd": "signbit", "isnand": "isnan", "isinfd": "isinf", "isfinited": "finite", "powi": "pow"},
     **{"fabs": "abs", "fmax": "max", "fmin": "min", "divide": "div", "fdivide": "div", "fast_fdividef": "div"},
 }
 _CASTS = frozenset({"extf", "truncf", "extsi", "extui", "trunci", "sitofp", "uitofp", "fptosi", "fptoui", "fp_to_fp"})

@@ -181,7 +181,7 @@ def _restore_literals(body: Body, literals: list[float]) -> None:
     """The IR holds a constant as rounded. To a proof that is a cast of the number which the source gave."""
     for op in ops_in(body):
         dtype = op.types[-1].dtype if op.name == "arith.constant" and op.types else None
-        if dtype in (torch.float16, torch.bfloat16) or (dtype == torch.float32 and not op.constant.is_integer()):
+        if dtype in (torch.float16, torch.bfloat16) or (dtype == torch.float32 and not float(op.constant).is_integer()):
             rounded = torch.tensor(op.constant, dtype=dtype)
             near = {literal for literal in literals if math.isclose(literal, op.constant, rel_tol=0.5)}
             sources = {literal for literal in near if torch.tensor(literal, dtype=dtype) == rounded}

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import dataclasses
 
 import torch
 
+from structeq.frontends.triton import known, trips
+from structeq.frontends.triton.buffers import Pointer
+from structeq.frontends.triton.known import Known
 from structeq.ir.evaluate import constant_value
 from structeq.ir.graph import Node, ancestors, op_names, presumed, substitute
 from structeq.ir.moves import only_moves, only_rearranges
@@ -16,27 +19,45 @@ _MAX_VALUES = 32
 _ELEMENTWISE = op_names("add sub mul div floor_divide fmod remainder neg where lt le gt ge eq ne _to_copy expand")
 
 
-class Case(NamedTuple):
-    holds: torch.Tensor
-    offset: int
+def accesses(pointer: Pointer, active: Known, recorder: Recorder) -> list[tuple[Pointer, Known]]:
+    """One for each value, with its mask. There are none unless it is such an offset.
+
+    That each active lane has one of those values, and lies within the memory, is left to be proved.
+    """
+    offsets, size = pointer.offsets, pointer.buffer.memory.size
+    found = None if offsets.data is None else _steps_of(offsets.data, recorder)
+    if found is None or not all(widening.fits(step) for widening in offsets.widenings for step in found[1].values()):
+        return []
+    (loaded, steps), is_idle, cases = found, ~active.as_tensor(), []
+    _presume(is_idle | ((loaded >= min(steps)) & (loaded <= max(steps))), recorder)
+    for value, step in steps.items():
+        place = trips.advanced(known.constant(offsets.scale * step, offsets.rank), offsets.expression, [])
+        mask = known.mask((*active.conditions, place.expression, -place.expression + (size - 1)), active.rank)
+        holds = loaded == value if active.data is None else (loaded == value) & active.data
+        if mask.conditions != active.conditions:
+            _presume(is_idle | ~holds | ((place.as_tensor() >= 0) & (place.as_tensor() < size)), recorder)
+        cases.append((dataclasses.replace(pointer, offsets=place), dataclasses.replace(mask, data=holds)))
+    return cases
 
 
-def cases_of(offsets: torch.Tensor, recorder: Recorder) -> list[Case] | None:
-    """None unless it is such an offset. That some case holds in each lane is left to be proved."""
+def _presume(holds: torch.Tensor, recorder: Recorder) -> None:
+    claim = recorder.read(holds.all())
+    recorder.requirements.append(recorder.emit(presumed, (claim,), {}, claim.meta))
+
+
+def _steps_of(offsets: torch.Tensor, recorder: Recorder) -> tuple[torch.Tensor, dict[int, int]] | None:
+    """The loaded integer, and the offset for each value in its range."""
     root = recorder.read(offsets)
     leaves = _leaves_of(root)
-    if len(leaves) != 1 or not (values := _constants_behind(leaves[0])) or len(values) > _MAX_VALUES:
+    if len(leaves) != 1 or not (values := _constants_behind(leaves[0])) or max(values) - min(values) >= _MAX_VALUES:
         return None
-    loaded, cases = recorder.tensor(leaf := leaves[0]), []
-    for value in sorted(values):
+    (leaf,), steps = leaves, {}
+    for value in range(min(values), max(values) + 1):
         same = Node(torch.ops.aten.full.default, ([1], value), {"dtype": leaf.meta.dtype}, leaf.meta, leaf.site)
-        results = constant_value(*substitute([root], {leaf: same}))
-        if (offset := _only_number(results)) is None:
+        if (offset := _only_number(constant_value(*substitute([root], {leaf: same})))) is None:
             return None
-        cases.append(Case(loaded == value, offset))
-    is_covered = recorder.read(torch.stack([case.holds for case in cases]).any(0).all())
-    recorder.requirements.append(recorder.emit(presumed, (is_covered,), {}, is_covered.meta))
-    return cases
+        steps[value] = offset
+    return recorder.tensor(leaf), steps
 
 
 def _leaves_of(root: Node) -> list[Node]:

@@ -134,8 +134,8 @@ class Launches:
         except CaptureError as error:
             frame = interpreter.ops.site.frame
             reason, line = f"{kernel.__name__} cannot be lifted: {error.cause}", frame.excerpt() if frame else None
-            kind = NotReplayable if isinstance(error, NotReplayable) else CaptureError
-            raise recorder.refuse(kind(reason, where=line, fix=error.fix or _registration_for(kernel))) from None
+            refusal = NotReplayable if isinstance(error, NotReplayable) else CaptureError
+            raise recorder.refuse(refusal(reason, where=line, fix=error.fix or _registration_for(kernel))) from None
         recorder.history.suspicions += _coverage(buffers, arguments, values, site).suspicions()
         recorder.watched_variables = {}
         self.seen.read[kernel.__name__] = None

@@ -86,7 +86,8 @@ def roles_in_a_loop(op: Op, constants: Mapping[str, Op]) -> Roles | None:
     steps, read = _steps_on(carried, block)
     given = {name: sympy.Dummy(real=True) for name in read if name not in constants}
     conditions = [step.operands[0] for step in ops_in({"": steps}) if step.name in ("arith.select", "scf.if")]
-    conditions = [name for name in dict.fromkeys(conditions) if name in given]
+    firsts = _first_of_equals(block, constants)
+    conditions = list(dict.fromkeys(firsts.get(name, name) for name in conditions if name in given))
     if len(conditions) > _MAX_CONDITIONS:
         return None
     start = constants.get(op.operands[0])
@@ -103,6 +104,7 @@ def roles_in_a_loop(op: Op, constants: Mapping[str, Op]) -> Roles | None:
         zeros = [sympy.Integer(0)] * 3
         for answers in itertools.product((False, True), repeat=len(conditions)):
             inputs = given | dict(zip(conditions, answers))
+            inputs |= {name: inputs[first] for name, first in firsts.items() if first in conditions}
             term = _Evaluation(constants, inputs | dict(zip(carried, zeros))).results_of(steps)
             yield bool(term[roles.weight].is_number and term[roles.weight].is_nonnegative)
             yield term[roles.squares] == 0 and (term[roles.weight] != 0 or term == zeros)
@@ -134,6 +136,15 @@ def _steps_on(carried: Sequence[str], block: BasicBlock) -> tuple[BasicBlock, se
             known.update(name for own in within for name in own.results)
             read.update(name for own in within for name in own.operands)
     return steps, read - known
+
+
+def _first_of_equals(block: BasicBlock, constants: Mapping[str, Op]) -> dict[str, str]:
+    """For each comparison of integers, the first that has the same operands."""
+    firsts, by_meaning = dict[str, str](), dict[object, str]()
+    for op in (op for op in block.ops if op.name == "arith.cmpi"):
+        operands = (constants[name].constant if name in constants else name for name in op.operands)
+        firsts[op.results[0]] = by_meaning.setdefault((op.word, *operands), op.results[0])
+    return firsts
 
 
 def _unknown(roles: Roles, is_empty: bool) -> list[Any]:

@@ -269,20 +269,11 @@ class Operations:
             self.holder.store(Target(pointer, active), value if isinstance(value, Known) else tensor, op, self.site)
         elif self.holder is not None or kind is None:
             raise CaptureError(f"it uses an atomic {op.word}{' under a lock' if self.holder else ''}")
-        elif kind == "adds to" and (cases := self._cases_of(pointer.offsets)):
-            for holds, offsets in cases:
-                place, term = dataclasses.replace(pointer, offsets=offsets), torch.where(holds, tensor, 0)
-                self._buffers.store(kind, place, active, term, op, self.site, own)
+        elif kind == "adds to" and (cases := few_values.accesses(pointer, active, self._recorder)):
+            for place, holds in cases:
+                self._buffers.store(kind, place, holds, tensor, op, self.site)
         else:
             self._buffers.store(kind, pointer, active, tensor, op, self.site, own)
-
-    def _cases_of(self, offsets: Known) -> list[tuple[torch.Tensor, Known]]:
-        cases = few_values.cases_of(offsets.data, self._recorder) if offsets.data is not None else None
-        if cases is None or not all(own.fits(case.offset) for own in offsets.widenings for case in cases):
-            return []
-        return [
-            (holds, known.integer(offsets.expression + offsets.scale * step, offsets.rank)) for holds, step in cases
-        ]
 
     def mask(self, given: Sequence[KernelValue], op: Op) -> Known:
         return self.as_known(given[0]) if given else known.constant(True, len(op.types[0].shape))
