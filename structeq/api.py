@@ -12,6 +12,7 @@ import torch
 from structeq.commands import jobs
 from structeq.commands.run import RunOptions, RunReport, run_pair
 from structeq.commands.translate import Limits, Translation, translate_file
+from structeq.commands.vary import checked_ranges, compare_over
 from structeq.errors import InternalError, StructeqError
 from structeq.ir.scans import without_scans
 from structeq.options import Level, Options, Stage
@@ -91,15 +92,17 @@ def compare_files(
     pin: Sequence[str] = (),
     gpu: str | None = None,
     compiled_stage: Stage = "triton",
+    vary: Mapping[str, Sequence[int]] | None = None,
 ) -> Report:
     """Compare two files in a worker process, as `structeq compare` does.
 
-    `with_files` is `--with`, and `overrides` is `--set`.
+    `with_files` is `--with`, and `overrides` is `--set`. `vary` maps names to `(low, high)` or `(low, high, step)`.
     """
     options = Options(
         level, forward_only, eval, ignore_kinks, strict_numerics, timeout, untrusted, pin, gpu, compiled_stage
     )
-    return jobs.compare(_file_pair(reference, production, with_files, overrides), options, memory)
+    pair = _file_pair(reference, production, with_files, overrides)
+    return compare_over(pair, checked_ranges(pair, vary), options, memory)
 
 
 def _file_pair(

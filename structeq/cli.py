@@ -6,6 +6,7 @@ import ast
 import ctypes
 import json
 import os
+import re
 import sys
 import time
 import warnings
@@ -40,6 +41,15 @@ def _parse_overrides(context: click.Context, parameter: click.Parameter, items: 
         except (ValueError, SyntaxError):
             overrides[name.strip()] = text
     return overrides
+
+
+def _parse_ranges(context: click.Context, parameter: click.Parameter, items: tuple[str, ...]) -> dict[str, Any]:
+    ranges = {}
+    for item in items:
+        if (parts := re.fullmatch(r"([\w.]+)=(\d+)\.\.(\d+)(?::(\d+))?", item.replace(" ", ""))) is None:
+            raise click.BadParameter(f"{item!r} is not of the form NAME=LOW..HIGH or NAME=LOW..HIGH:STEP")
+        ranges[parts[1]] = [int(number) for number in parts.groups("1")[1:]]
+    return ranges
 
 
 _with_option = click.option(
@@ -90,6 +100,13 @@ _memory_option = click.option(
 @_with_option
 @_set_option
 @_pin_option
+@click.option(
+    "--vary",
+    multiple=True,
+    metavar="NAME=LOW..HIGH",
+    callback=_parse_ranges,
+    help="Check a constant over a range. With :STEP after it, only its multiples.",
+)
 @_gpu_option
 @_stage_option
 @click.option(
@@ -113,6 +130,7 @@ def compare(
     as_json: bool,
     with_files: tuple[str, ...],
     overrides: dict[str, Any],
+    vary: dict[str, Any],
     memory: float | None,
     **options: Any,
 ) -> None:
@@ -121,7 +139,7 @@ def compare(
     The exit status is 0 for equivalent, 1 for different, 2 for an error and 3 for unknown.
     """
     with _errors_reported(as_json), _prints_to_stderr(), _progress() as listener:
-        from structeq.commands import jobs
+        from structeq.commands.vary import checked_ranges, compare_over
         from structeq.programs.loading import FilePair
         from structeq.report.saving import check_destination
         from structeq.report.summary import Extras
@@ -130,7 +148,7 @@ def compare(
             check_destination(path, map(Path, (reference, production, *with_files)))
         pair = FilePair(reference, production, with_files, overrides)
         extras = Extras(svg is not None, repro.resolve().parent if repro else None)
-        report = jobs.compare(pair, Options(**options), memory, listener, extras)
+        report = compare_over(pair, checked_ranges(pair, vary), Options(**options), memory, listener, extras)
     details = report.to_dict()
     if as_json:
         click.echo(json.dumps(details, indent=2))

@@ -45,7 +45,7 @@ def compare(
     """`extras` says what will be saved. A second worker makes anything else that is costly, if it is asked for."""
     allowance, folder = Allowance(options.timeout, memory), os.getcwd()
     try:
-        summary = _run(partial(_compare, pair, options, extras), allowance, listener, is_quiet)
+        summary = in_a_worker(partial(_compare, pair, options, extras), allowance, listener, is_quiet)
     except Stopped as stop:
         if stop.interim is None and stop.reason == "failure":
             raise stop.error from None
@@ -57,7 +57,7 @@ def compare(
             raise OutputError("the files have changed since they were compared", fix="compare them again")
         brief = dataclasses.replace(options, blames=options.blames and wanted.drawing)
         try:
-            return _run(partial(_compare_in, folder, pair, brief, wanted), allowance, None, is_quiet=True)
+            return in_a_worker(partial(_compare_in, folder, pair, brief, wanted), allowance, None, is_quiet=True)
         except Stopped as stop:
             if stop.interim is None:
                 raise stop.error from None
@@ -123,12 +123,12 @@ def _answer(work: Callable[[], T], allowance: Allowance, listener: Listener | No
             return work()
 
     try:
-        return _run(job, allowance, listener, is_quiet=False)
+        return in_a_worker(job, allowance, listener, is_quiet=False)
     except Stopped as stop:
         raise KeyboardInterrupt if stop.reason == "interrupt" else stop.error from None
 
 
-def _run(job: Callable[[Worker], T], allowance: Allowance, listener: Listener | None, is_quiet: bool) -> T:
+def in_a_worker(job: Callable[[Worker], T], allowance: Allowance, listener: Listener | None, is_quiet: bool) -> T:
     if "triton.runtime.jit" in sys.modules:  # or else every fork would import it again
         importlib.import_module("structeq.frontends.triton.interception")
     try:

@@ -111,6 +111,13 @@ class Replay:
     limitation: str = ""  # why they did not run, or what stood in for a part of them
 
 
+class Outline(NamedTuple):
+    """How a pair depends on its sizes, as far as one capture shows."""
+
+    path: str  # a digest of the lines that ran
+    landmarks: tuple[int, ...]  # the sizes at which something may change, the likeliest first
+
+
 class Compiled(NamedTuple):
     """How far production's `torch.compile` was followed."""
 

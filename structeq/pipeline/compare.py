@@ -25,6 +25,7 @@ from structeq.pipeline.interface import another_interface, incomparable_output
 from structeq.pipeline.narrow_state import narrower_state
 from structeq.pipeline.obstacles import dispute_in
 from structeq.pipeline.on_a_gpu import generator_of_the_cpu, kernel_that_cuda_lacks
+from structeq.pipeline.outline import outline_of, unexercised
 from structeq.pipeline.pairing_hints import pairing_hints
 from structeq.pipeline.proving import Attempt
 from structeq.pipeline.replaying import Replayed, replayed, replayed_at_smaller_sizes
@@ -148,7 +149,7 @@ class _Comparison:
         if self.findings:
             return
         self._audit(capture, attempts)
-        if self._options.checks_proofs and not needs_the_cpu_alone:
+        if self._options.checks_proofs and self._options.replays and not needs_the_cpu_alone:
             self._take(replayed(capture, gpu, self._options))
         self.findings += [Proved(a.level) for a in attempts if a.level and not a.case.way.needs_algebra]
 
@@ -232,6 +233,13 @@ class _Comparison:
         if capture.traces is None:
             return
         self._hints = pairing_hints(capture)
+        if self._options.outlines:
+            scope.outline = outline_of(capture)
+        elif isinstance(self._pair, FilePair) and self._options.mentions_other_sizes:
+            self._hints["equivalent"] = [
+                *self._hints.get("equivalent", []),
+                *unexercised(capture, self._pair.constants),
+            ]
         scope.kernels = list({name: None for trace in capture.traces for name in trace.kernels.read})
         self._standing = [*assumptions_of(capture), *(gpu.assumptions if gpu else [])]
         self._has_a_way_for_the_cpu = gpu is not None and asks_for_its_device(capture.code)

@@ -56,6 +56,7 @@ class Report:
                 "kernels": list(result.kernels),
             },
             "compiled": _compiled(result.compiled) if result.compiled else None,
+            "varied": None,
             "replay": _replay(result.replay) if result.replay else None,
             "lemmas": {check: result.lemmas.get(check, 0) for check in get_args(Check)},
             "shapes": {variable.name: str(variable.meta) for variable in result.variables},

@@ -8,7 +8,17 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from structeq.ir.assumptions import Assumption
-from structeq.ir.findings import Check, Compiled, Counterexample, Divergence, Imprecision, Obstacle, Picture, Replay
+from structeq.ir.findings import (
+    Check,
+    Compiled,
+    Counterexample,
+    Divergence,
+    Imprecision,
+    Obstacle,
+    Outline,
+    Picture,
+    Replay,
+)
 from structeq.ir.graph import Variable
 from structeq.ir.mesh import Mesh
 from structeq.options import Level
@@ -49,6 +59,7 @@ class Result:
     assumptions: list[Assumption] = field(default_factory=list)
     kernels: list[str] = field(default_factory=list)  # whose bodies were read
     compiled: Compiled | None = None
+    outline: Outline | None = None
     replay: Replay | None = None
     lemmas: Mapping[Check, int] = field(default_factory=dict)  # how many
     hints: list[str] = field(default_factory=list)

@@ -39,11 +39,13 @@ class Summary:
     no_repro: str | None  # why there can be none
 
     def with_hint(self, hint: str) -> Summary:
+        return self.with_field("hint", hint, {"hints": [*self.details["hints"], hint]})
+
+    def with_field(self, label: str, words: str, details: dict[str, Any]) -> Summary:
         page = Page()
-        page.field("hint", hint)
+        page.field(label, words)
         page.text.rstrip()
-        details = self.details | {"hints": [*self.details["hints"], hint]}
-        return dataclasses.replace(self, details=details, text=Text("\n").join([self.text, page.text]))
+        return dataclasses.replace(self, details=self.details | details, text=Text("\n").join([self.text, page.text]))
 
 
 def summarised(result: Result, extras: Extras) -> Summary:
@@ -69,6 +71,9 @@ class SummarisedReport(Report):
     @property
     def passed(self) -> bool:
         return bool(self._summary.details["passed"])
+
+    def with_field(self, label: str, words: str, details: dict[str, Any]) -> SummarisedReport:
+        return SummarisedReport(self._summary.with_field(label, words, details), self._compare_again)
 
     def to_dict(self) -> dict[str, Any]:
         return copy.deepcopy(self._summary.details)

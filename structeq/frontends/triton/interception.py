@@ -139,6 +139,9 @@ class Launches:
         recorder.history.suspicions += _coverage(buffers, arguments, values, site).suspicions()
         recorder.watched_variables = {}
         self.seen.read[kernel.__name__] = None
+        self.seen.note(interpreter.ops.exercised)
+        constants = (arguments.get(parameter.name) for parameter in kernel.params if parameter.is_constexpr)
+        self.seen.block_sizes |= dict.fromkeys(value for value in constants if type(value) is int)
         self.seen.assumptions += buffers.assumptions
         self.seen.imprecisions += imprecisions_in(interpreter.executed.values(), buffers)
         self._autotuning.elements_written = buffers.elements_written()

@@ -169,6 +169,7 @@ class Interpreter:
         counter, *carried = entry_of(op.regions[0]).parameters
         values = [scope[name] for name in op.operands[3:]]
         counts = np.maximum(-((bounds.start.table - bounds.stop.table) // step), 0)
+        self.ops.note("second trip of the loop", was_used=bool(counts.max() > 1))
         is_watched = any(variable_name(name) in self._recorder.watched_variables for name in carried)
         is_guarded = run != self._run_region
         if (is_watched or is_guarded or loops.is_long(counts) or loops.is_generated(op)) and (

@@ -73,6 +73,7 @@ class Operations:
         self._recorder, self._buffers, self._launch = recorder, buffers, launch
         self.grid_sizes: list[Known] = []
         self.constants: dict[str, Op] = {}
+        self.exercised: dict[tuple[Frame, str], bool] = {}
         self._sites: dict[int, Site] = {}
         self._large_integers: dict[Node, Known] = {}  # that have become tensors
         self._flow: Flow
@@ -276,7 +277,17 @@ class Operations:
             self._buffers.store(kind, pointer, active, tensor, op, self.site, own)
 
     def mask(self, given: Sequence[KernelValue], op: Op) -> Known:
-        return self.as_known(given[0]) if given else known.constant(True, len(op.types[0].shape))
+        if not given:
+            return known.constant(True, len(op.types[0].shape))
+        mask = self.as_known(given[0])
+        if op.operands[1 if op.name == "tt.load" else 2] not in self.constants:
+            self.note("mask", was_used=not mask.number)
+        return mask
+
+    def note(self, what: str, was_used: bool) -> None:
+        """Of the line that is running."""
+        if frame := self.site.frame:
+            self.exercised[frame, what] = was_used or self.exercised.get((frame, what), False)
 
     def _guarded(self, mask: Known, op: Op) -> Known:
         rank = GRID_RANK + len(op.types[0].shape)
