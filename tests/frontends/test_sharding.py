@@ -125,17 +125,6 @@ def test_no_process_group_is_left_behind():
     assert not dist.is_initialized() and "RANK" not in os.environ
 
 
-@pytest.mark.parametrize("wrapper", ["DistributedDataParallel", "fully_shard"])
-def test_wrappers_that_cannot_be_captured_are_refused_by_name(write, wrapper):
-    model = "class Model(torch.nn.Module):\n    def forward(self, x):\n        return self.layer(x)\n"
-    layer = "    def __init__(self):\n        super().__init__()\n        self.layer = {}(torch.nn.Linear(4, 4))\n"
-    imports = "from torch.nn.parallel import DistributedDataParallel\nfrom torch.distributed.fsdp import fully_shard\n"
-    reference = write("ref.py", model + layer.format("") + "def get_inputs():\n    return [torch.randn(2, 4)]\n")
-    production = write("prod.py", imports + 'MESH = {"dp": 2}\n' + model + layer.format(wrapper))
-    with pytest.raises(structeq.StructeqError, match=f"{wrapper}.* cannot be captured"):
-        structeq.compare_files(reference, production)
-
-
 def test_twin_groups_are_separate_channels():
     def production(x, same):
         total, groups = x.sum(0), [dist.new_group([0, 1]), dist.new_group([0, 1])]

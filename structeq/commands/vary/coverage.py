@@ -22,6 +22,7 @@ def with_coverage(report: Report, ranges: Mapping[str, Range], trials: Trials, s
     flags = " ".join(f"--set {name}={size}" for name, size in trials.settings(shown).items())
     details = {
         "ranges": {name: list(own) for name, own in ranges.items()},
+        "whole_ranges": list(trials.whole_ranges),
         "shown": trials.settings(shown),
         **{verdict: list(map(trials.settings, own)) for verdict, own in points.items()},
     }
@@ -37,7 +38,10 @@ def with_coverage(report: Report, ranges: Mapping[str, Range], trials: Trials, s
         lines.append(f"these are the smallest sizes found that differ:\n {flags}")
     elif report.verdict == "unknown":
         lines.append(f"these are the smallest sizes that are not proved:\n {flags}")
-    if points["equivalent"]:
+    for name, point in trials.whole_ranges.items():
+        others = "".join(f", with {other}={size}" for other, size in trials.settings(point).items() if other != name)
+        lines.append(f"proved for every {name} in {ranges[name]}{others}")
+    if points["equivalent"] and (len(ranges) > 1 or not trials.whole_ranges):
         lines.append(f"proved at these sizes only, and not for those between: {sizes('equivalent')}")
     if points["unknown"]:
         lines.append(f"unknown at {sizes('unknown')}")

@@ -68,10 +68,14 @@ class _Sweep:
         trials.make([self._base, *self._along_each_axis(lambda own: usual_sizes(own)[:1])])
         while not self._with("different") and len(trials) < _MAX_TRIALS and not trials.is_out_of_time:
             if not (points := [point for point in self._proposals() if point not in trials]):
-                return
+                break
             trials.make(sorted(points, key=math.prod))
         if failing := self._with("different"):
             self._shrink(failing[0])
+        elif not self._with("unknown") and trials[self._base].verdict == "equivalent":
+            for name, own in self._ranges.items():
+                if not trials.is_out_of_time:
+                    trials.try_whole_range(self._base, name, own)
 
     def point_to_show(self) -> Point | None:
         failing = self._with("different") or self._with("unknown")

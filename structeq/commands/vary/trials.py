@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import math
 import os
 import time
 from collections.abc import Mapping, Sequence
@@ -11,7 +13,8 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from structeq.commands import jobs
-from structeq.commands.vary.ranges import Point
+from structeq.commands.vary import whole_range
+from structeq.commands.vary.ranges import Point, Range
 from structeq.errors import LoadError, ProgramError, StructeqError
 from structeq.gpu.libraries import NeedsANewProcess
 from structeq.ir.findings import Outline
@@ -22,6 +25,7 @@ from structeq.runtime.progress import Listener
 from structeq.workers import Allowance, Stopped, Worker
 
 _MAX_WORKERS = 8
+_PATIENCE = 8  # for a whole range, in comparisons at one size
 
 
 class Trial(NamedTuple):
@@ -29,6 +33,7 @@ class Trial(NamedTuple):
     reason: str = ""  # for the last two
     outline: Outline | None = None
     passed: bool = False
+    seconds: float = 0
 
 
 class Trials(dict[Point, Trial]):
@@ -39,6 +44,7 @@ class Trials(dict[Point, Trial]):
     ) -> None:
         self._pair, self.names, self._memory, self._listener = pair, names, memory, listener
         self._options = dataclasses.replace(options, blames=False, replays=False, outlines=True)
+        self.whole_ranges: dict[str, Point] = {}  # that are proved, and the point through which each runs
         self._deadline = None if options.timeout is None else time.monotonic() + options.timeout
 
     @property
@@ -71,6 +77,15 @@ class Trials(dict[Point, Trial]):
             self.update(zip(points, made))
             points = [] if made[-1].verdict == "different" or self.is_out_of_time else points[len(made) :]
 
+    def try_whole_range(self, base: Point, name: str, sizes: Range) -> None:
+        """With the other names as they are at that point."""
+        timeout = min(self.seconds_left or math.inf, _PATIENCE * (1 + self[base].seconds))
+        options = dataclasses.replace(self._options, timeout=timeout, outlines=False, mentions_other_sizes=False)
+        job = partial(_over_a_whole_range, self._pair.with_overrides(self.settings(base)), name, sizes, options)
+        with contextlib.suppress(Stopped):
+            if jobs.in_a_worker(job, Allowance(timeout, self._memory), self._on_progress, is_quiet=True):
+                self.whole_ranges[name] = base
+
     def _on_progress(self, stage: str, share: float | None) -> None:
         if self._listener is not None:
             self._listener(stage, share)
@@ -88,11 +103,16 @@ def _in_turn(pair: FilePair, settings: Sequence[Mapping[str, int]], options: Opt
     return made
 
 
+def _over_a_whole_range(pair: FilePair, name: str, sizes: Range, options: Options, worker: Worker) -> bool:
+    return whole_range.is_proved(pair, name, sizes, options, partial(_tell, worker, f"{name}={sizes}"))
+
+
 def _tell(worker: Worker, sizes: str, stage: str, share: float | None) -> None:
     worker.listen(f"at {sizes}, {stage}", share)
 
 
 def _trial(pair: FilePair, options: Options, listener: Listener) -> Trial:
+    start = time.monotonic()
     try:
         result = compare_pair(pair, options, listener)
     except NeedsANewProcess:
@@ -102,7 +122,7 @@ def _trial(pair: FilePair, options: Options, listener: Listener) -> Trial:
             return Trial("skipped", error.cause)
         return Trial("different" if isinstance(error, ProgramError) else "unknown", error.cause)
     reason = result.obstacles[0].reason if result.obstacles else ""
-    return Trial(result.verdict, reason, result.outline, result.passed)
+    return Trial(result.verdict, reason, result.outline, result.passed, time.monotonic() - start)
 
 
 def _runs(pair: FilePair, options: Options) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from structeq.errors import CaptureError, Fault
-from structeq.frontends.triton import known, wrapping
+from structeq.frontends.triton import known, trips, wrapping
 from structeq.frontends.triton.element_hashes import ElementHashes
 from structeq.frontends.triton.known import GRID_RANK, PROGRAM_RANK, Known
 from structeq.frontends.triton.pieces import Piece, are_distinct, flipped, gathered, overlap, pieces_of, view_of
@@ -22,7 +22,7 @@ from structeq.frontends.triton.touches import Grid, Kind, Touch
 from structeq.frontends.triton.ttir import Op
 from structeq.index import solving
 from structeq.index.enumeration import TooManyPoints, check_count, shape_of
-from structeq.index.expressions import Array, Axis, Conditions, axes_in, position
+from structeq.index.expressions import Array, Axis, Conditions, Expression, axes_in, position
 from structeq.index.runs import TooManyRuns
 from structeq.index.strided import Box
 from structeq.ir.assumptions import Assumption, Topic
@@ -34,6 +34,12 @@ from structeq.tracing.recorder import Recorder
 from structeq.tracing.symbolic import Symbolic
 
 
+class Rows(NamedTuple):
+    number: torch.Tensor
+    start: int
+    length: int
+
+
 class Buffer:
     """The memory beneath one or more arguments. Writing it does not count for autograd, as in a real launch."""
 
@@ -42,6 +48,7 @@ class Buffer:
         whole = Meta.contiguous([self.memory.size], self.memory.layout.dtype)
         self.flat, self.at_the_start = Symbolic.over(Window(self.memory, whole, None)), self.memory.saved()
         self.accesses: list[Touch] = []
+        self.rows: Rows | None = None  # that it really has, if data decides that
         self.is_shared_out = False  # among the programs, by data. Such a store is recorded as the first program's
 
 
@@ -262,6 +269,7 @@ class Buffers:
         site: Site,
     ) -> _Plan:
         """The pieces hold the lanes of the `wider` mask if those lie within the memory, since it may need far fewer."""
+        self._stay_before_the_end(pointer, mask)
         offsets, index, guard = pointer.offsets, None, mask.data
         address, conditions = offsets.expression, mask.conditions
         covered = conditions
@@ -293,6 +301,19 @@ class Buffers:
         self._check_bounds(pointer, access, pieces)
         pointer.buffer.accesses.append(access._replace(pieces=pieces))
         return _Plan(shape, pieces, guard, index)
+
+    def _stay_before_the_end(self, pointer: Pointer, mask: Known) -> None:
+        """That is left to be proved."""
+        if (rows := pointer.buffer.rows) is None:
+            return
+        offsets, address = pointer.offsets, pointer.offsets.expression - rows.start
+        whole = Expression(0, {atom: n // rows.length for atom, n in address.terms.items() if n % rows.length == 0})
+        if offsets.data is None:
+            _, rest = solving.extremes(address - whole * rows.length, mask.conditions) or (0, 0)
+            row = trips.advanced(known.constant(rest // rows.length, offsets.rank), whole, []).as_tensor()
+        else:
+            row = (offsets.as_tensor() - rows.start) // rows.length
+        self._recorder.shapes.presume(self._read((~mask.as_tensor() | (row < rows.number)).all()))
 
     def _extent(self, pointer: Pointer, mask: Known) -> int:
         """An offset that was loaded is taken as an index along the argument's axis with that stride."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,7 +16,7 @@ from structeq.errors import CaptureError, Fault, NotReplayable
 from structeq.frontends.triton import known, loaded_bounds, warps
 from structeq.frontends.triton.autotuning import Autotuning, Group
 from structeq.frontends.triton.block_ops import KernelValue
-from structeq.frontends.triton.buffers import Buffers, OutOfBounds, Pointer
+from structeq.frontends.triton.buffers import Buffers, OutOfBounds, Pointer, Rows
 from structeq.frontends.triton.coverage import Coverage
 from structeq.frontends.triton.interpreter import Interpreter
 from structeq.frontends.triton.known import GRID_RANK
@@ -27,12 +28,13 @@ from structeq.gpu.helion.loading import without_the_launcher, written_as
 from structeq.gpu.jitted import arguments_for, driver_assumption, kernel_in, launches_replaced
 from structeq.ir.assumptions import Assumption, Topic
 from structeq.programs.references import registrations
-from structeq.programs.traced_number import Scalar
+from structeq.programs.traced_number import Scalar, as_a_scalar
 from structeq.runtime import private
 from structeq.runtime.source import Site, is_installed
 from structeq.tracing.fused import References
 from structeq.tracing.kernel_use import KernelUse, Tuning
 from structeq.tracing.memory import Window
+from structeq.tracing.ragged.tensor import Ragged
 from structeq.tracing.recorder import Recorder
 from structeq.tracing.symbolic import Symbolic
 
@@ -153,6 +155,8 @@ class Launches:
 
     def _argument(self, name: str, kind: str, value: Any, buffers: Buffers) -> KernelValue:
         """`kind` is the type that Triton compiled for."""
+        if type(value) is Ragged:
+            return self._pointer_to_rows(name, value, buffers)
         if isinstance(value, torch.Tensor):
             return buffers.pointer_to(self._recorder.window(value), name)
         if isinstance(value, Scalar):
@@ -164,6 +168,18 @@ class Launches:
             is_widened = kind == "fp32" and any(buffer.flat.dtype == torch.float64 for buffer in buffers.all)
             return torch.full([1] * GRID_RANK, float(np.float32(value)) if is_widened else value, dtype=_FLOATS[kind])
         return known.constant(bool(value) if kind == "u1" else int(value), 0)
+
+    def _pointer_to_rows(self, name: str, tensor: Ragged, buffers: Buffers) -> Pointer:
+        """The number of rows depends on data. They lie as the first of the most that there can be."""
+        layout, shapes = tensor.padding, self._recorder.shapes
+        pieces, padded = layout.extents.get(0, ()), layout.padded
+        is_a_start = len(layout.extents) == len(pieces) == 1 and shapes.sizes.range_of(pieces[0].start) == (0, 0)
+        if not is_a_start or layout.is_unbounded or not padded.is_contiguous():
+            raise CaptureError(f"the shape of {name} depends on data, other than in its number of rows")
+        pointer = buffers.pointer_to(self._recorder.window(padded), name)
+        number = as_a_scalar(tensor.shape[0]).tensor
+        pointer.buffer.rows = Rows(number, int(padded.storage_offset()), max(math.prod(padded.shape[1:]), 1))
+        return pointer
 
 
 def _coverage(buffers: Buffers, arguments: dict[str, Any], values: dict[str, KernelValue], launch: Site) -> Coverage:

@@ -66,6 +66,12 @@ class FilePair:
         return FilePair(self.paths["reference"], path, self.with_files, self.overrides)
 
     @property
+    def sources(self) -> list[Source]:
+        """Of both files, of those given with them, and of the siblings that they import."""
+        scripts = (*self.scripts.values(), *self._extras)
+        return [source for script in scripts for source in (script.source, *_siblings_of(script))]
+
+    @property
     def with_files(self) -> list[Path]:
         return [script.path for script in self._extras]
 
