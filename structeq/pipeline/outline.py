@@ -71,6 +71,13 @@ def _branches_on_sizes(capture: Capture, constants: Mapping[str, int]) -> Iterat
                 sizes.update(statement.names(ast.Store))
             elif isinstance(statement.tree, ast.If) and not isinstance(statement.tree.body[0], ast.Raise):
                 yield statement.frame
+            if any(_mentions(part.test, sizes) for part in statement.parts if isinstance(part, ast.IfExp)):
+                yield statement.frame
+
+
+def _mentions(expression: ast.expr, names: set[str]) -> bool:
+    parts = (part for part in ast.walk(expression) if isinstance(part, ast.Name | ast.Attribute))
+    return any((part.id if isinstance(part, ast.Name) else f".{part.attr}") in names for part in parts)
 
 
 def _makes_a_node(statement: Statement, frames: set[Frame]) -> bool:

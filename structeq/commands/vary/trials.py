@@ -12,6 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Literal, NamedTuple
 
+import torch
+
 from structeq.commands import jobs
 from structeq.commands.vary import whole_range
 from structeq.commands.vary.ranges import Point, Range
@@ -92,6 +94,7 @@ class Trials(dict[Point, Trial]):
 
 
 def _in_turn(pair: FilePair, settings: Sequence[Mapping[str, int]], options: Options, worker: Worker) -> list[Trial]:
+    torch.set_num_threads(1)  # the workers share the cores, and torch's idle threads spin
     made: list[Trial] = []
     for own in settings:
         sizes = ", ".join(f"{name}={size}" for name, size in own.items())

@@ -20,6 +20,7 @@ from structeq.options import Options
 from structeq.pipeline import capture_one, compare_pair
 from structeq.programs import trees
 from structeq.programs.loading import FilePair
+from structeq.programs.loading.overrides import assigned_by
 from structeq.programs.pins import Pinned
 from structeq.programs.program import Hooks, Inputs, Instance, Program
 from structeq.runtime import private
@@ -28,6 +29,7 @@ from structeq.tracing.ragged.tensor import Ragged
 from structeq.tracing.symbolic import Symbolic
 
 _FACTORIES = frozenset({"randn", "rand", "zeros", "ones", "empty", "full", "randint"})
+_TO_PYTHON = frozenset({"shape", "size", "numel", "nelement", "nbytes", "stride", "item", "tolist", "numpy"})
 
 
 def is_proved(pair: FilePair, name: str, sizes: Range, options: Options, listener: Listener) -> bool:
@@ -55,9 +57,28 @@ def _is_only_a_length(pair: FilePair, name: str) -> bool:
     """Whether the files read it nowhere but in `get_inputs`, as a size in a call such as `torch.randn(N, 8)`."""
     if pair.scripts.keys() != pair.paths.keys() or pair.settings.by_file.keys() - {*pair.paths.values()}:
         return False
-    reads = {node for source in pair.sources for node in ast.walk(source.tree) if _reads(node, name)}
-    makers = (node for node in pair.scripts["reference"].tree.body if getattr(node, "name", "") == "get_inputs")
-    return reads <= {size for maker in makers for node in ast.walk(maker) for size in _sizes_in(node)}
+    statements = [own for source in pair.sources for own in source.tree.body if not _is_inert(own)]
+    nodes = [node for statement in statements for node in ast.walk(statement)]
+    makers = [own for own in statements if isinstance(own, ast.FunctionDef) and own.name == "get_inputs"]
+    within = [node for maker in makers for node in ast.walk(maker)]
+    if any(_reads(node, "get_inputs") for node in nodes if node not in makers) or any(map(_may_ask_a_size, within)):
+        return False
+    return {node for node in nodes if _reads(node, name)} <= {size for node in within for size in _sizes_in(node)}
+
+
+def _is_inert(statement: ast.stmt) -> bool:
+    """The ranges themselves, and what runs only when the file is a script."""
+    if isinstance(statement, ast.If):
+        return ast.unparse(statement.test) == "__name__ == '__main__'" and not statement.orelse
+    return isinstance(statement, ast.Assign | ast.AnnAssign) and assigned_by(statement) == {"VARY"}
+
+
+def _may_ask_a_size(node: ast.AST) -> bool:
+    """A length could become a Python value in that way, which a proof would take for a constant."""
+    if isinstance(node, ast.Call):
+        is_a_method = isinstance(node.func, ast.Attribute) and hasattr(torch.Tensor, node.func.attr)
+        return not (is_a_method or ast.unparse(node.func).startswith("torch."))
+    return isinstance(node, ast.If | ast.IfExp | ast.While) or getattr(node, "attr", None) in _TO_PYTHON
 
 
 def _reads(node: ast.AST, name: str) -> bool:

@@ -64,7 +64,7 @@ class Coverage:
     def _gaps(self, name: str, pointer: Pointer, accesses: Sequence[Touch]) -> Iterator[Suspicion]:
         first, before = accesses[0], pointer.buffer.before
         own, is_blank = addresses_in(box_of(pointer.argument)), before.name == "empty_strided"
-        missed = np.setdiff1d(own, np.concatenate([self._addresses(access) for access in accesses]))
+        missed = np.unique(own[~np.isin(own, np.concatenate([self._addresses(access) for access in accesses]))])
         if is_blank and first.kind == "adds to":
             yield Suspicion(first.site, before.site, f"the kernel adds to {name}, which is not initialised")
         elif len(missed) and (is_blank or first.kind == "reads"):
@@ -94,7 +94,7 @@ class Coverage:
         written = np.zeros(0, dtype=int)
         for access in accesses:
             if access.kind != "reads":
-                written = np.union1d(written, self._addresses(access))
+                written = np.concatenate([written, self._addresses(access)])
             elif len(written) and np.isin(self._addresses(access), written).any():
                 problem = f"this reads elements of {name} that the kernel has already overwritten"
                 yield Suspicion(access.site, access.site, problem, is_grave=False)

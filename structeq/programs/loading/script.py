@@ -66,11 +66,13 @@ class Script:
         return [node.id for names in nodes if all(isinstance(n.ctx, ast.Store) for n in names) for node in names]
 
     def literal(self, name: str) -> Any:
-        """The constant's value, if one plain assignment gives it one that needs no code to run."""
-        assigning = [statement for statement in self.tree.body if name in assigned_by(statement)]
+        """The constant's value, if one plain assignment gives it one that names nothing else, as `1 << 20` does."""
+        values = [getattr(statement, "value", None) for statement in self.tree.body if name in assigned_by(statement)]
+        if len(values) != 1 or values[0] is None or any(isinstance(part, ast.Name) for part in ast.walk(values[0])):
+            return None
         try:
-            return ast.literal_eval(getattr(assigning[0], "value", "")) if len(assigning) == 1 else None
-        except (ValueError, SyntaxError):
+            return eval(compile(ast.Expression(values[0]), str(self.path), "eval"), {})
+        except Exception:  # running the file will report it
             return None
 
     def up_to(self, name: str) -> Script:
