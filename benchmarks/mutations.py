@@ -33,6 +33,11 @@ class Mutation(NamedTuple):
     line: int
     source: str
 
+    def is_at(self, line: int | None) -> bool:
+        """A deleted line is `pass` now, so the lines on either side of it count."""
+        is_deleted = self.source.splitlines()[self.line - 1].strip() == "pass"
+        return line is not None and abs(line - self.line) <= is_deleted
+
 
 def mutations_of(source: str) -> list[Mutation]:
     """All of them, the same on every call. Some raise, and some change nothing."""

@@ -83,7 +83,7 @@ def main() -> None:
         for pair, mutation, report in pool.imap_unordered(_judge, jobs):
             marks = [report["verdict"]]
             if report["verdict"] == "different":
-                marks += ["located"] * (line_of(report["divergences"][0]) == mutation.line)
+                marks += ["located"] * mutation.is_at(line_of(report["divergences"][0]))
                 marks += ["fixed"] * bool(report.get("fix"))
                 line = mutation.source.splitlines()[mutation.line - 1].strip()
                 place = f"{pair.name}:{mutation.line} ({mutation.kind})"

@@ -93,13 +93,15 @@ def compare_files(
     gpu: str | None = None,
     compiled_stage: Stage = "triton",
     vary: Mapping[str, Sequence[int]] | None = None,
+    fix: bool = True,
 ) -> Report:
     """Compare two files in a worker process, as `structeq compare` does.
 
     `with_files` is `--with`, and `overrides` is `--set`. `vary` maps names to `(low, high)` or `(low, high, step)`.
+    `fix=False` is `--no-fix`.
     """
     options = Options(
-        level, forward_only, eval, ignore_kinks, strict_numerics, timeout, untrusted, pin, gpu, compiled_stage
+        level, forward_only, eval, ignore_kinks, strict_numerics, timeout, untrusted, pin, gpu, compiled_stage, fixes=fix
     )
     pair = _file_pair(reference, production, with_files, overrides)
     return compare_over(pair, checked_ranges(pair, vary), options, memory)

@@ -122,6 +122,7 @@ _memory_option = click.option(
 @click.option("--timeout", type=float, metavar="SECONDS", help="Stop after this long, and report what is known.")
 @_memory_option
 @click.option("--untrusted", is_flag=True, help="Reject a production that excuses itself. This is no sandbox.")
+@click.option("--no-fix", "fixes", flag_value=False, default=True, help="Try no edits of a production that differs.")
 def compare(
     reference: str,
     production: str,

@@ -26,6 +26,7 @@ class Options:
     gpu: str | None = None  # the device to pretend, whatever the files say
     compiled_stage: Stage = "triton"  # at which production's `torch.compile` is stopped
     blames: bool = True  # finding the line takes longer than the verdict, which is all that some benchmarks need
+    fixes: bool = True  # look for an edit of production's file that is proved, where it `blames`
     replays: bool = True  # the real programs, after a proof. Of a range of sizes, one is enough
     mentions_other_sizes: bool = True  # that would exercise more of the code
     outlines: bool = False  # for choosing other sizes

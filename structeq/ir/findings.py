@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from structeq.errors import ProgramError
 from structeq.ir.graph import Graph, History, Node, Variable
 from structeq.ir.ways import ORDINARY, Layout, Way
-from structeq.options import Stage
-from structeq.runtime.source import Site
+from structeq.options import Level, Stage
+from structeq.runtime.source import Frame, Site
+
+_READABLE = 48  # elements
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Case:
     """Two graphs that must agree, and the circumstances in which they are the programs' graphs."""
 
@@ -64,6 +66,13 @@ class Counterexample:
     def layout(self) -> Layout:
         return self.way.layout
 
+    @property
+    def small_integers(self) -> dict[str, list[Any]]:
+        """The integer and boolean tensors of the last call that are short enough to read."""
+        given = self.calls[-1] if self.calls else {}
+        exact = {v: value for v, value in given.items() if not (value.is_floating_point() or value.is_complex())}
+        return {v.name: value.tolist() for v, value in exact.items() if value.numel() <= _READABLE}
+
 
 @dataclass
 class Divergence:
@@ -76,6 +85,19 @@ class Divergence:
     formulas: tuple[str, str] | None = None  # the reference's, then production's
     repeats: int = 1
     nodes: tuple[Node | None, Node | None] = (None, None)
+    is_checked: bool = False  # the repair that `problem` names makes the programs agree on all inputs tried
+    last_right: Node | None = None  # a named value on the way there that the reference has too
+    suspects: tuple[Frame, ...] = ()  # other lines at which the fault may lie, the likeliest first
+    wanted: tuple[str | float, ...] = ()  # names and numbers that a repair of the graph brought in
+
+
+class Fix(NamedTuple):
+    """An edit of production's file after which the programs are proved equivalent."""
+
+    file: str
+    line: int
+    diff: str  # unified
+    level: Level
 
 
 @dataclass(frozen=True)
@@ -100,6 +122,7 @@ class Obstacle:
     where: str | None = None
     equation: tuple[str, str] | None = None
     outputs: list[str] = field(default_factory=list)
+    nodes: tuple[Node | None, Node | None] = (None, None)  # the reference's, then production's
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from structeq.gpu.cuda import Gpu, asks_for_a_gpu, require_pretence
 from structeq.ir.graph import Graph, Opaque
 from structeq.ir.scans import without_scans
 from structeq.normalise import Constants, NormalGraph, normalise
-from structeq.options import Options, Stage
+from structeq.options import Options
 from structeq.pipeline.large_meshes import check_the_last_ranks, with_ranks_alike
 from structeq.pipeline.surroundings import libraries_that_ask_for_the_device
 from structeq.programs.loading import FilePair, ObjectPair
@@ -140,76 +140,75 @@ def on_a_suitable_device(
 
 def capture_pair(pair: Pair, options: Options, max_elements: int | None = None) -> Capture:
     """`max_elements` bounds the inputs and weights of a pair that is worth tracing."""
-    tracer = Tracer(options)
-    program, inputs = pair.reference()
-    reference = tracer.build(program)
-    signature = tracer.signature(reference, inputs)
-    if max_elements is not None and sum(variable.meta.numel for variable in signature.variables) > max_elements:
-        raise CaptureError("they are still too large")
-    signature.loss_only = pair.expects_loss_form or reference.form == "loss"
-    report("tracing the reference")
-    expected = _attempt(lambda: tracer.trace(reference, signature))
-
+    capturer = Capturer(pair, options, max_elements)
     report("tracing production")
-    known, apart = len(registrations()), set[str]()
-    while True:
-        program = with_ranks_alike(pair.production(), apart)
-        try:
-            capture = _with_production(tracer, reference, signature, expected, known, program, options.compiled_stage)
-        except StructeqError:
-            if not (program.mesh and program.mesh.axes_asked_for()):
-                raise
-        if not (program.mesh and (asked := program.mesh.axes_asked_for())):
-            return capture
-        apart |= asked
+    return capturer.capture()
 
 
-def _with_production(
-    tracer: Tracer,
-    reference: Instance,
-    signature: Signature,
-    expected: Trace | Failure,
-    known: int,
-    program: Program,
-    stage: Stage,
-) -> Capture:
-    """`known` is the number of registrations with which the reference was traced."""
-    compilation = Compilation(stage if program.mesh is None else "source")
-    program = dataclasses.replace(program, compiler=compilation.running)
-    production = tracer.build(program)
-    if program.mesh and program.mesh.axes_asked_for():
-        raise CaptureError("the ranks are not alike")
-    loss_only = "loss" in (reference.form, production.form)
-    if loss_only != signature.loss_only or _is_outdated(expected, known):
-        signature = dataclasses.replace(signature, loss_only=loss_only, cotangents={})
-        expected = _attempt(lambda: tracer.trace(reference, signature))
-    signature = tracer.paired(production, signature)
+class Capturer:
+    """Traces the reference, and then production as the pair has it at the time."""
 
-    def trace_production(theirs: Trace) -> Trace:
-        own, code = tracer.trace(production, signature), tracer.code_of(production)
-        check_the_last_ranks(tracer, program, signature, own.graph)
-        files, shared = (program.ranks or [program])[0].namespaces, reference.program.namespaces
-        code.add_modules(file for file in files if not any(file is other for other in shared))
-        if any("triton" in function.namespace for function in libraries_that_ask_for_the_device(code)):
-            require_pretence()
-        sides = Subject(reference, theirs, tracer.code_of(reference)), Subject(production, own, code)
-        Variation(tracer, signature, *sides, is_compiled=compilation.stages.graphs > 0).trace_all()
-        return own
+    def __init__(self, pair: Pair, options: Options, max_elements: int | None = None) -> None:
+        self._pair, self._stage, self._tracer = pair, options.compiled_stage, Tracer(options)
+        program, inputs = pair.reference()
+        self._reference = reference = self._tracer.build(program)
+        self._signature = signature = self._tracer.signature(reference, inputs)
+        if max_elements is not None and sum(variable.meta.numel for variable in signature.variables) > max_elements:
+            raise CaptureError("they are still too large")
+        signature.loss_only = pair.expects_loss_form or reference.form == "loss"
+        report("tracing the reference")
+        self._expected = _attempt(lambda: self._tracer.trace(reference, signature))
+        self._known = len(registrations())  # with which the reference was traced
 
-    actual = _attempt(functools.partial(trace_production, expected)) if isinstance(expected, Trace) else expected
-    if not isinstance(actual, Trace):
-        return Capture(
-            tracer,
-            signature,
-            (reference, production),
-            compilation,
-            None,
-            actual,
-            "reference" if actual is expected else "production",
-        )
-    assert isinstance(expected, Trace)
-    tracer.align((expected, actual), production, signature)
-    return Capture(tracer, signature, (reference, production), compilation, (expected, actual), None)
+    def capture(self, in_all_ways: bool = True) -> Capture:
+        """Of calling the programs. With the ordinary one alone, it can be done again."""
+        apart = set[str]()
+        while True:
+            program = with_ranks_alike(self._pair.production(), apart)
+            try:
+                capture = self._with_production(program, in_all_ways)
+            except StructeqError:
+                if not (program.mesh and program.mesh.axes_asked_for()):
+                    raise
+            if not (program.mesh and (asked := program.mesh.axes_asked_for())):
+                return capture
+            apart |= asked
+
+    def _with_production(self, program: Program, in_all_ways: bool) -> Capture:
+        tracer, reference, signature, expected = self._tracer, self._reference, self._signature, self._expected
+        compilation = Compilation(self._stage if program.mesh is None else "source")
+        program = dataclasses.replace(program, compiler=compilation.running)
+        production = tracer.build(program)
+        if program.mesh and program.mesh.axes_asked_for():
+            raise CaptureError("the ranks are not alike")
+        loss_only = "loss" in (reference.form, production.form)
+        if loss_only != signature.loss_only or _is_outdated(expected, self._known):
+            signature = dataclasses.replace(signature, loss_only=loss_only, cotangents={})
+            expected = _attempt(lambda: tracer.trace(reference, signature))
+        elif isinstance(expected, Trace) and not in_all_ways:  # aligning it with production's changes it
+            expected = dataclasses.replace(expected, variants=list(map(dataclasses.replace, expected.variants)))
+        signature = tracer.paired(production, signature)
+
+        def trace_production(theirs: Trace) -> Trace:
+            own, code = tracer.trace(production, signature), tracer.code_of(production)
+            if not in_all_ways:
+                return own
+            check_the_last_ranks(tracer, program, signature, own.graph)
+            files, shared = (program.ranks or [program])[0].namespaces, reference.program.namespaces
+            code.add_modules(file for file in files if not any(file is other for other in shared))
+            if any("triton" in function.namespace for function in libraries_that_ask_for_the_device(code)):
+                require_pretence()
+            sides = Subject(reference, theirs, tracer.code_of(reference)), Subject(production, own, code)
+            Variation(tracer, signature, *sides, is_compiled=compilation.stages.graphs > 0).trace_all()
+            return own
+
+        actual = _attempt(functools.partial(trace_production, expected)) if isinstance(expected, Trace) else expected
+        if not isinstance(actual, Trace):
+            role: Role = "reference" if actual is expected else "production"
+            return Capture(tracer, signature, (reference, production), compilation, None, actual, role)
+        assert isinstance(expected, Trace)
+        tracer.align((expected, actual), production, signature)
+        return Capture(tracer, signature, (reference, production), compilation, (expected, actual), None)
 
 
 def _is_outdated(trace: Trace | Failure, known: int) -> bool:

@@ -20,6 +20,7 @@ from structeq.pipeline import refuting
 from structeq.pipeline.capturing import Capture, Pair, capture_pair, on_a_suitable_device, on_the_cpu
 from structeq.pipeline.cases import first_case, other_cases
 from structeq.pipeline.compiled_code import summary_of, try_earlier_stages, unchecked_compiler
+from structeq.pipeline.fixing import look_for_a_fix
 from structeq.pipeline.hinting import Hinted
 from structeq.pipeline.interface import another_interface, incomparable_output
 from structeq.pipeline.narrow_state import narrower_state
@@ -55,9 +56,11 @@ def compare_pair(
         with watched(watch, options.timeout), seldom_collecting():
             result = comparison.run()
             if result.is_too_large and isinstance(pair, FilePair) and (options.blames or not result.counterexample):
-                try_smaller_sizes(pair, result, lambda smaller: _Comparison(smaller, options, _ignore).run())
-            elif result.compiled and result.verdict != "equivalent" and options.blames:
+                try_smaller_sizes(pair, result, functools.partial(_at_smaller_sizes, pair, options))
+            elif result.compiled and result.compiled.graphs and result.verdict != "equivalent" and options.blames:
                 try_earlier_stages(result, functools.partial(_at_a_stage, pair, options))
+            elif isinstance(pair, FilePair) and options.blames:
+                look_for_a_fix(pair, result, options, functools.partial(_with_an_edit, pair, options))
             return result
     except (TimeIsUp, KeyboardInterrupt) as stop:
         if isinstance(stop, KeyboardInterrupt) and listener is None:
@@ -70,6 +73,19 @@ def compare_pair(
 
 def _at_a_stage(pair: Pair, options: Options, stage: Stage) -> Result:
     return _Comparison(pair, dataclasses.replace(options, compiled_stage=stage), _ignore).run()
+
+
+def _at_smaller_sizes(pair: FilePair, options: Options, smaller: FilePair) -> Result:
+    """A fix that is found there is proved at the pair's own sizes."""
+    result = _Comparison(smaller, options, _ignore).run()
+    if options.blames:
+        look_for_a_fix(smaller, result, options, functools.partial(_with_an_edit, pair, options))
+    return result
+
+
+def _with_an_edit(pair: FilePair, options: Options, text: str) -> Result:
+    with pair.edited(text):
+        return _Comparison(pair, dataclasses.replace(options, blames=False), _ignore).run()
 
 
 def _ignore(result: Result) -> None:
@@ -159,7 +175,7 @@ class _Comparison:
 
     def _prove(self, capture: Capture, search: Search, attempts: list[Attempt]) -> Difference | Doubt | None:
         """Adds the attempt for each case, as far as the first to which there is an objection."""
-        hinted = Hinted(self._options, search.contradicts_proof if self._options.checks_proofs else None)
+        hinted = Hinted(self._options, search.is_refuted if self._options.checks_proofs else None)
         for case in (first_case(capture), *other_cases(capture)):
             attempt = hinted.attempt(case, lambda matched: self._note([*attempts, matched]))
             self._about_hints = self._about_hints if attempts else attempt.notes

@@ -251,7 +251,7 @@ def _refutation(call: LemmaCall, case: Case, found: SearchResult) -> Obstacle:
 
 
 def _left_open(call: LemmaCall, case: Case, attempt: Attempt, found: SearchResult) -> Obstacle:
-    cause = next(iter(obstacles_of(attempt, is_located=False, were_seen_to_agree=found.saw_agreement)), Obstacle(""))
+    cause = next(iter(obstacles_of(attempt)), Obstacle(""))
     samples = describe_search(found, "the functions")
     return Obstacle(
         f"the lemma for {call.name} is not proved for {_signature(case)}: {cause.reason} (samples: {samples})",

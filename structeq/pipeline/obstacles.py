@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 
 from structeq.diagnose.refute import SearchResult
 from structeq.ir.findings import Obstacle
 from structeq.ir.graph import GENERATOR, Node, Opaque, Position, ancestors
 from structeq.ir.hints import CutPoint
-from structeq.ir.printing import formula
+from structeq.ir.printing import formulas
 from structeq.logic.prover import Open
 from structeq.normalise.nest import Nest
 from structeq.pipeline.proving import Attempt
 from structeq.pipeline.suggesting import Suggestions
 from structeq.programs.references import registration_stub
 
+_NOT_SHOWN = "these two values were not shown equal"
 _SIMPLIFY = "write this step more like the reference's, or move it into a function and register a reference for it"
 
 _REASONS = {
-    "unequal": ("the programs seem to compute different values", None),
+    "unequal": (_NOT_SHOWN, None),
     "unproved": ("no rule shows these two values equal", _SIMPLIFY),
     "undefined": (
         "this may give NaN or an infinity, or read uninitialised memory, on an input that the reference handles",
@@ -43,7 +45,6 @@ _REASONS = {
     ),
 }
 _DISPUTED = "the algebra proved a step here that is false when it is evaluated. That is a bug in structeq"
-_NOT_SHOWN = "these two values were not shown equal"
 _RAN_OUT = {"unproved": _NOT_SHOWN}
 _MAX_LISTED = 3
 
@@ -52,22 +53,22 @@ def raw_node(node: Nest | None) -> Node | None:
     return node.origins[0] if node is not None and node.origins else None
 
 
-def obstacles_of(attempt: Attempt, is_located: bool, were_seen_to_agree: bool) -> list[Obstacle]:
-    """`is_located` says that the results that seem to differ have an entry of their own in the report."""
+def obstacles_of(attempt: Attempt) -> list[Obstacle]:
+    """In the order in which production computes what they are about."""
     if dispute := dispute_in(attempt):
         return [dispute]
-    hinted = attempt if is_located else attempt.with_hints or attempt
+    hinted = attempt.with_hints or attempt
     marks = [cut for graph in (attempt.case.reference, attempt.case.production) for cut in graph.hints.cut_points]
     found = list(attempt.hint_obstacles)
-    for obstacle, entry in _in_the_proof(hinted, is_located):
-        if entry and (entry.cause == "unproved" or (entry.cause == "unequal" and were_seen_to_agree)):
+    for obstacle, entry in _in_the_proof(hinted):
+        if entry and entry.cause in ("unproved", "unequal"):
             advised = _with_advice(obstacle, entry, hinted, marks)
             obstacle = dataclasses.replace(advised, next_step=None) if attempt.hint_obstacles else advised
         found.append(obstacle)
     return found
 
 
-def _in_the_proof(attempt: Attempt, is_located: bool) -> list[tuple[Obstacle, Open | None]]:
+def _in_the_proof(attempt: Attempt) -> list[tuple[Obstacle, Open | None]]:
     """Each with what the prover left open, if it is about that."""
     case, settled = attempt.case, {*attempt.proved, *attempt.reference.auxiliary}
     unproved = [name for name in attempt.matching.unmatched if name not in settled]
@@ -89,15 +90,18 @@ def _in_the_proof(attempt: Attempt, is_located: bool) -> list[tuple[Obstacle, Op
         return [(obstacle, None) for obstacle in found]
     entries = [_without(entry, attempt.reference.auxiliary) for entry in attempt.proof.open]
     entries = [entry for entry, whole in zip(entries, attempt.proof.open) if entry.results or not whole.results]
-    unequal = [entry for entry in entries if entry.cause == "unequal"]
-    if unequal and is_located:
-        reason = "the programs seem to compute different values, and are too large to run"
-        found.append(Obstacle(reason, outputs=[name for entry in unequal for name in entry.results]))
     if found:
         return [(obstacle, None) for obstacle in found]
-    described = ((_obstacle(entry), entry) for entry in sorted(entries, key=lambda entry: not entry.results)[:20][::-1])
-    distinct = {(obstacle.reason, obstacle.where): (obstacle, entry) for obstacle, entry in described}
-    return [*sorted(distinct.values(), key=lambda pair: -len(pair[0].outputs))[:_MAX_LISTED]]
+    distinct: dict[tuple[str, str | None], tuple[Obstacle, Open | None]] = {}
+    for entry in sorted(entries, key=_forward_order)[:20]:
+        obstacle = _obstacle(entry)
+        distinct.setdefault((obstacle.reason, obstacle.where), (obstacle, entry))
+    return list(distinct.values())[:_MAX_LISTED]
+
+
+def _forward_order(entry: Open) -> tuple[bool, float]:
+    node = raw_node(entry.production)
+    return not entry.results, node.serial if node else math.inf
 
 
 def _with_advice(obstacle: Obstacle, entry: Open, attempt: Attempt, marks: list[CutPoint]) -> Obstacle:
@@ -105,9 +109,9 @@ def _with_advice(obstacle: Obstacle, entry: Open, attempt: Attempt, marks: list[
     expected, actual = raw_node(entry.reference), raw_node(entry.production)
     if entry.results == [GENERATOR]:
         return obstacle
-    reason = _NOT_SHOWN if entry.cause == "unequal" else obstacle.reason
+    reason = obstacle.reason
     if actual is None or not entry.results:
-        return dataclasses.replace(obstacle, reason=reason)
+        return obstacle
     suggestions = Suggestions(attempt.case, attempt.status())
     ends = expected or attempt.case.reference.results[entry.results[0]], actual
     first = suggestions.first_that_agree(ends)
@@ -144,11 +148,11 @@ def _obstacle(entry: Open) -> Obstacle:
     if entry.results == [GENERATOR]:
         return Obstacle("the programs make different random draws", "draw the same shapes, in the same order")
     expected, actual = raw_node(entry.reference), raw_node(entry.production)
-    equation = (formula(expected), formula(actual)) if expected and actual else None
+    equation = formulas(expected, actual) if expected and actual else None
     reason, next_step = _REASONS[entry.cause]
     if entry.ran_out is not None:
         reason = f"{_RAN_OUT.get(entry.cause, reason)}: the budget of {entry.ran_out} ran out"
-    return Obstacle(reason, next_step, _where(actual or expected), equation, entry.results)
+    return Obstacle(reason, next_step, _where(actual or expected), equation, entry.results, (expected, actual))
 
 
 def _where(node: Node | None) -> str | None:

@@ -23,6 +23,7 @@ from structeq.options import Level, Options
 from structeq.pipeline.loop_forms import Side, Sides, as_computed, in_lockstep, unrolled_case, without_loops
 from structeq.search import prove
 
+_MAX_NODES_IF_WRONG = 150  # of a production that is refuted, where algebra only helps to find the line
 _MAX_NODES_TO_RETRY = 2000  # of production, for a proof to be tried again in another form
 _MAX_NODES_IF_NOTHING_IS_PROVED = 20_000
 _MAX_NODES_TO_UNROLL = 100_000
@@ -156,7 +157,7 @@ def attempt_proof(
     on_match: Callable[[Attempt], None] | None = None,
     seems_wrong: Callable[[Case], bool] | None = None,
 ) -> Attempt:
-    """The first attempt that succeeds, or else the one that proves the most. A case that seems wrong gets one only.
+    """The first attempt that succeeds, or else the one that proves the most. A case that seems wrong gets one at most.
 
     An attempt that fails is about the case with its scans unrolled, unless they are too long for that.
     """
@@ -184,6 +185,8 @@ def _best_attempt(
     if _differ_in_constants_only(first) and (folded := _by_value(case)) and folded.level:
         return folded
     if options.level == "structural" and not case.way.needs_algebra:
+        return first
+    if len(case.production.nodes) > _MAX_NODES_IF_WRONG and seems_wrong and seems_wrong(case):
         return first
     best = first
     for form in _forms(first):

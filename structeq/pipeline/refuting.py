@@ -65,7 +65,7 @@ def unproved(attempt: Attempt, search: Search, blames: bool) -> Difference | Dou
     if found.too_large and attempt.proof and blames:
         unequal = [name for entry in attempt.proof.open if entry.cause == "unequal" for name in entry.results]
         suspects, hints = _causes(attempt, unequal, None)
-    obstacles = obstacles_of(attempt, is_located=bool(suspects), were_seen_to_agree=found.saw_agreement)
+    obstacles = obstacles_of(attempt)
     if circumstances := attempt.case.description:
         obstacles = [dataclasses.replace(entry, reason=f"when {circumstances}, {entry.reason}") for entry in obstacles]
     return Doubt(obstacles, suspects, describe_search(found), hints, found.too_large)
@@ -83,7 +83,7 @@ def with_lines(difference: Difference, attempt: Attempt) -> Difference:
 
 def _causes(attempt: Attempt, wrong: list[str], found: Counterexample | None) -> tuple[list[Divergence], list[str]]:
     """The root causes, or a hint that says why there are none."""
-    report("looking for the line to blame")
+    report(f"{'they differ: ' if found else ''}looking for the line to blame")
     try:
         return blame(attempt.case, wrong, attempt.status(), found), []
     except Exception as error:  # the verdict stands without a line

@@ -28,10 +28,11 @@ def try_smaller_sizes(pair: FilePair, result: Result, compare: Callable[[FilePai
         return
     if smaller.verdict != "different":
         result.hints.append(f"the verdict is {smaller.verdict} at these smaller sizes:\n {flags}")
+        result.divergences = result.divergences if result.verdict == "different" else []
         return
     result.hints.append(f"the cause was found at smaller sizes, where there is a counterexample:\n {flags}")
     suspected = [name for entry in result.divergences for name in entry.outputs]
-    result.divergences = smaller.divergences
+    result.divergences, result.fix = smaller.divergences, smaller.fix
     if picture := result.picture:
         status = picture.status()
         for entry in result.divergences:

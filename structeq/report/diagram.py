@@ -12,9 +12,10 @@ import networkx as nx
 
 from structeq.ir.findings import Status
 from structeq.ir.graph import GENERATOR, Graph, Meta, Node, Position, Variable
+from structeq.ir.printing import formula
 from structeq.report.page import listed, plural
 
-_MAX_SHOWN = 9  # nodes near each divergence
+_MAX_SHOWN = 6  # nodes near each divergence
 _MAX_FOLDS = 7  # for each pass
 
 
@@ -32,19 +33,25 @@ class Diagram:
     edges: list[tuple[int, int]] = field(default_factory=list)
 
 
-def fold(graph: Graph, status: dict[Node, Status] | None, blamed: Sequence[Node], wrong: Sequence[str]) -> Diagram:
-    """With no `status`, the graph is not being compared with another."""
+def fold(
+    graph: Graph,
+    status: dict[Node, Status] | None,
+    blamed: Sequence[Node],
+    wrong: Sequence[str],
+    is_refuted: bool = True,
+) -> Diagram:
+    """With no `status`, the graph is not compared with another. Unless it is refuted, `wrong` results are only open."""
     words, status = _WORDS if status is not None else {}, status or {}
     sources = _visible_sources(graph, status, blamed)
     visible = [node for node in graph.nodes if sources[node] == (node,)]
     parents = {node: list(dict.fromkeys(s for parent in node.inputs for s in sources[parent])) for node in visible}
     blamed = [source for node in blamed for source in sources.get(node, ())]
-    shown = _neighbourhood(blamed, parents, status)
-    rest = [node for node in visible if node not in shown and not isinstance(node.op, Variable)]
     downstream = set(blamed)
     for node in visible:
         if any(parent in downstream for parent in parents[node]):
             downstream.add(node)
+    shown = _neighbourhood(blamed, parents, status)
+    rest = [node for node in visible if node not in shown and not isinstance(node.op, Variable)]
 
     diagram, place = Diagram(), {}
 
@@ -61,13 +68,17 @@ def fold(graph: Graph, status: dict[Node, Status] | None, blamed: Sequence[Node]
         if leaves := [node for node in visible if isinstance(node.op, Variable) and node.op.kind in kinds]:
             names = [node.name for node in leaves]
             add(Shape("variables", "", [title, listed(names, 3)], listed(names, 40)), leaves)
-    for (phase, state, module, _), members in _folds(rest, status, downstream).items():
+    for (phase, state, module, follows), members in _folds(rest, status, downstream).items():
+        state = "following" if follows and state == "open" else state
         add(_folded(members, phase, state if words else "matched", module, words.get(state, "")), members)
     for node in visible:
         if node in shown:
             add(_single(node, "blamed" if node in blamed else status.get(node, "open")), [node])
     edges = {(place[parent], place[node]): None for node in visible for parent in parents[node]}
-    for role, title in (("results", "results"), ("wrong", "results that differ")):
+    for role, title in (
+        ("results", "results"),
+        ("wrong", "results that differ" if is_refuted else "results not proved"),
+    ):
         if names := [name for name in graph.results if (name in wrong) == (role == "wrong") and name != GENERATOR]:
             target = add(Shape(role, "", [title, listed(names, 3)], listed(names, 40)), [])
             edges |= {(place[source], target): None for name in names for source in sources[graph.results[name]]}
@@ -98,15 +109,12 @@ def _visible_sources(graph: Graph, status: dict[Node, Status], blamed: Sequence[
 
 
 def _neighbourhood(blamed: Sequence[Node], parents: dict[Node, list[Node]], status: dict[Node, Status]) -> set[Node]:
-    children = collections.defaultdict(list)
-    for node, inputs in parents.items():
-        for parent in inputs:
-            children[parent].append(node)
+    """The blamed nodes, what they read, and the nodes without a counterpart that lead to them."""
     shown: set[Node] = set()
     for centre in blamed:
         near = [centre]
         for node in near:
-            for other in (*parents[node], *children[node]):
+            for other in parents[node]:
                 is_new = other not in near and not isinstance(other.op, Variable)
                 if is_new and len(near) < _MAX_SHOWN and (status.get(other) == "open" or node is centre):
                     near.append(other)
@@ -132,7 +140,7 @@ def _folds(
     return dict(groups)
 
 
-_WORDS = {"matched": "matched", "proved": "proved equal", "open": "not matched"}
+_WORDS = {"matched": "matched", "proved": "proved equal", "open": "not matched", "following": "downstream"}
 
 
 def _folded(members: list[Node], phase: str, status: str, module: str, words: str) -> Shape:
@@ -149,6 +157,11 @@ def _folded(members: list[Node], phase: str, status: str, module: str, words: st
 def _single(node: Node, role: str) -> Shape:
     site = node.site
     meta = node.meta if isinstance(node.meta, Meta) else next((m for m in node.meta or () if isinstance(m, Meta)), "")
-    lines = [node.name, str(meta), str(site.frame).rpartition("/")[2] if site.frame else ""]
+    lines = [
+        node.name,
+        formula(node) if role == "blamed" and node.inputs else "",
+        str(meta),
+        str(site.frame).rpartition("/")[2] if site.frame else "",
+    ]
     tooltip = "\n".join(filter(None, [site.module, *(frame.excerpt() for frame in site.stack)]))
     return Shape(role, "backward" if site.phase == "backward" else "forward", list(filter(None, lines)), tooltip)

@@ -48,6 +48,7 @@ class Report:
             "level": result.level,
             "passed": result.passed,
             "divergences": [_divergence(entry) for entry in result.divergences],
+            "fix": result.fix._asdict() if result.fix else None,
             "numerics": [_imprecision(entry) for entry in result.numerics],
             "assumptions": [assumption.text for assumption in result.assumptions],
             "checked": {
@@ -108,6 +109,7 @@ def _divergence(entry: Divergence) -> dict[str, Any]:
         "problem": entry.problem,
         "formulas": dict(zip(("reference", "production"), entry.formulas)) if entry.formulas else None,
         "repeats": entry.repeats,
+        "last_right": json_place(entry.last_right.site) if entry.last_right else None,
     }
 
 
@@ -152,6 +154,7 @@ def json_number(value: float) -> float | str:
 def _counterexample(found: Counterexample) -> dict[str, Any]:
     return {
         "input": found.description,
+        "integers": found.small_integers,
         "calls": len(found.calls),
         "gradient_layout": found.layout,
         "replayed": found.replayed,

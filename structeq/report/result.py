@@ -13,6 +13,7 @@ from structeq.ir.findings import (
     Compiled,
     Counterexample,
     Divergence,
+    Fix,
     Imprecision,
     Obstacle,
     Outline,
@@ -49,6 +50,7 @@ class Result:
     compared: list[str] = field(default_factory=list)
     proved: list[str] = field(default_factory=list)
     divergences: list[Divergence] = field(default_factory=list)
+    fix: Fix | None = None
     counterexample: Counterexample | None = None
     shrink: Callable[[], Counterexample] | None = None
     circumstances: str = ""  # of the difference, where it is not an ordinary first call

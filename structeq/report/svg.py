@@ -24,7 +24,8 @@ _ROLES = {
     "matched": ("#eeeeee", "#777777", 1, "filled,rounded", "the same on both sides"),
     "proved": ("#d6ebf8", "#0072b2", 1, "filled,rounded", "proved equal"),
     "open": ("#ffffff", "#333333", 1, "filled,dashed", "no counterpart found"),
-    "blamed": ("#fde3c2", "#d55e00", 4, "filled", "where they diverge"),
+    "blamed": ("#fde3c2", "#d55e00", 4, "filled", "where they part"),
+    "following": ("#fff7ec", "#d55e00", 1, "filled,dashed", "follows from that"),
     "wrong": ("#ffffff", "#d55e00", 2, "filled", ""),
     "variables": ("#ffffff", "#777777", 1, "filled", ""),
     "results": ("#ffffff", "#777777", 1, "filled", ""),
@@ -66,18 +67,20 @@ def _render(dot: str) -> str | None:
 
 
 def to_dot(result: Result) -> str:
-    graph = new_graph(headline(result), [entry.problem for entry in result.divergences[:1]])
+    subtitles = [entry.problem for entry in result.divergences] or [entry.reason for entry in result.obstacles]
+    graph = new_graph(headline(result), subtitles[:1])
     picture = result.picture
     if picture is None:
         reasons = [entry.reason for entry in result.obstacles] or ["the programs were compared by running them"]
         _add_shape(graph, "note", Shape("open", "", ["no graphs to draw", *reasons]))
         return graph.to_string()
-    wrong = [name for entry in result.divergences for name in entry.outputs]
+    wrong = [name for entry in result.divergences or result.obstacles for name in entry.outputs]
     sides = (("reference", result.reference, picture.reference), ("production", result.production, picture.production))
     status = picture.status()
     for position, (role, name, side) in enumerate(sides):
-        blamed = [node for entry in result.divergences[:2] if (node := entry.nodes[position])]
-        add_side(graph, role, f"{role}: {os.path.basename(name)}", fold(side, status, blamed, wrong))
+        marked = [node for entry in (result.divergences or result.obstacles)[:2] if (node := entry.nodes[position])]
+        diagram = fold(side, status, marked, wrong, is_refuted=result.verdict == "different")
+        add_side(graph, role, f"{role}: {os.path.basename(name)}", diagram)
     return graph.to_string()
 
 

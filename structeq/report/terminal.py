@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from rich.text import Text
 
-from structeq.ir.findings import Counterexample, Divergence, Gap, Imprecision, Obstacle, Replay
+from structeq.ir.findings import Counterexample, Divergence, Fix, Gap, Imprecision, Obstacle, Replay
 from structeq.ir.graph import GENERATOR
+from structeq.ir.printing import name_of
 from structeq.report.page import Page, listed, plural
 from structeq.report.result import Result
 
+_MAX_INPUTS = 4
 _STYLES = {"equivalent": "bold green", "different": "bold red", "unknown": "bold yellow"}
 _LEVELS = {
     "structural": "the same operations, rounding at the same points",
@@ -32,7 +34,9 @@ def render(result: Result) -> Text:
     page.add(result.verdict, _STYLES[result.verdict], end="")
     page.add(headline(result).removeprefix(result.verdict), "bold")
     for number, divergence in enumerate(result.divergences):
-        _divergence(page, divergence, is_first=number == 0)
+        _divergence(page, divergence, number == 0, "cause" if result.verdict == "different" else "suspect")
+    if result.fix:
+        _fix(page, result.fix)
     if result.counterexample:
         _counterexample(page, result.counterexample, result.circumstances)
     for obstacle in result.obstacles:
@@ -45,17 +49,27 @@ def render(result: Result) -> Text:
     return page.text
 
 
-def _divergence(page: Page, entry: Divergence, is_first: bool) -> None:
+def _divergence(page: Page, entry: Divergence, is_first: bool, label: str) -> None:
     page.add("")
-    page.add("cause: " if is_first else "also possible: ", "bold red" if is_first else "bold", end="")
+    page.add(f"{label}: " if is_first else "also possible: ", "bold red" if is_first else "bold", end="")
     page.add(entry.problem + (f" (at {entry.repeats} places in the graph)" if entry.repeats > 1 else ""), "bold")
     page.excerpt("production", entry.production)
     page.excerpt("reference", entry.reference)
     if entry.formulas:
         page.field("expected", entry.formulas[0])
         page.field("computed", entry.formulas[1])
+    if (right := entry.last_right) and not entry.is_checked:
+        page.field("still right", f"{name_of(right)}, at {right.site.frame}")
     if not is_first:
         page.field("reaches", listed(entry.outputs))
+
+
+def _fix(page: Page, fix: Fix) -> None:
+    page.add("")
+    page.add("fix: ", "bold green", end="")
+    page.add("with this edit, the programs are proved equivalent at these shapes", "bold")
+    for line in fix.diff.splitlines():
+        page.add(line, {"-": "red", "+": "green"}.get(line[:1], "dim"))
 
 
 def _gap(gap: Gap) -> str:
@@ -71,6 +85,8 @@ def _counterexample(page: Page, found: Counterexample, circumstances: str) -> No
     page.add("")
     page.add("counterexample: ", "bold", end="")
     page.add(found.description + (f", when {circumstances}" if circumstances else ""))
+    for name, values in list(found.small_integers.items())[:_MAX_INPUTS]:
+        page.field("input", f"{name} = {values}")
     if found.error:
         page.field("raises", found.error.cause)
     if found.gaps:

@@ -24,12 +24,13 @@ from structeq.diagnose.blame.lines import Lines
 from structeq.diagnose.blame.oddities import Oddity
 from structeq.diagnose.blame.repairs import Repair, Repairs
 from structeq.diagnose.blame.trials import Budget, Goal, OutOfTrials, Trials
+from structeq.diagnose.blame.unwritten import unwritten_memory
 from structeq.ir.findings import Case, Counterexample, Divergence, Status
 from structeq.ir.graph import GENERATOR, Meta, Node, Variable, ancestors
 from structeq.ir.mesh import name_ranks
 from structeq.ir.moves import only_moves
 from structeq.ir.precision import default_float64
-from structeq.ir.printing import formula
+from structeq.ir.printing import formulas, name_of
 from structeq.runtime.source import Frame
 
 _MAX_CAUSES = 3
@@ -99,17 +100,30 @@ class _Inquiry:
         oddity = self._certain_oddity(names)
         if self._samples and oddity is None:
             with default_float64(), torch.no_grad(), warnings.catch_warnings(action="ignore"):
-                with contextlib.suppress(OutOfTrials):
-                    goal = next(self._earlier_goals(goal), goal)
-                repair = self._best_repair(goal)
-                if repair is None and goal != self._goals[name]:
-                    repair = self._best_repair(self._goals[name])
+                unwritten = unwritten_memory(goal, self._history, self._values)
+                if not (unwritten and unwritten.is_whole):
+                    goal, repair = self._earliest_goal_and_repair(goal)
+            if unwritten and not (repair and repair.is_complete):
+                oddity, repair = self._odd_access(goal) or unwritten.oddity, None
         if repair is not None:
             site, problem, inner = self._lines.of_repair(repair), repair.problem, repair.node.site.stack
-            if site.frame in inner[1:] and repair.number is None and repair.call is None and "reduce" not in problem:
+            if not repair.is_complete:
+                problem = symptoms.in_words(name, goal, self._values, self._found)
+            elif site.frame in inner[1:] and repair.number is None and repair.call is None and "reduce" not in problem:
                 problem = f"`{inner[0].function}` is right for other callers, but not with these arguments"
             oddity = Oddity(repair.node, site, problem)
-        return self._describe(name, names, goal, oddity or self._guess(name, names, goal))
+        cause = self._describe(name, names, goal, oddity or self._guess(name, names, goal))
+        cause.is_checked, cause.wanted = (repair.is_complete, repair.wanted) if repair else (False, ())
+        return cause
+
+    def _earliest_goal_and_repair(self, result: Goal) -> tuple[Goal, Repair | None]:
+        goal = result
+        with contextlib.suppress(OutOfTrials):
+            goal = next(self._earlier_goals(result), result)
+        return goal, self._best_repair(goal) or (self._best_repair(result) if goal != result else None)
+
+    def _odd_access(self, goal: Goal) -> Oddity | None:
+        return oddities.odd_access(self._history, ancestors([goal.actual]), grave=False)
 
     def _certain_oddity(self, names: list[str]) -> Oddity | None:
         reference, production = self._case.reference.nodes, self._case.production.nodes
@@ -175,7 +189,7 @@ class _Inquiry:
             variables = [v for v in reference.variables if f"{v.name}.grad" in names]
             if steering := self._lines.steering_gradients(variables, reference.nodes):
                 return Oddity(None, steering, f"the forward is right, but {problem}")
-        if odd := oddities.odd_access(self._history, ancestors([goal.actual]), grave=False):
+        if odd := self._odd_access(goal):
             return odd
         if reference.path_count == 1 and (branch := oddities.branch_on_data(suspects)):
             return branch
@@ -200,14 +214,20 @@ class _Inquiry:
         node = cause.node
         shown, counterpart = self._counterpart(goal, self._line_value(node, goal) if node else goal.actual)
         instances = [n for n in self._made if node and n.site.stack == node.site.stack and n.name == node.name]
+        suspects = self._suspects(goal.actual)[:_MAX_SUSPECTS]
+        near, read = self._near(suspects), {parent for own in suspects for parent in own.inputs} - set(suspects)
+        lines = {own.site.frame for own in suspects}
+        named = [own for own in read if own.site.frame not in (None, *lines) and own.varies and name_of(own)]
         return Divergence(
             list(dict.fromkeys([name, *(self._reached(node.site.frame, names) if node else names)])),
             counterpart.site if counterpart.site.stack else None,
             cause.site if cause.site.stack else None,
             cause.problem + self._on_which_ranks(node),
-            (formula(counterpart), formula(shown)),
+            formulas(counterpart, shown),
             len({n.site.module for n in instances}) or 1,
             (counterpart, node),
+            last_right=max(named, key=lambda own: own.serial, default=None),
+            suspects=tuple(dict.fromkeys(frame for own in (*suspects, *near) for frame in own.site.stack)),
         )
 
     def _on_which_ranks(self, node: Node | None) -> str:

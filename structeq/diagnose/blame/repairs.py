@@ -56,6 +56,7 @@ class Repair:
     operands: tuple[Node, Node] | None = None  # the tensor that is used, and the one that should be
     site: Site | None = None  # where it is not the node's
     call: Site | None = None  # the call whose argument is wrong
+    wanted: tuple[str | float, ...] = ()  # the names and numbers that it brings in
     is_complete: bool = False  # it makes every result right
 
 
@@ -155,7 +156,7 @@ class Repairs:
         if is_a_value:
             for changes, problem in rank_repairs.missing_reductions(group, self._history):
                 if changes:
-                    yield from self._tried(changes, self._first(group), problem)
+                    yield from self._tried(changes, self._first(group), problem, wanted=("all_reduce",))
 
     def _surplus_terms(self, group: Group) -> Iterator[Repair]:
         if group[0].name == "add":
@@ -178,13 +179,14 @@ class Repairs:
     def _arguments(self, group: Group) -> Iterator[Repair]:
         node = group[0]
         for name in edits.confused_with(node):
-            yield from self._edited(group, edits.as_op(name), f"`{node.name}` should be `{name}`")
+            yield from self._edited(group, edits.as_op(name), f"`{node.name}` should be `{name}`", wanted=(name,))
         for name, value in edits.named_arguments(node).items():
             for other in edits.alternatives(name, value, node):
                 shown = formula(value) if isinstance(value, Node) else repr(value)
                 problem = f"`{name}` of {node.name} is {shown}, and should be {other!r}"
                 problem = "the new axis is in the wrong place" if node.name == "unsqueeze" else problem
-                yield from self._edited(group, edits.with_argument(name, other), problem, argument=name)
+                wanted = (other,) if type(other) in (int, float) else ()
+                yield from self._edited(group, edits.with_argument(name, other), problem, argument=name, wanted=wanted)
 
     def _numbers(self, group: Group) -> Iterator[Repair]:
         node = self._first(group)
@@ -196,10 +198,11 @@ class Repairs:
 
                 if (wanted := self._trials.fit(changes, value)) is not None:
                     label = "a constant" if name in ("other", "self", "s", "fill_value") else f"`{name}` of {node.name}"
-                    problem = f"{label} is {value:.7g}, and should be {round(wanted, 12) + 0:.7g}"
+                    problem = f"{label} is {value:.7g}, and should be {wanted:.7g}"
                     is_written = name in node.kwargs or value in node.args
                     for edit in (changes(wanted), self._everywhere(value, wanted)):
-                        yield Repair(node, problem, edit, argument=name, number=value if is_written else None)
+                        number = value if is_written else None
+                        yield Repair(node, problem, edit, argument=name, number=number, wanted=(wanted,))
 
     def _everywhere(self, old: float, new: float) -> Changes:
         """A constant that is wrong where it is defined is wrong on every line that uses it."""
@@ -272,7 +275,9 @@ class Repairs:
             if name == "other" and edits.is_real_number(node, name, old):
                 for new in self._around.stand_ins(node, lambda meta: meta.numel == 1):
                     changes = {n: edits.with_argument(name, self._around.counterpart(new, n)) for n in group}
-                    yield from self._tried(changes, node, f"{old:.7g} is used where `{called(new)}` should be")
+                    yield from self._tried(
+                        changes, node, f"{old:.7g} is used where `{called(new)}` should be", wanted=(called(new),)
+                    )
             elif isinstance(old, Node) and (old.site.frame != node.site.frame or not old.inputs):
                 is_safe = old.meta.dtype.is_floating_point or checks_its_arguments(node)
                 if is_safe:
@@ -293,7 +298,7 @@ class Repairs:
         for changes in attempts:
             is_left_unused = all(user in changes or user.site.derived for user in self._users[old])
             site = old.site if is_left_unused and old.site.stack and old.site.phase == node.site.phase else None
-            yield from self._tried(changes, node, problem, operands=(old, new), site=site)
+            yield from self._tried(changes, node, problem, operands=(old, new), site=site, wanted=(called(new),))
 
     def _scales(self, group: Group) -> Iterator[Repair]:
         node = group[0]
@@ -308,7 +313,9 @@ class Repairs:
         if is_real(group[0]) and not only_moves(group[0]):
             factor = self._trials.fit(changes, 1.0)
             if factor is not None and abs(factor) > 1e-9:
-                yield Repair(self._first(group), f"the value {times_too_large(1 / factor)}", changes(factor))
+                yield Repair(
+                    self._first(group), f"the value {times_too_large(1 / factor)}", changes(factor), wanted=(factor,)
+                )
 
     def _omissions(self, group: Group, only_masks: bool = False) -> Iterator[Repair]:
         node = self._first(group)
@@ -324,11 +331,11 @@ class Repairs:
                 problem = f"a {noun} is missing: `{called(other)}`"
                 additions = {n: self._combining(combine, other, n) for n in group}
                 changes = {n: edits.then(edit) for n, edit in additions.items()}
-                yield from self._tried(changes, node, problem, site=self._producer(node))
+                yield from self._tried(changes, node, problem, site=self._producer(node), wanted=(called(other),))
                 if noun == "factor":
                     for name in summands:
                         changes = {n: edits.with_operand_edited(name, edit) for n, edit in additions.items()}
-                        yield from self._tried(changes, node, problem)
+                        yield from self._tried(changes, node, problem, wanted=(called(other),))
 
     def _combining(self, combine: _Combine, other: Node, user: Node) -> Callable[[torch.Tensor, Read], torch.Tensor]:
         return functools.partial(_combined, combine, self._around.counterpart(other, user), user.meta.shape)

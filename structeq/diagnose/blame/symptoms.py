@@ -48,7 +48,7 @@ def in_words(result: str, goal: Goal, values: Values, found: Counterexample | No
         subject = f"`{name}`" if name else "the value"
     actual, expected = values.get(goal.actual), values.get(goal.expected)
     if not isinstance(actual, torch.Tensor) or not isinstance(expected, torch.Tensor):
-        return f"{subject} differs from the reference's" if found else "the programs seem to part here"
+        return f"{subject} differs from the reference's" if found else "this is the first line that was not proved"
     if actual.is_floating_point() and bool((actual.isnan().reshape(-1) & ~expected.isnan().reshape(-1)).any()):
         reads_blank = any(node.name.startswith("empty") for node in ancestors([goal.actual]))
         return f"{subject} is NaN" + (", or reads uninitialised memory" if reads_blank else "")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -143,7 +144,8 @@ class Trials:
             return [before is None and sample > 0] * len(self.goals)
         verdicts = []
         for error, old, wanted in zip(errors, before, self._wanted[sample]):
-            noise, earlier = TOLERANCE * float(wanted.norm()) if wanted is not None else 0, float(old.norm())
+            size = float(wanted.norm()) if wanted is not None else 0
+            noise, earlier = TOLERANCE * size, min(float(old.norm()), size or math.inf)
             must_shrink = sample == 0 and len(self.goals) == 1
             verdicts.append(
                 float(error.norm()) <= max(1e-4 * earlier, min(noise, earlier / 20) if must_shrink else noise)
@@ -151,8 +153,9 @@ class Trials:
         return verdicts
 
     def right_after(self, changes: Changes) -> list[bool]:
-        """For each goal, whether it is met on the counterexample."""
-        return self._are_right(self._errors(changes, 0), 0) if self._samples else [False] * len(self.goals)
+        """For each goal, whether it is met on every sample."""
+        verdicts = [self._are_right(self._errors(changes, k), k) for k in range(len(self._samples))]
+        return list(map(all, zip(*verdicts))) if verdicts else [False] * len(self.goals)
 
     def repairs(self, changes: Changes) -> bool:
         samples = range(len(self._samples))
@@ -175,8 +178,9 @@ class Trials:
             if step < 2 and float((error - share * slope).norm()) > 0.9 * float(error.norm()) and not is_right:
                 return None
             old, old_error, new = new, error, new - share * (new - old)
+        zero = [0.0] if abs(new) < abs(start) else []
         rounded = [round(new, 2)] if new and abs(round(new, 2) / new - 1) < 1e-4 else []
-        return next((number for number in (*rounded, new) if self.repairs(changes(number))), None)
+        return next((number for number in (*zero, *rounded, new) if self.repairs(changes(number))), None)
 
 
 def _has_other_indices(new: Any, old: Any) -> bool:

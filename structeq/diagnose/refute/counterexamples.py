@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -55,14 +56,12 @@ class SearchResult:
     waived_kinks: bool = False
     is_coarse: bool = False  # they were run in their own dtypes alone
 
-    @property
-    def saw_agreement(self) -> bool:
-        return self.trials > 0 and not self.unconfirmed and self.counterexample is None
-
 
 class Search:
     def __init__(self, programs: RealPrograms, ignore_kinks: bool) -> None:
         self._programs, self._ignore_kinks, self._examples = programs, ignore_kinks, programs.examples
+        self._contradicted: dict[Case, bool] = {}
+        self._searched: dict[Case, SearchResult] = {}
         self._size = sum(variable.meta.numel for variable in programs.signature.variables)
 
     @functools.cached_property
@@ -76,19 +75,27 @@ class Search:
 
     def contradicts_proof(self, case: Case) -> bool:
         """Evaluate two graphs that were proved equal once, if that is quick."""
-        if not _is_quick(case):
-            return False
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                return bool(Plan.for_graphs(case).gaps([Sample(RANDOM, 0, self._examples)]))
-        except ProductionRaised:
-            return False
+        if case not in self._contradicted:
+            self._contradicted[case] = False
+            with contextlib.suppress(ProductionRaised), warnings.catch_warnings(action="ignore"):
+                sample = Sample(RANDOM, 0, self._examples)
+                self._contradicted[case] = _is_quick(case) and bool(Plan.for_graphs(case).gaps([sample]))
+        return self._contradicted[case]
+
+    def is_refuted(self, case: Case) -> bool:
+        """By a search that is begun only if one random input shows a gap."""
+        return self.contradicts_proof(case) and self.in_graphs(case).counterexample is not None
 
     def at_poles(self, case: Case) -> SearchResult:
         """Try zeros, of which a proof says nothing where the reference divides by them."""
         return self._search(Plan.for_graphs(case), POLES, len(POLES)) if _is_quick(case) else SearchResult()
 
     def in_graphs(self, case: Case) -> SearchResult:
+        if case not in self._searched:
+            self._searched[case] = self._in_graphs(case)
+        return self._searched[case]
+
+    def _in_graphs(self, case: Case) -> SearchResult:
         graphs = (case.reference, case.production)
         if not can_evaluate(*graphs):
             return SearchResult(too_large=True)

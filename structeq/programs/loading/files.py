@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
+import linecache
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -58,9 +59,22 @@ class FilePair:
         self.settings = resolve(overrides, sources, siblings)
 
     def with_overrides(self, overrides: Mapping[str, Any]) -> FilePair:
-        return FilePair(
-            self.paths["reference"], self.paths["production"], self.with_files, {**self.overrides, **overrides}
-        )
+        paths = self.paths
+        other = FilePair(paths["reference"], paths["production"], self.with_files, {**self.overrides, **overrides})
+        other.scripts |= {role: Script(own.path, own.text) for role, own in self.scripts.items() if own.text}
+        return other
+
+    @contextmanager
+    def edited(self, text: str) -> Iterator[None]:
+        """Meanwhile production is loaded from this text. Its file stays as it is."""
+        script, environments = self.scripts["production"], list(self._environments)
+        try:
+            with scoped_registrations(lambda file: file == str(script.path)):
+                self.scripts["production"] = Script(script.path, text)
+                yield
+        finally:
+            self.scripts["production"], self._environments = script, environments
+            linecache.cache.pop(str(script.path), None)
 
     def with_production(self, path: Path) -> FilePair:
         return FilePair(self.paths["reference"], path, self.with_files, self.overrides)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import copy
 import importlib
+import io
 import linecache
 import os
 import sys
@@ -31,11 +32,14 @@ def existing_file(path: str | os.PathLike[str]) -> Path:
 class Script:
     """A parsed file that has not run yet."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, text: str | None = None) -> None:
+        """`text` stands in for what the file holds, also for whatever reads its source, as Triton does."""
+        self.path, self.text = path, text
         linecache.cache.pop(str(path), None)
+        if text is not None:
+            linecache.cache[str(path)] = len(text), None, io.StringIO(text).readlines(), str(path)
         try:
-            self.tree = ast.parse(path.read_bytes(), str(path))
+            self.tree = ast.parse(path.read_bytes() if text is None else text, str(path))
         except SyntaxError as error:
             place = f"{short_path(str(path))}:{error.lineno or 1}: {(error.text or '').strip()}".rstrip(": ")
             raise LoadError(f"syntax error: {error.msg}", where=place, fix="make it a valid Python file") from error
