@@ -101,7 +101,17 @@ def compare_files(
     `fix=False` is `--no-fix`.
     """
     options = Options(
-        level, forward_only, eval, ignore_kinks, strict_numerics, timeout, untrusted, pin, gpu, compiled_stage, fixes=fix
+        level,
+        forward_only,
+        eval,
+        ignore_kinks,
+        strict_numerics,
+        timeout,
+        untrusted,
+        pin,
+        gpu,
+        compiled_stage,
+        fixes=fix,
     )
     pair = _file_pair(reference, production, with_files, overrides)
     return compare_over(pair, checked_ranges(pair, vary), options, memory)

@@ -47,9 +47,9 @@ class CaptureError(StructeqError):
 class Fault(CaptureError):
     """The program is wrong on any input: it would hang, race, or touch memory that is not its own."""
 
-    def __init__(self, cause: str, site: Any) -> None:
+    def __init__(self, cause: str, site: Any, seen_at: Any = None) -> None:
         super().__init__(cause, where=site.frame.excerpt() if site.frame else None)
-        self.site = site
+        self.site, self.seen_at = site, seen_at or site
 
 
 class NotReplayable(CaptureError):

@@ -33,7 +33,7 @@ from structeq.runtime.source import Frame, Site, short_path
 from structeq.runtime.statements import statement_at
 
 _WORK = 40_000  # in traced nodes, for the whole search
-_LOADING, _COMPILING = 100, 400  # the work of importing the file on one rank, and of reading one kernel
+_LOADING, _COMPILING = 130, 150  # the work of importing the file on one rank, and of reading one kernel
 _ELEMENTS_PER_NODE = 1 << 14
 _MAX_COMPARISONS = 4
 
@@ -64,7 +64,10 @@ def look_for_a_fix(pair: FilePair, result: Result, options: Options, compare: Ca
                 agreeing = edit
                 break
     if agreeing:
-        result.divergences = [_as_a_cause(str(path), agreeing, result.divergences, graph)]
+        cause = _as_a_cause(str(path), agreeing, result.divergences, graph)
+        if result.counterexample is None:  # a race, say, which the diff does not explain
+            cause.problem = result.divergences[0].problem
+        result.divergences = [cause]
 
 
 class _Search:
@@ -97,7 +100,7 @@ class _Search:
     def _agrees(self, capturer: Capturer, screen: Screen) -> bool:
         capture = capturer.capture(in_all_ways=False)
         mesh = capture.programs[1].mesh
-        self._work += _COMPILING * capture.tracer.saw_kernels + _LOADING * (len(mesh.traced) - 1 if mesh else 0)
+        self._work += _COMPILING * capture.tracer.saw_kernels + _LOADING * (len(mesh.traced) - 1 if mesh else 0) // 2
         if capture.traces is None or another_interface(capture):
             return False
         case = first_case(capture)

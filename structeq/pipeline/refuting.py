@@ -137,7 +137,7 @@ def uncaptured(capture: Capture, search: Search) -> Difference | Doubt:
     if isinstance(failure, Fault):
         if capture.failed_role == "reference":
             raise failure
-        return Difference([Divergence([], None, failure.site, failure.cause)])
+        return Difference([Divergence([], None, failure.site, failure.cause, suspects=failure.seen_at.stack)])
     if search.can_run:
         try:
             reference, production = search.run_examples()

@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from structeq.commands.draft.names import labels_watched
+from structeq.commands.draft.sizes import FACTOR, Size, is_explained
 from structeq.commands.draft.writer import Writer
-from structeq.errors import CaptureError, InternalError, LoadError, ProgramError
+from structeq.errors import CaptureError, InternalError, LoadError, ProgramError, StructeqError
 from structeq.frontends.tracer import Tracer
 from structeq.gpu.cuda import Gpu
 from structeq.ir.scans import without_scans
@@ -31,18 +33,15 @@ class _Style:
 
 def verified_draft(pair: FilePair, options: Options) -> str:
     """The most readable draft of the pair's reference that is proved, and is as precise."""
-    strict = dataclasses.replace(options, strict_numerics=True)
     reports: dict[str, Report] = {}
     for style in (_Style(True, False), _Style(False, False), _Style(False, True)):
-        progress.report("writing a draft")
-        text = _drafted(pair, options, style)
-        progress.report("proving the draft")
-        if text not in reports:
-            with tempfile.TemporaryDirectory() as folder, contextlib.suppress(*_errors_tolerated(style)):
-                (path := Path(folder) / "draft.py").write_text(text, encoding="utf-8")
-                reports[text] = Report(compare_pair(pair.with_production(path), strict))
-        if text in reports and reports[text].passed:
-            return text
+        for text, sizes in _drafts(pair, options, style):
+            progress.report("proving the draft")
+            if text not in reports:
+                with contextlib.suppress(*_errors_tolerated(style, sizes)):
+                    reports[text] = _report_on(text, pair, options, sizes)
+            if text in reports and reports[text].passed:
+                return text
     progress.report("proving the draft")  # which may have used up the time
     for text, report in reports.items():
         if report.verdict == "equivalent":
@@ -50,13 +49,56 @@ def verified_draft(pair: FilePair, options: Options) -> str:
     raise InternalError(f"the draft could not be proved, so none was written:\n\n{[*reports.values()][-1]}")
 
 
-def _errors_tolerated(style: _Style) -> tuple[type[Exception], ...]:
+def _drafts(pair: FilePair, options: Options, style: _Style) -> Iterator[tuple[str, list[Size]]]:
+    """With the sizes that each reads from its inputs."""
+    progress.report("writing a draft")
+    writer, source = _writer(pair, options, style), pair.paths["reference"].name
+    if sizes := list(_free_sizes(pair, options, style, writer)):
+        yield writer.text(source, sizes), sizes
+    yield writer.text(source, []), []
+
+
+def _free_sizes(pair: FilePair, options: Options, style: _Style, writer: Writer) -> Iterator[Size]:
+    """The reference's constants that are lengths of its inputs, and change nothing but numbers in the two passes."""
+    axes = [(code, axis, length) for code, v in writer.inputs.items() for axis, length in enumerate(v.meta.shape)]
+    for name in pair.sizes_of_inputs:
+        value = pair.constants[name]
+        if not any(length == value for _, _, length in axes):
+            continue
+        try:
+            other = _writer(pair.with_overrides({name: FACTOR * value}), options, style)
+        except StructeqError:
+            continue
+        if other.setup == writer.setup and other.inputs.keys() == writer.inputs.keys():
+            for code, axis, length in axes:
+                size = Size(name, value, f"{code}.shape[{axis}]", [line.text for line in other.lines])
+                is_its_source = length == value and other.inputs[code].meta.shape[axis : axis + 1] == (FACTOR * value,)
+                if is_its_source and is_explained(size, writer.lines):
+                    yield size
+                    break
+
+
+def _report_on(text: str, pair: FilePair, options: Options, sizes: list[Size]) -> Report:
+    """A draft that reads its sizes must be proved at others too, to which it was not fitted."""
+    strict = dataclasses.replace(options, strict_numerics=True, blames=False)
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder) / "draft.py").write_text(text, encoding="utf-8")
+        drafted = pair.with_production(path)
+        report = Report(compare_pair(drafted, strict))
+        if sizes and report.verdict == "equivalent":
+            doubled = drafted.with_overrides({size.constant: 2 * size.value for size in sizes})
+            other = Report(compare_pair(doubled, dataclasses.replace(strict, replays=False)))
+            return report if other.verdict == "equivalent" else other
+    return report
+
+
+def _errors_tolerated(style: _Style, sizes: list[Size]) -> tuple[type[Exception], ...]:
     """A Python function's arguments may differ from those of its ATen op, whose own call cannot fail."""
-    return () if style.is_literal else (ProgramError,)
+    return (StructeqError,) if sizes else () if style.is_literal else (ProgramError,)
 
 
-def _drafted(pair: FilePair, options: Options, style: _Style) -> str:
-    def job(gpu: Gpu | None) -> str:
+def _writer(pair: FilePair, options: Options, style: _Style) -> Writer:
+    def job(gpu: Gpu | None) -> Writer:
         (program, inputs), tracer = pair.reference(), Tracer(options)
         instance = tracer.build(program)
         signature = tracer.signature(instance, inputs)
@@ -72,7 +114,6 @@ def _drafted(pair: FilePair, options: Options, style: _Style) -> str:
             fix = "make it a persistent buffer"
             raise CaptureError(f"{trace.drifting_state[0]} changes at every call, and a draft keeps no state", fix=fix)
         trace.graph = without_scans(trace.graph)
-        writer = Writer(trace, signature, labels, instance.module is not None, style.is_literal)
-        return writer.text(pair.paths["reference"].name)
+        return Writer(trace, signature, labels, instance.module, style.is_literal)
 
     return on_a_suitable_device(pair, job)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 import keyword
 import re
@@ -16,6 +17,9 @@ from typing import Any
 from structeq.ir.graph import Node
 from structeq.runtime.source import is_users
 from structeq.tracing.symbolic import Symbolic
+
+_OURS = "torch nn F self saved device forward backward training _ module model grads index"
+RESERVED = frozenset([*_OURS.split(), *dir(builtins)])
 
 
 @dataclass
@@ -47,8 +51,13 @@ def labels_watched() -> Iterator[Labels]:
 
     with ExitStack() as stack:
         stack.callback(sys.settrace, sys.gettrace())
-        sys.settrace(lambda frame, event, argument: on_line if is_users(frame.f_code.co_filename) else None)
+        sys.settrace(lambda frame, event, argument: on_line if _is_written(frame.f_code.co_filename) else None)
         yield labels
+
+
+def _is_written(file: str) -> bool:
+    """By the user or in a library, unlike the constructor of a named tuple."""
+    return is_users(file) and not file.startswith("<")
 
 
 def _current_node(tensor: Symbolic) -> Node | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import collections
 import operator
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -12,11 +13,15 @@ from structeq.commands.draft.names import Identifiers, Labels
 from structeq.commands.draft.spelling import MARKER, template_of
 from structeq.errors import CaptureError
 from structeq.ir.graph import Draw, Meta, Node, Table, Variable, ancestors
+from structeq.ir.printing import assigned_at
 from structeq.runtime.statements import statement_at
 
 Part = Literal["setup", "forward", "backward"]
 
-_MAX_INLINED = 60  # characters
+_MAX_INLINED = 40  # characters
+_VARYING = re.compile(
+    r"self\.[\w.\[\]]+|[a-z_]\w*(?![\w(=])|[\d.e-]*\d"
+)  # with the layer or the sizes, which must not matter
 _RESULT_NAMES = {
     "native_layer_norm": ("normed", "mean", "rstd"),
     "native_group_norm": ("normed", "mean", "rstd"),
@@ -120,6 +125,9 @@ class Schedule:
                 else:
                     self.lines[self.parts[node]].append(Assignment(node, [name_of(node)], code))
 
+    def names_in(self, part: Part) -> list[str]:
+        return [name for line in self.lines[part] for name in line.targets]
+
     def has_a_name(self, node: Node) -> bool:
         return node in self._labels
 
@@ -138,7 +146,8 @@ class Schedule:
         return Expression(text, frozenset().union(*(self.codes[operand].reads for operand in operands)))
 
     def _is_inlined(self, node: Node, code: Expression) -> bool:
-        if node in self._labels or node in self._roots or isinstance(node.op, Draw) or len(code.text) > _MAX_INLINED:
+        is_long = len(_VARYING.sub("0", code.text)) > _MAX_INLINED
+        if node in self._labels or node in self._roots or isinstance(node.op, Draw) or is_long:
             return False
         users = self._users[node]
         if self._is_repeated(node) or (not code.reads and not node.meta.shape and self.parts[node] != "setup"):
@@ -156,6 +165,8 @@ class Schedule:
             return labels.names[node]
         if node.op is operator.getitem and node.name in _RESULT_NAMES:
             return str(_RESULT_NAMES[node.name][node.args[1]])
+        if node.site.phase == "setup" and node.site.stack and self.is_read_by_a_pass(node):
+            return (assigned_at(node.site.stack[0]) or "table").removeprefix("self.")
         if self.parts[node] != "backward" or not node.site.derived:
             return "table" if isinstance(node.op, Table) else _NOUNS.get(node.name, node.name.strip("_"))
         total = node
@@ -169,8 +180,9 @@ def _gradient_name(code: str) -> str:
 
 
 def _statement(node: Node) -> Any:
-    statement = statement_at(node.site.frame)
-    return statement.frame if statement else node.site.frame
+    frame = next(iter(node.site.stack), None)
+    statement = statement_at(frame)
+    return statement.frame if statement else frame
 
 
 def _parts_of(nodes: list[Node], for_forward: set[Node]) -> dict[Node, Part]:

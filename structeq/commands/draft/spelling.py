@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -189,7 +190,7 @@ def _indexing(node: Node, named: dict[str, Any]) -> str | None:
     if node.name == "index":
         return f"{source}[{', '.join(':' if index is None else literal(index) for index in named['indices'])}]"
     if node.name in ("slice_backward", "select_backward"):
-        rest = map(literal, node.args[2:])
+        rest = (literal(None if value == sys.maxsize else value) for value in node.args[2:])
         zeros = f"torch.zeros({_sizes(node.meta.shape)}{_placement(node)})"
         return f"{zeros}.{node.name.replace('backward', 'scatter')}({source}, {', '.join(rest)})"
     return None

@@ -7,16 +7,18 @@ from typing import Any
 
 import torch
 
+from structeq.commands.draft.lines import indented, with_path_replaced
 from structeq.commands.draft.names import is_plain
 from structeq.ir.graph import Variable
 
 
 class StateLayout:
-    """`lines` builds the state, and `paths` says how the methods reach each tensor."""
+    """`lines` builds the state, and `paths` and `modules` say how the methods reach each tensor and module."""
 
     def __init__(self, state: Mapping[str, Variable]) -> None:
         self.lines: list[str] = []
         self.paths: dict[Variable, str] = {}
+        self.modules: dict[str, str] = {}
         tree: dict[str, Any] = {}
         for name, variable in state.items():
             *owners, last = name.split(".")
@@ -25,9 +27,9 @@ class StateLayout:
                 branch = branch.setdefault(owner, {})
             branch[last] = variable
         self.attributes = list(tree)
-        self._add_children("self", tree)
+        self._add_children("self", "", tree)
 
-    def _add_children(self, owner: str, children: dict[str, Any]) -> None:
+    def _add_children(self, owner: str, prefix: str, children: dict[str, Any]) -> None:
         for key, child in children.items():
             is_attribute = is_plain(key) and not key.startswith("__")
             path = f"{owner}.{key}" if is_attribute else f"getattr({owner}, {key!r})"
@@ -36,11 +38,19 @@ class StateLayout:
                 continue
             value = self._tensor(child, path) if isinstance(child, Variable) else _container(child)
             self.lines.append(f"{path} = {value}" if is_attribute else f"setattr({owner}, {key!r}, {value})")
-            if isinstance(child, dict) and _is_a_list(child):
-                for index, item in child.items():
-                    self._add_children(f"{path}[{index}]", item)
-            elif isinstance(child, dict):
-                self._add_children(path, child)
+            if isinstance(child, dict):
+                self.modules[prefix + key] = path
+                (self._add_members if _is_a_list(child) else self._add_children)(path, f"{prefix}{key}.", child)
+
+    def _add_members(self, owner: str, prefix: str, members: dict[str, Any]) -> None:
+        """In a loop, if they are all alike."""
+        start, bodies, name = len(self.lines), set(), "layer" if "[" not in owner else f"item_{owner.count('[')}"
+        for index, member in members.items():
+            self.modules[prefix + index], first = f"{owner}[{index}]", len(self.lines)
+            self._add_children(f"{owner}[{index}]", f"{prefix}{index}.", member)
+            bodies.add(tuple(with_path_replaced(line, f"{owner}[{index}]", name) for line in self.lines[first:]))
+        if len(bodies) == 1 and len(members) == max(map(int, members)) + 1 > 1:
+            self.lines[start:] = [f"for {name} in {owner}:", *indented(bodies.pop())]
 
     def _tensor(self, variable: Variable, path: str) -> str:
         if variable in self.paths:  # tied

@@ -112,9 +112,7 @@ class _Inquiry:
             elif site.frame in inner[1:] and repair.number is None and repair.call is None and "reduce" not in problem:
                 problem = f"`{inner[0].function}` is right for other callers, but not with these arguments"
             oddity = Oddity(repair.node, site, problem)
-        cause = self._describe(name, names, goal, oddity or self._guess(name, names, goal))
-        cause.is_checked, cause.wanted = (repair.is_complete, repair.wanted) if repair else (False, ())
-        return cause
+        return self._describe(name, names, goal, oddity or self._guess(name, names, goal), repair)
 
     def _earliest_goal_and_repair(self, result: Goal) -> tuple[Goal, Repair | None]:
         goal = result
@@ -210,8 +208,8 @@ class _Inquiry:
         has_derived = any(node.site.derived for node in self._case.production.nodes if node.site.stack)
         return not written or (has_derived and symptoms.lacks_a_term(goal, self._values) is not None)
 
-    def _describe(self, name: str, names: list[str], goal: Goal, cause: Oddity) -> Divergence:
-        node = cause.node
+    def _describe(self, name: str, names: list[str], goal: Goal, cause: Oddity, repair: Repair | None) -> Divergence:
+        node, ranks = cause.node, {changed.site.rank for changed in repair.changes} if repair else set()
         shown, counterpart = self._counterpart(goal, self._line_value(node, goal) if node else goal.actual)
         instances = [n for n in self._made if node and n.site.stack == node.site.stack and n.name == node.name]
         suspects = self._suspects(goal.actual)[:_MAX_SUSPECTS]
@@ -222,10 +220,12 @@ class _Inquiry:
             list(dict.fromkeys([name, *(self._reached(node.site.frame, names) if node else names)])),
             counterpart.site if counterpart.site.stack else None,
             cause.site if cause.site.stack else None,
-            cause.problem + self._on_which_ranks(node),
-            formulas(counterpart, shown),
+            cause.problem + ("" if repair and len(ranks) > 1 else self._on_which_ranks(node)),
+            formulas(counterpart, shown) if cause.site.frame in shown.site.stack else None,
             len({n.site.module for n in instances}) or 1,
             (counterpart, node),
+            is_checked=repair is not None and repair.is_complete,
+            wanted=repair.wanted if repair else (),
             last_right=max(named, key=lambda own: own.serial, default=None),
             suspects=tuple(dict.fromkeys(frame for own in (*suspects, *near) for frame in own.site.stack)),
         )

@@ -92,13 +92,15 @@ class Proposals:
         is_none = isinstance(node, ast.Constant) and node.value is None and not isinstance(parent, ast.Compare)
         if not (is_none or (old in self._scope.variables and isinstance(getattr(node, "ctx", None), ast.Load))):
             return
+        items = getattr(parent, "args", getattr(parent, "elts", []))
+        is_repeated = old is not None and [variable_at(item) for item in items].count(old) > 1
         role = getattr(parent, "arg", None) or ""
         for name in (name for name in self._scope.variables if name != old):
             own = _syllables_of(name)
             likeness = bool(own & _syllables_of(old or "")) + 2 * bool(own & _syllables_of(role))
             is_akin = bool(own & self._syllables) and len(own) > 1
             cost = 4.5 + self._cost_of_dropping(node) + self._cost_of_reading(name) + 1.5 * is_none
-            yield Code(name), cost - 1.2 * likeness - 0.5 * is_akin
+            yield Code(name), cost - 1.2 * likeness - 0.5 * is_akin - 2 * is_repeated
 
     def _numbers(self, node: ast.expr) -> Iterator[Option]:
         match node:

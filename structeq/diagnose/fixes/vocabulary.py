@@ -14,6 +14,7 @@ from typing import NamedTuple
 from structeq.diagnose.fixes.edits import SYMBOLS, Code, code_of, is_on_one_line
 from structeq.runtime.statements import Statement, parameters_of, statements_in
 
+_METADATA = ("shape", "size", "stride", "numel", "dtype", "device")
 _TOKEN = re.compile(r"[\w.]+|[-+*/<>=!%&|@~]+|\S")
 
 
@@ -126,6 +127,8 @@ def _is_owned(name: str, owners: set[str]) -> bool:
 
 
 def _variables(statement: Statement, context: type[ast.expr_context]) -> Iterator[str]:
+    """Asking a tensor for its size is no use of its value."""
+    measured = {part.value for part in statement.parts if isinstance(part, ast.Attribute) and part.attr in _METADATA}
     for part in statement.parts:
-        if isinstance(getattr(part, "ctx", None), context) and (name := variable_at(part)):
+        if part not in measured and isinstance(getattr(part, "ctx", None), context) and (name := variable_at(part)):
             yield name

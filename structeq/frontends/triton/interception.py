@@ -130,7 +130,7 @@ class Launches:
         except OutOfBounds as fault:
             cause = _coverage(buffers, arguments, values, site).cause_of_stray(fault.pointer, fault.access)
             where = "" if cause.frame == fault.site.frame else f" ({fault.site.frame})"
-            raise recorder.refuse(Fault(fault.cause + where, cause)) from None
+            raise recorder.refuse(Fault(fault.cause + where, cause, fault.site)) from None
         except Fault as fault:
             raise recorder.refuse(fault) from None
         except CaptureError as error:

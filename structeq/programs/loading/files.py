@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import copy
 import dataclasses
 import functools
@@ -25,7 +26,7 @@ from structeq.programs.loading.gpu_mentions import file_mentions_cuda
 from structeq.programs.loading.holders import Holder
 from structeq.programs.loading.isolation import Isolation
 from structeq.programs.loading.objects import checked_hooks, checked_ranges, example_inputs, program_from_object
-from structeq.programs.loading.overrides import Source, resolve, siblings_of
+from structeq.programs.loading.overrides import Source, assigned_by, resolve, siblings_of
 from structeq.programs.loading.reach import objects_reached
 from structeq.programs.loading.script import Script, existing_file
 from structeq.programs.loading.sharded import RankPrograms, checked_mesh, on_a_rank, rank_context, together
@@ -112,6 +113,14 @@ class FilePair:
             is_used = script.source.mentions.issuperset
             values = {name: value for name, value in written.items() if is_used(name.split(".")[:1])} | values
         return {name: value for name, value in values.items() if type(value) is int}
+
+    @property
+    def sizes_of_inputs(self) -> list[str]:
+        """The constants that `get_inputs` names."""
+        tree = self.scripts["reference"].tree if "reference" in self.scripts else ast.Module([], [])
+        own = (s for s in tree.body if getattr(s, "name", None) == "get_inputs" or "get_inputs" in assigned_by(s))
+        named = {node.id for statement in own for node in ast.walk(statement) if isinstance(node, ast.Name)}
+        return [name for name in self.constants if name in named]
 
     @property
     def is_for_gpu(self) -> bool:
