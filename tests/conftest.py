@@ -22,6 +22,13 @@ def settable_backend_flags():
         yield
 
 
+@pytest.fixture(autouse=True)
+def no_search_for_fixes(request, monkeypatch):
+    """It adds seconds to each difference, so it is on only where it is tested."""
+    if not request.node.get_closest_marker("fixes"):
+        monkeypatch.setattr("structeq.pipeline.compare.look_for_a_fix", lambda *arguments: None)
+
+
 @pytest.fixture
 def write(tmp_path):
     """Writes a source file, after `import torch` on its first line, and returns its path."""

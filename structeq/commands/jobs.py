@@ -128,6 +128,12 @@ def _answer(work: Callable[[], T], allowance: Allowance, listener: Listener | No
         raise KeyboardInterrupt if stop.reason == "interrupt" else stop.error from None
 
 
+def warm_up() -> None:
+    """Import what each of many forks would import again."""
+    with contextlib.suppress(ImportError):
+        importlib.import_module("structeq.frontends.triton.interception")
+
+
 def in_a_worker(job: Callable[[Worker], T], allowance: Allowance, listener: Listener | None, is_quiet: bool) -> T:
     if "triton.runtime.jit" in sys.modules:  # or else every fork would import it again
         importlib.import_module("structeq.frontends.triton.interception")

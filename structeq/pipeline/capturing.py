@@ -115,9 +115,7 @@ def on_a_suitable_device(
     pair: Pair, job: Callable[[Gpu | None], T], model: str | None = None, is_patient: bool = False
 ) -> T:
     """Run the job as if on a GPU, where the user names a model, the source asks for one or the code turns out to."""
-    watches_idling = not is_patient and not has_deadline()
-    on_the_gpu = pair.tensors_on_a_gpu()
-    if model is None and not (pair.is_for_gpu or on_the_gpu or libraries.process.starts_on_a_gpu):
+    if model is None and not (pair.is_for_gpu or pair.tensors_on_a_gpu() or libraries.process.starts_on_a_gpu):
         try:
             with patched(libraries.process, is_trying_the_cpu=True):
                 return on_the_cpu(pair, job, is_patient)
@@ -126,12 +124,16 @@ def on_a_suitable_device(
         except (CaptureError, ProgramError) as error:
             if not asks_for_a_gpu(error):
                 raise
+    return on_a_gpu(pair, job, model, is_patient)
+
+
+def on_a_gpu(pair: Pair, job: Callable[[Gpu | None], T], model: str | None = None, is_patient: bool = False) -> T:
     gpu = Gpu()
     with (
         nullcontext() if model is None else models.chosen(model),
         preserved_settings(),
-        moved(on_the_gpu),
-        limits.enforced(watches_idling),
+        moved(pair.tensors_on_a_gpu()),
+        limits.enforced(not is_patient and not has_deadline()),
         pair.opened(),
         gpu.pretended(),
     ):

@@ -244,7 +244,7 @@ class _Comparison:
         scope.objects = reference.title, production.title
         scope.signature, scope.is_sharded = capture.signature, production.mesh is not None
         scope.explicit = [instance.program.role for instance in capture.instances if instance.form == "explicit"]
-        scope.compiled = summary_of(capture.compilation)
+        scope.compiled, scope.is_on_a_gpu = summary_of(capture.compilation), gpu is not None
         self._ranks = production.mesh, capture.instances[1].has_a_backward_of_its_own
         if capture.traces is None:
             return

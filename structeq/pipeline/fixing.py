@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import difflib
+import functools
 import io
 import linecache
 import tokenize
@@ -17,13 +18,12 @@ from pathlib import Path
 
 from structeq.diagnose.fixes import Edit, likeliest_edits
 from structeq.diagnose.refute.screening import Screen
-from structeq.errors import StructeqError
 from structeq.gpu.cuda import Gpu
 from structeq.ir.evaluate import elements_in
 from structeq.ir.findings import Counterexample, Divergence, Fix
 from structeq.ir.graph import Graph, next_serial
 from structeq.options import Options
-from structeq.pipeline.capturing import Capturer, on_a_suitable_device
+from structeq.pipeline.capturing import Capturer, on_a_gpu, on_the_cpu
 from structeq.pipeline.cases import first_case
 from structeq.pipeline.interface import another_interface
 from structeq.programs.loading import FilePair
@@ -48,13 +48,14 @@ def look_for_a_fix(pair: FilePair, result: Result, options: Options, compare: Ca
     graph = result.picture.production if result.picture else None
     edits = likeliest_edits(str(path), str(reference), result.divergences, graph)
     search, agreeing = _Search(pair, options, iter(edits), result.counterexample), None
+    on_its_device = functools.partial(on_a_gpu, model=options.gpu) if result.is_on_a_gpu else on_the_cpu
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
         for _ in range(_MAX_COMPARISONS):
-            if (edit := on_a_suitable_device(pair, search.next_that_agrees, options.gpu)) is None:
+            if (edit := on_its_device(pair, search.next_that_agrees)) is None:
                 break
             try:
                 outcome = compare(edit.applied_to(search.lines))
-            except StructeqError:
+            except Exception:  # the verdict stands, whatever an edited program does
                 continue
             if outcome.verdict == "equivalent":
                 agreeing, result.fix = edit, _as_a_fix(path, edit, outcome)

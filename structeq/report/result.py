@@ -45,6 +45,7 @@ class Result:
     objects: tuple[str, str] = ("", "")  # the names of the classes or functions that were compared
     sources: Sources | None = None
     is_sharded: bool = False
+    is_on_a_gpu: bool = False  # a pretended one
     explicit: list[str] = field(default_factory=list)  # the sides that have an explicit backward
     signature: Signature | None = None
     compared: list[str] = field(default_factory=list)

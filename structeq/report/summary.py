@@ -72,6 +72,11 @@ class SummarisedReport(Report):
     def passed(self) -> bool:
         return bool(self._summary.details["passed"])
 
+    @property
+    def inputs(self) -> list[Path]:
+        """Every file that was read."""
+        return self._summary.inputs
+
     def with_field(self, label: str, words: str, details: dict[str, Any]) -> SummarisedReport:
         return SummarisedReport(self._summary.with_field(label, words, details), self._compare_again)
 

@@ -112,3 +112,54 @@ def test_a_kernel_with_a_long_loop_gets_a_draft(write):
     get_inputs = lambda: [torch.randn(12)]
     """
     assert "def forward(" in structeq.draft(write("ref.py", source))
+
+
+STACK = """
+from torch import nn
+
+LAYERS, ROWS, WIDTH = 3, 4, 6
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(WIDTH, 8), nn.Linear(8, WIDTH)
+
+    def forward(self, x):
+        hidden = self.up(x - x.mean(0)).tanh()
+        return x + self.down(hidden)
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(Block() for _ in range(LAYERS))
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return x[1:].square().mean() * ROWS**-0.5
+
+def get_inputs():
+    return [torch.randn(ROWS, WIDTH, requires_grad=True)]
+"""
+
+
+def test_a_draft_does_not_grow_with_depth_and_reads_its_sizes(write, tmp_path):
+    reference = write("ref.py", STACK)
+    source = structeq.draft(reference, tmp_path / "prod.py")
+    assert source.count("def block_forward(") == source.count("def block_backward(") == 1
+    assert "for index in reversed(range(3)):" in source and "rows = x.shape[0]" in source
+    assert len(structeq.draft(reference, overrides={"LAYERS": 12}).splitlines()) == len(source.splitlines())
+    assert structeq.compare_files(reference, tmp_path / "prod.py", overrides={"ROWS": 37}).passed
+    assert structeq.run_files(reference, tmp_path / "prod.py", overrides={"ROWS": 7}, within=16).passed
+
+
+def test_a_size_that_changes_more_than_numbers_stays_fixed(write):
+    source = "ROWS = 3\nforward = lambda x: sum(row.sin() for row in x)\nget_inputs = lambda: [torch.randn(ROWS, 2)]"
+    assert "assert x.shape == (3, 2)" in structeq.draft(write("ref.py", source))
+
+
+def test_a_module_that_is_called_twice_or_shares_a_weight_is_drafted(write, tmp_path):
+    source = STACK.replace("x = block(x)", "x = self.blocks[0](block(x).sin())")
+    source = source.replace("range(LAYERS))", "range(LAYERS))\n        self.blocks[2].up = self.blocks[1].up")
+    structeq.draft(reference := write("ref.py", source), tmp_path / "prod.py")
+    assert structeq.run_files(reference, tmp_path / "prod.py", within=16).passed

@@ -58,6 +58,7 @@ def translate_file(
         raise LoadError("the agent's command is empty", fix="give one that reads a prompt and prints code")
     check_new_file(output, pair.files, force)
     options = Options(evaluation_mode=evaluation_mode, timeout=limits.seconds)
+    jobs.warm_up()
     draft, inputs = _draft(pair, options, limits.gigabytes, tell)
     check_new_file(output, inputs, force)
     prompt = first = _first_prompt(pair, draft, goal or USUAL_GOAL)

@@ -29,10 +29,11 @@ def compare_over(
     memory: float | None,
     listener: Listener | None = None,
     extras: Extras = Extras(),  # noqa: B008
+    is_quiet: bool = False,
 ) -> Report:
     """The report is that of the smallest sizes that fail, or else of the pair's own, with what the others showed."""
     if not ranges:
-        return jobs.compare(pair, options, memory, listener, extras)
+        return jobs.compare(pair, options, memory, listener, extras, is_quiet)
     trials = Trials(pair, list(ranges), options, memory, listener)
     base = tuple(own.nearest(size) for own, size in zip(ranges.values(), _own_sizes(pair, ranges)))
     sweep = _Sweep(ranges, base, trials)
@@ -44,7 +45,7 @@ def compare_over(
     timeout = options.timeout and max(trials.seconds_left or 0, options.timeout / 4)
     options = dataclasses.replace(options, timeout=timeout, mentions_other_sizes=False)
     try:
-        report = jobs.compare(chosen, options, memory, listener, extras)
+        report = jobs.compare(chosen, options, memory, listener, extras, is_quiet)
     except ProgramError as error:
         flags = " ".join(f"--set {name}={size}" for name, size in trials.settings(shown).items())
         raise ProgramError(f"with {flags}, {error.cause}", where=error.where, fix=error.fix) from None

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from structeq.ir.evaluate import UNINITIALISED, constant_value, elements_in
-from structeq.ir.graph import Draw, Meta, Node, Table, ancestors, digest_of, map_nodes, op_names
+from structeq.ir.graph import Arrival, Draw, Meta, Node, Table, ancestors, digest_of, map_nodes, op_names
 from structeq.ir.moves import only_rearranges
 from structeq.programs.moves import Move, Source
 from structeq.runtime import private
@@ -49,7 +49,7 @@ class Recipes:
             return digest_of(self._positions.get(node.op.after, node.op.after), operands)
         if node.op in UNINITIALISED:
             return _digest_of_filling(math.nan, node.meta)
-        if isinstance(node.op, Table) and node.op.value.is_meta:
+        if isinstance(node.op, Arrival) or (isinstance(node.op, Table) and node.op.value.is_meta):
             return digest_of(node.serial)
         if isinstance(node.op, Table) or (_is_a_plain_constant(node) and not _moves(node)):
             return _digest_of_value(constant_value(node), node.meta)
@@ -153,12 +153,12 @@ def _is_padding(node: Node) -> bool:
 
 
 def _is_a_plain_constant(node: Node) -> bool:
-    """It is cheap to compute, and nothing in it is random or uninitialised."""
+    """It is cheap to compute, and nothing in it is random, uninitialised or another rank's."""
     if not isinstance(node.meta, Meta):
         return False
     for source in ancestors([node], stop=lambda source: _filling_of(source) is not None):
         is_meta = isinstance(source.op, Table) and source.op.value.is_meta
-        if isinstance(source.op, Draw) or source.op in UNINITIALISED or is_meta:
+        if isinstance(source.op, Draw | Arrival) or source.op in UNINITIALISED or is_meta:
             return False
     return elements_in(ancestors([node])) <= MAX_EVALUATED
 
