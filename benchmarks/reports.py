@@ -11,6 +11,7 @@ import random
 import tempfile
 import time
 import tomllib
+import traceback
 import zlib
 from pathlib import Path
 
@@ -57,6 +58,9 @@ def _judge(job: tuple[Pair, Mutation, float]) -> tuple[Pair, Mutation, dict]:
             report = Report(compare_pair(FilePair(reference, production, [], {}), Options(timeout=timeout)))
         except StructeqError:
             return pair, mutation, {"verdict": "error"}
+        except Exception:
+            print(f"{pair.name}:{mutation.line} crashes structeq:\n{traceback.format_exc()}", flush=True)
+            return pair, mutation, {"verdict": "crash"}
         return pair, mutation, report.to_dict() | {"seconds": time.perf_counter() - start, "text": str(report)}
 
 

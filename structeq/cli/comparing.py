@@ -21,7 +21,6 @@ from structeq.cli.output import (
     UNKNOWN,
     details_of,
     errors_reported,
-    prints_to_stderr,
     progress,
     save,
     show,
@@ -29,6 +28,7 @@ from structeq.cli.output import (
 )
 from structeq.errors import StructeqError
 from structeq.options import Options
+from structeq.streams import prints_to_stderr
 
 if TYPE_CHECKING:
     from structeq.report import Report

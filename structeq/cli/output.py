@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
 import json
-import os
 import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -79,21 +77,3 @@ def errors_reported(as_json: bool) -> Iterator[None]:
         sys.excepthook(*sys.exc_info())
         click.echo("error: this is a bug in structeq: please report it, with the traceback above", err=True)
         sys.exit(ERROR)
-
-
-@contextmanager
-def prints_to_stderr() -> Iterator[None]:
-    """Keep standard output for the report, whether the user's code prints from Python, from C or from a subprocess."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        if sys.__stdout__ is not None:
-            sys.__stdout__.flush()
-        if os.name == "posix":
-            ctypes.CDLL(None).fflush(None)
-        os.dup2(saved, 1)
-        os.close(saved)

@@ -10,8 +10,9 @@ from typing import Any
 import click
 
 from structeq.cli import flags
-from structeq.cli.output import FAILED, errors_reported, prints_to_stderr, progress, save, show
+from structeq.cli.output import FAILED, errors_reported, progress, save, show
 from structeq.options import Options
+from structeq.streams import prints_to_stderr
 
 
 @click.command()

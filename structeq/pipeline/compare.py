@@ -254,7 +254,7 @@ class _Comparison:
         elif isinstance(self._pair, FilePair) and self._options.mentions_other_sizes:
             self._hints["equivalent"] = [
                 *self._hints.get("equivalent", []),
-                *unexercised(capture, self._pair.constants),
+                *unexercised(capture, self._pair.constants, self._pair.sizes_of_inputs),
             ]
         scope.kernels = list({name: None for trace in capture.traces for name in trace.kernels.read})
         self._standing = [*assumptions_of(capture), *(gpu.assumptions if gpu else [])]

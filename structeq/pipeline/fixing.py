@@ -5,11 +5,9 @@ Each edit is made in memory, traced, and evaluated on a few inputs. One that agr
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import difflib
 import functools
-import io
 import linecache
 import tokenize
 import warnings
@@ -31,6 +29,7 @@ from structeq.report.result import Result
 from structeq.runtime.progress import report
 from structeq.runtime.source import Frame, Site, short_path
 from structeq.runtime.statements import statement_at
+from structeq.streams import silenced
 
 _WORK = 40_000  # in traced nodes, for the whole search
 _LOADING, _COMPILING = 130, 150  # the work of importing the file on one rank, and of reading one kernel
@@ -49,7 +48,7 @@ def look_for_a_fix(pair: FilePair, result: Result, options: Options, compare: Ca
     edits = likeliest_edits(str(path), str(reference), result.divergences, graph)
     search, agreeing = _Search(pair, options, iter(edits), result.counterexample), None
     on_its_device = functools.partial(on_a_gpu, model=options.gpu) if result.is_on_a_gpu else on_the_cpu
-    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+    with warnings.catch_warnings(action="ignore"), silenced():
         for _ in range(_MAX_COMPARISONS):
             if (edit := on_its_device(pair, search.next_that_agrees)) is None:
                 break

@@ -39,8 +39,8 @@ def _lines_run(capture: Capture) -> set[Frame]:
     }
 
 
-def unexercised(capture: Capture, constants: Mapping[str, int]) -> list[str]:
-    """A hint, if these sizes leave some of production's code untried."""
+def unexercised(capture: Capture, constants: Mapping[str, int], of_inputs: list[str]) -> list[str]:
+    """A hint, if these sizes leave some of production's code untried. `of_inputs` are the constants to vary first."""
     assert capture.traces is not None
     kernels = capture.traces[1].kernels
     idle = [
@@ -53,6 +53,7 @@ def unexercised(capture: Capture, constants: Mapping[str, int]) -> list[str]:
         size for variable in capture.signature.variables if variable.kind == "input" for size in variable.meta.shape
     }
     names = [name for name, size in constants.items() if size in axes and "." not in name]
+    names = [name for name in names if name in of_inputs] or names
     if not idle or not names:
         return []
     flags = " ".join(f"--vary {name}=1..{max(4 * constants[name], 4096)}" for name in names[:_MAX_MENTIONED])

@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from structeq.runtime import private
+from structeq.streams import flush_streams
 from structeq.workers.channel import Channel, Kind
-from structeq.workers.worker import Request, flush_streams, serve
+from structeq.workers.worker import Request, serve
 
 CAN_FORK = sys.platform == "linux"  # macOS's own libraries do not survive a fork
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import faulthandler
 import io
 import os
@@ -22,6 +21,7 @@ import psutil
 from structeq.errors import InternalError, LimitError, ProgramError, StructeqError
 from structeq.runtime import limits
 from structeq.runtime.source import users_line
+from structeq.streams import flush_streams
 from structeq.workers.channel import Channel, Kind
 
 _exit = os._exit
@@ -75,14 +75,6 @@ def serve(request: Request, channel: Channel) -> NoReturn:
         channel.send(Kind.ERROR, _as_error(error))
     finally:
         _exit(0)
-
-
-def flush_streams() -> None:
-    for stream in filter(None, (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)):
-        with contextlib.suppress(OSError, ValueError):  # it is closed
-            stream.flush()
-    if os.name == "posix":
-        ctypes.CDLL(None).fflush(None)
 
 
 def _prepare(request: Request, channel: Channel) -> None:

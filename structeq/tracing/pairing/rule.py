@@ -16,7 +16,7 @@ import torch
 
 from structeq.errors import LoadError
 from structeq.ir.evaluate import constant_value, elements_in
-from structeq.ir.graph import Meta, Node, Table, Variable, ancestors
+from structeq.ir.graph import Arrival, Meta, Node, Table, Variable, ancestors
 from structeq.programs.moves import Move, Source
 from structeq.programs.pins import Pinned
 from structeq.programs.program import Instance
@@ -195,7 +195,8 @@ def _value_of(node: Node) -> torch.Tensor | None:
     recipe = ancestors([node])
     is_meta = any(isinstance(source.op, Table) and source.op.value.is_meta for source in recipe)
     is_costly = not isinstance(node.op, Table) and elements_in(recipe) > MAX_EVALUATED
-    return None if is_meta or is_costly else constant_value(node)
+    is_received = any(isinstance(source.op, Arrival) for source in ancestors([node]))
+    return None if is_meta or is_costly or is_received else constant_value(node)
 
 
 def _others(named: Tensors | dict[str, Variable], taken: list[str]) -> list[str]:
