@@ -1,4 +1,4 @@
-"""A training step for qwen3_moe.py: fused QKV, recomputed layers, grouped experts, a chunked loss and Triton kernels."""
+"""qwen3_moe.py's step with fused QKV, recomputed layers, grouped experts, a chunked loss and Triton kernels."""
 
 import torch
 import torch.nn.functional as F

@@ -87,8 +87,9 @@ class Divergence:
     nodes: tuple[Node | None, Node | None] = (None, None)
     is_checked: bool = False  # the repair that `problem` names makes the programs agree on all inputs tried
     last_right: Node | None = None  # a named value on the way there that the reference has too
+    cleared: frozenset[Node] = frozenset()  # the nodes of both programs that are not at fault
     suspects: tuple[Frame, ...] = ()  # other lines at which the fault may lie, the likeliest first
-    wanted: tuple[str | float, ...] = ()  # names and numbers that a repair of the graph brought in
+    wanted: tuple[str | float, ...] = ()  # names, numbers and operators that a repair of the graph brought in
 
 
 class Fix(NamedTuple):
@@ -153,7 +154,8 @@ class Compiled(NamedTuple):
 Check = Literal["checked", "checked_on_shorter_axes", "not_checked"]
 """How far a lemma was evaluated, apart from the algebra that proved it."""
 
-Status = Literal["matched", "proved", "open"]
+Status = Literal["matched", "proved", "agrees", "open"]
+"""A node that `agrees` is not proved, but the other program has its value on the counterexample."""
 
 
 @dataclass

@@ -27,7 +27,7 @@ from structeq.pipeline.interface import another_interface
 from structeq.programs.loading import FilePair
 from structeq.report.result import Result
 from structeq.runtime.progress import report
-from structeq.runtime.source import Frame, Site, short_path
+from structeq.runtime.source import Frame, Phase, Site, short_path
 from structeq.runtime.statements import statement_at
 from structeq.streams import silenced
 
@@ -100,7 +100,7 @@ class _Search:
     def _agrees(self, capturer: Capturer, screen: Screen) -> bool:
         capture = capturer.capture(in_all_ways=False)
         mesh = capture.programs[1].mesh
-        self._work += _COMPILING * capture.tracer.saw_kernels + _LOADING * (len(mesh.traced) - 1 if mesh else 0) // 2
+        self._work += _COMPILING * capture.tracer.saw_kernels + _LOADING * (len(mesh.traced) - 1 if mesh else 0)
         if capture.traces is None or another_interface(capture):
             return False
         case = first_case(capture)
@@ -135,6 +135,7 @@ def _as_a_cause(file: str, edit: Edit, causes: list[Divergence], graph: Graph | 
             return dataclasses.replace(cause, outputs=outputs, production=site, problem=problem, is_checked=True)
     own = (node for node in (graph.nodes if graph else ()) if any(map(statement.covers, node.site.stack)))
     node = min(own, key=lambda node: node.site.derived, default=None)
-    phase = node.site.phase if node else "backward" if "backward" in frame.function else "forward"
+    phase: Phase = "backward" if "backward" in frame.function else "forward" if statement.scope else "setup"
+    phase = node.site.phase if node else phase
     site, nodes = Site((frame,), node.site.module if node else "", phase), (None, node or causes[0].nodes[1])
-    return Divergence(outputs, None, site, edit.problem, nodes=nodes, is_checked=True)
+    return Divergence(outputs, None, site, edit.problem, nodes=nodes, is_checked=True, cleared=causes[0].cleared)

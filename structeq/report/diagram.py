@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import operator
 import re
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -140,7 +141,7 @@ def _folds(
     return dict(groups)
 
 
-_WORDS = {"matched": "matched", "proved": "proved equal", "open": "not matched", "following": "downstream"}
+_WORDS = {"matched": "matched", "proved": "proved equal", "agrees": "right", "open": "not matched", "following": "downstream"}
 
 
 def _folded(members: list[Node], phase: str, status: str, module: str, words: str) -> Shape:
@@ -154,12 +155,18 @@ def _folded(members: list[Node], phase: str, status: str, module: str, words: st
     )
 
 
+def _source_of(node: Node) -> str:
+    site = node.site
+    text = site.parts[1] if site.parts else site.frame.text if site.frame else formula(node)
+    return textwrap.shorten(f"backward of {text}" if site.derived else text, 100, placeholder=" ...")
+
+
 def _single(node: Node, role: str) -> Shape:
     site = node.site
     meta = node.meta if isinstance(node.meta, Meta) else next((m for m in node.meta or () if isinstance(m, Meta)), "")
     lines = [
         node.name,
-        formula(node) if role == "blamed" and node.inputs else "",
+        _source_of(node) if role == "blamed" else "",
         str(meta),
         str(site.frame).rpartition("/")[2] if site.frame else "",
     ]

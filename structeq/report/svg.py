@@ -23,7 +23,8 @@ from structeq.report.terminal import headline
 _ROLES = {
     "matched": ("#eeeeee", "#777777", 1, "filled,rounded", "the same on both sides"),
     "proved": ("#d6ebf8", "#0072b2", 1, "filled,rounded", "proved equal"),
-    "open": ("#ffffff", "#333333", 1, "filled,dashed", "no counterpart found"),
+    "agrees": ("#e3f4ee", "#009e73", 1, "filled,rounded,dashed", "right on the input"),
+    "open": ("#ffffff", "#333333", 1, "filled,dashed", "no counterpart"),
     "blamed": ("#fde3c2", "#d55e00", 4, "filled", "where they part"),
     "following": ("#fff7ec", "#d55e00", 1, "filled,dashed", "follows from that"),
     "wrong": ("#ffffff", "#d55e00", 2, "filled", ""),
@@ -76,7 +77,8 @@ def to_dot(result: Result) -> str:
         return graph.to_string()
     wrong = [name for entry in result.divergences or result.obstacles for name in entry.outputs]
     sides = (("reference", result.reference, picture.reference), ("production", result.production, picture.production))
-    status = picture.status()
+    status, cleared = picture.status(), {node for entry in result.divergences for node in entry.cleared}
+    status |= {node: "agrees" for node in cleared if status.get(node) == "open"}
     for position, (role, name, side) in enumerate(sides):
         marked = [node for entry in (result.divergences or result.obstacles)[:2] if (node := entry.nodes[position])]
         diagram = fold(side, status, marked, wrong, is_refuted=result.verdict == "different")

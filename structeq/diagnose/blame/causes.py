@@ -226,6 +226,7 @@ class _Inquiry:
             (counterpart, node),
             is_checked=repair is not None and repair.is_complete,
             wanted=repair.wanted if repair else (),
+            cleared=frozenset(self._right if self._samples else ()),
             last_right=max(named, key=lambda own: own.serial, default=None),
             suspects=tuple(dict.fromkeys(frame for own in (*suspects, *near) for frame in own.site.stack)),
         )

@@ -113,6 +113,8 @@ class Proposals:
                 pass
             case _:
                 return
+        if isinstance(value, int) and value > 1 and not self._statement.scope:
+            return  # at another size of tile or chunk, a fault may only be hidden
         wanted = [number for number in self._wanted if not isinstance(number, str)]
         near = {value * 2: 3.0, value / 2: 2.0, value / 10: 2.5, value * 10: 4.0, 0: 2.0, 1: 2.5, value + 1: 2.0}
         near |= {value - 1: 1.0} | ({-1: 1.5} if isinstance(value, int) and value <= 2 else {})
@@ -207,7 +209,7 @@ class Proposals:
         for name, (symbol, cost) in itertools.product(
             self._scope.variables, {"*": 0, "+": 0.3, "-": 1, "/": 1}.items()
         ):
-            yield code.combined(symbol, Code(name)), base + 6.5 + cost + self._cost_of_reading(name)
+            yield code.combined(symbol, Code(name)), base + 6.5 + cost - 3 * (symbol in self._wanted) + self._cost_of_reading(name)
         for name in self._masks if isinstance(node, ast.Compare) or code.text in self._masks else ():
             yield code.combined("&", Code(name)), base + 6.5 + self._cost_of_reading(name)
         for helper in self._vocabulary.helpers:
@@ -227,13 +229,14 @@ class Proposals:
         """Two variables or two numbers on a line stand in each other's places."""
         parts = [part for part in self._statement.parts if isinstance(part, ast.expr) and is_on_one_line(part)]
         variables = [part for part in parts if variable_at(part) in self._scope.variables]
+        targets = [part for part in parts if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)]
         numbers = [part for part in parts if isinstance(part, ast.Constant) and isinstance(part.value, int | float)]
-        for alike in (variables, numbers):
+        for alike, cost in ((variables, 5), (numbers, 5), (targets, 2)):
             for a, b in itertools.combinations(sorted(alike, key=lambda part: (part.lineno, part.col_offset)), 2):
                 (before, first, _), (ahead, second, after) = pieces(self._lines, a), pieces(self._lines, b)
                 if a.lineno == b.lineno:
                     text = before + second + ahead[len(before + first) :] + first + after
-                    yield Edit(a.lineno, text, f"`{first}` and `{second}` are swapped", 5)
+                    yield Edit(a.lineno, text, f"`{first}` and `{second}` are swapped", cost)
 
     def _other_statements(self, tree: ast.stmt) -> Iterator[Edit]:
         match tree:
