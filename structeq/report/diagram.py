@@ -141,7 +141,13 @@ def _folds(
     return dict(groups)
 
 
-_WORDS = {"matched": "matched", "proved": "proved equal", "agrees": "right", "open": "not matched", "following": "downstream"}
+_WORDS = {
+    "matched": "matched",
+    "proved": "proved equal",
+    "agrees": "right",
+    "open": "not matched",
+    "following": "downstream",
+}
 
 
 def _folded(members: list[Node], phase: str, status: str, module: str, words: str) -> Shape:

@@ -314,7 +314,10 @@ class Repairs:
             factor = self._trials.fit(changes, 1.0)
             if factor is not None and abs(factor) > 1e-9:
                 yield Repair(
-                    self._first(group), f"the value {times_too_large(1 / factor)}", changes(factor), wanted=(factor, "*", "/")
+                    self._first(group),
+                    f"the value {times_too_large(1 / factor)}",
+                    changes(factor),
+                    wanted=(factor, "*", "/"),
                 )
 
     def _omissions(self, group: Group, only_masks: bool = False) -> Iterator[Repair]:

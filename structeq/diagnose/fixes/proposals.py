@@ -209,7 +209,10 @@ class Proposals:
         for name, (symbol, cost) in itertools.product(
             self._scope.variables, {"*": 0, "+": 0.3, "-": 1, "/": 1}.items()
         ):
-            yield code.combined(symbol, Code(name)), base + 6.5 + cost - 3 * (symbol in self._wanted) + self._cost_of_reading(name)
+            yield (
+                code.combined(symbol, Code(name)),
+                base + 6.5 + cost - 3 * (symbol in self._wanted) + self._cost_of_reading(name),
+            )
         for name in self._masks if isinstance(node, ast.Compare) or code.text in self._masks else ():
             yield code.combined("&", Code(name)), base + 6.5 + self._cost_of_reading(name)
         for helper in self._vocabulary.helpers:
@@ -229,6 +232,7 @@ class Proposals:
         """Two variables or two numbers on a line stand in each other's places."""
         parts = [part for part in self._statement.parts if isinstance(part, ast.expr) and is_on_one_line(part)]
         variables = [part for part in parts if variable_at(part) in self._scope.variables]
+        variables += [part for part in parts if isinstance(part, ast.Constant) and part.value is None]
         targets = [part for part in parts if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)]
         numbers = [part for part in parts if isinstance(part, ast.Constant) and isinstance(part.value, int | float)]
         for alike, cost in ((variables, 5), (numbers, 5), (targets, 2)):

@@ -48,6 +48,12 @@ def _suspected(
     """With their costs. Only those that compute tensors or feed such a one, since the edited program is run."""
     computing = {frame for node in graph.nodes for frame in node.site.stack} if graph else set()
     costs = dict.fromkeys(computing, _ANY_LINE)
+    if all(name.endswith(".grad") for cause in causes for name in cause.outputs):  # handing one on makes no node
+        costs |= {
+            s.frame: _ANY_LINE - 2
+            for s in statements
+            if isinstance(s.tree, ast.Return) and s.frame.function == "backward"
+        }
     for number, cause in reversed(list(enumerate(causes))):
         costs |= {frame: min(1.5 + number + 0.2 * place, 4) for place, frame in enumerate(cause.suspects)}
         stack = cause.production.stack if cause.production else ()
