@@ -35,6 +35,7 @@ _WORK = 40_000  # in traced nodes, for the whole search
 _LOADING, _COMPILING = 130, 150  # the work of importing the file on one rank, and of reading one kernel
 _ELEMENTS_PER_NODE = 1 << 14
 _MAX_COMPARISONS = 4
+_LIKELY = 4.0  # the cost of an edit
 
 
 def look_for_a_fix(pair: FilePair, result: Result, options: Options, compare: Callable[[str], Result]) -> None:
@@ -63,11 +64,18 @@ def look_for_a_fix(pair: FilePair, result: Result, options: Options, compare: Ca
             if outcome.verdict == "unknown" and result.counterexample and search.screens_by_it:
                 agreeing = edit
                 break
-    if agreeing:
+    if agreeing and not _is_a_workaround(agreeing, result.divergences[0]):
         cause = _as_a_cause(str(path), agreeing, result.divergences, graph)
         if result.counterexample is None:  # a race, say, which the diff does not explain
             cause.problem = result.divergences[0].problem
         result.divergences = [cause]
+
+
+def _is_a_workaround(edit: Edit, cause: Divergence) -> bool:
+    """An unlikely edit of another line than one whose repair works too."""
+    blamed = statement_at(cause.production.frame) if cause.production else None
+    is_elsewhere = blamed is not None and not blamed.frame.line <= edit.line <= blamed.last_line
+    return is_elsewhere and cause.is_checked and edit.cost > _LIKELY
 
 
 class _Search:

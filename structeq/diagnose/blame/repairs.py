@@ -287,6 +287,8 @@ class Repairs:
 
     def _replacing(self, group: Group, name: str, old: Node, new: Node) -> Iterator[Repair]:
         node, problem = self._first(group), f"`{called(old)}` is used where `{called(new)}` should be"
+        if called(old) == called(new):
+            problem = f"this reads the wrong `{called(old)}`: an earlier or a later one, or another part of it"
         attempts = [{n: edits.with_argument(name, self._around.counterpart(new, n)) for n in group}]
         olds = self._around.group_of(old) if old.site.frame else [old]
         users = [u for o in olds for u in self._users[o] if u.site.phase == node.site.phase or u.site.derived]

@@ -62,7 +62,14 @@ class Proposals:
     def __iter__(self) -> Iterator[Edit]:
         for node in filter(is_on_one_line, self._statement.parts):
             if isinstance(node, ast.expr) and not isinstance(self._parents[node], ast.JoinedStr | ast.FormattedValue):
-                kinds = (self._variables, self._numbers, self._operators, self._functions, self._arguments)
+                kinds = (
+                    self._variables,
+                    self._numbers,
+                    self._operators,
+                    self._functions,
+                    self._keywords,
+                    self._arguments,
+                )
                 for code, cost in itertools.chain(*(kind(node) for kind in kinds), self._additions(node)):
                     yield self._replacing(node, code, cost)
         yield from self._exchanges()
@@ -113,7 +120,8 @@ class Proposals:
                 pass
             case _:
                 return
-        if isinstance(value, int) and value > 1 and not self._statement.scope:
+        is_a_setting = not self._statement.scope or (getattr(self._parents[node], "arg", None) or "").isupper()
+        if isinstance(value, int) and value > 1 and is_a_setting:
             return  # at another size of tile or chunk, a fault may only be hidden
         wanted = [number for number in self._wanted if not isinstance(number, str)]
         near = {value * 2: 3.0, value / 2: 2.0, value / 10: 2.5, value * 10: 4.0, 0: 2.0, 1: 2.5, value + 1: 2.0}
@@ -162,11 +170,25 @@ class Proposals:
                     yield self._code(operand), 0 if name == "detach" else 4.5
             case ast.Call(func=ast.Name(id=name), args=[operand]) if name in self._vocabulary.helpers:
                 yield self._code(operand), 3.5
-            case ast.Constant(value=str()) if isinstance(keyword := self._parents[node], ast.keyword):
-                for text in (text for own in self._vocabulary.keywords.values() for text in own):
-                    name, _, value = text.partition("=")
-                    if name == keyword.arg in _MODES:
-                        yield Code(value), 2.5
+
+    def _keywords(self, node: ast.expr) -> Iterator[Option]:
+        """The value that other calls give the same keyword."""
+        keyword = self._parents[node]
+        is_text = isinstance(getattr(node, "value", None), str)
+        if isinstance(keyword, ast.keyword) and (keyword.arg in _MODES or not is_text):
+            called = getattr(getattr(self._parents[keyword], "func", None), "attr", "")
+            for text in self._keywords_for(called):
+                name, _, value = text.partition("=")
+                if name == keyword.arg and not name.isupper():
+                    yield Code(value), 2.5
+
+    def _keywords_for(self, function: str) -> dict[str, float]:
+        """With their costs."""
+        masks = [f"mask={name}" for name in self._masks if function in ("load", "store")]
+        usual = dict.fromkeys([*_USUAL_KEYWORDS.get(function, ()), *masks], 4.0)
+        return usual | {
+            text: 3 for text, tree in self._vocabulary.keywords[function].items() if self._scope.can_read(tree)
+        }
 
     def _arguments(self, node: ast.expr) -> Iterator[Option]:
         line = self._lines[node.lineno - 1].encode()
@@ -181,13 +203,16 @@ class Proposals:
             if isinstance(keyword, ast.keyword):
                 kept = text(node.col_offset, earlier.end_col_offset), text(keyword.end_col_offset, node.end_col_offset)
                 yield Code("".join(kept)), 4.5
-        written = self._vocabulary.keywords[node.func.attr]
-        masks = self._masks if node.func.attr in ("load", "store") else []
-        usual = [*_USUAL_KEYWORDS.get(node.func.attr, ()), *(f"mask={name}" for name in masks)]
-        for addition in (*(own for own in written if self._scope.can_read(written[own])), *usual):
-            if addition.partition("=")[0] not in (keyword.arg for keyword in node.keywords):
-                separator = ", " if node.args or node.keywords else ""
-                yield Code(f"{self._code(node).text[:-1]}{separator}{addition})"), 3 if addition in written else 4
+        given = {keyword.arg for keyword in node.keywords}
+        missing = {
+            text: cost
+            for text, cost in self._keywords_for(node.func.attr).items()
+            if text.partition("=")[0] not in given
+        }
+        masks, fillings = ([text for text in missing if text.startswith(name)] for name in ("mask=", "other="))
+        missing |= {f"{mask}, {filling}": 4 for mask, filling in itertools.product(masks, fillings)}
+        for addition, cost in missing.items():
+            yield Code(f"{self._code(node).text[:-1]}{', ' * bool(arguments)}{addition})"), cost
 
     def _additions(self, node: ast.expr) -> Iterator[Option]:
         """Something is missing around the node: a term, a factor, a sign or a call."""
@@ -232,10 +257,11 @@ class Proposals:
         """Two variables or two numbers on a line stand in each other's places."""
         parts = [part for part in self._statement.parts if isinstance(part, ast.expr) and is_on_one_line(part)]
         variables = [part for part in parts if variable_at(part) in self._scope.variables]
-        variables += [part for part in parts if isinstance(part, ast.Constant) and part.value is None]
+        nones = [part for part in parts if isinstance(part, ast.Constant) and part.value is None]
+        axes = [part for part in parts if isinstance(part, ast.Slice) and not any(ast.iter_child_nodes(part))]
         targets = [part for part in parts if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)]
         numbers = [part for part in parts if isinstance(part, ast.Constant) and isinstance(part.value, int | float)]
-        for alike, cost in ((variables, 5), (numbers, 5), (targets, 2)):
+        for alike, cost in (([*variables, *nones], 5), (numbers, 5), (targets, 2), ([*axes, *nones], 3)):
             for a, b in itertools.combinations(sorted(alike, key=lambda part: (part.lineno, part.col_offset)), 2):
                 (before, first, _), (ahead, second, after) = pieces(self._lines, a), pieces(self._lines, b)
                 if a.lineno == b.lineno:

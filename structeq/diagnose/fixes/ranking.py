@@ -16,6 +16,7 @@ from structeq.runtime.statements import Statement, definition, statement_at
 
 _MAX_STATEMENTS = 60
 _ANY_LINE = 5.0  # the cost of one that computes something, and that nothing points to
+_DETOUR = 3.0  # another condition may only lead around the fault
 _FAMILIAR = 0.5  # for each phrase that the files have elsewhere too
 _MOST_FAMILIAR = 2.5
 
@@ -27,7 +28,8 @@ def likeliest_edits(production: str, reference: str, causes: Sequence[Divergence
     for statement, cost in _suspected(vocabulary.statements, causes, graph):
         wanted = causes[0].wanted if statement == blamed or cost < _ANY_LINE / 2 else ()
         for edit in priced(statement, vocabulary, wanted):
-            edit = edit._replace(cost=edit.cost + cost)
+            detour = _DETOUR * isinstance(statement.tree, ast.If) * (statement != blamed)
+            edit = edit._replace(cost=edit.cost + cost + detour)
             edits[edit[:2]] = min(edit, edits.get(edit[:2], edit), key=lambda own: own.cost)
     return sorted(edits.values(), key=lambda edit: edit.cost)
 
