@@ -251,7 +251,11 @@ class _Comparison:
         self._hints = pairing_hints(capture)
         if self._options.outlines:
             scope.outline = outline_of(capture)
-        elif isinstance(self._pair, FilePair) and self._options.mentions_other_sizes:
+        elif (
+            isinstance(self._pair, FilePair)
+            and self._options.mentions_other_sizes
+            and not capture.compilation.stages.graphs
+        ):
             self._hints["equivalent"] = [
                 *self._hints.get("equivalent", []),
                 *unexercised(capture, self._pair.constants, self._pair.sizes_of_inputs),

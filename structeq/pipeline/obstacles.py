@@ -107,11 +107,13 @@ def _forward_order(entry: Open) -> tuple[bool, float]:
 def _with_advice(obstacle: Obstacle, entry: Open, attempt: Attempt, marks: list[CutPoint]) -> Obstacle:
     """For two values that nothing shows to differ."""
     expected, actual = raw_node(entry.reference), raw_node(entry.production)
-    if entry.results == [GENERATOR]:
+    if entry.results in ([], [GENERATOR]):
         return obstacle
+    if actual is None:  # a value of the reference's has no partner
+        expected, actual = (
+            graph.results[entry.results[0]] for graph in (attempt.case.reference, attempt.case.production)
+        )
     reason = obstacle.reason
-    if actual is None or not entry.results:
-        return obstacle
     suggestions = Suggestions(attempt.case, attempt.status())
     ends = expected or attempt.case.reference.results[entry.results[0]], actual
     first = suggestions.first_that_agree(ends)
@@ -121,6 +123,8 @@ def _with_advice(obstacle: Obstacle, entry: Open, attempt: Attempt, marks: list[
     cut_point = suggestions.cut_point(first, marks) if first != ends and not needs_trust else None
     theirs = first[0] if expected or first != ends else None
     next_step = cut_point or suggestions.lemma(theirs, first[1], bool(needs_trust)) or obstacle.next_step
+    if first != ends or obstacle.nodes[1] is None:
+        obstacle = dataclasses.replace(obstacle, where=_where(first[1]), equation=formulas(*first), nodes=first)
     return dataclasses.replace(obstacle, reason=reason, next_step=next_step)
 
 

@@ -29,11 +29,20 @@ def test_a_script_in_the_docs_passes_its_own_checks(source, tmp_path):
     runpy.run_path(str(tmp_path / "example.py"))
 
 
+@pytest.mark.fixes
 def test_the_readme_shows_the_real_report(monkeypatch):
     monkeypatch.chdir(ROOT / "docs" / "examples")
     command, shown = re.search(r"\$ structeq (.*?)\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL).groups()
-    assert CliRunner().invoke(main, command.split()).stdout.startswith(shown)
-    assert CliRunner().invoke(main, ["compare", "ref.py", "prod.py"]).exit_code == 0
+    report = CliRunner().invoke(main, command.split()).stdout
+    assert [part for part in shown.split("...\n") if part not in report] == []
+
+
+@pytest.mark.parametrize("name", re.findall(r"^\| \[(\w+\.py)\]", (ROOT / "README.md").read_text(), re.MULTILINE))
+def test_the_readmes_examples_are_proved(name, monkeypatch):
+    if name in ("kernel.py", "compiled.py"):
+        pytest.importorskip("triton")
+    monkeypatch.chdir(ROOT / "docs" / "examples")
+    assert CliRunner().invoke(main, ["compare", "ref.py", name]).exit_code == 0
 
 
 def test_every_flag_is_in_the_reference():
@@ -44,16 +53,24 @@ def test_every_flag_is_in_the_reference():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([^)#]+)", page.read_text())
+    targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
 @pytest.mark.skipif(os.name != "posix", reason="the commands are a POSIX shell's")
 @pytest.mark.slow
 def test_the_recipe_works(tmp_path, monkeypatch):
+    pytest.importorskip("triton")
     monkeypatch.chdir(shutil.copytree(ROOT / "docs" / "examples", tmp_path / "examples"))
-    commands = re.findall(r"```sh\nstructeq (.*?)\n```", (ROOT / "docs" / "recipe.md").read_text())
-    assert [command.split()[0] for command in commands] == ["draft", "compare", "translate", "run"]
+    commands = re.findall(r"```sh\nstructeq (.*?)\n```", (ROOT / "docs" / "recipe.md").read_text().replace("\\\n", ""))
+    assert [command.split()[0] for command in commands] == [
+        "draft",
+        "compare",
+        "translate",
+        "run",
+        "compare",
+        "compare",
+    ]
     for command in commands:
         outcome = CliRunner().invoke(main, shlex.split(command.replace("$AGENT", "cat explicit.py")))
         assert outcome.exit_code == 0, outcome.output

@@ -250,3 +250,33 @@ def test_one_of_uneven_shards_may_have_no_gradient():
 def test_compiled_code_on_a_mesh_is_checked_as_it_is_written(backend, verdict):
     report = against_a_sum(torch.compile(summing, backend=backend))
     assert report.verdict == verdict and "ran eagerly" in str(report)
+
+
+def test_a_parameter_that_the_constructor_receives_is_refused_by_name(write):
+    reference = """
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.arange(4.0))
+
+        def forward(self, x):
+            return x * self.weight
+
+    get_inputs = lambda: [torch.randn(4)]
+    """
+    production = """
+    MESH = {"dp": 2}
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            total = torch.arange(4.0)
+            torch.distributed.all_reduce(total)
+            self.total = torch.nn.Parameter(total)
+
+        def forward(self, x):
+            return x * self.total
+    """
+    with pytest.raises(structeq.StructeqError, match="weight") as raised:
+        structeq.compare_files(write("ref.py", reference), write("prod.py", production))
+    assert "bug in structeq" not in raised.value.cause

@@ -25,7 +25,7 @@ def fault(name):
     [
         ("structural/mlp_manual_backward:mask_never_fires", "`lt` should be `le`"),
         ("structural/inplace_decode_step:overwrites_input", "overwrites x"),
-        ("algebraic/bias_gelu_tanh:coefficient_digit_dropped", "should be 0.04471"),
+        pytest.param("algebraic/bias_gelu_tanh:coefficient_digit_dropped", "be `0.044715`", marks=pytest.mark.fixes),
         ("algebraic/causal_conv1d_shifts:oldest_tap_skipped", "the loop covers"),
         ("fused/nested_gemm_epilogue:residual_gradient_missing", "a term is missing"),
         ("fused/softmax_extension:saves_scores_for_probabilities", "is used where"),
@@ -93,7 +93,7 @@ def test_a_fault_at_full_size_is_located_and_drawn_small(stack, tmp_path):
     assert "--set LAYERS=2 --set WIDTH=" in details["hints"][0]
     texts, tooltips = texts_in(report.save_svg(tmp_path / "deep.svg"))
     assert len(texts) < 200
-    assert {"forward", "backward", "where they diverge", "prod.py:6", "float32[2, 16384]"} <= set(texts)
+    assert {"forward", "backward", "where they part", "prod.py:6", "float32[2, 16384]"} <= set(texts)
     assert any("tanh() * 0.25" in tooltip for tooltip in tooltips)
 
 

@@ -128,7 +128,7 @@ class Proposals:
         near |= {value - 1: 1.0} | ({-1: 1.5} if isinstance(value, int) and value <= 2 else {})
         written = {number: 4.5 for number in self._vocabulary.numbers if isinstance(number, type(value))}
         for number, cost in (written | near | dict.fromkeys(wanted, 3 - _WANTED)).items():
-            number = float(f"{number:.12g}")
+            number = float(f"{number:.7g}") if number in wanted else float(f"{number:.12g}")
             if number != value and math.isfinite(number) and (isinstance(value, float) or number.is_integer()):
                 spelled = self._vocabulary.numbers.get(abs(number), "")
                 is_alike = bool(spelled) and spelled.isdigit() == isinstance(value, int)
@@ -248,7 +248,7 @@ class Proposals:
         for symbol in "+-":
             yield code.combined(symbol, Code("1")), base + 5.5
         for number in (number for number in self._wanted if not isinstance(number, str) and number > 0):
-            yield code.combined("*", Code(f"{number:.12g}")), base + 3
+            yield code.combined("*", Code(f"{number:.7g}")), base + 3
         yield code.prefixed("-"), base + 5.5
         if not isinstance(node, ast.Constant):
             yield from ((code.suffixed(suffix), base + cost) for suffix, cost in _USUAL_SUFFIXES.items())
