@@ -87,6 +87,7 @@ class Divergence:
     nodes: tuple[Node | None, Node | None] = (None, None)
     is_checked: bool = False  # the repair that `problem` names makes the programs agree on all inputs tried
     last_right: Node | None = None  # a named value on the way there that the reference has too
+    has_formulas_of_its_line: bool = True  # and not of a later result
     cleared: frozenset[Node] = frozenset()  # the nodes of both programs that are not at fault
     suspects: tuple[Frame, ...] = ()  # other lines at which the fault may lie, the likeliest first
     wanted: tuple[str | float, ...] = ()  # names, numbers and operators that a repair of the graph brought in

@@ -44,12 +44,6 @@ def formula(node: Node, depth: int = 3) -> str:
     return text if len(text) <= _MAX_LENGTH or depth == 1 else formula(node, depth - 1)
 
 
-def formulas(first: Node, second: Node) -> tuple[str, str] | None:
-    """None where they would read the same."""
-    pair = formula(first), formula(second)
-    return None if pair[0] == pair[1] else pair
-
-
 def name_of(node: Node) -> str | None:
     """The variable that the node's line assigns, if the node is a variable or the line's value."""
     if isinstance(node.op, Variable):

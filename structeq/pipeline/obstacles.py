@@ -9,7 +9,7 @@ from structeq.diagnose.refute import SearchResult
 from structeq.ir.findings import Obstacle
 from structeq.ir.graph import GENERATOR, Node, Opaque, Position, ancestors
 from structeq.ir.hints import CutPoint
-from structeq.ir.printing import formulas
+from structeq.ir.printing import formula
 from structeq.logic.prover import Open
 from structeq.normalise.nest import Nest
 from structeq.pipeline.proving import Attempt
@@ -124,7 +124,7 @@ def _with_advice(obstacle: Obstacle, entry: Open, attempt: Attempt, marks: list[
     theirs = first[0] if expected or first != ends else None
     next_step = cut_point or suggestions.lemma(theirs, first[1], bool(needs_trust)) or obstacle.next_step
     if first != ends or obstacle.nodes[1] is None:
-        obstacle = dataclasses.replace(obstacle, where=_where(first[1]), equation=formulas(*first), nodes=first)
+        obstacle = dataclasses.replace(obstacle, where=_where(first[1]), equation=(formula(first[0]), formula(first[1])), nodes=first)
     return dataclasses.replace(obstacle, reason=reason, next_step=next_step)
 
 
@@ -152,7 +152,7 @@ def _obstacle(entry: Open) -> Obstacle:
     if entry.results == [GENERATOR]:
         return Obstacle("the programs make different random draws", "draw the same shapes, in the same order")
     expected, actual = raw_node(entry.reference), raw_node(entry.production)
-    equation = formulas(expected, actual) if expected and actual else None
+    equation = (formula(expected), formula(actual)) if expected and actual else None
     reason, next_step = _REASONS[entry.cause]
     if entry.ran_out is not None:
         reason = f"{_RAN_OUT.get(entry.cause, reason)}: the budget of {entry.ran_out} ran out"

@@ -55,7 +55,7 @@ def _divergence(page: Page, entry: Divergence, is_first: bool, label: str) -> No
     page.add(entry.problem + (f" (at {entry.repeats} places in the graph)" if entry.repeats > 1 else ""), "bold")
     page.excerpt("production", entry.production)
     page.excerpt("reference", entry.reference)
-    if entry.formulas:
+    if entry.formulas and entry.has_formulas_of_its_line and entry.formulas[0] != entry.formulas[1]:
         page.field("expected", entry.formulas[0])
         page.field("computed", entry.formulas[1])
     if (right := entry.last_right) and not entry.is_checked:
@@ -110,7 +110,7 @@ def _obstacle(page: Page, entry: Obstacle) -> None:
     page.add(entry.reason, "bold")
     if entry.where:
         page.field("at", entry.where)
-    if entry.equation:
+    if entry.equation and entry.equation[0] != entry.equation[1]:
         page.field("reference", entry.equation[0])
         page.field("production", entry.equation[1])
     if entry.outputs:

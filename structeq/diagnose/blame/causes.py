@@ -30,7 +30,7 @@ from structeq.ir.graph import GENERATOR, Meta, Node, Variable, ancestors
 from structeq.ir.mesh import name_ranks
 from structeq.ir.moves import only_moves
 from structeq.ir.precision import default_float64
-from structeq.ir.printing import formulas, name_of
+from structeq.ir.printing import formula, name_of
 from structeq.runtime.source import Frame
 
 _MAX_CAUSES = 3
@@ -221,11 +221,12 @@ class _Inquiry:
             counterpart.site if counterpart.site.stack else None,
             cause.site if cause.site.stack else None,
             cause.problem + ("" if repair and len(ranks) > 1 else self._on_which_ranks(node)),
-            formulas(counterpart, shown) if cause.site.frame in shown.site.stack else None,
+            (formula(counterpart), formula(shown)),
             len({n.site.module for n in instances}) or 1,
             (counterpart, node),
             is_checked=repair is not None and repair.is_complete,
             wanted=repair.wanted if repair else (),
+            has_formulas_of_its_line=cause.site.frame in shown.site.stack,
             cleared=frozenset(self._right if self._samples else ()),
             last_right=max(named, key=lambda own: own.serial, default=None),
             suspects=tuple(dict.fromkeys(frame for own in (*suspects, *near) for frame in own.site.stack)),
