@@ -124,7 +124,9 @@ def _with_advice(obstacle: Obstacle, entry: Open, attempt: Attempt, marks: list[
     theirs = first[0] if expected or first != ends else None
     next_step = cut_point or suggestions.lemma(theirs, first[1], bool(needs_trust)) or obstacle.next_step
     if first != ends or obstacle.nodes[1] is None:
-        obstacle = dataclasses.replace(obstacle, where=_where(first[1]), equation=(formula(first[0]), formula(first[1])), nodes=first)
+        obstacle = dataclasses.replace(
+            obstacle, where=_where(first[1]), equation=(formula(first[0]), formula(first[1])), nodes=first
+        )
     return dataclasses.replace(obstacle, reason=reason, next_step=next_step)
 
 

@@ -240,9 +240,11 @@ def raw_stream_answered(stream: int) -> AbstractContextManager[None]:
 
 @contextmanager
 def compilers_stock_kept() -> Iterator[None]:
-    """Dynamo takes stock of torch again once a process group has started. That must wait until torch is unpatched."""
+    """Dynamo takes stock of torch when it first compiles, and when a process group starts. Torch must be unpatched."""
     rules = torch._dynamo.trace_rules
     rules.get_torch_obj_rule_map()
+    torch._dynamo.variables.torch.get_overridable_functions()
+    torch._dynamo.variables.TorchInGraphFunctionVariable._get_handlers()
     with ExitStack() as later, patched(rules, clear_lru_cache=functools.partial(later.callback, rules.clear_lru_cache)):
         yield
 

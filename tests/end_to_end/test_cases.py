@@ -1,4 +1,4 @@
-"""The small pairs of `benchmarks/cases`: the correct ones are proved, no fault is, and some of each group are refuted.
+"""The small pairs of `benchmarks/cases`: the correct ones are proved, faults are not, and some are refuted.
 
 `python -m benchmarks.verdicts` goes on to refute and locate every fault, and to prove at full size.
 """
@@ -28,6 +28,8 @@ FAULTS = [pair for pair in SMALL if pair.kind == "fault"]
 TO_REFUTE = [
     pair for _, group in itertools.groupby(FAULTS, lambda pair: pair.case.parent) for pair in list(group)[::16]
 ]
+OF_WHOLE_STEPS = [pair for pair in FAULTS if pair.case.parent.name in ("steps", "sharded")]
+LEFT_TO_THE_BENCHMARK = [pair for pair in OF_WHOLE_STEPS if pair not in OF_WHOLE_STEPS[::4]]  # each takes up to 30 s
 
 
 def each(pairs):
@@ -63,7 +65,7 @@ def test_a_fault_is_refuted(pair):
     assert report["verdict"] == "different" and "bug in structeq" not in report["text"], report["text"]
 
 
-@each([pair for pair in FAULTS if pair not in TO_REFUTE])
+@each([pair for pair in FAULTS if pair not in TO_REFUTE and pair not in LEFT_TO_THE_BENCHMARK])
 def test_no_fault_is_proved(pair, monkeypatch):
     """Without the sample and the replay that would catch a false proof, and with no search after a failed one."""
     monkeypatch.setattr(refuting, "unproved", lambda *_: Doubt([]))

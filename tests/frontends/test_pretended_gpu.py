@@ -212,3 +212,20 @@ def test_a_library_that_asks_for_the_device_as_it_is_imported(factor, verdict, w
     report = structeq.compare_files(reference, production, forward_only=True)
     assert report.verdict == verdict and report.to_dict()["checked"]["kernels"] == ["kernel"]
     assert "doubling" not in sys.modules
+
+
+def test_the_first_compilation_of_a_process_may_be_under_the_pretence():
+    stock = torch._dynamo.variables
+    for table in (
+        torch.overrides._get_overridable_functions,
+        torch.overrides.get_testing_overrides,
+        stock.torch.get_overridable_functions,
+        stock.TorchInGraphFunctionVariable._get_handlers,
+    ):
+        table.cache_clear()
+
+    def production(x):
+        with torch.device("cuda"):
+            return torch.compile(lambda x: torch.add(x, x), backend="aot_eager")(x)
+
+    assert structeq.compare(lambda x: 2 * x, production, [torch.randn(3)], gpu="H100").passed
