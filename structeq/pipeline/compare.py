@@ -165,9 +165,16 @@ class _Comparison:
         if self.findings:
             return
         self._audit(capture, attempts)
+        self._mention_other_sizes(capture)
         if self._options.checks_proofs and self._options.replays and not needs_the_cpu_alone:
             self._take(replayed(capture, gpu, self._options))
         self.findings += [Proved(a.level) for a in attempts if a.level and not a.case.way.needs_algebra]
+
+    def _mention_other_sizes(self, capture: Capture) -> None:
+        is_wanted = self._options.mentions_other_sizes and not self._options.outlines
+        if is_wanted and isinstance(self._pair, FilePair) and not capture.compilation.stages.graphs:
+            hints = unexercised(capture, self._pair.own_constants, self._pair.sizes_of_inputs)
+            self._hints["equivalent"] = [*self._hints.get("equivalent", []), *hints]
 
     def _take(self, outcome: Replayed) -> None:
         self._replayed, self._scope.replay = outcome, outcome.replay
@@ -251,15 +258,6 @@ class _Comparison:
         self._hints = pairing_hints(capture)
         if self._options.outlines:
             scope.outline = outline_of(capture)
-        elif (
-            isinstance(self._pair, FilePair)
-            and self._options.mentions_other_sizes
-            and not capture.compilation.stages.graphs
-        ):
-            self._hints["equivalent"] = [
-                *self._hints.get("equivalent", []),
-                *unexercised(capture, self._pair.constants, self._pair.sizes_of_inputs),
-            ]
         scope.kernels = list({name: None for trace in capture.traces for name in trace.kernels.read})
         self._standing = [*assumptions_of(capture), *(gpu.assumptions if gpu else [])]
         self._has_a_way_for_the_cpu = gpu is not None and asks_for_its_device(capture.code)

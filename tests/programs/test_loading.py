@@ -10,6 +10,9 @@ import pytest
 import torch
 
 import structeq
+from structeq.options import Options
+from structeq.pipeline import compare_pair
+from structeq.programs.loading import FilePair
 
 FUNCTION = """
 def forward(x, w):
@@ -379,3 +382,12 @@ def test_the_callers_modules_and_inputs_are_left_as_found(scale, evaluation):
         assert torch.equal(weight.grad, torch.ones(3, 3)) and model.linear.bias.grad is None
         assert all(module.training for module in model.modules())
         assert (model.calls, model.history, hasattr(model, "last")) == (0, [], False)
+
+
+def test_the_sizes_for_a_hint_come_from_direct_imports_alone(write):
+    write("deep.py", "DEPTH = 2")
+    write("sizes.py", "from deep import DEPTH\nROWS = 3")
+    source = "from sizes import DEPTH, ROWS\nforward = lambda x: x * DEPTH\nget_inputs = lambda: [torch.randn(ROWS)]"
+    pair = FilePair(write("ref.py", source), write("prod.py", "forward = lambda x: x + x"), [], {})
+    assert compare_pair(pair, Options()).passed and pair.sizes_of_inputs == ["ROWS"]
+    assert pair.own_constants == {"ROWS": 3} and pair.constants == {"ROWS": 3, "DEPTH": 2}

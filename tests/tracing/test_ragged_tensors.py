@@ -91,7 +91,7 @@ x[:3].repeat_interleave(n, 0).cumsum(0).sum(0)
 torch.cat([torch.arange(k) for k in n.tolist()]).sum() * x
 torch.zeros(n[0].item(), 4).add(x[0]).sum(0)
 F.pad(x[m], (0, 0, 0, 9 - x[m].shape[0]))
-F.scaled_dot_product_attention(x[m][None], w[m][None], x[m][None], is_causal=True).sum(1)
+F.scaled_dot_product_attention(x[m], w[m], x[m], is_causal=True).sum(0)
 assigned(x, m, w[m] * 2)
 assigned(assigned(x, i == 0, w[i == 0]), i == 1, w[i == 1] * 2)
 assigned(x, slice(n[0], n[0] + n[1]), w[: n[1]])

@@ -62,7 +62,7 @@ def _free_sizes(pair: FilePair, options: Options, style: _Style, writer: Writer)
     """The reference's constants that are lengths of its inputs, and change nothing but numbers in the two passes."""
     axes = [(code, axis, length) for code, v in writer.inputs.items() for axis, length in enumerate(v.meta.shape)]
     for name in pair.sizes_of_inputs:
-        value = pair.constants[name]
+        value = pair.own_constants[name]
         if not any(length == value for _, _, length in axes):
             continue
         try:

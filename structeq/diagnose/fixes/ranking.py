@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import heapq
+import re
 from collections.abc import Collection, Iterator, Sequence
 
 from structeq.diagnose.fixes.edits import Edit
@@ -26,12 +27,17 @@ def likeliest_edits(production: str, reference: str, causes: Sequence[Divergence
     vocabulary, edits = Vocabulary(production, reference), dict[tuple[int, str], Edit]()
     blamed = statement_at(causes[0].production.frame) if causes[0].production else None
     for statement, cost in _suspected(vocabulary.statements, causes, graph):
-        wanted = causes[0].wanted if statement == blamed or cost < _ANY_LINE / 2 else ()
+        wanted = _words_in(causes[0].wanted) if statement == blamed or cost < _ANY_LINE / 2 else ()
         for edit in priced(statement, vocabulary, wanted):
             detour = _DETOUR * isinstance(statement.tree, ast.If) * (statement != blamed)
             edit = edit._replace(cost=edit.cost + cost + detour)
             edits[edit[:2]] = min(edit, edits.get(edit[:2], edit), key=lambda own: own.cost)
     return sorted(edits.values(), key=lambda edit: edit.cost)
+
+
+def _words_in(wanted: Sequence[str | float]) -> list[str | float]:
+    """A value without a name of its own is known by its expression, which may name it."""
+    return [*wanted, *(word for text in wanted if isinstance(text, str) for word in re.findall(r"\w+(?![\w.(])", text))]
 
 
 def priced(statement: Statement, vocabulary: Vocabulary, wanted: Collection[str | float]) -> Iterator[Edit]:

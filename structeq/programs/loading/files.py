@@ -106,11 +106,22 @@ class FilePair:
         """The integers that the reference writes as numbers or takes from a sibling, which are usually its sizes."""
         if "reference" not in self.scripts:
             return {}
-        script, names = self.scripts["reference"], vars(self._reference_module)
+        script = self.scripts["reference"]
+        return self._integers_in(script, _siblings_of(script))
+
+    @property
+    def own_constants(self) -> dict[str, Any]:
+        """Those of the reference and of the siblings that it imports itself, for which no whole project is parsed."""
+        if "reference" not in self.scripts:
+            return {}
+        script = self.scripts["reference"]
+        return self._integers_in(script, _siblings_of(script, directly=True))
+
+    def _integers_in(self, script: Script, siblings: list[Source]) -> dict[str, Any]:
+        names, is_used = vars(self._reference_module), script.source.mentions.issuperset
         values = {name: names.get(name) for name in script.literals}
-        for source in (script.source, *_siblings_of(script)):
+        for source in (script.source, *siblings):
             written = source.numbers | self.settings.by_file.get(source.path, {})
-            is_used = script.source.mentions.issuperset
             values = {name: value for name, value in written.items() if is_used(name.split(".")[:1])} | values
         return {name: value for name, value in values.items() if type(value) is int}
 
@@ -120,7 +131,7 @@ class FilePair:
         tree = self.scripts["reference"].tree if "reference" in self.scripts else ast.Module([], [])
         own = (s for s in tree.body if getattr(s, "name", None) == "get_inputs" or "get_inputs" in assigned_by(s))
         named = {node.id for statement in own for node in ast.walk(statement) if isinstance(node, ast.Name)}
-        return [name for name in self.constants if name in named]
+        return [name for name in self.own_constants if name in named]
 
     @property
     def is_for_gpu(self) -> bool:
@@ -268,8 +279,8 @@ def _own_copy(argument: Any) -> Any:
     return copy.copy(argument) if type(argument) in (list, dict) else argument
 
 
-def _siblings_of(script: Script) -> list[Source]:
-    return siblings_of(script.source, [*script.folders, os.getcwd()])
+def _siblings_of(script: Script, directly: bool = False) -> list[Source]:
+    return siblings_of(script.source, [*script.folders, os.getcwd()], directly)
 
 
 def _load_archive(path: Path) -> torch.export.ExportedProgram:

@@ -107,8 +107,8 @@ def _places_of(name: str, files: Sequence[Source], siblings: Sequence[Source]) -
     return places
 
 
-def siblings_of(source: Source, folders: Sequence[str]) -> list[Source]:
-    """The files in these folders that it imports, directly or not."""
+def siblings_of(source: Source, folders: Sequence[str], directly: bool = False) -> list[Source]:
+    """The files in these folders that it imports, and unless only `directly`, those that these import."""
     found = {source.path: source}
     for importer in (pending := [source]):
         for module, path in _imported_by(importer, folders):
@@ -118,6 +118,8 @@ def siblings_of(source: Source, folders: Sequence[str]) -> list[Source]:
                 except (SyntaxError, ValueError, OSError):  # importing it will say so
                     continue
                 pending.append(found[path])
+        if directly:
+            break
     return pending[1:]
 
 
