@@ -131,3 +131,18 @@ def test_lines_that_compute_no_tensor_are_never_edited(write, tmp_path, monkeypa
 def test_it_can_be_turned_off(write):
     pair = write("ref.py", REFERENCE), write("prod.py", EXPLICIT.replace("share * w", "d_out * w"))
     assert structeq.compare_files(*pair, fix=False).to_dict()["fix"] is None
+
+
+def test_a_quotient_at_module_level_does_not_stop_the_search(write):
+    pytest.importorskip("triton")
+    source = KERNEL.replace("@triton.jit", "WIDTH = 6 // 2\n\n@triton.jit").replace("x.shape[1]", "WIDTH")
+    details = fixed(write, source, "out.mean(0)", "out.sum(0)", forward_only=True)
+    assert "+    return out.mean(0)" in details["fix"]["diff"]
+
+
+def test_the_verdict_and_its_line_stand_if_the_search_breaks(write, monkeypatch):
+    monkeypatch.setattr("structeq.pipeline.fixing.likeliest_edits", lambda *arguments: 1 / 0)
+    pair = write("ref.py", REFERENCE), write("prod.py", EXPLICIT.replace("share * w", "d_out * w"))
+    details = structeq.compare_files(*pair).to_dict()
+    assert details["verdict"] == "different" and "d_out * w" in details["divergences"][0]["production"]["source"]
+    assert "ZeroDivisionError" in details["hints"][-1]

@@ -211,7 +211,7 @@ def test_real_processes_on_gloo_agree_with_what_was_proved(tmp_path, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["the last half is not in sync"])
+@pytest.mark.parametrize("name", ["the last half is not in sync", "a sum for an average"])
 def test_a_repro_script_shows_the_fault_on_gloo(tmp_path, name):
     script = compared(tmp_path, *FAULTS[name]).save_repro(tmp_path / "repro.py")
     ended = subprocess.run([sys.executable, script], capture_output=True, text=True)

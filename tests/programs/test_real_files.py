@@ -168,7 +168,7 @@ def python(*arguments, **variables):
 @pytest.mark.slow
 def test_the_hash_seed_does_not_change_a_report(tmp_path):
     pairs = []
-    for number, pair in enumerate(list(pairs_in("algebraic/rmsnorm"))[:2]):
+    for number, pair in enumerate(list(pairs_in("algebraic/rmsnorm"))[:2] + list(pairs_in("algebraic/softmax"))[:1]):
         (tmp_path / str(number)).mkdir()
         pairs.append([str(path) for path in pair.write(tmp_path / str(number))])
     script = f"import json, structeq; print(json.dumps([structeq.compare_files(*p).to_dict() for p in {pairs}]))"

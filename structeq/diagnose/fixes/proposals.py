@@ -146,7 +146,8 @@ class Proposals:
                 if symbol in ("-", "/", "@"):
                     yield second.combined(symbol, first), 3
                 if symbol == "//" and "triton" in self._vocabulary.globals:
-                    module = "tl" if getattr(self._statement.scope[-1:][0], "decorator_list", ()) else "triton"
+                    decorators = (d for scope in self._statement.scope for d in getattr(scope, "decorator_list", ()))
+                    module = "tl" if any("jit" in ast.unparse(decorator) for decorator in decorators) else "triton"
                     yield Code(f"{module}.cdiv({first.text}, {second.text})"), 0.5
                 if isinstance(node, ast.BinOp):
                     is_a_number = isinstance(right, ast.Constant)

@@ -28,7 +28,7 @@ def likeliest_edits(production: str, reference: str, causes: Sequence[Divergence
     blamed = statement_at(causes[0].production.frame) if causes[0].production else None
     for statement, cost in _suspected(vocabulary.statements, causes, graph):
         wanted = _words_in(causes[0].wanted) if statement == blamed or cost < _ANY_LINE / 2 else ()
-        for edit in priced(statement, vocabulary, wanted):
+        for edit in _priced(statement, vocabulary, wanted):
             detour = _DETOUR * isinstance(statement.tree, ast.If) * (statement != blamed)
             edit = edit._replace(cost=edit.cost + cost + detour)
             edits[edit[:2]] = min(edit, edits.get(edit[:2], edit), key=lambda own: own.cost)
@@ -40,7 +40,7 @@ def _words_in(wanted: Sequence[str | float]) -> list[str | float]:
     return [*wanted, *(word for text in wanted if isinstance(text, str) for word in re.findall(r"\w+(?![\w.(])", text))]
 
 
-def priced(statement: Statement, vocabulary: Vocabulary, wanted: Collection[str | float]) -> Iterator[Edit]:
+def _priced(statement: Statement, vocabulary: Vocabulary, wanted: Collection[str | float]) -> Iterator[Edit]:
     for edit in Proposals(statement, vocabulary, wanted):
         line = vocabulary.lines[edit.line - 1]
         old, new = phrases_in(line), phrases_in(edit.text)
@@ -84,10 +84,10 @@ def _feeding(user: Statement, statements: list[Statement]) -> Iterator[Statement
     """The statements that define what it reads, that decide whether it runs, and that hand on what it gives."""
     yield from filter(None, (definition(name, user) for name in user.names()))
     for other in statements:
-        if other.scope == user.scope and (_encloses(other, user.frame) or isinstance(other.tree, ast.Return)):
+        controls_it = other.scope == user.scope and (_encloses(other, user.frame) or isinstance(other.tree, ast.Return))
+        saves_for_it = ".saved_tensors" in user.names() and ".save_for_backward" in other.names()
+        if controls_it or (saves_for_it and other.scope[:1] == user.scope[:1]):
             yield other
-        elif ".saved_tensors" in user.names() and ".save_for_backward" in other.names():
-            yield from [other] if other.scope[:1] == user.scope[:1] else []
 
 
 def _encloses(statement: Statement, frame: Frame) -> bool:

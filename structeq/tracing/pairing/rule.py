@@ -195,7 +195,7 @@ def _value_of(node: Node) -> torch.Tensor | None:
     recipe = ancestors([node])
     is_meta = any(isinstance(source.op, Table) and source.op.value.is_meta for source in recipe)
     is_costly = not isinstance(node.op, Table) and elements_in(recipe) > MAX_EVALUATED
-    is_received = any(isinstance(source.op, Arrival) for source in ancestors([node]))
+    is_received = any(isinstance(source.op, Arrival) for source in recipe)
     return None if is_meta or is_costly or is_received else constant_value(node)
 
 
