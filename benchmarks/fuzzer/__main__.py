@@ -24,9 +24,7 @@ from benchmarks.fuzzer.totals import Totals
 from benchmarks.fuzzer.workers import Lost, results_of
 
 _GRACE = 30  # seconds for the judge. A worker is ended after that, and four timeouts for a busy machine
-_SHARE_FOR_A_QUICK_MUTATION = (
-    1 / 4
-)  # of the timeout, since an attempt that is bound to fail often uses all that it gets
+_SHARE_FOR_A_QUICK_MUTATION = 1 / 4  # of the timeout: an attempt that is bound to fail often uses all that it gets
 
 
 def _options() -> argparse.Namespace:
@@ -40,7 +38,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument(
         "--timeout",
         type=float,
-        help="processor seconds until a pair is unknown: 30, or 2 with --quick, where a mutation gets a quarter",
+        help="seconds until a pair is unknown: 30, or 2 with --quick, where a mutation gets a quarter",
     )
     parser.add_argument("--minutes", type=float, default=math.inf, help="start no pair after this long")
     parser.add_argument("--only", choices=["rewrite", "mutation"], help="leave out the other pair of each seed")

@@ -1,11 +1,9 @@
 """Holding structeq's verdicts on one trial against the judge's."""
 
-import math
-import signal
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import NamedTuple
 from unittest import mock
 
@@ -34,32 +32,19 @@ class Outcome(NamedTuple):
 
 
 class Effort(NamedTuple):
-    timeout: float | None = None  # in seconds of processor time, so that a busy machine changes little
+    timeout: float | None = None
     refutes: bool = True  # whether a counterexample is sought where there is no proof
     watches_modules: bool = True  # for patches, which generated programs never make
-
-
-@contextmanager
-def _interrupted_after(seconds: float) -> Iterator[None]:
-    handler = signal.signal(signal.SIGPROF, signal.default_int_handler)
-    signal.setitimer(signal.ITIMER_PROF, seconds, 1.0)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        signal.signal(signal.SIGPROF, handler)
 
 
 def compared(reference: Callable, production: Callable, setting: Setting, effort: Effort) -> Result:
     mesh = checked_mesh({"tp": eager.RANKS}, {}) if setting.is_sharded else None
     pair = ObjectPair(reference, production, setting.tensors(1), Hooks(), setting.ranges, mesh)
-    listener = (lambda stage, share: None) if effort.timeout else None  # with one, an interruption gives `unknown`
     with (
-        _interrupted_after(effort.timeout) if effort.timeout else nullcontext(),
         nullcontext() if effort.refutes else mock.patch.object(Search, "in_graphs", lambda *_: SearchResult()),
         nullcontext() if effort.watches_modules else mock.patch.object(Watch, "add_module", lambda *_, **__: None),
     ):
-        return compare_pair(pair, Options(checks_proofs=False, blames=False), listener)
+        return compare_pair(pair, Options(checks_proofs=False, blames=False, timeout=effort.timeout))
 
 
 def judge(trial: Trial, side: str, effort: Effort) -> Outcome:
@@ -108,15 +93,9 @@ def _with_loops_unrolled(trial: Trial, effort: Effort) -> Outcome:
 
 def _verdict(trial: Trial, production: str, effort: Effort) -> Outcome:
     programs = (compiled(source, to_run=False) for source in (trial.reference, production))
-    started = time.process_time()
-    try:
-        result = compared(*programs, trial.setting, effort)
-    except KeyboardInterrupt:  # the time ran out just before or after the comparison
-        if not effort.timeout:
-            raise
-        return Outcome("unknown", timed_out=True)
-    timed_out = result.verdict == "unknown" and time.process_time() - started >= 0.98 * (effort.timeout or math.inf)
+    result = compared(*programs, trial.setting, effort)
     reasons = dict.fromkeys(obstacle.reason for obstacle in result.obstacles)
+    timed_out = result.verdict == "unknown" and any("timeout ran out" in reason for reason in reasons)
     return Outcome(result.verdict, "; ".join(reasons), timed_out=timed_out)
 
 

@@ -18,6 +18,7 @@ from typing import Any
 import psutil
 
 from structeq.errors import LimitError
+from structeq.runtime.progress import stop_if_due
 from structeq.runtime.source import users_line
 
 MAX_OPS = 250_000
@@ -95,6 +96,7 @@ def waiting() -> Iterator[None]:
 
 
 def count_op() -> None:
+    stop_if_due()
     if (stretch := _stretch.get()) is not None:
         stretch.ops += 1
         if stretch.ops > MAX_OPS:

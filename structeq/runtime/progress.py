@@ -18,6 +18,10 @@ T = TypeVar("T")
 Listener = Callable[[str, float | None], None]
 """Receives the stage, and the share of it that is done where that is known."""
 
+GRACE_SECONDS = 1.0
+"""For the work to see by itself that its time is up. An alarm raises anywhere, even between two steps of torch's
+bookkeeping, which can leave its stack of modes broken or abort the process, so it is the last resort."""
+
 
 class TimeIsUp(BaseException):
     """No `Exception`, so that neither the user's code nor a failed attempt of ours swallows it."""
@@ -46,7 +50,7 @@ def watched(watch: Progress, timeout: float | None) -> Iterator[None]:
     token, handler = _watch.set(watch), signal.signal(signal.SIGALRM, ring) if uses_alarm else None
     try:
         if uses_alarm and timeout is not None:
-            signal.setitimer(signal.ITIMER_REAL, timeout, 1.0)
+            signal.setitimer(signal.ITIMER_REAL, timeout + GRACE_SECONDS, 1.0)
         yield
     finally:
         if uses_alarm:
@@ -76,8 +80,12 @@ def report(stage: str, share: float | None = None) -> None:
         watch.stage = stage
         if watch.listener is not None:
             watch.listener(stage, share)
-        if watch.deadline is not None and time.monotonic() > watch.deadline:
-            raise TimeIsUp
+        stop_if_due()
+
+
+def stop_if_due() -> None:
+    if (watch := _watch.get()) is not None and watch.deadline is not None and time.monotonic() > watch.deadline:
+        raise TimeIsUp
 
 
 def tracked(stage: str, items: Iterable[T], total: int) -> Iterator[T]:

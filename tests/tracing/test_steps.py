@@ -121,6 +121,19 @@ def test_a_timeout_ends_an_endless_loop(write):
     assert outcome.exit_code == 3 and "timeout ran out while tracing production" in outcome.stdout
 
 
+def test_a_timeout_stops_at_an_op_before_any_alarm_rings(monkeypatch):
+    """An alarm raises anywhere, and could break torch's stack of modes for the rest of the process."""
+    monkeypatch.setattr("structeq.runtime.progress.GRACE_SECONDS", 600)
+
+    def endless(x):
+        while True:
+            x = x + 1
+
+    report = structeq.compare(torch.tanh, endless, [torch.ones(2)], timeout=0.5)
+    assert report.verdict == "unknown" and "timeout ran out" in str(report)
+    assert torch._C._len_torch_dispatch_stack() == 0
+
+
 @pytest.mark.skipif(os.name != "posix", reason="sends itself a signal")
 def test_ctrl_c_ends_with_a_report(write, request):
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores the signal
