@@ -1,4 +1,4 @@
-"""Sweep a library's public ops, forward and backward: `python -m benchmarks.libraries [liger|fla] [NAME]...`"""
+"""Sweep a library's public ops, forward and backward: `python -m benchmarks.libraries [LIBRARY] [NAME]...`"""
 
 import argparse
 import collections
@@ -10,11 +10,11 @@ import time
 from pathlib import Path
 
 from benchmarks.libraries import outcomes
-from benchmarks.libraries.table import Op, Table
+from benchmarks.libraries.table import HERE, Op, Table
 from structeq.options import Options
 from structeq.programs.loading import FilePair
 
-LIBRARIES = ("liger", "fla")
+LIBRARIES = sorted(table.stem for table in HERE.glob("*.toml"))
 _PRELOADED = ("torch._inductor.compile_fx", "torch.distributed.tensor", "structeq.frontends.triton.interception")
 
 
@@ -42,7 +42,7 @@ def sweep(ops: list[Op], folder: Path, flags: argparse.Namespace) -> collections
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("library", nargs="?", choices=LIBRARIES, help="both, if it is left out")
+    parser.add_argument("library", nargs="?", choices=LIBRARIES, help="all, if it is left out")
     parser.add_argument("names", nargs="*", help="of ops, or globs")
     parser.add_argument("--capture-only", action="store_true", help="trace each op, and try no proof")
     parser.add_argument("--untuned", action="store_true", help="leave each autotuner its first configuration alone")

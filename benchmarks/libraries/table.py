@@ -1,13 +1,17 @@
 """Reading a library's table of ops, and writing each op as a pair of files.
 
 A table has `sizes`, `inputs` (an expression for each usual argument), `ranges`, and groups of ops. `modules` says from
-where each group is imported.
+where each group is imported. `preamble` is code at the top of both files, `defaults` has keys for every op, and
+`is_whole` says that the table should have all public ops of those modules.
 
 The keys of an op, of which only `call` and `reference` are needed:
 
     call, reference   expressions of the arguments and of `op`. The reference can use all of `references.py`
     naive             a function of the library's own, which the reference calls as `naive`
     module            for a class, the arguments of its constructor. Both sides then see the instance as `op`
+    instance          in place of `module` and of an imported op, an expression that makes the instance
+    change            a statement with which production's constructor changes it
+    path              the op's dotted name, where it is not its key in the group's module
     like              an earlier op, from which it takes the keys that it lacks
     sizes, inputs, ranges   in place of the table's
     half              inputs that the op takes only in 16 bits
@@ -39,7 +43,8 @@ _MODULE = """
 class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.op = op({module})
+        self.op = {instance}
+        {change}
 
     def forward(self, {arguments}):
         op = self.op
@@ -50,7 +55,7 @@ class Model(torch.nn.Module):
 @dataclass(frozen=True)
 class Op:
     name: str
-    home: str
+    path: str
     spec: dict
 
     @property
@@ -68,19 +73,20 @@ class Op:
         return folder / "ref.py", folder / "prod.py"
 
     def _reference(self) -> str:
-        lines = ["from references import *"]
+        lines = ["from references import *", self.spec["preamble"]]
         if "module" in self.spec:
-            lines.append(f"from {self.home} import {self.name} as op")
+            lines.append(_import(self.path, "op"))
         if "naive" in self.spec:
-            home, _, function = self.spec["naive"].rpartition(".")
-            lines.append(f"from {home} import {function} as naive")
+            lines.append(_import(self.spec["naive"], "naive"))
         ranges = (f"{name!r}: ({bounds})" for name, bounds in self.spec["ranges"].items() if name in self.inputs)
         lines.append(f"RANGES = {{{', '.join(ranges)}}}")
         examples = f"def get_inputs():\n    return [{', '.join(self.inputs.values())}]\n"
         return self._source(lines, self.spec["reference"]) + "\n\n" + examples
 
     def _production(self, is_untuned: bool) -> str:
-        lines = ["import torch", f"from {self.home} import {self.name} as op"]
+        lines = ["import torch", self.spec["preamble"]]
+        if "instance" not in self.spec:
+            lines.append(_import(self.path, "op"))
         if is_untuned and not self.spec.get("always_tuned"):
             lines.append(_UNTUNED)
         if "mesh" in self.spec:
@@ -88,31 +94,38 @@ class Op:
             lines += [f"MESH = {self.spec['mesh']}", f"PLACEMENTS = {self.spec['placements']}"]
         if "donated" in self.spec:
             lines.append(f"DONATED = {self.spec['donated']}")
-        return self._source(lines, self.spec["call"])
+        return self._source(lines, self.spec["call"], self.spec.get("change", ""))
 
-    def _source(self, header: list[str], body: str) -> str:
+    def _source(self, header: list[str], body: str, change: str = "") -> str:
         sizes = [f"{name} = {size}" for name, size in self.spec["sizes"].items()]
-        template = _MODULE if "module" in self.spec else _FUNCTION
-        program = template.format(arguments=", ".join(self.inputs), body=body, module=self.spec.get("module"))
+        instance = f"op({self.spec['module']})" if "module" in self.spec else self.spec.get("instance")
+        template = _MODULE if instance else _FUNCTION
+        program = template.format(arguments=", ".join(self.inputs), body=body, instance=instance, change=change)
         return "\n".join([*header, *sizes, "", program])
+
+
+def _import(path: str, alias: str) -> str:
+    home, _, name = path.rpartition(".")
+    return f"from {home} import {name} as {alias}"
 
 
 class Table:
     def __init__(self, library: str) -> None:
         table = tomllib.loads((HERE / f"{library}.toml").read_text())
-        self._modules = table["modules"]
+        self._whole_modules = list(table["modules"].values()) if table.get("is_whole") else []
+        defaults = {"preamble": table.get("preamble", "")} | table.get("defaults", {})
         self.ops = []
-        for group, home in self._modules.items():
+        for group, home in table["modules"].items():
             specs = table[group]
             for name, own in specs.items():
-                spec = specs[name] = specs.get(own.get("like"), {}) | own
-                merged = {key: table[key] | spec.get(key, {}) for key in ("sizes", "inputs", "ranges")}
-                self.ops.append(Op(name, home, spec | merged))
+                spec = specs[name] = specs.get(own.get("like"), defaults) | own
+                merged = {key: table.get(key, {}) | spec.get(key, {}) for key in ("sizes", "inputs", "ranges")}
+                self.ops.append(Op(name, own.get("path", f"{home}.{name}"), spec | merged))
 
     def missing(self) -> list[str]:
         """The public ops that have no entry. This imports the library, so nothing may be compared after it."""
         public = []
-        for module in map(importlib.import_module, self._modules.values()):
+        for module in map(importlib.import_module, self._whole_modules):
             own = [name for name, thing in vars(module).items() if _is_a_function_of(module.__name__, thing)]
             public += getattr(module, "__all__", own)
         return sorted(set(public) - {op.name for op in self.ops})

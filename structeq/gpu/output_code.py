@@ -13,7 +13,7 @@ import triton
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime import triton_helpers
-from torch._inductor.runtime.triton_heuristics import GridExpr
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner, GridExpr
 
 from structeq.errors import NotReplayable
 from structeq.gpu.answers import CUDA, is_pretended
@@ -73,10 +73,15 @@ def loading(dump: str | None = None) -> Iterator[None]:
     def define(compiler: Any, name: str, source: str, device_str: str = "cuda") -> Kernel:
         return _kernel(name, source, dump)
 
+    def finish(compiler: Any, scope: dict[str, Any]) -> None:
+        """Newer releases define their kernels in the file itself, and not in strings."""
+        tuners = {name: value for name, value in scope.items() if isinstance(value, CachingAutotuner)}
+        scope.update(_HELPERS | {name: Kernel(tuner) for name, tuner in tuners.items()})
+
     if dump:
         generated.note_callers(dump, {})
     with (
-        patched(AsyncCompile, triton=define, wait=lambda compiler, scope: scope.update(_HELPERS)),
+        patched(AsyncCompile, triton=define, wait=finish),
         patched(triton_helpers, set_driver_to_gpu=lambda: None),
         private.raw_stream_answered(0),
     ):

@@ -55,6 +55,14 @@ _GROWING = prone_to(Hazard.OVERFLOWS) | op_names("softplus mul pow mm bmm sum ad
 _VANISHING = prone_to(Hazard.UNDERFLOWS) | op_names("_softmax softplus")
 
 
+@functools.cache
+def saturates(dtype: torch.dtype) -> bool:
+    """Whether a cast to this float type gives its largest finite number for any larger one. Releases differ in that."""
+    with private.outside_modes():
+        beyond = torch.tensor([1e30, torch.inf], dtype=torch.float32, device="cpu").to(dtype).float()
+        return bool((beyond == torch.finfo(dtype).max).all())
+
+
 def widened(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype in _NARROW else torch.complex128 if dtype == torch.complex64 else dtype
 

@@ -26,7 +26,19 @@ class Masks:
         if condition is None or condition == blocks.zero or (exponent[0].may_be_undefined and condition == blocks.one):
             return value
         self.were_used = True
-        return blocks.where(condition, blocks.mul(blocks.zero, value), value)
+        unmasked = blocks.make("fn", "exp", [self._given_no_mask(exponent)])
+        return blocks.where(condition, blocks.mul(blocks.zero, value), unmasked)
+
+    def _given_no_mask(self, ref: Ref) -> Ref:
+        """An equal value wherever `is_masked` is false: no term of a sum is masked then, nor the chosen branch."""
+        blocks, block = self._blocks, ref[0]
+        if not block.may_be_huge or block.op not in ("add", "where"):
+            return ref
+        operands = [renamed(operand, ref[1]) for operand in block.operands]
+        if block.op == "add":
+            return blocks.add(*map(self._given_no_mask, operands))
+        branches = [branch for branch in operands[1:] if self.is_masked(branch) != blocks.one]
+        return self._given_no_mask(branches[0]) if len(branches) == 1 else ref
 
     def is_masked(self, ref: Ref, depth: int = 0) -> Ref | None:
         """When the value has such a mask in it, all else being moderate. None where that is not known."""

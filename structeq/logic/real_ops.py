@@ -10,11 +10,12 @@ from fractions import Fraction
 import torch
 
 from structeq.ir.intervals import UNIT, Interval
+from structeq.ir.precision import saturates
 from structeq.ir.primitives import PRIMITIVES, Trend
 from structeq.logic.blocks import BOOLEAN, INTEGER, REAL, Block, Blocks, Ref, Traits, renamed
 from structeq.logic.infinities import Extended, Infinities
 from structeq.logic.integers import Integers, as_integer
-from structeq.logic.literals import logarithm
+from structeq.logic.literals import exact, logarithm
 from structeq.logic.masks import Masks
 from structeq.normalise.nest import Nest
 
@@ -158,6 +159,11 @@ class RealOps:
             return value
         if not target.is_floating_point and not source.is_floating_point:
             return self.wrapped(value, target)
+        if target.is_floating_point and saturates(target):  # so a clamp to its range before it changes nothing
+            infinities = self.infinities
+            lowest = infinities.real(self.blocks.constant(exact(int(torch.finfo(target).min))))
+            raised = infinities.maximum([value, lowest])
+            value = infinities.negative(infinities.maximum([infinities.negative(raised), lowest]))
         if target.is_floating_point or not self.infinities.is_finite(value):
             return self._opaque(("cast", target), [value], target, is_total=True)
         return self.wrapped(self.infinities.real(self._unary("trunc", value.finite)), target)

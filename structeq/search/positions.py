@@ -31,9 +31,15 @@ _PRODUCTS_PER_ELEMENT = 64  # a matrix product is cheap, for its number of terms
 
 
 class Positions:
-    def __init__(self, counts: dict[int, int], uneven: Collection[int] = (), unweighted: Collection[int] = ()) -> None:
-        """All three are by the size of the axis."""
-        self._counts, self._uneven, self._unweighted = counts, uneven, unweighted
+    def __init__(
+        self,
+        counts: dict[int, int],
+        uneven: Collection[int] = (),
+        unweighted: Collection[int] = (),
+        masked: Collection[int] = (),
+    ) -> None:
+        """All four are by the size of the axis."""
+        self._counts, self._uneven, self._unweighted, self._masked = counts, uneven, unweighted, masked
         self.keeps_order = bool(unweighted)
         self.weights = functools.cache(self._weights)
 
@@ -41,7 +47,11 @@ class Positions:
         return min(size, self._counts.get(size, _REPRESENTATIVES))
 
     def along(self, size: int) -> npt.NDArray[np.int64]:
-        return np.append(np.arange(self.count(size) - 1), size - 1)
+        """The first few, and the last. Shifted labels leave one query fewer than there are keys, and under a sliding
+        window the last query would see none of the keys' positions, so both axes end at the same one."""
+        count = self.count(size)
+        ends_early = count < size and size in self._masked and size - 1 in self._masked
+        return np.append(np.arange(count - 1), size - 2 if ends_early else size - 1)
 
     def addresses(self, box: Box) -> npt.NDArray[np.int64]:
         total = np.array(box.offset)
@@ -68,10 +78,11 @@ class Positions:
 
 def first_choice(blocks: Sequence[Block]) -> Positions:
     """All positions, if positions matter and they fit. Otherwise representatives."""
-    if _sizes_whose_positions_matter(blocks) and elements(blocks, int) <= _MAX_ELEMENTS:
+    if (sizes := _sizes_whose_positions_matter(blocks)) and elements(blocks, int) <= _MAX_ELEMENTS:
         return _all_positions(blocks)
     indexed, routed = _indexed_sizes(blocks), _routed_counts(blocks)
-    return Positions(dict.fromkeys(indexed, INDEXED_REPRESENTATIVES) | routed, uneven=routed.keys() - indexed)
+    counts = dict.fromkeys(indexed, INDEXED_REPRESENTATIVES) | routed
+    return Positions(counts, uneven=routed.keys() - indexed, masked=sizes)
 
 
 def second_choice(blocks: Sequence[Block]) -> Positions | None:
@@ -86,7 +97,7 @@ def second_choice(blocks: Sequence[Block]) -> Positions | None:
         if elements(blocks, Positions(counts | {size: size}).count) > _MAX_ELEMENTS:
             break
         counts[size] = size
-    return Positions(counts, uneven=counts.keys() - sizes, unweighted=sizes)
+    return Positions(counts, uneven=counts.keys() - sizes, unweighted=sizes, masked=sizes)
 
 
 def _all_positions(blocks: Sequence[Block]) -> Positions:

@@ -73,7 +73,7 @@ class Address:
     """It is no subclass of int, because C code would then take it for a pointer."""
 
     def __init__(self, book: Addresses, memory: int, offset: int) -> None:
-        self._book, self._memory, self._offset = book, memory, offset
+        self._book, self.memory, self.offset = book, memory, offset
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -81,7 +81,7 @@ class Address:
 
     def as_number(self) -> int:
         self._book.assume("an address is used only as a pointer, and its tensor stays where it is")
-        return (self._memory << OFFSET_BITS) + self._offset
+        return (self.memory << OFFSET_BITS) + self.offset
 
     def __index__(self) -> NoReturn:
         self._book.refuse("Tensor.data_ptr() hands memory to a kernel that capture cannot see", RAW_MEMORY_FIX)
@@ -91,18 +91,18 @@ class Address:
     def __add__(self, other: Any) -> Any:
         if isinstance(other, torch.Tensor):
             return other + self.as_number()
-        return Address(self._book, self._memory, self._offset + other) if type(other) is int else NotImplemented
+        return Address(self._book, self.memory, self.offset + other) if type(other) is int else NotImplemented
 
     __radd__ = __add__
 
     def __sub__(self, other: Any) -> Any:
-        return self._offset - self._offset_of(other) if type(other) is Address else self + -other
+        return self.offset - self._offset_of(other) if type(other) is Address else self + -other
 
     def __mod__(self, divisor: int) -> int:
         if type(divisor) is not int or divisor <= 0 or _ALIGNMENT % divisor:
             self._book.refuse(f"an address modulo {divisor} depends on the allocator")
         self._book.assume("each storage is aligned as CUDA aligns it, and each input lies in it as its example does")
-        return self._offset % divisor
+        return self.offset % divisor
 
     def __and__(self, mask: int) -> int:
         return self % _ALIGNMENT & mask if 0 <= mask < _ALIGNMENT else self % 0
@@ -113,19 +113,19 @@ class Address:
     def __eq__(self, other: object) -> bool:
         if type(other) is not Address:
             return False
-        if self._memory != other._memory:
+        if self.memory != other.memory:
             self._assume_no_reuse()
-        return (self._memory, self._offset) == (other._memory, other._offset)
+        return (self.memory, self.offset) == (other.memory, other.offset)
 
     def __hash__(self) -> int:
         self._assume_no_reuse()
-        return hash((self._memory, self._offset))
+        return hash((self.memory, self.offset))
 
     def __lt__(self, other: Any) -> bool:
-        return False if type(other) is int and other <= 0 else self._offset < self._offset_of(other)
+        return False if type(other) is int and other <= 0 else self.offset < self._offset_of(other)
 
     def __repr__(self) -> str:
-        return f"<address {self._offset} of memory {self._memory}>"
+        return f"<address {self.offset} of memory {self.memory}>"
 
     def __format__(self, format_spec: str) -> str:
         self._assume_no_reuse()
@@ -135,9 +135,16 @@ class Address:
         return format(self)
 
     def _offset_of(self, other: Any) -> int:
-        if type(other) is not Address or other._memory != self._memory:
+        if type(other) is not Address or other.memory != self.memory:
             self._book.refuse("the order of the addresses of two tensors depends on the allocator")
-        return other._offset
+        return other.offset
 
     def _assume_no_reuse(self) -> None:
         self._book.assume("no tensor gets the address of another that was freed")
+
+
+def address_behind(value: Any) -> Address | None:
+    """Triton takes any object with a `data_ptr` and a `dtype` for a pointer, as it does the result of `reinterpret`."""
+    if isinstance(value, torch.Tensor | type) or not (hasattr(value, "data_ptr") and hasattr(value, "dtype")):
+        return None
+    return address if type(address := value.data_ptr()) is Address else None

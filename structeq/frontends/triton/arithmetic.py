@@ -20,7 +20,7 @@ from structeq.frontends.triton.ttir import Op
 from structeq.gpu.libdevice import LIBDEVICE
 from structeq.index import enumeration, solving
 from structeq.index.expressions import Array, Expression
-from structeq.runtime import private
+from structeq.ir.precision import saturates
 
 Function = Callable[..., Any]
 
@@ -130,7 +130,7 @@ def on_tensors(op: Op, name: str, operands: Sequence[torch.Tensor]) -> torch.Ten
     operands = as_read_by(op, operands)
     if op.name == "arith.fptoui":
         return operands[0].to(torch.uint8) if dtype == torch.int8 else operands[0].long().to(dtype)
-    if name == "cast" and dtype.is_floating_point and not _torch_saturates(dtype):
+    if name == "cast" and dtype.is_floating_point and dtype.itemsize == 1 and not saturates(dtype):  # as Triton's does
         return operands[0].clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype)
     if name == "cast":
         return operands[0].to(dtype)
@@ -138,13 +138,6 @@ def on_tensors(op: Op, name: str, operands: Sequence[torch.Tensor]) -> torch.Ten
         return torch.where(operands[1] > 0, (operands[0] >> operands[1]) & ~(-1 << (64 - operands[1])), operands[0])
     result: torch.Tensor = _ON_TENSORS[name](*operands)
     return result if result.dtype in (torch.bool, torch.uint8) else result.to(dtype)
-
-
-@functools.cache
-def _torch_saturates(dtype: torch.dtype) -> bool:
-    """Triton's cast to float8 gives the largest finite number for any larger one. Wider floats overflow in both."""
-    with private.outside_modes():
-        return dtype.itemsize > 1 or bool(torch.tensor(1e30).to(dtype).float().isfinite())
 
 
 def on_known(op: Op, name: str, operands: Sequence[Known], here: Callable[[Function], Function]) -> Known | None:

@@ -13,14 +13,14 @@ import torch
 from triton.runtime import _allocation
 
 from structeq.errors import CaptureError, Fault, NotReplayable
-from structeq.frontends.triton import known, loaded_bounds, warps
+from structeq.frontends.triton import known, loaded_bounds, pointers, warps
 from structeq.frontends.triton.autotuning import Autotuning, Group
 from structeq.frontends.triton.block_ops import KernelValue
 from structeq.frontends.triton.buffers import Buffers, OutOfBounds, Pointer, Rows
 from structeq.frontends.triton.coverage import Coverage
 from structeq.frontends.triton.interpreter import Interpreter
 from structeq.frontends.triton.known import GRID_RANK
-from structeq.frontends.triton.launcher import Compiled, Device, Grid, launch
+from structeq.frontends.triton.launcher import Compiled, Device, Grid, launch, pointed_to
 from structeq.frontends.triton.rounding import imprecisions_in
 from structeq.gpu import host_tensors, models
 from structeq.gpu.cuda import is_pretended
@@ -31,6 +31,7 @@ from structeq.programs.references import registrations
 from structeq.programs.traced_number import Scalar, as_a_scalar
 from structeq.runtime import private
 from structeq.runtime.source import Site, is_installed
+from structeq.tracing.addresses import address_behind
 from structeq.tracing.fused import References
 from structeq.tracing.kernel_use import KernelUse, Tuning
 from structeq.tracing.memory import Window
@@ -159,6 +160,8 @@ class Launches:
             return self._pointer_to_rows(name, value, buffers)
         if isinstance(value, torch.Tensor):
             return buffers.pointer_to(self._recorder.window(value), name)
+        if (address := address_behind(value)) is not None:
+            return pointers.for_an_object(name, address, pointed_to(kind), self._recorder.addresses, buffers)
         if isinstance(value, Scalar):
             if kind not in _FLOATS and kind != "u1":
                 text = f"a kernel's {name}, which depends on data, fits {kind}, and works as a constexpr if it is 1"
@@ -183,8 +186,8 @@ class Launches:
 
 
 def _coverage(buffers: Buffers, arguments: dict[str, Any], values: dict[str, KernelValue], launch: Site) -> Coverage:
-    pointers = {name: value for name, value in values.items() if isinstance(value, Pointer) and name in arguments}
-    return Coverage(buffers, arguments | pointers, launch)
+    given = {name: value for name, value in values.items() if isinstance(value, Pointer) and name in arguments}
+    return Coverage(buffers, arguments | given, launch)
 
 
 def _registration_for(kernel: Any) -> str:

@@ -11,7 +11,6 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -24,9 +23,23 @@ from structeq.ir.assumptions import Assumption, Topic
 from structeq.programs.traced_number import Scalar, as_a_scalar
 from structeq.runtime import private
 from structeq.runtime.patching import patched
-from structeq.tracing.addresses import Address
+from structeq.tracing.addresses import Address, address_behind
 
 _RESOURCES = {"n_regs": 32, "n_spills": 0, "metadata": SimpleNamespace(shared=1024)}
+_ELEMENTS = (
+    *(
+        torch.bool,
+        torch.int8,
+        torch.int16,
+        torch.int32,
+        torch.int64,
+        torch.uint8,
+        torch.uint16,
+        torch.uint32,
+        torch.uint64,
+    ),
+    *(torch.float8_e4m3fn, torch.float8_e5m2, torch.float16, torch.bfloat16, torch.float32, torch.float64),
+)
 _MAX_CLUSTER = 16
 _MAX_GRID = (2**31 - 1, 65_535, 65_535)
 
@@ -94,8 +107,8 @@ def _stand_in(value: Any) -> Any:
         return descriptor
     if isinstance(value, torch.Tensor):
         return _Address(value.dtype, int(value.storage_offset()) * value.element_size())
-    if isinstance(value, triton.runtime.jit.TensorWrapper):
-        return _Address(value.dtype, 0)
+    if (address := address_behind(value)) is not None:
+        return _Address(value.dtype, address.offset)
     if isinstance(value, tuple):
         return getattr(type(value), "_make", tuple)(map(_stand_in, value))
     return value
@@ -211,8 +224,13 @@ def _fields_of_descriptor(name: str, descriptor: Any) -> Iterator[tuple[str, str
         yield f"{name}[{position}]", kind, value
 
 
+def pointed_to(kind: str) -> torch.dtype | None:
+    """The dtype of a pointer's elements, given Triton's name for its type. None if torch does not have it."""
+    return next((dtype for dtype in _ELEMENTS if mangle_type(_Address(dtype, 0)) == kind.replace("*k", "*")), None)
+
+
 def _is_of_type(value: Any, kind: str) -> bool:
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, torch.Tensor) or address_behind(value) is not None:
         return bool(kind.replace("*k", "*") == mangle_type(_Address(value.dtype, 0)))
     if kind.startswith(("fp", "bf")) or kind == "u1":
         return isinstance(value, int | float)

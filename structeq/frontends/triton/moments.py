@@ -21,6 +21,8 @@ _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "arith.subf": operator.sub,
     "arith.mulf": operator.mul,
     "arith.divf": lambda left, right: left / right if right.is_positive else sympy.nan,
+    "arith.maxnumf": lambda left, right: _larger(left, right),
+    "arith.maximumf": lambda left, right: _larger(left, right),
 }
 _MAX_CONDITIONS = 4
 
@@ -56,22 +58,26 @@ def reduced(roles: Roles, values: Sequence[torch.Tensor], axis: int) -> list[tor
     return results
 
 
-def roles_in_a_reduction(op: Op, constants: Mapping[str, Op], are_counts: Sequence[bool]) -> Roles | None:
-    """Counts are fixed, and never negative. Each is zero or positive, and the means are equal or not."""
-    if op.name != "tt.reduce" or len(are_counts) != 3:
+def roles_in_a_reduction(op: Op, constants: Mapping[str, Op], least_counts: Sequence[float | None]) -> Roles | None:
+    """Counts are fixed, and never negative. Each is zero or positive, and the means are equal or not.
+
+    For each operand that may be a count, `least_counts` has its least positive element.
+    """
+    if op.name != "tt.reduce" or len(least_counts) != 3:
         return None
     block = entry_of(op.regions[0])
 
     def adds_moments(roles: Roles) -> Iterator[bool]:
         for left_is_empty, right_is_empty, are_equal in itertools.product((False, True), repeat=3):
-            left, right = _unknown(roles, left_is_empty), _unknown(roles, right_is_empty)
+            is_one_or_more = (least_counts[roles.weight] or 0) >= 1  # as a guard like `maximum(count, 1)` needs
+            left, right = (_unknown(roles, is_empty, is_one_or_more) for is_empty in (left_is_empty, right_is_empty))
             if are_equal:
                 right[roles.mean] = left[roles.mean]
             values = dict(zip(block.parameters, [*left, *right]))
             result = _Evaluation(constants, values, left[roles.mean] - right[roles.mean]).results_of(block)
             yield _is_the_sum(roles, result, left, right)
 
-    return _first_that(adds_moments, (roles for roles in _ORDERS if are_counts[roles.weight]))
+    return _first_that(adds_moments, (roles for roles in _ORDERS if least_counts[roles.weight] is not None))
 
 
 def roles_in_a_loop(op: Op, constants: Mapping[str, Op]) -> Roles | None:
@@ -147,10 +153,17 @@ def _first_of_equals(block: BasicBlock, constants: Mapping[str, Op]) -> dict[str
     return firsts
 
 
-def _unknown(roles: Roles, is_empty: bool) -> list[Any]:
+def _unknown(roles: Roles, is_empty: bool, is_one_or_more: bool = False) -> list[Any]:
     values = [sympy.Dummy(real=True) for _ in roles]
-    values[roles.weight] = sympy.Integer(0) if is_empty else sympy.Dummy(positive=True)
+    count = 1 + sympy.Dummy(nonnegative=True) if is_one_or_more else sympy.Dummy(positive=True)
+    values[roles.weight] = sympy.Integer(0) if is_empty else count
     return values
+
+
+def _larger(left: Any, right: Any) -> Any:
+    if not ((left - right).is_nonnegative or (right - left).is_nonnegative):
+        raise _Unreadable
+    return left if (left - right).is_nonnegative else right
 
 
 def _is_the_sum(roles: Roles, whole: Sequence[Any], *parts: Sequence[Any]) -> bool:

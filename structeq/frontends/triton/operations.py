@@ -143,7 +143,7 @@ class Operations:
                 offsets = self._simplified(arithmetic.total(pointer.offsets, step), [pointer.offsets, step])
                 return [dataclasses.replace(pointer, offsets=offsets)]
             case "tt.bitcast", [Pointer() as pointer]:
-                return [pointers.retyped(op, pointer)]
+                return [pointers.retyped(op.types[-1].dtype, pointer)]
             case "tt.bitcast" | "arith.bitcast", [value]:
                 source, target = op.types[0].dtype, op.types[-1].dtype
                 return [value if source == target else arithmetic.bitcast(tensor(value), source, target)]
@@ -202,21 +202,24 @@ class Operations:
             return results
         if results := combiners.as_an_argmax(op, combine, operands, labels_rise, self.constants):
             return results
-        are_counts = [self._is_a_count(operand) for operand in operands]
-        if roles := moments.roles_in_a_reduction(op, self.constants, are_counts):
+        least_counts = [self._least_count(operand) for operand in operands]
+        are_counts = [least is not None for least in least_counts]
+        if roles := moments.roles_in_a_reduction(op, self.constants, least_counts):
             wholes = [block_ops.in_full(operand, op.types[0].shape) for operand in operands]
             return moments.reduced(roles, wholes, GRID_RANK + op.axis)
-        if moments.roles_in_a_reduction(op, self.constants, [True] * len(operands)) and not any(are_counts):
+        if moments.roles_in_a_reduction(op, self.constants, [0] * len(operands)) and not any(are_counts):
             raise CaptureError("it merges means and variances whose counts are not known")
         laws = combiners.laws_of(op, combine, operands, are_counts)
         self.assume(f"the combining function at {site.frame} is {laws}, as Triton requires")
         return combiners.folded(op, combine, operands)
 
-    def _is_a_count(self, tensor: torch.Tensor) -> bool:
-        """Whether it is fixed and never negative, as the weights of Welford's algorithm and positions are."""
+    def _least_count(self, tensor: torch.Tensor) -> float | None:
+        """Its least positive element, if it is fixed and never negative, as positions and Welford's weights are."""
         fixed = fixed_value(self._recorder.read(tensor))
         with private.outside_modes():
-            return fixed is not None and bool((fixed >= 0).all())
+            if fixed is None or not (fixed >= 0).all():
+                return None
+            return float(fixed.double().where(fixed > 0, torch.inf).min())
 
     def operand(self, name: str, scope: Scope) -> KernelValue:
         """Triton shares equal constants among lines. Each use gets its own, so that a wrong one has the right line."""

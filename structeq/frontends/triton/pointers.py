@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable
 
 import numpy as np
+import torch
 
 from structeq.errors import CaptureError, NotReplayable
 from structeq.frontends.triton import known
@@ -14,14 +15,13 @@ from structeq.frontends.triton.known import GRID_RANK, Known
 from structeq.frontends.triton.ttir import Op
 from structeq.index.enumeration import compact
 from structeq.index.expressions import Array
-from structeq.tracing.addresses import OFFSET_BITS, Addresses
+from structeq.tracing.addresses import OFFSET_BITS, Address, Addresses
 
 Agreed = Callable[[Array], int]
 """Gives the value that all running programs have in the table, and cuts the grid until they do."""
 
 
-def retyped(op: Op, pointer: Pointer) -> Pointer:
-    dtype = op.types[-1].dtype
+def retyped(dtype: torch.dtype | None, pointer: Pointer) -> Pointer:
     if dtype is None or dtype.itemsize != pointer.dtype.itemsize:
         raise CaptureError(f"it casts a pointer into {pointer.buffer.name} to a type of another size")
     return dataclasses.replace(pointer, dtype=dtype)
@@ -45,11 +45,20 @@ def at_address(op: Op, address: Known, book: Addresses, buffers: Buffers, agreed
     if not _is_the_same_in_all_lanes(numbers):
         raise CaptureError("the lanes of one block point into several tensors")
     window = book.window_of(agreed(numbers))
-    pointer = retyped(op, buffers.pointer_to(window, f"the {window.meta} at an address"))
+    pointer = retyped(op.types[-1].dtype, buffers.pointer_to(window, f"the {window.meta} at an address"))
     offsets, remainders = np.divmod(distances, pointer.dtype.itemsize)
     if remainders.any():
         raise NotReplayable(f"an address is not aligned to the elements of {pointer.buffer.name}")
     return dataclasses.replace(pointer, offsets=known.from_table(offsets))
+
+
+def for_an_object(name: str, address: Address, dtype: torch.dtype | None, book: Addresses, buffers: Buffers) -> Pointer:
+    """For an argument that is no tensor, and gives Triton an address and a dtype."""
+    pointer = retyped(dtype, buffers.pointer_to(book.window_of(address.memory), name))
+    offset, remainder = divmod(address.offset, pointer.dtype.itemsize)
+    if remainder:
+        raise NotReplayable(f"{name} is not aligned to its elements")
+    return dataclasses.replace(pointer, offsets=known.constant(offset, 0))
 
 
 def _is_the_same_in_all_lanes(table: Array) -> bool:
