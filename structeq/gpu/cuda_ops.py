@@ -98,6 +98,14 @@ def _product(op: Any, *args: Any, **kwargs: Any) -> Any:
     return getattr(torch, op.__name__.partition(".")[0])(*(tensor.to(dtype) for tensor in tensors), **options)
 
 
+@_on_cuda("histc")
+def _histogram(op: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """CUDA's takes integers too. Only a real run needs help with that."""
+    if type(input) is not Tensor or input.is_floating_point():
+        return op(input, *args, **kwargs)
+    return op(input.double(), *args, **kwargs).to(input.dtype)
+
+
 # Attention.
 
 
