@@ -16,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from structeq.errors import CaptureError
 from structeq.gpu import host_tensors
+from structeq.ir.portable import PORTABLE
 from structeq.runtime import private
 
 aten = torch.ops.aten
@@ -101,9 +102,7 @@ def _product(op: Any, *args: Any, **kwargs: Any) -> Any:
 @_on_cuda("histc")
 def _histogram(op: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     """CUDA's takes integers too. Only a real run needs help with that."""
-    if type(input) is not Tensor or input.is_floating_point():
-        return op(input, *args, **kwargs)
-    return op(input.double(), *args, **kwargs).to(input.dtype)
+    return (PORTABLE[aten.histc.default] if type(input) is Tensor else op)(input, *args, **kwargs)
 
 
 # Attention.

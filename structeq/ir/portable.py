@@ -26,8 +26,8 @@ def _grouped_mm(left: Any, right: Any, offsets: Any = None, *rest: Any) -> Any:
     return result
 
 
-def _histc(x: torch.Tensor, *options: Any) -> torch.Tensor:
-    return torch.histc(x, *options) if x.is_floating_point() else torch.histc(x.double(), *options).to(x.dtype)
+def _histc(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return torch.histc(x if x.is_floating_point() else x.double(), *args, **kwargs).to(x.dtype)
 
 
 PORTABLE: dict[Any, Callable[..., Any]] = {aten._grouped_mm.default: _grouped_mm, aten.histc.default: _histc}

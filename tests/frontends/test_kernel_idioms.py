@@ -108,6 +108,32 @@ def test_near_misses_of_welfords_algorithm_are_not_proved(old, new, production):
     assert report.verdict != "equivalent"
 
 
+GUARDED = ("tl.where(total == 0.0, 0.0, other_count / total)", "other_count / tl.maximum(total, 1)")
+
+
+@pytest.mark.parametrize("width", [12, 1000])
+def test_a_count_may_be_guarded_by_a_maximum(width, production):
+    program, x = production(VARIANCE, *GUARDED), torch.randn(2, width)
+    with kernels_interpreted():
+        torch.testing.assert_close(program(x), variance(x))
+    report = structeq.compare(variance, program, [x])
+    assert report.verdict == "equivalent" and "associative" not in str(report)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("tl.maximum(total, 1)", "tl.maximum(total, 3)"),
+        ("(mean, squares, count), 0, merge)", "(mean, squares / 4, count / 4), 0, merge)\n    whole *= 4"),
+    ],
+)
+def test_a_guard_that_changes_a_count_is_not_proved(old, new, production):
+    program, x = production(VARIANCE.replace(*GUARDED), old, new), torch.randn(2, 12)
+    with kernels_interpreted():
+        assert not torch.allclose(program(x), variance(x))
+    assert structeq.compare(variance, program, [x], timeout=2).verdict != "equivalent"
+
+
 def test_a_maximum_that_passes_nan_on_is_one_op(production):
     program, x = production(LARGEST), torch.randn(2, 1024)
     assert structeq.compare(lambda x: x.amax(1), program, [x]).level == "structural"

@@ -229,3 +229,12 @@ def test_the_first_compilation_of_a_process_may_be_under_the_pretence():
             return torch.compile(lambda x: torch.add(x, x), backend="aot_eager")(x)
 
     assert structeq.compare(lambda x: 2 * x, production, [torch.randn(3)], gpu="H100").passed
+
+
+def test_a_histogram_of_integers_is_replayed():
+    def production(x):
+        return torch.histc(x.int(), bins=4, min=0, max=3).long()
+
+    inputs, options = [torch.randint(4, (20,))], {"ranges": {"x": (0, 3)}, "gpu": "H100"}
+    report = structeq.compare(lambda x: (x[:, None] == torch.arange(4)).sum(0), production, inputs, **options)
+    assert report.verdict == "equivalent" and "both real programs" in str(report)

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import structeq
 from structeq.normalise import Constants, normalise
 from structeq.normalise.other_factors import row_of_other_factors
 from structeq.options import Options
@@ -236,3 +237,19 @@ def test_bags_on_which_the_kernels_disagree_have_no_rule(offsets):
         return F.embedding_bag(index, table, torch.tensor(offsets), include_last_offset=offsets[-1] == 4)
 
     assert not has_no_float_call(program, [torch.randn(4, 3), torch.zeros(6, dtype=torch.int64)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize("share", [1, 0.5])
+def test_a_clamp_before_a_cast_to_float8_goes_only_where_the_cast_saturates(dtype, share):
+    bound = torch.finfo(dtype).max * share
+
+    def plain(x):
+        return x.to(dtype).float()
+
+    def clamped(x):
+        return plain(x.clamp(-bound, bound))
+
+    beyond = torch.tensor([-1e9, 1e9])
+    is_proved = structeq.compare(clamped, plain, [torch.randn(200)], timeout=5).passed
+    assert is_proved == torch.equal(clamped(beyond), plain(beyond))

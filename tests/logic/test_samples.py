@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import structeq
 from structeq.logic.budgets import BUDGETS
 from structeq.logic.lemmas import Lemmas
 from structeq.search import allowances, guide
@@ -109,3 +110,23 @@ def test_a_hopeless_lemma_costs_no_other_its_turn(monkeypatch):
     report = unchecked(reference, production, [torch.randn(3, LONG)])
     assert report.verdict == "unknown"
     assert [name for name in report.to_dict()["proved"] if name.startswith("output")] == ["output.8"]
+
+
+@pytest.mark.parametrize(("window", "is_proved"), [(48, True), (49, False)])
+def test_a_sliding_window_whose_last_query_is_dropped(window, is_proved):
+    """As under shifted labels. One side adds `finfo.min`, and the other has a boolean mask."""
+
+    def visible(window):
+        at = torch.arange(1024)
+        return (at <= at[:, None]) & (at > at[:, None] - window)
+
+    def eager(q, k, v):
+        scores = q @ k.mT / 4 + torch.where(visible(48), 0.0, torch.finfo(torch.float32).min)
+        return (scores.softmax(-1) @ v)[:, :, :-1].tanh().sum()
+
+    def fused(q, k, v):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, visible(window))[:, :, :-1].tanh().sum()
+
+    inputs = [torch.randn(1, 2, 1024, 16, requires_grad=True) for _ in range(3)]
+    assert torch.allclose(eager(*inputs), fused(*inputs), atol=1e-3) == is_proved
+    assert structeq.compare(eager, fused, inputs, timeout=None if is_proved else 5).passed == is_proved
