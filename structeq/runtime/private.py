@@ -7,7 +7,6 @@ That of `torch.compile` is in `frontends/compiled/`, `gpu/output_code.py`, `comp
 from __future__ import annotations
 
 import functools
-import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -46,7 +45,6 @@ from torch.cuda import _lazy_call
 from torch.utils import _device, _mode_utils, _python_dispatch, _pytree, _triton
 
 from structeq.runtime.patching import patched
-from structeq.runtime.source import is_installed
 
 Op: TypeAlias = OpOverload
 Schema: TypeAlias = FunctionSchema
@@ -212,21 +210,13 @@ def is_a_custom_op(op: Op) -> bool:
     return op.name() in OPDEFS
 
 
-def launches_kernels(op: Op) -> bool:
-    """Whether it is a `triton_op`, or a `custom_op` that names a Triton kernel or stands in a module of them."""
-    name = op.name()
-    if name in library_triton.triton_ops_to_kernels:
-        return True
-    body = OPDEFS[name]._init_fn if name in OPDEFS else None
-    if body is None or getattr(body, "__module__", "").startswith("torch."):
-        return False
-    namespace = getattr(inspect.unwrap(body), "__globals__", {})
-    return _names_kernels(body) or ("triton" in namespace and is_installed(namespace.get("__file__", "")))
+def is_a_triton_op(op: Op) -> bool:
+    return op.name() in library_triton.triton_ops_to_kernels
 
 
-@functools.lru_cache(maxsize=256)
-def _names_kernels(function: Callable[..., Any]) -> bool:
-    return bool(library_triton.get_inner_triton_kernels(function))
+def body_of(op: Op) -> Callable[..., Any] | None:
+    """The function that `custom_op` was given."""
+    return OPDEFS[op.name()]._init_fn if is_a_custom_op(op) else None
 
 
 def triton_calls_unwrapped() -> AbstractContextManager[None]:

@@ -230,7 +230,7 @@ class Recorder(private.DispatchMode):
         except Exception as error:
             is_refused = isinstance(error, CaptureError) and error.fix != RAW_MEMORY_FIX
             has_written = versions != [self.window(tensor).memory.version for tensor in tensors]
-            if is_refused or has_written or private.launches_kernels(op):
+            if is_refused or has_written or library_ops.launches_kernels(op):
                 raise
             self.refusal = refusal
             return None

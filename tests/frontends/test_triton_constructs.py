@@ -419,3 +419,33 @@ def test_a_kernel_on_the_pretended_gpu_is_replayed_for_that_target_and_makes_no_
 
     report = structeq.compare(lambda x: 2 * x + torch.arange(16, device="cuda"), production, [torch.randn(16)])
     assert report.verdict == "equivalent" and "on the CPU" not in assumed(report)
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(2, "equivalent"), (3, "different")])
+def test_a_custom_op_that_launches_a_kernel_is_read_through_decorators_and_helpers(factor, verdict, write):
+    reference = write("ref.py", "def forward(x):\n    return x * 2\ndef get_inputs():\n    return [torch.randn(256)]\n")
+    source = f"""
+        import triton
+        import triton.language as tl
+
+        def as_an_op(function):
+            def body(*args):
+                return function(*args)
+            return torch.library.custom_op("wrapped::scale", body, mutates_args=(), schema="(Tensor x) -> Tensor")
+
+        @triton.jit
+        def scale(X, Y):
+            tl.store(Y + tl.arange(0, 256), tl.load(X + tl.arange(0, 256)) * {factor})
+
+        def launch(x, y):
+            scale[(1,)](x, y)
+
+        @as_an_op
+        def scaled(x):
+            launch(x, y := torch.empty_like(x))
+            return y
+
+        def forward(x):
+            return scaled(x)
+    """
+    assert structeq.compare_files(reference, write("prod.py", source), fix=False).verdict == verdict
