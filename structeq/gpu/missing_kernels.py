@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+
 import torch
 
 from structeq.ir.graph import Node, op_names
@@ -14,7 +16,7 @@ NOT_FOR_HALVES = op_names("igamma igammac angle histc")
 
 
 def lacks_a_cuda_kernel(node: Node) -> bool:
-    if node.name not in NOT_FOR_INTEGERS | NOT_FOR_HALVES or node.site.in_kernel:
+    if node.name not in NOT_FOR_INTEGERS | NOT_FOR_HALVES or node.site.in_kernel or node.op is operator.getitem:
         return False
     dtype = node.inputs[0].meta.dtype
     if node.name in NOT_FOR_HALVES:

@@ -1,4 +1,4 @@
-"""A kernel's argument that is no tensor, and gives Triton an address and a dtype."""
+"""Arguments that are no tensors and give Triton an address and a dtype, and pointers as conditions."""
 
 import pytest
 import torch
@@ -75,3 +75,24 @@ def test_a_backward_that_ignores_the_strides_behind_an_address_is_refuted():
             return copied(Into(gradient), gradient.new_empty(N))
 
     assert structeq.compare(torch.clone, Copy.apply, [torch.randn(N, requires_grad=True)]).verdict == "different"
+
+
+@triton.jit
+def shifted_if_given(X, BIAS, Y):
+    at = tl.arange(0, 256)
+    y = tl.load(X + at)
+    if BIAS:
+        y += tl.load(BIAS + at)
+    tl.store(Y + at, y)
+
+
+@pytest.mark.parametrize("is_given", [True, False])
+def test_a_pointer_is_true_and_none_is_not(is_given):
+    def production(x, bias):
+        shifted_if_given[(1,)](x, bias if is_given else None, y := torch.empty_like(x))
+        return y
+
+    inputs = [torch.randn(256), torch.randn(256)]
+    with kernels_interpreted():
+        assert torch.equal(production(*inputs), torch.add(*inputs)) == is_given
+    assert structeq.compare(torch.add, production, inputs).verdict == ("equivalent" if is_given else "different")

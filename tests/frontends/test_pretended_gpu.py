@@ -238,3 +238,10 @@ def test_a_histogram_of_integers_is_replayed():
     inputs, options = [torch.randint(4, (20,))], {"ranges": {"x": (0, 3)}, "gpu": "H100"}
     report = structeq.compare(lambda x: (x[:, None] == torch.arange(4)).sum(0), production, inputs, **options)
     assert report.verdict == "equivalent" and "both real programs" in str(report)
+
+
+def test_an_op_with_several_results_is_checked_for_its_cuda_kernel():
+    def pooled(x):
+        return torch.nn.functional.max_pool2d(x, 2)
+
+    assert structeq.compare(pooled, pooled, [torch.randn(1, 2, 4, 4)], gpu="H100").passed

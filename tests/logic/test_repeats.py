@@ -165,3 +165,47 @@ def test_many_writes_and_their_gradients_are_as_in_eager(seed):
     results = map(normalise(trace.graph, Constants()).results.get, ("output", "x.grad"))
     actual = evaluate_regions(results, {trace.inputs[0]: x.detach(), trace.cotangents["output"]: cotangent})
     torch.testing.assert_close(actual, [output.flatten(), torch.autograd.grad(output, x, cotangent)[0].flatten()])
+
+
+# A loss in chunks, whose labels are shifted, and whose total starts from zero.
+
+CHUNK, LENGTH = 8, 128
+
+
+def labels_of(tokens):
+    return torch.nn.functional.pad(tokens, (0, 1))[:, 1:].contiguous().view(-1)
+
+
+def outer_products(x, tokens):
+    return x.tanh().T @ (x * labels_of(tokens)[:, None])
+
+
+def outer_products_in_chunks(x, tokens, wrong_at=None):
+    total = x.new_zeros(WIDTH, WIDTH)
+    for number, (rows, labels) in enumerate(zip(x.split(CHUNK), labels_of(tokens).split(CHUNK))):
+        term = rows.tanh().T @ (rows * labels[:, None])
+        total = total + term
+        if number == wrong_at:
+            total = total + term
+    return total
+
+
+def chunked_inputs():
+    return [torch.randn(2 * LENGTH, WIDTH), torch.randint(5, (2, LENGTH))]
+
+
+def test_every_chunk_is_rolled_although_the_total_has_one_addition_fewer():
+    x, tokens = given = chunked_inputs()
+    trace, constants = traced(outer_products_in_chunks, given), Constants()
+    graph = normalise(trace.graph, constants)
+    loops = loops_in([graph, graph])
+    assert [len(loop[0].members) for loop in loops[0]] == [2 * LENGTH // CHUNK]
+    own, _ = rolled(Builder(constants), [graph, graph], loops)
+    (actual,) = evaluate_regions([own.graph.results["output"]], dict(zip(trace.inputs, (x.double(), tokens))))
+    torch.testing.assert_close(actual, outer_products(x.double(), tokens).flatten())
+    assert len(own.graph.nodes) < 20 and is_proved(outer_products, outer_products_in_chunks, given)
+
+
+@pytest.mark.parametrize("wrong_at", [0, 15, 31])
+def test_a_chunk_that_is_added_twice_is_not_proved(wrong_at):
+    assert not is_proved(outer_products, lambda *given: outer_products_in_chunks(*given, wrong_at), chunked_inputs())

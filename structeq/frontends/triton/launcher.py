@@ -180,7 +180,9 @@ class Compiled:
 
     def __getitem__(self, grid: Any) -> Callable[..., None]:
         def run(*args: Any, stream: Any = None) -> None:
-            given = dict(zip(self.kernel.arg_names, args, strict=True))
+            if len(args) != (count := len(self.kernel.arg_names)):
+                raise TypeError(f"a compiled {self.kernel.__name__} takes all {count} arguments, and got {len(args)}")
+            given = dict(zip(self.kernel.arg_names, args))
             given |= {p.name: self.arguments[p.name] for p in self.kernel.params if p.is_constexpr}
             built_in, actual = (_bound(self.kernel, (), arguments)[1] for arguments in (self.arguments, given))
             for name, (kind, fact), own in zip(given, built_in, actual):

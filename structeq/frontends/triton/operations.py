@@ -50,7 +50,7 @@ _IGNORED = frozenset({"tt.print", "tt.assert", "llvm.intr.assume", "tt.return"})
 _CONSTRUCTS = {
     "tt.mulhiui": "tl.rand or tl.umulhi",
     "tt.atomic_cas": "an atomic compare-and-swap other than to wait for a lock",
-    "tt.ptr_to_int": "a pointer as an integer",
+    "tt.ptr_to_int": "a pointer into an empty tensor as an integer",
     "tt.elementwise_inline_asm": "inline assembly that is not on one float32 at a time",
     "tt.cat": "tl.cat with can_reorder",
     "tt.call": "a call that is not inlined",
@@ -117,6 +117,8 @@ class Operations:
         if self.carrying and op.name in WRITES:  # it is done once the scan is known
             return [_FROM_AN_ATOMIC] * len(op.results)
         operands, tensor = [self.operand(name, scope) for name in op.operands], self.as_tensor
+        if op.name == "arith.cmpi" and op.word in ("eq", "ne") and _compares_an_address_with_zero(operands):
+            return [known.constant(op.word == "ne", len(op.types[0].shape))]
         for unusable in (operand for operand in operands if isinstance(operand, Unusable)):
             unusable.as_tensor()
         operands = self.in_the_same_trips(operands)
@@ -147,6 +149,8 @@ class Operations:
             case "tt.bitcast" | "arith.bitcast", [value]:
                 source, target = op.types[0].dtype, op.types[-1].dtype
                 return [value if source == target else arithmetic.bitcast(tensor(value), source, target)]
+            case "tt.ptr_to_int", [Pointer() as pointer] if pointer.argument.numel:
+                return [_AN_ADDRESS]
             case "tt.int_to_ptr", [address]:
                 book = self._recorder.addresses
                 return [pointers.at_address(op, self.as_known(address), book, self._buffers, self.agreed)]
@@ -395,8 +399,15 @@ class Unusable(Known):
 
 
 _FROM_AN_ATOMIC = Unusable.because("it uses the result of an atomic")
+_AN_ADDRESS = Unusable.because("it uses a pointer as an integer")
 _FROM_ASSEMBLY = Unusable.because("it uses inline assembly")
 
 
 def for_lanes(per_program: torch.Tensor, rank: int) -> torch.Tensor:
     return per_program.reshape(*per_program.shape, *[1] * (rank - GRID_RANK))
+
+
+def _compares_an_address_with_zero(operands: Sequence[KernelValue]) -> bool:
+    """As `if pointer:` does, for an argument that may be None."""
+    others = [operand for operand in operands if operand is not _AN_ADDRESS]
+    return len(others) == 1 and type(others[0]) is Known and others[0].number == 0

@@ -19,6 +19,7 @@ from structeq.normalise.nest import Access, Nest, NormalGraph, Recurrence, Regio
 from structeq.normalise.recurrences import new_leaves
 from structeq.normalise.rolling.families import Family, Loop
 from structeq.normalise.rolling.stacks import Stacks, stacks_for
+from structeq.normalise.rolling.totals import totals_in
 from structeq.normalise.substitution import in_dependency_order
 
 _MANY = 6  # operands of a sum or an overlay, for them to be joined
@@ -38,7 +39,7 @@ def rolled(builder: Builder, graphs: Sequence[NormalGraph], loops: Sequence[Sequ
     """Of both programs. Results that are rows of one nest in both become one. Raises `NotRollable` or `Circular`."""
     defined = {leaf for graph in graphs for own in graph.recurrences for leaf in (own.before, own.final)}
     stacks = stacks_for(itertools.chain(*loops), defined)
-    rollers = [_Roller(builder, own, stacks) for own in loops]
+    rollers = [_Roller(builder, graph, own, stacks) for graph, own in zip(graphs, loops)]
     pairs = {
         name: [roller.region(graph.results[name]) for roller, graph in zip(rollers, graphs)]
         for name in graphs[0].results
@@ -60,7 +61,7 @@ class _Carried(NamedTuple):
 
 
 class _Roller:
-    def __init__(self, builder: Builder, loops: Sequence[Loop], stacks: Stacks) -> None:
+    def __init__(self, builder: Builder, graph: NormalGraph, loops: Sequence[Loop], stacks: Stacks) -> None:
         self._builder, self._stacks = builder, stacks
         self._places: dict[Nest, tuple[Family, int]] = {}
         for family in itertools.chain(*loops):
@@ -69,6 +70,7 @@ class _Roller:
             self._places |= {member: (family, trip) for trip, member in enumerate(family.members)}
         if len(self._places) != sum(len(family.members) for family in itertools.chain(*loops)):
             raise NotRollable
+        self._totals = totals_in(graph.nodes, self._places, _MANY)
         self._new: dict[Nest | Family, Nest] = {}
         self._leaves: dict[_Carried, tuple[Nest, Nest]] = {}
         self._finals: dict[Nest, Nest] = {}  # for the member that ends a recurrence
@@ -105,7 +107,10 @@ class _Roller:
             recurrences.append(Recurrence((1, len(members), members[0].numel), *leaves, *ends, carried.runs_backwards))
         uses = {use._replace(indices=self.region(use.indices)) for use in graph.index_uses}
         in_order = sorted(uses, key=lambda use: (use.origin.serial, use.indices.node.serial, use.indices.box))
-        joined_uses = progressions.joined(in_order, lambda use: [use.indices], lambda use: (*use[1:4], use.paths))
+        distinct = {(*use[:4], use.paths): use for use in reversed(in_order)}  # a trip may use its indices twice
+        joined_uses = progressions.joined(
+            distinct.values(), lambda use: [use.indices], lambda use: (*use[1:4], use.paths)
+        )
         requirements, presumptions, steps = (
             [regions for _, regions in progressions.joined((tuple(map(self.region, own)) for own in roots), list, len)]
             for roots in (zip(graph.requirements), zip(graph.presumptions), graph.steps)
@@ -142,7 +147,8 @@ class _Roller:
 
     def _sources_of(self, part: Nest | Family) -> list[Nest | Family]:
         if isinstance(part, Nest):
-            return self._parts_for([operand.node for operand in part.operands], _reads_many(part))
+            reads = self._totals.get(part, part.operands)
+            return self._parts_for([read.node for read in reads], part in self._totals or _reads_many(part))
         columns = (column for column in self._columns[part] if isinstance(column[-1], Access))
         return [source for own in columns for source in self._parts_for([read.node for read in own], _varies(own))]
 
@@ -162,14 +168,15 @@ class _Roller:
         builder = self._builder
         if node.op == "variable" and node.attr in self._stacks:
             return builder.variable(self._stacks[node.attr][0]).node
-        operands, attr = [self._moved(operand, _reads_many(node)) for operand in node.operands], node.attr
+        reads, reads_many = self._totals.get(node, node.operands), node in self._totals or _reads_many(node)
+        operands, attr = [self._moved(read, reads_many) for read in reads], node.attr
         if tuple(operands) == node.operands:
             return node
         if node.op == "call":  # it takes whole buffers
             operands = [self._whole(new, old.node) for new, old in zip(operands, node.operands)]
-        elif node.op == "add" and _reads_many(node):
+        elif node.op == "add" and reads_many:
             operands = list(self._summed(operands, node))
-        elif node.op == "overlay" and _reads_many(node):
+        elif node.op == "overlay" and reads_many:
             pieces, start = list(zip(attr, operands)), int(attr[0].numel == node.numel)
             if are_all_disjoint(attr[start:]):
                 attr, operands = zip(*pieces[:start], *progressions.joined_pieces(pieces[start:]))

@@ -13,6 +13,7 @@ from structeq.search.repeats.templates import Lines, Strand, Template
 
 SHORTEST = 10  # loop that is rolled
 _HEAD = 3  # trips at its start that may be unlike the rest
+_MINOR = 3  # times fewer nests than the largest loop has
 _MAX_STEP = 3  # nests of one line in one trip
 
 
@@ -22,6 +23,12 @@ def loops_in(graphs: Sequence[NormalGraph]) -> list[list[Loop]]:
         for first, second in itertools.product(*loops):
             _cut_alike(first, second)
     return loops
+
+
+def main_loops(loops: Sequence[Loop]) -> list[Loop]:
+    """Without the small ones, which may be a line that several launches or layers merely have in common."""
+    sizes = [len(loop) * len(loop[0].members) for loop in loops]
+    return [loop for loop, size in zip(loops, sizes) if size * _MINOR > max(sizes)]
 
 
 def _nests_of(graph: NormalGraph) -> Sequence[Nest]:
@@ -63,10 +70,22 @@ def _loops_of(nodes: Sequence[Nest]) -> Iterator[Loop]:
             if not trips:
                 hopeless.update(id(strand.group) for strand in strands)
                 continue
+            if totals := [strand for strand in strands if _is_a_total(lines, strand)]:
+                longer = _regular_trips(lines, [strand for strand in strands if strand not in totals], taken)
+                if len(totals) < len(strands) and len(longer) > len(trips):
+                    trips = longer
+                    taken.update(*(strand.group for strand in totals))
             taken.update(member for trip in trips for member, _ in trip)
             start += 1
             families = [Family([member for member, _ in column], [own for _, own in column]) for column in zip(*trips)]
             yield _forwards(families)
+
+
+def _is_a_total(lines: Lines, strand: Strand) -> bool:
+    """A sum of the trips' terms that no trip reads. From zero, it has one addition fewer than they have."""
+    members = set(strand.group)
+    is_a_chain = strand.group[0].op == "add" and any(edge and edge.source is strand for edge in strand.edges)
+    return is_a_chain and all(members.issuperset(lines.users[member]) for member in strand.group[:-1])
 
 
 Trip = list[tuple[Nest, Sequence[Access]]]  # for each strand, its nest and what that reads
@@ -114,7 +133,7 @@ def _trip_at(lines: Lines, strands: Sequence[Strand], number: int, outwards: int
                     continue
                 if edge and lag_of(strand, edge) == outwards and _may_start(read, models[0]):
                     is_the_end = True
-                elif edge or wanted or read.strides != models[0].strides:
+                elif edge or read.strides != models[0].strides or (wanted and not _are_labels(read, wanted)):
                     return [], True
         trip.append((member, reads))
     return trip, is_the_end
@@ -129,6 +148,11 @@ def _expected(strand: Strand, place: int, trip: int) -> Access | None:
     if first.node is not second.node:
         return None
     return Access(first.node, first.offset + trip * (second.offset - first.offset), first.strides)
+
+
+def _are_labels(read: Access, wanted: Access) -> bool:
+    """Shifted labels are the tokens themselves in most chunks, and end in padding in the others."""
+    return read.node.dtype == wanted.node.dtype and not read.node.dtype.is_floating_point
 
 
 def _may_start(read: Access, model: Access) -> bool:
