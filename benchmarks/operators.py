@@ -12,6 +12,7 @@ from torch.testing._internal.common_methods_invocations import op_db, python_ref
 
 import structeq
 from benchmarks.samples import arguments_of, as_program, run_eagerly, samples_of
+from structeq.errors import InternalError
 from structeq.options import Options
 from structeq.pipeline import compare_pair
 from structeq.programs.loading import ObjectPair
@@ -27,12 +28,13 @@ OTHER_WORD = {"mean": "sum", "sum": "mean", "none": "sum", "floor": "trunc", "tr
 OTHER_WORD |= {"reflect": "replicate", "zeros": "border", "ortho": "forward", "tanh": "none", "same": "valid"}
 
 
-def verdict(reference: Callable, production: Callable, inputs: list, forward_only: bool = False) -> str:
-    options = Options(forward_only=forward_only, blames=False, checks_proofs=False)
+def verdict(reference: Callable, production: Callable, inputs: list, **settings: object) -> str:
+    options = Options(blames=False, checks_proofs=False, **settings)
     try:
         return compare_pair(ObjectPair(reference, production, inputs, Hooks(), None), options).verdict
-    except structeq.StructeqError:
-        return "refused"
+    except Exception as error:
+        is_a_refusal = isinstance(error, structeq.StructeqError) and not isinstance(error, InternalError)
+        return "refused" if is_a_refusal else f"a bug: {error!r}"
 
 
 def agree(expected: dict, actual: dict) -> bool:
@@ -82,7 +84,9 @@ def changed_calls(op, sample, expected: dict) -> Iterator[Callable]:
 def against_reference(name: str, sample) -> str:
     """Forward only, since many of the references have no backward."""
     program, inputs = as_program(OPS[name].op, sample)
-    return verdict(program, as_program(REFS[name], sample)[0], [tensor.detach() for tensor in inputs], True)
+    return verdict(
+        program, as_program(REFS[name], sample)[0], [tensor.detach() for tensor in inputs], forward_only=True
+    )
 
 
 def outcomes(name: str, only_refs: bool) -> dict[str, list[str]]:
@@ -95,6 +99,8 @@ def outcomes(name: str, only_refs: bool) -> dict[str, list[str]]:
         found["against itself"].append(verdict(program, program, inputs))
         if found["against itself"][-1] == "refused":
             continue
+        if "on the pretended GPU" not in found:
+            found["on the pretended GPU"].append(verdict(program, program, inputs, gpu="H100"))
         try:
             expected, cotangents = run_eagerly(program, inputs)
         except RuntimeError:  # the backward of `linalg.eig` rejects most gradients
@@ -108,6 +114,7 @@ def outcomes(name: str, only_refs: bool) -> dict[str, list[str]]:
 
 
 WANTED = {"against itself": {"equivalent"}, "replayed": {"agrees"}, "against torch._refs": {"equivalent"}}
+WANTED["on the pretended GPU"] = {"equivalent"}
 WRONG = {"against itself": "different", "replayed": "DIFFERS", "with another argument": "equivalent"}
 
 

@@ -155,3 +155,24 @@ def test_timing_leaves_the_partial_sums_of_another_configuration(sizes, resets, 
         return partials.sum()
 
     assert outcome(torch.sum, production, torch.randn(8))[0] == verdict
+
+
+@triton.jit
+def tripled(X, Y, BLOCK: tl.constexpr):
+    tl.store(Y + tl.arange(0, BLOCK), tl.load(X + tl.arange(0, BLOCK)) * 3)
+
+
+def test_a_compiled_kernel_needs_all_arguments_but_its_last_constants():
+    def launched_with(count):
+        def production(x):
+            arguments = x, torch.empty_like(x), 256
+            tripled.warmup(*arguments, grid=(1,))[(1, 1, 1)](*arguments[:count])
+            return arguments[1]
+
+        return structeq.compare(lambda x: x * 3, production, [torch.randn(256)])
+
+    assert launched_with(3).passed
+    if not triton.__version__.startswith("3.6"):
+        assert launched_with(2).passed
+    with pytest.raises(structeq.StructeqError, match="takes 3 arguments, not 1"):
+        launched_with(1)

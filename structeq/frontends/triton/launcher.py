@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
+from triton.backends.nvidia import driver
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -40,6 +41,7 @@ _ELEMENTS = (
     ),
     *(torch.float8_e4m3fn, torch.float8_e5m2, torch.float16, torch.bfloat16, torch.float32, torch.float64),
 )
+_SKIPS_CONSTANTS = hasattr(driver, "annotate_arguments")  # that launcher never reads them, so the last may be missing
 _MAX_CLUSTER = 16
 _MAX_GRID = (2**31 - 1, 65_535, 65_535)
 
@@ -180,8 +182,11 @@ class Compiled:
 
     def __getitem__(self, grid: Any) -> Callable[..., None]:
         def run(*args: Any, stream: Any = None) -> None:
-            if len(args) != (count := len(self.kernel.arg_names)):
-                raise TypeError(f"a compiled {self.kernel.__name__} takes all {count} arguments, and got {len(args)}")
+            parameters = self.kernel.params
+            left_out = parameters[len(args) :]
+            may_be_left_out = _SKIPS_CONSTANTS and all(parameter.is_constexpr for parameter in left_out)
+            if len(args) > len(parameters) or (left_out and not may_be_left_out):
+                raise TypeError(f"a compiled {self.kernel.__name__} takes {len(parameters)} arguments, not {len(args)}")
             given = dict(zip(self.kernel.arg_names, args))
             given |= {p.name: self.arguments[p.name] for p in self.kernel.params if p.is_constexpr}
             built_in, actual = (_bound(self.kernel, (), arguments)[1] for arguments in (self.arguments, given))
