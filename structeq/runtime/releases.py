@@ -10,7 +10,7 @@ import torch
 
 from structeq.errors import TorchError
 
-OLDEST, NEWEST = (2, 11), (2, 14)
+OLDEST, NEWEST = (2, 11), (2, 16)
 _TESTED = "torch {}.{} to {}.{}".format(*OLDEST, *NEWEST)
 
 

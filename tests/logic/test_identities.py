@@ -155,9 +155,9 @@ TRIPLES = {
     "sigmoid_above_a_half": (lambda x: x > 0, lambda x: x.sigmoid() > 0.5, lambda x: x.sigmoid() >= 0.5),
     "fmax": (lambda x, y: x.maximum(y), lambda x, y: x.fmax(y), lambda x, y: x.fmin(y)),
     "gradient_of_fmin": (
-        lambda gx, y: torch.where(gx <= y, gx, y),
+        (lambda gx, y: torch.where(gx <= y, gx, y)) if torch.__version__ < "2.14" else lambda gx, y: gx.minimum(y),
         lambda gx, y: gx.fmin(y),
-        lambda gx, y: y.fmin(gx),
+        lambda gx, y: torch.where(gx < y, gx, y),
     ),
     "count_that_is_clamped": (
         masked_mean(torch.div),

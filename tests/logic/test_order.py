@@ -88,7 +88,7 @@ TRIPLES = {
     ),
     "sum_bounds_its_terms": (
         lambda gx: gx.softmax(1),
-        lambda gx: gx.softmax(1).clamp(max=1),
+        lambda gx: gx.softmax(1).where(gx.softmax(1) <= 1, 1.0),
         lambda gx: gx.softmax(1).clamp(max=0.05),
     ),
     "log_of_a_sum_bounds_its_exponents": (

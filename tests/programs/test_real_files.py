@@ -187,7 +187,7 @@ def test_many_comparisons_leave_nothing_behind(tmp_path):
     assert later_state == state and later_objects - objects < 100
 
 
-@pytest.mark.parametrize(("version", "warns"), [("2.10.0", True), ("2.14.1+cu130", False), ("2.15.0a0+git1", True)])
+@pytest.mark.parametrize(("version", "warns"), [("2.10.0", True), ("2.16.0+cu132", False), ("2.17.0a0+git1", True)])
 def test_an_untested_torch_gets_a_warning(monkeypatch, recwarn, version, warns):
     monkeypatch.setattr(torch, "__version__", version)
     releases.warn_if_untested()
