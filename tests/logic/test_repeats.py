@@ -14,7 +14,8 @@ from structeq.normalise.nest import nests_under
 from structeq.normalise.rolling import Family, NotRollable, rolled
 from structeq.normalise.substitution import Circular
 from structeq.pipeline import proving
-from structeq.search.repeats import loops_in
+from structeq.search.repeats import finding, loops_in
+from structeq.search.repeats.templates import Lines
 from tests.logic.long_axes import agree_eagerly, is_proved
 from tests.normal_form_oracle import evaluate_regions
 from tests.oracles import traced
@@ -134,6 +135,12 @@ def test_whatever_the_search_proposes_each_element_keeps_its_value(seed):
     except (NotRollable, Circular):
         return
     torch.testing.assert_close(evaluated(own.graph, values), evaluate_regions(graph.results.values(), values))
+
+
+def test_nests_that_another_loop_has_taken_start_no_loop():
+    graph, _, _ = normal_form(network, 24)
+    lines = Lines(graph.nodes, finding.SHORTEST)
+    assert finding._loop_from(lines, lines.groups[0], taken=set(graph.nodes)) == ([], [])
 
 
 def test_layers_whose_weights_have_other_ranges_are_not_one_stack():

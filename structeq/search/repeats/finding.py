@@ -68,7 +68,7 @@ def _loops_of(nodes: Sequence[Nest]) -> Iterator[Loop]:
                 continue
             strands, trips = _loop_from(lines, group[start:], taken)
             if not trips:
-                hopeless.update(id(strand.group) for strand in strands)
+                hopeless.update([id(group), *(id(strand.group) for strand in strands)])
                 continue
             if totals := [strand for strand in strands if _is_a_total(lines, strand)]:
                 longer = _regular_trips(lines, [strand for strand in strands if strand not in totals], taken)
@@ -96,7 +96,7 @@ def _loop_from(lines: Lines, nests: Sequence[Nest], taken: set[Nest]) -> tuple[l
     tried = []
     for step in range(1, min(_MAX_STEP, len(nests) // SHORTEST) + 1):
         strands = Template(lines, nests[_HEAD * step : (_HEAD + 3) * step : step], taken).strands
-        trips = _regular_trips(lines, strands, taken) if choose_shifts(strands) else []
+        trips = _regular_trips(lines, strands, taken) if strands and choose_shifts(strands) else []
         members = [member for trip in trips for member, _ in trip]
         if len(trips) >= SHORTEST - _HEAD and len(set(members)) == len(members):
             return strands, trips
