@@ -184,7 +184,7 @@ def reversing_ties(true, algebra, rank):
 NO_TIES = method("equals", lambda true, _, subject, *rest: true(subject, *rest) if subject.is_integer else {})
 BELOW_OR_AT = method("_is_below", lambda true, _, subject, args, t: true(subject, args, t + subject.is_integer))
 ODD_FOR_EVEN = with_thresholds(lambda threshold: threshold if abs(threshold) < 3 else threshold // 2 * 2)
-TO_FLOAT8 = torch.float8_e4m3fn
+TO_FLOAT8 = torch.float8_e5m2  # which does not saturate, so that nothing but the cast tells the programs apart
 
 BUGS = {
     # Wrong identities.
