@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from structeq.gpu import models
+from structeq.runtime.bytecode import names_in
 from structeq.runtime.patching import patched
 from structeq.runtime.source import is_installed, is_users
 
@@ -126,10 +127,8 @@ def _subclasses_of(cls: type) -> set[type]:
 
 def _times(tuner: type) -> bool:
     """Whether an autotuner's own methods mention timing. One that chooses by a rule is ordinary code."""
-    pending = [method.__code__ for method in vars(tuner).values() if inspect.isfunction(method)]
-    for code in pending:
-        pending += filter(inspect.iscode, code.co_consts)
-    return any(_ABOUT_TIMING.search(name) for code in pending for name in code.co_names)
+    methods = filter(inspect.isfunction, vars(tuner).values())
+    return any(_ABOUT_TIMING.search(name) for method in methods for name in names_in(method.__code__))
 
 
 def _tuned_by(tune: Callable[..., Any], run: Callable[..., Any]) -> Callable[..., Any]:

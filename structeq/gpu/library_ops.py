@@ -11,6 +11,7 @@ from typing import Any
 from structeq.gpu.cuda import inside_an_op, is_pretended, require_pretence
 from structeq.gpu.jitted import is_a_kernel
 from structeq.runtime import private
+from structeq.runtime.bytecode import names_in
 from structeq.runtime.source import is_installed
 
 _ALIKE_ON_ALL_DEVICES = ("fsdp",)  # torch's own ops, each of which is one Python function
@@ -57,7 +58,7 @@ def _named_by(function: FunctionType) -> Iterator[Any]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # it is empty
             yield cell.cell_contents
-    names = function.__code__.co_names
+    names = names_in(function.__code__)
     for value in (function.__globals__[name] for name in names if name in function.__globals__):
         if type(value) is ModuleType:
             yield from (vars(value)[name] for name in names if name in vars(value))

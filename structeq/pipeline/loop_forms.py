@@ -15,11 +15,11 @@ from structeq.normalise import Constants, NormalGraph
 from structeq.normalise.builder import Builder
 from structeq.normalise.nest import Nest
 from structeq.normalise.recurrences import with_one_trip
-from structeq.normalise.rolling import Loop, NotRollable, Rolled, rolled
+from structeq.normalise.rolling import NotRollable, rolled
 from structeq.normalise.substitution import Circular, Substitution
 from structeq.search import invariants
 from structeq.search.partners import partners_of
-from structeq.search.repeats import loops_in, main_loops
+from structeq.search.repeats import loops_in
 
 _MAX_NESTING = 2  # of the Python loops that are rolled
 
@@ -76,27 +76,17 @@ def _closed(sides: Sides, builder: Builder, guess: induction.Guess | None) -> Si
 
 def _rolled(sides: Sides, builder: Builder) -> Sides | None:
     found = None
-    for _ in range(_MAX_NESTING):
-        graphs = [side.graph for side in found or sides]
-        loops = loops_in(graphs)
-        results = _tried(builder, graphs, loops)
-        if results is None and (main := list(map(main_loops, loops))) != loops:
-            results = _tried(builder, graphs, main)
-        if results is None:
-            break
-        reference, production = (
-            Side(side.original, own.graph, (*side.copies, own.copies), is_rolled=True)
-            for side, own in zip(found or sides, results)
-        )
-        found = reference, production
+    with contextlib.suppress(NotRollable, Circular):
+        for _ in range(_MAX_NESTING):
+            graphs = [side.graph for side in found or sides]
+            if not any(loops := loops_in(graphs)):
+                break
+            reference, production = (
+                Side(side.original, own.graph, (*side.copies, own.copies), is_rolled=True)
+                for side, own in zip(found or sides, rolled(builder, graphs, loops))
+            )
+            found = reference, production
     return found
-
-
-def _tried(builder: Builder, graphs: list[NormalGraph], loops: list[list[Loop]]) -> list[Rolled] | None:
-    try:
-        return rolled(builder, graphs, loops) if any(loops) else None
-    except (NotRollable, Circular):
-        return None
 
 
 def _solved(sides: Sides, builder: Builder) -> Iterator[Sides]:

@@ -12,10 +12,11 @@ import torch
 from structeq.gpu.helion.calls import is_a_helion_kernel
 from structeq.gpu.jitted import kernel_in
 from structeq.ir.assumptions import Assumption, Topic
+from structeq.runtime.bytecode import names_in
 from structeq.runtime.source import Frame, definition_of, is_own
 from structeq.runtime.statements import catches, statement_at, statements_in
 from structeq.tracing import Trace
-from structeq.tracing.code import Code, Function, with_inner_functions
+from structeq.tracing.code import Code, Function
 
 _ABOUT_A_TENSORS_DEVICE = frozenset({"is_cuda", "is_cpu"})
 _ABOUT_THE_DEVICE = _ABOUT_A_TENSORS_DEVICE | {"is_available", "current_accelerator", "get_device"}
@@ -100,7 +101,7 @@ def _has_a_line_in(kernel: Any, frames: set[Frame]) -> bool:
 def _with_helpers(kernels: set[Any]) -> set[Any]:
     pending = list(kernels)
     for kernel in pending:
-        names = (name for code in with_inner_functions(kernel.fn.__code__) for name in code.co_names)
+        names = names_in(kernel.fn.__code__)
         helpers = (kernel_in(kernel.fn.__globals__.get(name)) for name in names)
         pending += [helper for helper in dict.fromkeys(helpers) if helper is not None and helper not in pending]
     return set(pending)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from structeq.programs.program import Instance
 from structeq.programs.snapshot import Snapshot
+from structeq.runtime.bytecode import with_inner_functions
 from structeq.runtime.source import Frame, is_own
 
 Namespace = dict[str, Any]
@@ -99,13 +100,6 @@ class Code:
             for word, frame in function.mentions(words):
                 found.setdefault(word, frame)
         return found
-
-
-def with_inner_functions(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from with_inner_functions(constant)
 
 
 @functools.lru_cache(maxsize=64)

@@ -96,3 +96,15 @@ def test_a_pointer_is_true_and_none_is_not(is_given):
     with kernels_interpreted():
         assert torch.equal(production(*inputs), torch.add(*inputs)) == is_given
     assert structeq.compare(torch.add, production, inputs).verdict == ("equivalent" if is_given else "different")
+
+
+def test_a_pointer_into_an_empty_tensor_is_not_taken_for_true():
+    """Its address is 0, so the kernel adds nothing."""
+
+    def production(x, bias):
+        shifted_if_given[(1,)](x, bias[:0], y := torch.empty_like(x))
+        return y
+
+    inputs = [torch.randn(256), torch.randn(256)]
+    assert inputs[1][:0].data_ptr() == 0
+    assert structeq.compare(torch.add, production, inputs).verdict != "equivalent"

@@ -442,7 +442,8 @@ def test_a_custom_op_that_launches_a_kernel_is_read_through_decorators_and_helpe
 
         @as_an_op
         def scaled(x):
-            launch(x, y := torch.empty_like(x))
+            y = torch.empty_like(x)
+            (lambda: launch(x, y))()
             return y
 
         def forward(x):

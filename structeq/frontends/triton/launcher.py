@@ -27,20 +27,9 @@ from structeq.runtime.patching import patched
 from structeq.tracing.addresses import Address, address_behind
 
 _RESOURCES = {"n_regs": 32, "n_spills": 0, "metadata": SimpleNamespace(shared=1024)}
-_ELEMENTS = (
-    *(
-        torch.bool,
-        torch.int8,
-        torch.int16,
-        torch.int32,
-        torch.int64,
-        torch.uint8,
-        torch.uint16,
-        torch.uint32,
-        torch.uint64,
-    ),
-    *(torch.float8_e4m3fn, torch.float8_e5m2, torch.float16, torch.bfloat16, torch.float32, torch.float64),
-)
+_SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
+_UNSIGNED = (torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
+_FLOATS = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _SKIPS_CONSTANTS = hasattr(driver, "annotate_arguments")  # that launcher never reads them, so the last may be missing
 _MAX_CLUSTER = 16
 _MAX_GRID = (2**31 - 1, 65_535, 65_535)
@@ -233,12 +222,16 @@ def _fields_of_descriptor(name: str, descriptor: Any) -> Iterator[tuple[str, str
 
 def pointed_to(kind: str) -> torch.dtype | None:
     """The dtype of a pointer's elements, given Triton's name for its type. None if torch does not have it."""
-    return next((dtype for dtype in _ELEMENTS if mangle_type(_Address(dtype, 0)) == kind.replace("*k", "*")), None)
+    return next((dtype for dtype in (*_SIGNED, *_UNSIGNED, *_FLOATS) if _points_to(kind, dtype)), None)
+
+
+def _points_to(kind: str, dtype: Any) -> bool:
+    return bool(kind.replace("*k", "*") == mangle_type(_Address(dtype, 0)))
 
 
 def _is_of_type(value: Any, kind: str) -> bool:
     if isinstance(value, torch.Tensor) or address_behind(value) is not None:
-        return bool(kind.replace("*k", "*") == mangle_type(_Address(value.dtype, 0)))
+        return _points_to(kind, value.dtype)
     if kind.startswith(("fp", "bf")) or kind == "u1":
         return isinstance(value, int | float)
     if kind[0] not in "iu" or not isinstance(value, int):

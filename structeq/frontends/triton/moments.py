@@ -21,8 +21,6 @@ _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "arith.subf": operator.sub,
     "arith.mulf": operator.mul,
     "arith.divf": lambda left, right: left / right if right.is_positive else sympy.nan,
-    "arith.maxnumf": lambda left, right: _larger(left, right),
-    "arith.maximumf": lambda left, right: _larger(left, right),
 }
 _MAX_CONDITIONS = 4
 
@@ -197,6 +195,8 @@ class _Evaluation:
     def _apply(self, op: Op, given: list[Any]) -> list[Any]:
         if op.name in _ARITHMETIC:
             return [_ARITHMETIC[op.name](*given)]
+        if op.name in ("arith.maxnumf", "arith.maximumf"):
+            return [_larger(*given)]
         if op.name == "arith.cmpf" and op.word in ("oeq", "une"):
             return [self._is_zero(sympy.expand(given[0] - given[1])) == (op.word == "oeq")]
         if op.name == "arith.select" and type(given[0]) is bool:

@@ -25,6 +25,7 @@ from structeq.programs.loading.holders import (
     TensorHolder,
 )
 from structeq.runtime import private
+from structeq.runtime.bytecode import names_in
 from structeq.runtime.source import is_installed, is_users
 
 _PLATFORM = {"torch", "triton", "functorch", "torchgen", *sys.stdlib_module_names}
@@ -163,7 +164,7 @@ class Reach:
         inside = [function.__kwdefaults__, getattr(function, "__wrapped__", None)]
         if self.origin is not Origin.OWN:
             return inside
-        self.modules.update(TORCH_EXTRAS[name] for name in _names_in(function) if name in TORCH_EXTRAS)
+        self.modules.update(TORCH_EXTRAS[name] for name in names_in(function.__code__) if name in TORCH_EXTRAS)
         inside += [function.__defaults__, *(function.__closure__ or ()), *self._hold(function, Namespace(function))]
         return inside if self._home else [*inside, *self._globals_named_by(function)]
 
@@ -171,7 +172,7 @@ class Reach:
         """The other globals of a test or a notebook are no part of the program."""
         if id(function.__globals__) not in self._seen:
             self._hold(function.__globals__, DictHolder(function.__globals__))
-        return [function.__globals__.get(name) for name in _names_in(function) if not name.startswith("__")]
+        return [function.__globals__.get(name) for name in names_in(function.__code__) if not name.startswith("__")]
 
     def _visit_class(self, cls: type) -> Iterable[Any]:
         if cls.__flags__ & _IMMUTABLE_TYPE or not self._is_here(vars(cls).get("__module__")):
@@ -201,12 +202,6 @@ class Reach:
         if self.origin is Origin.OWN:
             holders.append(Fields(thing, ("__class__", *(name for name in slots if not name.startswith("__")))))
         return [kind, *self._hold(thing, *holders)]
-
-
-def _names_in(function: types.FunctionType) -> list[str]:
-    for code in (codes := [function.__code__]):
-        codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    return [name for code in codes for name in code.co_names]
 
 
 def objects_reached(things: Iterable[Any]) -> Collection[int]:

@@ -13,7 +13,6 @@ from structeq.search.repeats.templates import Lines, Strand, Template
 
 SHORTEST = 10  # loop that is rolled
 _HEAD = 3  # trips at its start that may be unlike the rest
-_MINOR = 3  # times fewer nests than the largest loop has
 _MAX_STEP = 3  # nests of one line in one trip
 
 
@@ -23,12 +22,6 @@ def loops_in(graphs: Sequence[NormalGraph]) -> list[list[Loop]]:
         for first, second in itertools.product(*loops):
             _cut_alike(first, second)
     return loops
-
-
-def main_loops(loops: Sequence[Loop]) -> list[Loop]:
-    """Without the small ones, which may be a line that several launches or layers merely have in common."""
-    sizes = [len(loop) * len(loop[0].members) for loop in loops]
-    return [loop for loop, size in zip(loops, sizes) if size * _MINOR > max(sizes)]
 
 
 def _nests_of(graph: NormalGraph) -> Sequence[Nest]:
